@@ -1,0 +1,1 @@
+"""The device protocol and its implementations. Nothing here knows of modules or autograd."""

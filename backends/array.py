@@ -1,0 +1,146 @@
+"""Strided views of device memory. Making a view moves no data and is the same on every backend."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from rnnx.backends.protocol import Device
+
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
+
+next_serial = itertools.count().__next__
+
+
+class Version:
+    """Counts the writes to a storage. It is an object of its own so that holding it keeps no memory alive."""
+
+    __slots__ = ("writes",)
+
+    def __init__(self) -> None:
+        self.writes = 0
+
+
+class Storage:
+    """One allocation of `size` elements."""
+
+    __slots__ = ("data", "derived", "device", "serial", "size", "version")
+
+    def __init__(self, device: Device, data: Any, size: int) -> None:
+        self.device = device
+        self.data = data
+        self.size = size
+        self.serial = next_serial()  # the order of allocation
+        self.version = Version()
+        # Things computed from the contents, such as packed weights. None where keeping them would not pay.
+        self.derived: dict[Hashable, Any] | None = None
+
+    def touch(self) -> None:
+        """Note a write in place."""
+        self.version.writes += 1
+        if self.derived:
+            self.derived.clear()
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
+
+
+class Array:
+    """A view of a storage. Strides and the offset count elements; a stride may be zero or negative."""
+
+    __slots__ = ("dtype", "offset", "shape", "storage", "strides")
+
+    def __init__(self, storage: Storage, dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> None:
+        self.storage = storage
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
+
+    @property
+    def device(self) -> Device:
+        return self.storage.device
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def contiguous(self) -> bool:
+        step = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size != 1 and stride != step:
+                return False
+            step *= size
+        return True
+
+    @property
+    def mT(self) -> Array:  # noqa: N802 (NumPy's name)
+        """The last two axes swapped."""
+        shape, strides = self.shape, self.strides
+        return self.view((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
+
+    def view(self, shape: Shape, strides: Shape, shift: int = 0) -> Array:
+        return Array(self.storage, self.dtype, shape, strides, self.offset + shift)
+
+    def permute(self, axes: Sequence[int]) -> Array:
+        return self.view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+
+    def narrow(self, axis: int, start: int, count: int, step: int = 1) -> Array:
+        shape, strides = list(self.shape), list(self.strides)
+        shift = start * strides[axis] if count else 0
+        shape[axis] = count
+        strides[axis] *= step
+        return self.view(tuple(shape), tuple(strides), shift)
+
+    def broadcast(self, shape: Shape) -> Array:
+        """The caller has checked that the shapes agree."""
+        if shape == self.shape:
+            return self
+        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.view(shape, (*(0,) * (len(shape) - len(self.shape)), *kept))
+
+    def reshaped(self, shape: Shape) -> Array | None:
+        """The same elements in another shape, or None where that takes a copy."""
+        if self.contiguous or 0 in shape:
+            return self.view(shape, dense_strides(shape))
+        runs, (run_strides,) = collapse(self.shape, [self.strides])
+        strides, left, step = [], 1, 0
+        for size in reversed(shape):
+            if left == 1 and size != 1:
+                left, step = runs.pop(), run_strides.pop()
+            if left % size:
+                return None
+            strides.append(step)
+            left, step = left // size, step * size
+        return self.view(shape, tuple(reversed(strides)))
+
+
+def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
+    """Drop the axes of size one, and merge neighbours that all the arrays walk as a single axis."""
+    sizes: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if sizes and all(new[-1] == old[axis] * size for new, old in zip(merged, strides, strict=True)):
+            size *= sizes.pop()
+            for new in merged:
+                new.pop()
+        sizes.append(size)
+        for new, old in zip(merged, strides, strict=True):
+            new.append(old[axis])
+    return sizes, merged

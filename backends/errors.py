@@ -1,0 +1,13 @@
+"""The errors that every layer of rnnx shares."""
+
+
+class DeviceError(RuntimeError):
+    """A device cannot be used, or cannot do what was asked. The message gives the cause and the cure."""
+
+
+class DTypeError(TypeError, ValueError):
+    """A tensor has the wrong dtype. Either base class catches it."""
+
+
+class RangeError(IndexError, ValueError):
+    """An index or an axis is out of range. Either base class catches it."""

@@ -1,0 +1,225 @@
+"""The operations that are the same under every schedule."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import BOOL, FLOAT64, INT32, INT64, Array, DType, collapse
+from rnnx.backends.expr import Program
+from rnnx.backends.kernels import source
+from rnnx.backends.kernels.pointwise import LEAST_RANK, map_source
+from rnnx.backends.kernels.source import Defines
+from rnnx.backends.loop import Loop, Steps
+from rnnx.backends.protocol import Device, Groups, Operand, dropout_scale
+
+MAX_ELEMENTS = 2**31 - 2**16  # kernels index with ints, and round sizes up to whole tiles
+_LONGEST_GROUP = 512  # rows that one work-item sums
+
+
+class Limits(NamedTuple):
+    cores: int
+    vector_bytes: int
+    group_size: int
+    local_bytes: int
+    allocation_bytes: int
+    parameter_bytes: int
+
+
+class Kernel(Protocol):
+    def __call__(self, groups: int, *arguments: object) -> None:
+        """Queue `groups` work-groups."""
+
+
+class Schedule(Protocol):
+    """How work is cut up for one kind of processor."""
+
+    name: str
+    group: int  # work-items to a group
+    span: int  # neighbouring elements to a pointwise task
+    own_math: tuple[str, ...]  # functions whose version in math.cl is the faster one
+
+    def lanes(self, dtype: DType) -> int: ...
+
+    def reduce_span(self, inner: int) -> int:
+        """How many elements a work-item combines in one pass of a reduction."""
+
+    def spread(self, tasks: int, elements: int) -> tuple[int, int]:
+        """(work-groups, tasks to a work-item), for tasks that touch `elements` in all."""
+
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None: ...
+
+    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None: ...
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class KernelDevice(Device):
+    """A subclass brings memory, `build`, `limits` and `schedule`."""
+
+    limits: Limits
+    schedule: Schedule
+
+    def __init__(self) -> None:
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    @abc.abstractmethod
+    def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
+        """Build the kernel `name` of the program `text`. `types` has each scalar's type, and None for a buffer."""
+
+    def kernel(self, key: Hashable, make: Callable[[], Kernel]) -> Kernel:
+        found = self._kernels.get(key)
+        if found is None:
+            found = self._kernels[key] = make()
+        return found
+
+    def compile(self, name: str, body: str, dtype: DType, **overrides: object) -> Kernel:
+        """Build `body` after the prelude, with the schedule's settings unless `overrides` has others."""
+        defines: Defines = {
+            "LANES": self.schedule.lanes(dtype),
+            "GROUP": self.schedule.group,
+            **{f"OWN_{function.upper()}": 1 for function in sorted({*self.emulated, *self.schedule.own_math})},
+            **overrides,
+        }
+        text = source.assemble(body, dtype, defines)
+        group = int(str(defines["GROUP"]))
+        return self.kernel(text, lambda: self.build(name, text, source.parameter_types(body, dtype), group))
+
+    def file_kernel(self, name: str, dtype: DType, **defines: object) -> Kernel:
+        """The kernel that is the whole of the file `name`."""
+        key = (name, dtype, *defines.values())
+        return self.kernel(key, lambda: self.compile(name, source.read(name), dtype, **defines))
+
+    def run_tasks(self, kernel: Kernel, tasks: int, elements: int, *arguments: object) -> None:
+        if tasks:
+            groups, share = self.schedule.spread(tasks, elements)
+            kernel(groups, tasks, share, *arguments)
+
+    def ints(self, values: NDArray[np.integer] | Sequence[int]) -> Any:
+        """A buffer of 32-bit integers."""
+        return self.upload(np.asarray(values, INT32)).storage.data
+
+    def _map_kernel(
+        self, program: Program, inputs: tuple[DType | None, ...], outputs: tuple[DType, ...], dtype: DType, rank: int
+    ) -> Kernel:
+        kinds = {dtype, *outputs, *(kind for kind in inputs if kind is not None)}
+        dtype = INT32 if dtype == BOOL else dtype
+        defines = {"LANES": 1} if len(kinds) > 1 else {}
+        if FLOAT64 in kinds:
+            defines["NEEDS_DOUBLE"] = 1
+        return self.compile("map", map_source(program, inputs, outputs, dtype, rank), dtype, **defines)
+
+    def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
+        shape = outputs[0].shape
+        total = math.prod(shape)
+        if not total:
+            return
+        arrays = [*(x for x in inputs if isinstance(x, Array)), *outputs]
+        if all(array.contiguous for array in arrays):
+            sizes, strides = [total], [[1]] * len(arrays)
+        else:
+            sizes, strides = collapse(shape, [array.strides for array in arrays])
+        padding = max(0, LEAST_RANK - len(sizes))
+        signature = (
+            program,
+            tuple(x.dtype if isinstance(x, Array) else None for x in inputs),
+            tuple(y.dtype for y in outputs),
+            dtype,
+            len(sizes) + padding,
+        )
+        kernel = self.kernel(signature, lambda: self._map_kernel(*signature))
+
+        arguments: list[object] = [*reversed(sizes), *[1] * padding]
+        with np.errstate(over="ignore"):
+            arguments += [dtype.type(x).item() for x in inputs if not isinstance(x, Array)]
+        for array, own in zip(arrays, strides, strict=True):
+            arguments += [array.storage.data, array.offset, *reversed(own), *[0] * padding]
+        span = self.schedule.span
+        self.run_tasks(kernel, total // sizes[-1] * ceil_div(sizes[-1], span), total, span, *arguments)
+
+    def reduce(self, reduction: str, x: Array) -> Array:
+        outer, size, inner = x.shape
+        if not x.size:
+            return self.full((outer, inner), 0, x.dtype)
+        start = "0" if reduction == "sum" else "first"
+        kernel = self.file_kernel("reduce", x.dtype, **{"COMBINE": f"rx_{reduction}", "START(first)": start})
+        span, vectors = self.schedule.reduce_span(inner), ceil_div(inner, self.schedule.lanes(x.dtype))
+        while True:
+            parts = ceil_div(size, span)
+            y = self.empty((outer * parts, inner), x.dtype)
+            arguments = (x.storage.data, x.offset, y.storage.data, size, inner, parts, span)
+            self.run_tasks(kernel, outer * parts * vectors, x.size, *arguments)
+            if parts == 1:
+                return y
+            x, size = y, parts
+
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        shape = (*a.shape[:2], b.shape[2])
+        if not (a.size and b.size):
+            return self.full(shape, 0, a.dtype) if bias is None else self.copy(bias.broadcast(shape))
+        out = self.empty(shape, a.dtype)
+        self.schedule.matmul(a, b, bias, out)
+        return out
+
+    def _run_rows(self, kernel: Kernel, y: Array, *arguments: object) -> Array:
+        """Run a kernel whose tasks are spans of the rows of its last argument, y."""
+        (rows, width), span = y.shape, self.schedule.span
+        self.run_tasks(kernel, rows * ceil_div(width, span), y.size, span, width, *arguments, y.storage.data)
+        return y
+
+    def take(self, x: Array, index: NDArray[np.integer]) -> Array:
+        shape = (len(index), x.shape[1])
+        if not x.size:
+            return self.full(shape, 0, x.dtype)
+        kernel, y = self.file_kernel("take", x.dtype), self.empty(shape, x.dtype)
+        return self._run_rows(kernel, y, x.storage.data, x.offset, *x.strides, self.ints(index))
+
+    def sum_groups(self, x: Array, groups: Groups) -> Array:
+        starts, members = groups
+        if np.diff(starts).max(initial=0) > _LONGEST_GROUP:
+            cuts = np.union1d(starts, np.arange(0, len(members), _LONGEST_GROUP))
+            partial = self.sum_groups(x, Groups(cuts, members))
+            return self.sum_groups(partial, Groups(np.searchsorted(cuts, starts), np.arange(len(cuts) - 1)))
+        rows, width = len(starts) - 1, x.shape[1]
+        y = self.empty((rows, width), x.dtype)
+        tasks = rows * ceil_div(width, self.schedule.lanes(x.dtype))
+        arguments = (width, x.storage.data, x.offset, self.ints(starts), self.ints(members), y.storage.data)
+        self.run_tasks(self.file_kernel("sum_groups", x.dtype), tasks, x.size + y.size, *arguments)
+        return y
+
+    def top(self, x: Array, k: int) -> Array:
+        rows, size = x.shape
+        kernel = self.file_kernel("top", x.dtype, LANES=1)
+        run, halves = 256 if k <= 8 else 16, None
+        while True:
+            runs = ceil_div(size, run)
+            merged = self.empty((rows, runs * min(k, run)), INT64)
+            tasks, before = (rows * runs, merged) if halves is None else (halves.size, halves)
+            arguments = (size, k, run, int(halves is not None), before.storage.data, merged.storage.data)
+            self.run_tasks(kernel, tasks, x.size, x.storage.data, x.offset, *arguments)
+            if runs == 1:
+                return merged
+            run, halves = 2 * run, merged
+
+    def dropout_mask(self, key: int, ids: NDArray[np.integer], width: int, p: float, dtype: DType) -> Array:
+        kernel, mask = self.file_kernel("dropout", dtype, LANES=1), self.empty((len(ids), width), dtype)
+        generator = (key & 0xFFFFFFFF, key >> 32, round(p * 2**24))
+        return self._run_rows(kernel, mask, *generator, dropout_scale(p), self.ints(ids))
+
+    def declines(self, loop: Loop) -> str | None:
+        buffers = len(loop.widths) + sum(len(stage.products) for stage in loop.stages)
+        most = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
+        if buffers > most:
+            return f"the cell needs {buffers} buffers in one kernel, and this device allows {most}"
+        return None
+
+    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        if steps.total:
+            self.schedule.run_loop(loop, steps, slots, weights)

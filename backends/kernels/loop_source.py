@@ -1,0 +1,72 @@
+"""What the schedules share when they turn a loop into C."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rnnx.backends.array import DType
+from rnnx.backends.kernels.device import KernelDevice
+from rnnx.backends.kernels.source import statements
+from rnnx.backends.loop import At, Loop, Ref, Stage, Steps
+
+_MOVING = (At.STEP, At.OLD, At.NEW, At.PING, At.PONG)
+
+# The columns of the table that `step_table` makes.
+STEP_DEFINES = {"LIVE": 0, **{at.name: 1 + i for i, at in enumerate(_MOVING)}, "STEP_FIELDS": 1 + len(_MOVING)}
+
+
+def step_table(device: KernelDevice, steps: Steps) -> Any:
+    """A buffer with a line for each step: the number of live rows, then where row 0 lies in each kind of slot."""
+    if device not in steps.built:
+        steps.built[device] = device.ints(np.stack([steps.counts, *map(steps.first_rows, _MOVING)], axis=1))
+    return steps.built[device]
+
+
+class LoopSource:
+    """Collects a loop's sizes in a table, `dims`, so that the C holds only its structure."""
+
+    def __init__(self, loop: Loop, dtype: DType) -> None:
+        self.loop = loop
+        self.dtype = dtype
+        self.dims: list[int] = []
+
+    def dim(self, value: int) -> str:
+        self.dims.append(value)
+        return f"dims[{len(self.dims) - 1}]"
+
+    def slot_parameters(self) -> list[str]:
+        return [f"GLOBAL real *slot{i}" for i in range(len(self.loop.widths))]
+
+    def row_stride(self, ref: Ref) -> str:
+        return self.dim(0 if ref.at is At.SHARED else self.loop.widths[ref.slot])
+
+    def address(self, ref: Ref, row: str) -> str:
+        """A pointer to the first column of `ref` in a row of the current `step`."""
+        if ref.at in _MOVING:
+            row = f"(step[{ref.at.name}] + {row})"
+        return f"slot{ref.slot} + ({row} * {self.row_stride(ref)} + {self.dim(ref.column)})"
+
+    def locate(self, stage: Stage) -> list[str]:
+        """Declares the pointers that `tail` uses, for the current `row`."""
+        lines = [f"GLOBAL const real *const in{i} = {self.address(ref, 'row')};" for i, ref in enumerate(stage.loads)]
+        for i, store in enumerate(stage.stores):
+            lines.append(f"GLOBAL real *const out{i} = {self.address(store.target, 'row')};")
+        return lines
+
+    def tail(self, stage: Stage, gates: list[str]) -> list[str]:
+        """The pointwise program for `n` units from `unit` on. Reduction i is gathered in `total<i>`."""
+        loads = [f"K(*in{i})" if ref.width == 1 else f"load(in{i} + unit, n)" for i, ref in enumerate(stage.loads)]
+        lines, results = statements(stage.program, [*gates, *loads], self.dtype)
+        for i, (result, store) in enumerate(zip(results, stage.stores, strict=True)):
+            if store.reduce:
+                lines.append(f"total{i} = rx_{store.reduce}(total{i}, keep_lanes({result}, n, {START[store.reduce]}));")
+            elif store.add:
+                lines.append(f"store(load(out{i} + unit, n) + {result}, out{i} + unit, n);")
+            else:
+                lines.append(f"store({result}, out{i} + unit, n);")
+        return lines
+
+
+START = {"sum": "K(0)", "max": "K(-INFINITY)"}

@@ -1,0 +1,42 @@
+"""Fills in kernels_cl/map.cl for one program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rnnx.backends.array import BOOL, DType
+from rnnx.backends.expr import Program
+from rnnx.backends.kernels.source import C_TYPES, fill, statements
+
+# Arrays of fewer axes are padded to this many, so that nearly all shapes share one build.
+LEAST_RANK = 3
+
+
+def map_source(
+    program: Program, inputs: Sequence[DType | None], outputs: Sequence[DType], dtype: DType, rank: int
+) -> str:
+    """An input whose dtype is None is a number. Axis 0 is the innermost.
+
+    The kernel takes the sizes of the outer axes, then the numbers, then each array's buffer, offset and strides.
+    """
+    arrays = [(f"in{i}", "const " + C_TYPES[kind]) for i, kind in enumerate(inputs) if kind is not None]
+    arrays += [(f"out{i}", C_TYPES[kind]) for i, kind in enumerate(outputs)]
+
+    parameters = [f"const int size{axis}" for axis in range(1, rank)]
+    parameters += [f"const real in{i}" for i, kind in enumerate(inputs) if kind is None]
+    locate = [f"const int i{axis} = outer % size{axis}; outer /= size{axis};" for axis in range(1, rank)]
+    for name, c_type in arrays:
+        parameters += [f"GLOBAL {c_type} *{name}_data", f"const int {name}_offset"]
+        parameters += [f"const int {name}_{axis}" for axis in range(rank)]
+        outer = "".join(f" + i{axis} * {name}_{axis}" for axis in range(1, rank))
+        locate.append(f"GLOBAL {c_type} *const {name} = {name}_data + ({name}_offset + begin * {name}_0{outer});")
+
+    loads = [
+        f"K(in{i})" if kind is None else f"load_strided(in{i} + i * in{i}_0, in{i}_0, n)"
+        for i, kind in enumerate(inputs)
+    ]
+    body, results = statements(program, loads, dtype)
+    for i, (result, kind) in enumerate(zip(results, outputs, strict=True)):
+        value = f"{result} != K(0)" if kind == BOOL else result
+        body.append(f"store_strided({value}, out{i} + i * out{i}_0, out{i}_0, n);")
+    return fill("map", parameters=",\n".join(parameters), locate=locate, body=body)

@@ -1,0 +1,81 @@
+"""Kernel sources: the files of `kernels_cl/`, and C for the expressions that go into them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from rnnx.backends.expr import Expr, Program, nodes
+from rnnx.backends.functions import FUNCTIONS
+
+C_TYPES = {BOOL: "uchar", INT32: "int", INT64: "long", FLOAT32: "float", FLOAT64: "double"}
+
+Defines = Mapping[str, object]
+
+
+@functools.cache
+def read(name: str) -> str:
+    return resources.files("rnnx.kernels_cl").joinpath(f"{name}.cl").read_text("utf-8")
+
+
+def fill(name: str, **parts: str | Iterable[str]) -> str:
+    """A file with each `$part` replaced. Several lines keep the indentation of the place they fill."""
+    texts = {key: part if isinstance(part, str) else "\n".join(part) for key, part in parts.items()}
+
+    def replace(match: re.Match[str]) -> str:
+        before, indent, key = match.groups()
+        return before + texts[key].replace("\n", "\n" + indent)
+
+    return re.sub(r"^(( *).*?)\$(\w+)", replace, read(name), flags=re.MULTILINE)
+
+
+def assemble(body: str, dtype: DType, defines: Defines) -> str:
+    """A whole program that computes in `dtype`."""
+    defines = {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0, **defines}
+    header = "".join(f"#define {name} {value}\n" for name, value in defines.items())
+    return "\n".join([header, read("prelude"), read("vector"), read("math"), body])
+
+
+def literal(value: float, dtype: DType) -> str:
+    if math.isnan(value):
+        return "K(NAN)"
+    if math.isinf(value):
+        return "K(INFINITY)" if value > 0 else "K(-INFINITY)"
+    if dtype.kind != "f":
+        return f"K({int(value)})"
+    return f"K({value!r}{'f' if dtype == FLOAT32 else ''})"
+
+
+def statements(program: Program, arguments: Sequence[str], dtype: DType) -> tuple[list[str], list[str]]:
+    """C that computes `program` from the expressions `arguments`, and the names of its outputs."""
+    names: dict[Expr, str] = {}
+    lines: list[str] = []
+    for node in nodes(program):
+        if node.op == "const":
+            names[node] = literal(node.attr, dtype)
+            continue
+        if node.op == "arg":
+            value = arguments[node.attr]
+        else:
+            value = FUNCTIONS[node.op].source.format(*(names[a] for a in node.args))
+        names[node] = f"v{len(lines)}"
+        lines.append(f"const V {names[node]} = {value};")
+    return lines, [names[node] for node in program]
+
+
+def parameter_types(body: str, dtype: DType) -> list[type[Any] | None]:
+    """The NumPy type of each scalar parameter of the kernel in `body`, and None for each buffer."""
+    text = re.sub(r"//.*", "", body).replace("TASK_PARAMETERS", "int tasks, int share")
+    declared = text[text.index("KERNEL ") :].split("(", 1)[1].split(")", 1)[0]
+    scalars: dict[str, type[Any]] = {"real": dtype.type, "unsigned": np.uint32, "int": np.int32}
+    return [
+        None if "*" in parameter else scalars[parameter.replace("const ", "").split()[0]]
+        for parameter in declared.split(",")
+    ]

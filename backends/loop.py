@@ -1,0 +1,109 @@
+"""A time loop as a device receives it: stages that read and write slots, row by row.
+
+Rows are independent of each other. They are sorted longest first, so at step t the first
+`Steps.counts[t]` of them are live. Stages run in order, and each may read what earlier ones wrote.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.expr import Program
+
+
+class At(enum.Enum):
+    """Where row r of step t lies in a slot. With R rows, and N live positions over all the steps:"""
+
+    SHARED = enum.auto()  # 1 row, the same for all
+    ROW = enum.auto()  # R rows, the same at every step
+    STEP = enum.auto()  # N rows, step after step
+    OLD = enum.auto()  # R + N rows, a state's history with the initial state first: before step t...
+    NEW = enum.auto()  # ...and after it
+    PING = enum.auto()  # 2R rows, a state without a history: the half that step t reads...
+    PONG = enum.auto()  # ...and the half that it writes
+
+
+class Ref(NamedTuple):
+    """A run of columns in a slot, which is a dense matrix."""
+
+    slot: int
+    at: At
+    column: int
+    width: int
+
+
+class Product(NamedTuple):
+    """`left @ weights[weight][:, column : column + gates * units]`, cut into its gates."""
+
+    left: Ref
+    weight: int
+    column: int
+    gates: int
+
+
+class Store(NamedTuple):
+    """What becomes of one output of a stage's program."""
+
+    target: Ref
+    add: bool = False  # added to what the target holds
+    reduce: str | None = None  # a key of REDUCTIONS: the row's units are reduced to one column
+
+
+class Stage(NamedTuple):
+    """Products, then a pointwise tail over `units` columns.
+
+    The program's arguments are the gates of all the products, then the loads. A load of
+    width 1 is broadcast over the units. A stage never reads what it writes, but to add to it.
+    """
+
+    units: int
+    products: tuple[Product, ...]
+    loads: tuple[Ref, ...]
+    program: Program
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    stages: tuple[Stage, ...]
+    widths: tuple[int, ...]  # of each slot
+    backward: bool  # runs from the last step to the first
+    built: dict[Hashable, Any] = field(default_factory=dict)  # what each device made of this loop
+
+
+class Steps:
+    """How many rows are live at each step, which never grows."""
+
+    def __init__(self, counts: NDArray[np.integer], rows: int) -> None:
+        self.rows = rows
+        self.counts = counts
+        self.starts: NDArray[np.integer] = np.cumsum(counts) - counts
+        self.total = int(counts.sum())
+        self.built: dict[Hashable, Any] = {}  # what each device made of these steps
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def first_rows(self, at: At) -> NDArray[np.integer]:
+        """The place of row 0 in a slot, for each step."""
+        if at is At.STEP:
+            return self.starts
+        if at is At.NEW:
+            return self.rows + self.starts
+        if at is At.OLD:
+            return np.concatenate([[0], self.rows + self.starts])[: len(self)]
+        if at in (At.PING, At.PONG):
+            return (np.arange(len(self)) + (at is At.PONG)) % 2 * self.rows
+        return np.zeros(len(self), np.int64)
+
+    def height(self, at: At) -> int:
+        """The number of rows in a slot."""
+        if at in (At.OLD, At.NEW):
+            return self.rows + self.total
+        return {At.SHARED: 1, At.ROW: self.rows, At.STEP: self.total}.get(at, 2 * self.rows)

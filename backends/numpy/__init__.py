@@ -1,0 +1,23 @@
+"""The NumPy backend, which runs anywhere."""
+
+import numpy as np
+
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.numpy.device import NumpyDevice
+from rnnx.backends.protocol import Device, Listing
+
+_DEVICE = NumpyDevice()
+
+
+def select(choice: str) -> Device:
+    if choice != "0" and choice not in _DEVICE.name.lower():
+        raise DeviceError(f"The numpy backend has one device, but 'numpy:{choice}' was asked for. Use 'numpy'.")
+    return _DEVICE
+
+
+def automatic() -> Device:
+    return _DEVICE
+
+
+def listings() -> list[Listing]:
+    return [Listing("numpy", _DEVICE.name, _DEVICE, [f"NumPy {np.__version__}"])]

@@ -1,0 +1,106 @@
+"""The device protocol on host memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import INT64, Array, DType, Storage, dense_strides
+from rnnx.backends.expr import Program
+from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
+from rnnx.backends.loop import Loop, Steps
+from rnnx.backends.numpy import interpreter
+from rnnx.backends.protocol import Device, Groups, Operand, dropout_scale
+
+
+def _view(array: Array) -> NDArray[Any]:
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    item = array.dtype.itemsize
+    strides = tuple(stride * item for stride in array.strides)
+    return np.ndarray(array.shape, array.dtype, array.storage.data, array.offset * item, strides)
+
+
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
+    """The same as `mix_bits` in kernels_cl/dropout.cl."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+class NumpyDevice(Device):
+    """Floating-point warnings are off throughout: as on any device, an overflow gives inf and no message."""
+
+    backend = _spec = "numpy"
+    name = "NumPy on the CPU"
+
+    def _adopt(self, result: NDArray[Any]) -> Array:
+        storage = Storage(self, np.ascontiguousarray(result).reshape(-1), result.size)
+        return Array(storage, result.dtype, result.shape, dense_strides(result.shape))
+
+    def allocate(self, size: int, dtype: DType) -> NDArray[Any]:
+        return np.empty(size, dtype)
+
+    def write(self, target: Array, data: NDArray[Any]) -> None:
+        _view(target)[...] = data
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return _view(array).copy()
+
+    def synchronize(self) -> None:
+        """Every operation has finished by the time it returns."""
+
+    def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
+        with np.errstate(all="ignore"):
+            values = [_view(x).astype(dtype, copy=False) if isinstance(x, Array) else dtype.type(x) for x in inputs]
+            for target, result in zip(outputs, interpreter.evaluate(program, values, dtype), strict=True):
+                np.copyto(_view(target), result, casting="unsafe")
+
+    def reduce(self, reduction: str, x: Array) -> Array:
+        combine: Any = FUNCTIONS[REDUCTIONS[reduction][0]].numpy
+        # NumPy sums pairwise only along the last axis. Along others, a long float32 sum needs more digits.
+        wide = np.float64 if reduction == "sum" and x.dtype.kind == "f" and x.shape[2] > 1 else x.dtype
+        with np.errstate(all="ignore"):
+            return self._adopt(combine.reduce(_view(x), axis=1, dtype=wide).astype(x.dtype, copy=False))
+
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        with np.errstate(all="ignore"):
+            result = _view(a) @ _view(b)
+            if bias is not None:
+                result += _view(bias)
+        return self._adopt(result)
+
+    def take(self, x: Array, index: NDArray[np.integer]) -> Array:
+        if not x.shape[0]:
+            return self.full((len(index), x.shape[1]), 0, x.dtype)
+        result = _view(x)[index]
+        result[index < 0] = 0
+        return self._adopt(result)
+
+    def sum_groups(self, x: Array, groups: Groups) -> Array:
+        filled = np.diff(groups.starts) > 0
+        result = np.zeros((len(filled), x.shape[1]), x.dtype)
+        with np.errstate(all="ignore"):
+            result[filled] = np.add.reduceat(_view(x)[groups.members], groups.starts[:-1][filled], axis=0)
+        return self._adopt(result)
+
+    def top(self, x: Array, k: int) -> Array:
+        values = _view(x)
+        if k == 1:
+            return self._adopt(values.argmax(axis=1)[:, None].astype(INT64))
+        # A stable ascending sort of the mirrored row, read backwards, puts NaN first and ties in order.
+        order = np.argsort(values[:, ::-1], axis=1, kind="stable")[:, ::-1][:, :k]
+        return self._adopt((x.shape[1] - 1 - order).astype(INT64))
+
+    def dropout_mask(self, key: int, ids: NDArray[np.integer], width: int, p: float, dtype: DType) -> Array:
+        rows = ids.astype(np.uint32)[:, None]
+        first, second = _mix(rows + np.uint32(key & 0xFFFFFFFF)), _mix(rows ^ np.uint32(key >> 32))
+        bits = _mix(_mix(first + np.arange(width, dtype=np.uint32)) ^ second)
+        return self._adopt(((bits >> 8) >= round(p * 2**24)).astype(dtype) * dtype.type(dropout_scale(p)))
+
+    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        with np.errstate(all="ignore"):
+            interpreter.run_loop(loop, steps, [_view(s) for s in slots], [_view(w) for w in weights])

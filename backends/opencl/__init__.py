@@ -1,0 +1,82 @@
+"""The OpenCL backend: finding a device that works."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.opencl import drivers
+from rnnx.backends.opencl.device import OpenCLDevice
+from rnnx.backends.protocol import Device, Listing
+
+
+def _rank(handle: Any) -> int:
+    """GPUs first, then CPUs. Mesa's llvmpipe is a software GPU, slower than NumPy: only if it is named."""
+    if "llvmpipe" in handle.name.lower():
+        return 3
+    kinds = drivers.pyopencl().device_type
+    return 0 if handle.type & kinds.GPU else 1 if handle.type & kinds.CPU else 2
+
+
+@functools.cache
+def _handles() -> list[Any]:
+    """Every listed device, best first. `opencl:N` is the Nth."""
+    found = (handle for platform in drivers.platforms() for handle in drivers.devices_of(platform))
+    # Among equals, a driver that the user installed goes before the one that came with the `cpu` extra.
+    return sorted(found, key=lambda handle: (_rank(handle), handle.platform.name == "Intel(R) OpenCL"))
+
+
+@functools.cache
+def _open(number: int) -> OpenCLDevice | str:
+    """The device once it has run a kernel, or why it could not."""
+    handle = _handles()[number]
+    try:
+        return OpenCLDevice(handle, f"opencl:{number}")
+    except (DeviceError, drivers.pyopencl().Error) as error:
+        return f"opencl:{number} ({handle.name.strip()}) is listed but does not work: {error}"
+
+
+def _inventory() -> str:
+    return ", ".join(f"opencl:{i} ({h.name.strip()}, {h.platform.name})" for i, h in enumerate(_handles())) or "none"
+
+
+def _first_working(numbers: list[int], absent: str) -> Device:
+    problems = []
+    for number in numbers:
+        opened = _open(number)
+        if not isinstance(opened, str):
+            return opened
+        problems.append(opened)
+    raise DeviceError("\n".join([*(problems or [absent]), drivers.INSTALL_ADVICE]))
+
+
+def select(choice: str) -> Device:
+    def matches(number: int, handle: Any) -> bool:
+        if choice.isdecimal():
+            return number == int(choice)
+        return any(choice in text.lower() for text in (handle.platform.name, handle.platform.version, handle.name))
+
+    numbers = [i for i, handle in enumerate(_handles()) if matches(i, handle)]
+    absent = f"No OpenCL device matches {choice!r}. Found: {_inventory()}." if choice else "No OpenCL device was found."
+    return _first_working(numbers, absent)
+
+
+def automatic() -> Device:
+    numbers = [i for i, handle in enumerate(_handles()) if _rank(handle) < 2]
+    return _first_working(numbers, "No OpenCL driver for a GPU or a CPU was found.")
+
+
+def listings() -> list[Listing]:
+    try:
+        handles = _handles()
+    except DeviceError as error:
+        return [Listing("opencl", "unavailable", None, [str(error)])]
+    entries = []
+    for number, handle in enumerate(handles):
+        opened = _open(number)
+        if isinstance(opened, str):
+            entries.append(Listing(f"opencl:{number}", handle.name.strip(), None, [opened]))
+        else:
+            entries.append(Listing(f"opencl:{number}", opened.name, opened, opened.describe()))
+    return entries or [Listing("opencl", "no device", None, [drivers.INSTALL_ADVICE])]

@@ -1,0 +1,143 @@
+"""What a backend implements.
+
+Arguments are checked above this layer, so that errors read the same on every backend: shapes
+agree, arrays live on this device, indices are in range. Results are new dense arrays.
+"""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import Array, DType, Shape, Storage, dense_strides
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.expr import COPY, Program
+from rnnx.backends.loop import Loop, Steps
+
+Operand = Array | float  # a number is an argument of the kernel, not a part of its source
+
+
+class Groups(NamedTuple):
+    """Group g is the rows `members[starts[g] : starts[g + 1]]`."""
+
+    starts: NDArray[np.integer]
+    members: NDArray[np.integer]
+
+
+def dropout_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+class Device(abc.ABC):
+    """A place where tensors live and operations run."""
+
+    backend: str
+    name: str
+    emulated: tuple[str, ...] = ()  # the math functions that the driver lacks
+    _spec: str  # the RNNX_BACKEND that chooses it
+    _has_float64 = True
+
+    def __repr__(self) -> str:
+        return f"{self._spec} ({self.name})"
+
+    def __deepcopy__(self, memo: object) -> Device:
+        return self
+
+    @abc.abstractmethod
+    def allocate(self, size: int, dtype: DType) -> Any:
+        """Memory for `size` elements, released when the last reference to it goes."""
+
+    @abc.abstractmethod
+    def write(self, target: Array, data: NDArray[Any]) -> None:
+        """Fill a new array with host data of its shape and dtype. The caller may change `data` afterwards."""
+
+    @abc.abstractmethod
+    def download(self, array: Array) -> NDArray[Any]:
+        """A copy on the host."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all the work that has been queued."""
+
+    @abc.abstractmethod
+    def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
+        """Run a pointwise program in `dtype`. All the arrays have one shape, and any strides and dtypes.
+
+        An output may be the very view that an input is, but may not overlap one in another way.
+        """
+
+    @abc.abstractmethod
+    def reduce(self, reduction: str, x: Array) -> Array:
+        """(outer, n, inner), dense -> (outer, inner), by a key of REDUCTIONS."""
+
+    @abc.abstractmethod
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        """(batch, m, k) @ (batch, k, n) + (n,) -> (batch, m, n). The factors have any strides, the bias is dense."""
+
+    @abc.abstractmethod
+    def take(self, x: Array, index: NDArray[np.integer]) -> Array:
+        """The rows `index` of a matrix. An index of -1 gives a row of zeros."""
+
+    @abc.abstractmethod
+    def sum_groups(self, x: Array, groups: Groups) -> Array:
+        """One row for each group: the sum of its rows of the dense matrix x, in a fixed order."""
+
+    @abc.abstractmethod
+    def top(self, x: Array, k: int) -> Array:
+        """The columns of each dense row's k largest values, as int64: NaN first, ties by column."""
+
+    @abc.abstractmethod
+    def dropout_mask(self, key: int, ids: NDArray[np.integer], width: int, p: float, dtype: DType) -> Array:
+        """(len(ids), width): 0 with chance p, else `dropout_scale(p)`.
+
+        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/dropout.cl.
+        """
+
+    @abc.abstractmethod
+    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        """Run a time loop. Slots are dense and start at offset 0; weights are matrices of any strides."""
+
+    def declines(self, loop: Loop) -> str | None:
+        """Why `run_loop` cannot take this loop, if it cannot."""
+        return None
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        if not self._has_float64 and dtype == np.float64:
+            raise DeviceError(f"{self} has no float64. Use float32, or a device that has it, such as 'numpy'.")
+        size = math.prod(shape)
+        return Array(Storage(self, self.allocate(size, dtype), size), dtype, shape, dense_strides(shape))
+
+    def upload(self, data: NDArray[Any]) -> Array:
+        array = self.empty(data.shape, data.dtype)
+        self.write(array, data)
+        return array
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        array = self.empty(shape, dtype)
+        self.map(COPY, [value], [array], dtype)
+        return array
+
+    def copy(self, source: Array, dtype: DType | None = None) -> Array:
+        target = self.empty(source.shape, source.dtype if dtype is None else dtype)
+        self.assign(target, source)
+        return target
+
+    def assign(self, target: Array, source: Array) -> None:
+        self.map(COPY, [source], [target], source.dtype)
+
+    def dense(self, array: Array) -> Array:
+        return array if array.contiguous else self.copy(array)
+
+
+class Listing(NamedTuple):
+    """A device, or a driver without one, as a bug report needs it."""
+
+    spec: str
+    name: str
+    device: Device | None
+    notes: list[str]  # its versions and limits, or the cause and the cure

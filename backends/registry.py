@@ -1,0 +1,97 @@
+"""Finding devices, and choosing the default one."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.protocol import Device, Listing
+
+# In order of preference. Each is a package, imported on first use, with three functions:
+#   select(choice) -> Device      `choice` is what follows the colon, or ""
+#   automatic() -> Device         the device that `auto` may take
+#   listings() -> list[Listing]
+# The first two raise DeviceError with the cause and the cure.
+BACKENDS = ("opencl", "numpy")
+
+DeviceSpec = Device | str | None
+
+_chosen: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)
+
+
+def _backend(name: str) -> ModuleType:
+    return importlib.import_module(f"rnnx.backends.{name}")
+
+
+@functools.cache
+def _automatic() -> Device:
+    problems = []
+    for name in BACKENDS[:-1]:
+        try:
+            found: Device = _backend(name).automatic()
+        except DeviceError as error:
+            problems.append(str(error))
+        else:
+            return found
+    advice = "\n".join(problems)
+    warnings.warn(
+        f"rnnx runs on NumPy, its slowest backend.\n{advice}\nRNNX_BACKEND=numpy silences this.", stacklevel=2
+    )
+    return _resolve(BACKENDS[-1])
+
+
+@functools.cache
+def _resolve(spec: str) -> Device:
+    name, _, choice = (part.strip() for part in spec.lower().partition(":"))
+    if name in ("", "auto") and not choice:
+        return _automatic()
+    if name not in BACKENDS:
+        raise DeviceError(
+            f"A device (RNNX_BACKEND) must be auto, {' or '.join(BACKENDS)}, optionally with :NUMBER or :NAME "
+            f"as in opencl:pocl; got {spec!r}. `rnnx devices` lists what this machine has."
+        )
+    found: Device = _backend(name).select(choice)
+    return found
+
+
+def device(spec: DeviceSpec = None) -> Device:
+    """The device that `spec` names, such as "numpy", "opencl" or "opencl:radeon". None is the current default."""
+    if isinstance(spec, Device):
+        return spec
+    if spec is None:
+        return _chosen.get() or _resolve(os.environ.get("RNNX_BACKEND", ""))
+    if not isinstance(spec, str):
+        raise DeviceError(f"A device must be a name such as 'opencl:0', or come from rnnx.device(); got {spec!r}.")
+    return _resolve(spec)
+
+
+def listings() -> list[Listing]:
+    return [entry for name in BACKENDS for entry in _backend(name).listings()]
+
+
+def devices() -> list[Device]:
+    """Every device that works. `rnnx devices` also shows those that do not, and why."""
+    return [entry.device for entry in listings() if entry.device is not None]
+
+
+@contextlib.contextmanager
+def use(spec: DeviceSpec) -> Iterator[Device]:
+    """Make `spec` the default device inside a `with` block."""
+    chosen = device(spec)
+    token = _chosen.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _chosen.reset(token)
+
+
+def synchronize() -> None:
+    """Wait until the default device has finished all its work."""
+    device().synchronize()

@@ -1,0 +1,50 @@
+// Lays out the right factor of a product as cpu_tile.cl reads it: panels of TILE_VECTORS vectors by `depth`.
+//
+// The columns are `gates` runs of `units`. Vector v holds LANES units of gate v % gates, so the gates of a unit
+// lie together. Lanes past the last unit are zero. A task is PACK_DEPTH rows of one vector.
+
+#if LANES > 1
+INLINE void transpose(V *block)
+{
+    UNROLL for (int left = LANES; left > 1; left /= 2) {
+        V next[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; ++i) {
+            next[i] = (V)(block[2 * i].even, block[2 * i + 1].even);
+            next[i + LANES / 2] = (V)(block[2 * i].odd, block[2 * i + 1].odd);
+        }
+        UNROLL for (int i = 0; i < LANES; ++i) block[i] = next[i];
+    }
+}
+#endif
+
+KERNEL cpu_pack(TASK_PARAMETERS,
+                GLOBAL const real *b, const int offset,  // (batch, depth, gates * units)
+                const int batch_stride, const int row_stride, const int column_stride,
+                const int depth, const int gates, const int units,
+                GLOBAL V *packed)                        // (batch, panels, depth, TILE_VECTORS)
+{
+    const int panels = CEIL_DIV(gates * CEIL_DIV(units, LANES), TILE_VECTORS);
+    const int vectors = panels * TILE_VECTORS, blocks = CEIL_DIV(depth, PACK_DEPTH);
+    FOR_EACH_TASK(task) {
+        // Neighbouring tasks follow the source's short stride.
+        const int within = task % (vectors * blocks), batch = task / (vectors * blocks);
+        const int v = row_stride == 1 ? within / blocks : within % vectors;
+        int k = (row_stride == 1 ? within % blocks : within / vectors) * PACK_DEPTH;
+        const int end = MIN(k + PACK_DEPTH, depth), unit = v / gates * LANES, n = MIN(LANES, units - unit);
+        GLOBAL V *to = packed + (batch * panels + v / TILE_VECTORS) * depth * TILE_VECTORS + v % TILE_VECTORS;
+        if (n <= 0) {
+            for (; k < end; ++k) to[k * TILE_VECTORS] = K(0);
+            continue;
+        }
+        GLOBAL const real *from = b + offset + batch * batch_stride + (v % gates * units + unit) * column_stride;
+#if LANES > 1
+        for (; row_stride == 1 && n == LANES && k + LANES <= end; k += LANES) {
+            V block[LANES];
+            UNROLL for (int i = 0; i < LANES; ++i) block[i] = load(from + i * column_stride + k, LANES);
+            transpose(block);
+            UNROLL for (int i = 0; i < LANES; ++i) to[(k + i) * TILE_VECTORS] = block[i];
+        }
+#endif
+        for (; k < end; ++k) to[k * TILE_VECTORS] = load_strided(from + k * row_stride, column_stride, n);
+    }
+}

@@ -1,0 +1,25 @@
+// Dropout masks from a counter-based generator: each element is a hash of the key, its row's id and its column.
+// So a mask is the same on every device and path. backends/numpy/device.py has the same arithmetic.
+
+INLINE unsigned int mix_bits(unsigned int x)  // with the constants of Chris Wellons's lowbias32
+{
+    x = (x ^ (x >> 16)) * 0x7FEB352Du;
+    x = (x ^ (x >> 15)) * 0x846CA68Bu;
+    return x ^ (x >> 16);
+}
+
+KERNEL dropout(TASK_PARAMETERS, const int span, const int width,
+               const unsigned int key_low, const unsigned int key_high,
+               const unsigned int threshold,  // the chance of a zero, times 2^24
+               const real kept,
+               GLOBAL const int *ids,         // (rows,)
+               GLOBAL real *mask)             // (rows, width)
+{
+    const int spans = CEIL_DIV(width, span);
+    FOR_EACH_TASK(task) {
+        const int row = task / spans, begin = task % spans * span, end = begin + MIN(span, width - begin);
+        const unsigned int id = ids[row], first = mix_bits(id + key_low), second = mix_bits(id ^ key_high);
+        GLOBAL real *out = mask + row * width;
+        for (int i = begin; i < end; ++i) out[i] = mix_bits(mix_bits(first + i) ^ second) >> 8 < threshold ? 0 : kept;
+    }
+}

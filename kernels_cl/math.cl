@@ -1,0 +1,131 @@
+// The math functions of backends/functions.py, for scalars and vectors.
+//
+// Where the host defines OWN_<NAME>, that function is computed here from plain float32 arithmetic: because the
+// driver lacks it, or because it is faster inline than as a call into a CPU driver's library. The relative error
+// is below 2e-6 wherever the result is a normal float.
+
+INLINE V rx_abs(V x) { return x <= K(0) ? K(0) - x : x; }
+
+#if BITS == 32
+
+#define LN2_HIGH 0.693359375f  // few enough bits that its product with an exponent is exact
+#define LN2_LOW -2.12194440e-4f
+
+INLINE V limit(V x, float low, float high)  // lets a NaN through
+{
+    x = x < K(low) ? K(low) : x;
+    return x > K(high) ? K(high) : x;
+}
+
+// The nearest integer, for |x| < 2^22. Adding 1.5 * 2^23 leaves it in the low bits.
+INLINE VI nearest(V x) { return TO_BITS(x + 12582912.0f) - 0x4B400000; }
+
+INLINE V power_of_two(VI n) { return FROM_BITS((n + 127) << 23); }
+
+// x * 2^n, in two halves so that n may pass the range of an exponent.
+INLINE V scale(V x, VI n) { return x * power_of_two(n >> 1) * power_of_two(n - (n >> 1)); }
+
+INLINE V small_expm1(V r)  // for |r| <= ln(2) / 2
+{
+    return r + r * r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720)))));
+}
+
+// Writes e^x as 2^n * (1 + q), and returns q.
+INLINE V split_exp(V x, VI *n)
+{
+    *n = nearest(x * 1.44269504f);
+    const V k = TO_FLOAT(*n);
+    return small_expm1((x - k * LN2_HIGH) - k * LN2_LOW);
+}
+
+INLINE V bounded_expm1(V x)  // for |x| < 87
+{
+    VI n;
+    const V q = split_exp(x, &n), p = power_of_two(n);
+    return q * p + (p - 1.0f);
+}
+
+// log((1 + s) / (1 - s)) - 2s, for |s| <= 1/3.
+INLINE V log_ratio_rest(V s)
+{
+    const V z = s * s;
+    return s * z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9 + z * (2.0f / 11 + z * (2.0f / 13))))));
+}
+
+// Writes a positive x as 2^e * m with m in [sqrt(1/2), sqrt(2)), and returns m.
+INLINE V split_log(V x, V *e)
+{
+    const VI subnormal = x < K(1.17549435e-38f);
+    const VI bits = TO_BITS(subnormal ? x * 8388608.0f : x);
+    const VI n = (bits - 0x3F3504F3) >> 23;
+    *e = TO_FLOAT(n) - (subnormal ? K(23) : K(0));
+    return FROM_BITS(bits - (n << 23));
+}
+
+#endif
+#if BITS
+
+#if BITS == 32 && defined(OWN_EXP)
+INLINE V rx_exp(V x)
+{
+    VI n;
+    const V q = split_exp(limit(x, -104.0f, 89.0f), &n);
+    return scale(1.0f + q, n);
+}
+
+INLINE V rx_sigmoid(V x)
+{
+    // One power of two is enough: where it overflows, the sigmoid is below every normal float.
+    VI n;
+    const V q = split_exp(limit(-x, -80.0f, 88.7f), &n);
+    return 1.0f / (1.0f + (1.0f + q) * power_of_two(n));
+}
+#else
+INLINE V rx_exp(V x) { return exp(x); }
+INLINE V rx_sigmoid(V x) { return K(1) / (K(1) + exp(-x)); }
+#endif
+
+#if BITS == 32 && defined(OWN_EXPM1)
+INLINE V rx_expm1(V x) { return x > K(20) ? rx_exp(x) : bounded_expm1(limit(x, -20.0f, 20.0f)); }
+#else
+INLINE V rx_expm1(V x) { return expm1(x); }
+#endif
+
+#if BITS == 32 && defined(OWN_TANH)
+INLINE V rx_tanh(V x)
+{
+    // From e^2x - 1, which keeps its digits near zero where a difference of exponentials would not.
+    const V e = bounded_expm1(limit(x + x, -20.0f, 20.0f));
+    return e / (e + 2.0f);
+}
+#else
+INLINE V rx_tanh(V x) { return tanh(x); }
+#endif
+
+#if BITS == 32 && defined(OWN_LOG)
+INLINE V rx_log(V x)
+{
+    V e;
+    const V m = split_log(x, &e), s = (m - 1.0f) / (m + 1.0f);
+    const V y = e * LN2_HIGH + (e * LN2_LOW + log_ratio_rest(s) + (s + s));
+    return x > K(0) ? (x < K(INFINITY) ? y : x) : (x == K(0) ? K(-INFINITY) : K(NAN));
+}
+#else
+INLINE V rx_log(V x) { return log(x); }
+#endif
+
+INLINE V rx_softplus(V x)
+{
+    const V e = rx_exp(-rx_abs(x)), linear = x < K(0) ? K(0) : x;
+#if BITS == 32 && defined(OWN_LOG1P)
+    const V s = e / (2.0f + e);
+    return linear + (log_ratio_rest(s) + (s + s));
+#else
+    return linear + log1p(e);
+#endif
+}
+
+INLINE V rx_sqrt(V x) { return sqrt(x); }
+INLINE V rx_pow(V x, V y) { return pow(x, y); }
+
+#endif

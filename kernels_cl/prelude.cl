@@ -1,0 +1,41 @@
+// Precedes every kernel. The host defines:
+//   REAL   the type in which the kernel computes; BITS is 32 or 64 for floats and 0 for integers
+//   LANES  elements to a vector, V
+//   GROUP  work-items to a work-group
+
+#if BITS == 64 || defined(NEEDS_DOUBLE)
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
+#define GLOBAL __global
+#define ITEM ((int)get_global_id(0))
+// Old Clover cannot call a function, and refuses `static`.
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#if LANES == 1
+#define VECTOR(name) name
+#else
+#define VECTOR(name) JOIN(name, LANES)
+#endif
+
+typedef REAL real;
+typedef VECTOR(REAL) V;
+typedef VECTOR(int) VI;
+#define TO_BITS(x) VECTOR(as_int)(x)
+#define FROM_BITS(x) VECTOR(as_float)(x)
+#define TO_FLOAT(x) VECTOR(convert_float)(x)
+
+#define K(x) ((V)((real)(x)))
+#define TRUTH(condition) ((condition) ? K(1) : K(0))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) - 1) / (b) + 1)  // for a > 0
+
+// A work-item takes `share` consecutive tasks: many on a CPU, one on a GPU.
+#define TASK_PARAMETERS const int tasks, const int share
+#define FOR_EACH_TASK(task) \
+    for (int task = ITEM * share, last_task = task + MIN(share, tasks - task); task < last_task; ++task)

@@ -1,0 +1,50 @@
+// One pass of a merge sort that keeps only the columns of the k largest values.
+//
+// A row is cut into runs of `run` columns. `sorted` holds `kept` = min(k, run) places for each run, best first;
+// the last run of a row may fill fewer. The first pass selects within short runs, and each later one merges pairs.
+
+INLINE int precedes(GLOBAL const real *row, int i, int j)
+{
+    const real a = row[i], b = row[j];
+    if (a != a) return b == b || i < j;
+    return a > b || (a == b && i < j);
+}
+
+KERNEL top(TASK_PARAMETERS,
+           GLOBAL const real *x, const int offset, const int size,  // (rows, size)
+           const int k, const int run,
+           const int merge,
+           GLOBAL const long *halves,                               // the last pass's `sorted`, if merging
+           GLOBAL long *sorted)                                     // (rows, runs, kept)
+{
+    const int runs = CEIL_DIV(size, run), kept = MIN(k, run);
+    FOR_EACH_TASK(task) {
+        if (!merge) {  // a task is a run
+            GLOBAL const real *row = x + offset + task / runs * size;
+            const int begin = task % runs * run, count = MIN(run, size - begin);
+            int previous = begin;
+            for (int place = 0; place < MIN(kept, count); ++place) {
+                int best = -1;
+                for (int i = begin; i < begin + count; ++i) {
+                    const int unused = place == 0 || precedes(row, previous, i);
+                    if (unused && (best < 0 || precedes(row, i, MAX(best, 0)))) best = i;
+                }
+                sorted[task * kept + place] = previous = best;
+            }
+            continue;
+        }
+        // A task is a place in a half. It moves back by the number of the other half's columns that precede it.
+        const int half_run = run / 2, half_runs = CEIL_DIV(size, half_run), half_kept = MIN(k, half_run);
+        const int place = task % half_kept, own = task / half_kept % half_runs, r = task / half_kept / half_runs;
+        if (place >= size - own * half_run) continue;
+        const int column = (int)halves[task], other = MIN(own ^ 1, half_runs - 1);
+        GLOBAL const long *rivals = halves + (r * half_runs + other) * half_kept;
+        int low = 0, high = other == own ? 0 : MIN(half_kept, size - other * half_run);
+        while (low < high) {
+            const int middle = (low + high) / 2;
+            if (precedes(x + offset + r * size, (int)rivals[middle], column)) low = middle + 1;
+            else high = middle;
+        }
+        if (place + low < kept) sorted[(r * runs + own / 2) * kept + place + low] = column;
+    }
+}

@@ -1,0 +1,72 @@
+// Loads and stores of the first n <= LANES elements of a vector. None touches memory beyond those n.
+
+#if LANES == 1
+
+// Macros, since with one lane the memory may hold another type than `real`.
+#define load(p, n) ((real)*(p))
+#define load_strided(p, stride, n) ((real)*(p))
+#define store(v, p, n) (*(p) = (v))
+#define store_strided(v, p, stride, n) (*(p) = (v))
+#define keep_lanes(v, n, fill) (v)
+#define FOLD_LANES(v, COMBINE)
+#define first_lane(v) (v)
+
+#else
+
+typedef union {
+    V vector;
+    real lanes[LANES];
+} Lanes;
+
+// The rare cases stay out of line, which keeps kernels small and quick to build.
+__attribute__((noinline)) void gather(real *lanes, GLOBAL const real *p, int stride, int n)
+{
+    for (int i = 0; i < LANES; ++i) lanes[i] = i < n ? p[i * stride] : 0;
+}
+
+__attribute__((noinline)) void scatter(const real *lanes, GLOBAL real *p, int stride, int n)
+{
+    for (int i = 0; i < n; ++i) p[i * stride] = lanes[i];
+}
+
+INLINE V load_strided(GLOBAL const real *p, int stride, int n)
+{
+    if (stride == 1 && n == LANES) return VECTOR(vload)(0, p);
+    if (stride == 0) return (V)(*p);
+    Lanes part;
+    gather(part.lanes, p, stride, n);
+    return part.vector;
+}
+
+INLINE void store_strided(V v, GLOBAL real *p, int stride, int n)
+{
+    if (stride == 1 && n == LANES) {
+        VECTOR(vstore)(v, 0, p);
+    } else {
+        Lanes part;
+        part.vector = v;
+        scatter(part.lanes, p, stride, n);
+    }
+}
+
+#define load(p, n) load_strided(p, 1, n)
+#define store(v, p, n) store_strided(v, p, 1, n)
+#define first_lane(v) ((v).s0)
+
+INLINE V keep_lanes(V v, int n, V fill)
+{
+    Lanes number;
+    UNROLL for (int i = 0; i < LANES; ++i) number.lanes[i] = i;
+    return number.vector < K(n) ? v : fill;
+}
+
+// Leaves the combination of all the lanes of v in each of them.
+#define FOLD_LANES(v, COMBINE) \
+    UNROLL for (int left = LANES; left > 1; left /= 2) v = COMBINE((V)(v.even, v.even), (V)(v.odd, v.odd))
+
+#endif
+
+// The reductions. Unlike fmax and fmin, rx_max and rx_min pass a NaN on.
+INLINE V rx_sum(V a, V b) { return a + b; }
+INLINE V rx_max(V a, V b) { return ((a > b) | (a != a)) ? a : b; }
+INLINE V rx_min(V a, V b) { return ((a < b) | (a != a)) ? a : b; }

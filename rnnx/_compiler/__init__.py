@@ -1,0 +1,1 @@
+"""The cell compiler: trace a cell, hoist what needs no state, differentiate the rest, and plan two loops."""

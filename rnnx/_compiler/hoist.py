@@ -1,0 +1,84 @@
+"""Takes out of the loop what needs no state: above all the input's products, which become one large product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx._compiler.trace import Trace
+from rnnx._core import Tensor, indexing, products, reductions, shapes
+from rnnx._core.pointwise import pointwise
+from rnnx.backends.expr import Expr, Program, nodes, walk
+
+# Pointwise work on these stays in the loop, where it is fused and costs no pass over memory.
+_HOISTED = ("input", "rows", "mask", "embed", "product")
+
+
+@functools.lru_cache(maxsize=512)
+def split(outputs: Program) -> tuple[Program, Program]:
+    """The nodes to compute beforehand, and the outputs with the j-th of them replaced by `sequence j`."""
+    stateful: set[Expr] = set()
+    for node in walk(outputs):
+        if node.op == "state" or not stateful.isdisjoint(node.args):
+            stateful.add(node)
+
+    def hoists(node: Expr) -> bool:
+        return node.op in _HOISTED and node not in stateful
+
+    hoisted: list[Expr] = []
+    inside: dict[Expr, Expr] = {}
+    for node in walk(outputs, hoists):
+        if hoists(node):
+            inside[node] = Expr("sequence", attr=len(hoisted), width=node.width)
+            hoisted.append(node)
+        else:
+            inside[node] = Expr(node.op, tuple(inside[a] for a in node.args), node.attr, node.width)
+    return tuple(hoisted), tuple(inside[node] for node in outputs)
+
+
+def compute(hoisted: Program, trace: Trace, x: Tensor, positions: NDArray[np.integer]) -> list[Tensor]:
+    """Each hoisted node for all the rows of x at once, under eager autograd.
+
+    `positions` gives each row's place in the caller's input, as step * batch + row.
+    """
+    count, tensors = len(x), trace.tensors
+
+    def value(node: Expr, args: Sequence[Any]) -> Any:
+        shape = (count, node.width)
+        match node.op:
+            case "input":
+                return shapes.reshaped(x, shape)
+            case "vector":
+                return tensors[node.attr].reshape(1, -1).expand(shape)
+            case "rows":
+                return indexing.take(tensors[node.attr].reshape(trace.batch, node.width), positions % trace.batch)
+            case "mask":
+                key, p, per_step = trace.masks[node.attr]
+                ids = positions if per_step else positions % trace.batch
+                return Tensor._wrap(trace.device.dropout_mask(key, ids, node.width, p, trace.dtype))
+            case "embed":
+                return shapes.reshaped(indexing.lookup(tensors[node.attr[0]], x, node.attr[1]), shape)
+            case "product":
+                return products.affine(args[0], tensors[node.attr.tensor], None)
+            case "slice":
+                return shapes.narrowed(args[0], 1, node.attr, node.width)
+            case "concat":
+                return shapes.joined(1, *args)
+            case "reduce":
+                return reductions.reduced(args[0], node.attr, [1])
+            case "broadcast":
+                return shapes.expanded(args[0], shape)
+        return pointwise(node.op, *args)
+
+    values: dict[Expr, Any] = {}
+    for node in nodes(hoisted):
+        if node.op == "scalar":
+            values[node] = trace.scalars[node.attr]
+        else:
+            result = value(node, [values[a] for a in node.args])
+            values[node] = result if result.dtype == trace.dtype else result.to(dtype=trace.dtype)
+    return [values[node] for node in hoisted]

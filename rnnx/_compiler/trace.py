@@ -1,0 +1,290 @@
+"""Runs a cell's `forward` on symbolic tensors, and keeps the graph of what it did.
+
+Whatever depends on neither the input nor the state is not symbolic, so it is simply computed, and captured.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rnnx._compiler import graph
+from rnnx._core import Tensor, random
+from rnnx._core.context import context
+from rnnx._core.convert import NUMBERS, broadcast_shapes, promote
+from rnnx._core.pointwise import dtypes
+from rnnx._core.tensor import destination
+from rnnx.backends.array import BOOL, DType, Shape
+from rnnx.backends.expr import Expr, call, walk
+from rnnx.backends.functions import REDUCTIONS
+from rnnx.backends.protocol import Device
+from rnnx.backends.registry import DeviceSpec
+
+MOST_PARTS = 32  # axes between the batch and the features are unrolled, up to this many entries
+
+Parts = NDArray[Any]
+
+
+class Untraceable(Exception):  # noqa: N818 (not an error: the cell runs step by step)
+    """The message completes "The cell cannot be fused because ..."."""
+
+
+def _moves_rows() -> NoReturn:
+    raise Untraceable("it moves, reduces or indexes the batch axis")
+
+
+def _middle(shape: Shape) -> Shape:
+    if math.prod(shape[1:-1]) > MOST_PARTS:
+        raise Untraceable(f"a tensor of shape {shape} has more than {MOST_PARTS} vectors to a row")
+    if 0 in shape[1:]:
+        raise Untraceable(f"a tensor of shape {shape} is empty")
+    return shape[1:-1]
+
+
+def _width(shape: Shape) -> int:
+    return shape[-1] if len(shape) > 1 else 1
+
+
+def _split(row: Expr, shape: Shape) -> Any:
+    """A whole row as the parts of a tensor of `shape`."""
+    middle, width = _middle(shape), _width(shape)
+    if not middle:
+        return row
+    return np.array([graph.columns(row, start, width) for start in range(0, row.width, width)]).reshape(middle)
+
+
+def _each(function: Callable[..., Expr], *parts: Any) -> Any:
+    if all(type(part) is Expr for part in parts):
+        return function(*parts)
+    return np.frompyfunc(function, len(parts), 1)(*parts)
+
+
+class Symbolic(Tensor):
+    """A tensor of shape (batch, *middle, width), or (batch,). It has a node for each index into the middle axes."""
+
+    __slots__ = ("_dtype", "_parts", "_shape", "_trace")
+    _trace: Trace
+
+    def __init__(self, trace: Trace, parts: Expr | Parts, shape: Shape, dtype: DType) -> None:
+        self._trace, self._parts, self._shape, self._dtype = trace, parts, shape, dtype
+        self._grad = self._origin = self._varies_in = None
+        self._requires_grad = False
+
+    @property
+    def _array(self) -> NoReturn:  # type: ignore[override]
+        self._trace.check_open()
+        raise Untraceable("it reads a tensor's values, or uses an operation that has no fused form")
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def device(self) -> Device:
+        return self._trace.device
+
+    @property
+    def row(self) -> Expr:
+        parts = self._parts
+        return parts if isinstance(parts, Expr) else graph.concat(list(parts.flat))
+
+    def detach(self) -> Tensor:
+        result: Tensor = self._trace.pointwise("detach", self)
+        return result
+
+    def to(self, device: DeviceSpec | DTypeLike = None, dtype: DTypeLike | None = None) -> Tensor:
+        target, kind = destination(device, dtype)
+        kind = self.dtype if kind is None else kind
+        if target not in (None, self.device) or promote([kind, self.dtype]) != kind:
+            raise Untraceable("it moves a tensor to another device, or to a narrower dtype")
+        result: Tensor = self._trace.symbolic(self._parts, self.shape, kind)
+        return result
+
+    def __repr__(self) -> str:
+        return f"symbolic tensor(shape={self.shape}, dtype={self.dtype})"
+
+
+class Trace:
+    """Has a method for each `@traceable` primitive. In the graph, booleans and integers are floats."""
+
+    def __init__(self, batch: int, dtype: DType, device: Device, site_key: Callable[[int], int]) -> None:
+        self.batch, self.dtype, self.device = batch, dtype, device
+        self.tensors: list[Tensor] = []
+        self.scalars: list[float] = []
+        self.masks: list[tuple[int, float, bool]] = []  # key, p, and whether it changes at each step
+        self._site_key = site_key
+        self._sites = itertools.count()
+
+    def check_open(self) -> None:
+        if context.cell is not self:
+            raise RuntimeError(
+                "This tensor was kept from inside a fused cell, where it stood for every step at once and had no "
+                "values. Make it a part of the cell's state, or keep it by setting an attribute of the cell."
+            )
+
+    def symbolic(self, parts: Any, shape: Shape, dtype: DType) -> Symbolic:
+        self.check_open()
+        if dtype.kind == "f" and dtype != self.dtype:
+            raise Untraceable(f"it mixes {dtype} with {self.dtype}")
+        return Symbolic(self, parts, shape, dtype)
+
+    def leaf(self, op: str, number: int | None, shape: Shape, dtype: DType) -> Symbolic:
+        return self.symbolic(_split(Expr(op, attr=number, width=math.prod(shape[1:])), shape), shape, dtype)
+
+    def _capture(self, tensor: Tensor) -> int:
+        for number, known in enumerate(self.tensors):
+            if known is tensor:
+                return number
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def parts(self, value: Any, rank: int) -> Any:
+        """The nodes of any operand that broadcasts against symbolic tensors of `rank` axes."""
+        if isinstance(value, Symbolic):
+            return value._parts if len(value._shape) == rank else _moves_rows()
+        if isinstance(value, NUMBERS):
+            self.scalars.append(float(value))
+            return Expr("scalar", attr=len(self.scalars) - 1)
+        if rank > 2 and value.ndim == rank and len(value) == self.batch and math.prod(value.shape[1:-1]) > 1:
+            raise Untraceable(f"it reads a whole sequence for each row, of shape {value.shape}, as attention does")
+        shape = (*(1,) * (rank - value.ndim), *value.shape)
+        op = "vector" if shape[0] == 1 else "rows"
+        return _split(Expr(op, attr=self._capture(value), width=math.prod(shape[1:])), shape)
+
+    def _full_parts(self, value: Tensor) -> Any:
+        return self.parts(value, value.ndim) if value.shape[0] == self.batch else _moves_rows()
+
+    def row(self, value: Tensor) -> Expr:
+        """The node of a (batch, width) tensor, symbolic or not."""
+        row: Expr = self._full_parts(value)
+        return row
+
+    def pointwise(self, op: str, *operands: Any) -> Symbolic:
+        shape = broadcast_shapes([x.shape for x in operands if not isinstance(x, NUMBERS)], op)
+        if shape[0] != self.batch:
+            _moves_rows()
+        dtype, result = dtypes(op, operands)
+        op = "or" if op == "add" and dtype == BOOL else op
+        _middle(shape)
+        parts = _each(functools.partial(call, op), *(self.parts(x, len(shape)) for x in operands))
+        return self.symbolic(parts, shape, result)
+
+    def reshaped(self, x: Symbolic, shape: Shape) -> Symbolic:
+        if shape[:1] != (self.batch,):
+            _moves_rows()
+        return x if shape == x.shape else self.symbolic(_split(x.row, shape), shape, x.dtype)
+
+    def permuted(self, x: Symbolic, axes: Shape) -> Symbolic:
+        if axes[0]:
+            _moves_rows()
+        shape = tuple(x.shape[axis] for axis in axes)
+        if axes[-1] == x.ndim - 1:
+            parts = x._parts
+            if not isinstance(parts, Expr):
+                parts = parts.transpose([axis - 1 for axis in axes[1:-1]])
+            return self.symbolic(parts, shape, x.dtype)
+        long_axes = [axis for axis in axes if x.shape[axis] > 1]
+        if long_axes != sorted(long_axes):
+            raise Untraceable("it swaps the feature axis with another")
+        return self.reshaped(x, shape)
+
+    def expanded(self, x: Symbolic, shape: Shape) -> Symbolic:
+        if len(shape) != x.ndim or shape[0] != self.batch:
+            _moves_rows()
+        parts = _each(lambda part: graph.broadcast(part, _width(shape)), x._parts)
+        return self.symbolic(np.broadcast_to(parts, _middle(shape)) if x.ndim > 2 else parts, shape, x.dtype)
+
+    def narrowed(self, x: Symbolic, axis: int, start: int, count: int, step: int = 1) -> Symbolic:
+        if (count, step) == (x.shape[axis], 1):
+            return x
+        if not axis:
+            _moves_rows()
+        shape, picked = (*x.shape[:axis], count, *x.shape[axis + 1 :]), range(start, start + count * step, step)
+        _middle(shape)
+        if axis < x.ndim - 1:
+            return self.symbolic(np.take(np.asarray(x._parts), picked, axis - 1), shape, x.dtype)
+        if step != 1 and count > MOST_PARTS:
+            raise Untraceable("it slices the features with a step")
+        runs = [(start, count)] if step == 1 else [(column, 1) for column in picked]
+        parts = _each(lambda part: graph.concat([graph.columns(part, *run) for run in runs]), x._parts)
+        return self.symbolic(parts, shape, x.dtype)
+
+    def joined(self, axis: int, *tensors: Tensor) -> Symbolic:
+        if not axis:
+            _moves_rows()
+        first, parts = tensors[0].shape, [self._full_parts(tensor) for tensor in tensors]
+        shape = (*first[:axis], sum(tensor.shape[axis] for tensor in tensors), *first[axis + 1 :])
+        _middle(shape)
+        if axis < len(shape) - 1:
+            whole = np.concatenate(parts, axis - 1)
+        else:
+            whole = _each(lambda *side_by_side: graph.concat(side_by_side), *parts)
+        return self.symbolic(whole, shape, promote([tensor.dtype for tensor in tensors]))
+
+    def reduced(self, x: Symbolic, reduction: str, axes: list[int]) -> Symbolic:
+        if 0 in axes:
+            _moves_rows()
+        parts: Any = x._parts
+        combine = np.frompyfunc(functools.partial(call, REDUCTIONS[reduction][0]), 2, 1)
+        for axis in axes:
+            if axis < x.ndim - 1:
+                parts = combine.reduce(parts, axis - 1, keepdims=True)
+            else:
+                parts = _each(functools.partial(graph.reduce, reduction), parts)
+        return self.symbolic(parts, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype)
+
+    def _product(self, left: Expr, weight: Tensor) -> Expr:
+        runs = [left]
+        if left.op == "concat":  # cat([x, h]) @ w is x @ w[:k] + h @ w[k:], of which the first leaves the loop
+            runs = [graph.concat(list(run)) for _, run in itertools.groupby(left.args, _reads_state)]
+        terms = []
+        for run, start in zip(runs, itertools.accumulate((run.width for run in runs), initial=0), strict=False):
+            block = weight[start : start + run.width] if len(runs) > 1 else weight
+            terms.append(graph.product(run, graph.Weight(self._capture(block)), weight.shape[1]))
+        return functools.reduce(Expr.__add__, terms)
+
+    def affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Symbolic) or x.ndim < 2:
+            _moves_rows()
+        if isinstance(x, Symbolic):
+            shape = (*x.shape[:-1], weight.shape[1])
+            _middle(shape)
+            result: Tensor = self.symbolic(_each(lambda part: self._product(part, weight), x._parts), shape, x.dtype)
+        else:
+            result = x @ weight
+        return result if bias is None else self.pointwise("add", result, bias)
+
+    def lookup(self, table: Tensor, ids: Symbolic, frozen: int | None) -> Symbolic:
+        if isinstance(table, Symbolic) or ids.row.op != "input" or ids.dtype.kind != "i":
+            raise Untraceable("it looks up ids that it computed itself")
+        shape = (*ids.shape, table.shape[1])
+        row = Expr("embed", (ids.row,), (self._capture(table), frozen), math.prod(shape[1:]))
+        return self.symbolic(_split(row, shape), shape, table.dtype)
+
+    def dropout_mask(self, x: Tensor, p: float, per_step: bool) -> Tensor:
+        key = self._site_key(next(self._sites))
+        if not isinstance(x, Symbolic):
+            return random.keyed_mask(x, p, key)
+        self.masks.append((key, p, per_step))
+        return self.leaf("mask", len(self.masks) - 1, x.shape, x.dtype)
+
+    def side_effect(self, what: str) -> None:
+        raise Untraceable(what)
+
+
+def _reads_state(node: Expr) -> bool:
+    return any(inner.op == "state" for inner in walk([node]))
+
+
+def state_leaves(trace: Trace, widths: Sequence[int]) -> list[Tensor]:
+    return [trace.leaf("state", k, (trace.batch, width), trace.dtype) for k, width in enumerate(widths)]

@@ -1,0 +1,152 @@
+"""Reverse-mode differentiation: the graph that operations record, and the pass that walks it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from rnnx._core import compute
+from rnnx._core import tensor as _tensor
+from rnnx._core.context import context
+from rnnx.backends.array import Array, Shape, Storage, next_serial
+from rnnx.backends.expr import ADD
+
+if TYPE_CHECKING:
+    from rnnx._core.tensor import Tensor
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero outside one view. Slicing a tensor T times then costs T slices, not T tensors."""
+
+    shape: Shape
+    locate: Callable[[Array], Array]
+    values: Array
+
+
+Gradient = Array | Patch | None
+# Takes each output's gradient (None for an output that has none) and returns each input's.
+Backward = Callable[..., Sequence[Gradient]]
+
+
+class Node:
+    """One recorded operation. It holds no tensor but leaves, and only the arrays that `backward` closes over."""
+
+    __slots__ = ("backward", "edges", "outputs", "serial", "versions")
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Array], backward: Backward) -> None:
+        self.backward: Backward | None = backward
+        self.edges = [(t._origin or t) if t._requires_grad else None for t in inputs]
+        self.outputs = len(outputs)
+        self.serial = next_serial()
+        versions = [*(t._array.storage.version for t in inputs), *(array.storage.version for array in outputs)]
+        self.versions = [(version, version.writes) for version in versions]
+
+    def checked_backward(self) -> Backward:
+        if self.backward is None:
+            raise RuntimeError(
+                "backward() reached a part of the graph that an earlier backward() has freed. If a state is carried "
+                "from batch to batch, cut it with nn.detach_state(state). To go through a graph twice, pass "
+                "retain_graph=True the first time."
+            )
+        if any(version.writes != seen for version, seen in self.versions):
+            raise RuntimeError(
+                "backward() reached a tensor that has been written in place since it was used, by copy_, an "
+                "optimiser's step or load_state_dict. Call backward() before the write, or compute the loss again."
+            )
+        return self.backward
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    return tensor._requires_grad and context.grad_enabled
+
+
+def record_many(arrays: Sequence[Array], inputs: Sequence[Tensor], backward: Backward | None) -> list[Tensor]:
+    """Wrap an operation's results as tensors. Every operation ends here, also one without a gradient."""
+    results = [_tensor.Tensor._wrap(array) for array in arrays]
+    if backward is not None and context.grad_enabled and any(t._requires_grad for t in inputs):
+        node = Node(inputs, arrays, backward)
+        for place, result in enumerate(results):
+            if result._array.dtype.kind == "f":
+                result._origin, result._requires_grad = (node, place), True
+    cell = context.cell
+    if cell is not None and any(t._varies_in is cell for t in inputs):
+        for result in results:
+            result._varies_in = cell
+    return results
+
+
+def record(array: Array, inputs: Sequence[Tensor], backward: Backward | None) -> Tensor:
+    return record_many([array], inputs, backward)[0]
+
+
+class _Sum:
+    """The gradient of one tensor, as it arrives in parts."""
+
+    __slots__ = ("dense", "patches")
+
+    def __init__(self) -> None:
+        self.dense: Array | None = None
+        self.patches: list[Patch] = []
+
+    def add(self, part: Array | Patch) -> None:
+        if isinstance(part, Patch):
+            self.patches.append(part)
+        elif self.dense is None:
+            self.dense = part
+        else:
+            (self.dense,) = compute.run(ADD, [self.dense, part], part.shape, part.dtype)
+
+    def total(self) -> Array | None:
+        if not self.patches:
+            return self.dense
+        shape, _, like = self.patches[0]
+        device = like.device
+        total = device.full(shape, 0, like.dtype) if self.dense is None else device.copy(self.dense)
+        for _, locate, values in self.patches:
+            part = locate(total)
+            device.map(ADD, [part, values], [part], like.dtype)
+        return total
+
+
+def backward(root: Tensor, gradient: Array, retain_graph: bool) -> None:
+    """No `.grad` changes until the whole pass has succeeded."""
+    first_new_storage = next_serial()
+    leaves: dict[int, tuple[Tensor, _Sum]] = {}
+    waiting: dict[int, tuple[Node, list[_Sum]]] = {}
+    latest_first: list[int] = []  # a node's consumers were all recorded after it
+
+    def send(edge: tuple[Node, int] | Tensor, part: Array | Patch) -> None:
+        if not isinstance(edge, tuple):
+            leaves.setdefault(id(edge), (edge, _Sum()))[1].add(part)
+            return
+        node, place = edge
+        if node.serial not in waiting:
+            waiting[node.serial] = node, [_Sum() for _ in range(node.outputs)]
+            heapq.heappush(latest_first, -node.serial)
+        waiting[node.serial][1][place].add(part)
+
+    def visit(node: Node, sums: list[_Sum]) -> None:
+        parts = node.checked_backward()(*(s.total() for s in sums))
+        for edge, part in zip(node.edges, parts, strict=True):
+            if edge is not None and part is not None:
+                send(edge, part)
+        if not retain_graph:
+            node.backward, node.edges = None, []
+
+    send(root._origin or root, gradient)
+    while latest_first:
+        visit(*waiting.pop(-heapq.heappop(latest_first)))
+
+    claimed: set[Storage] = set()
+    for leaf, parts in leaves.values():
+        if leaf._grad is not None:
+            parts.add(leaf._grad._array)
+        total = parts.total()
+        assert total is not None
+        # Clipping writes a gradient in place, so it must share its memory with nothing else.
+        storage = total.storage
+        if storage.serial < first_new_storage or storage in claimed or storage.size != total.size:
+            total = total.device.copy(total)
+        claimed.add(storage)
+        leaf._grad = _tensor.Tensor._wrap(total.device.dense(total))

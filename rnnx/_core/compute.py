@@ -1,0 +1,89 @@
+"""Operations on bare arrays, of which forward and backward passes are both made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import Array, DType, Shape
+from rnnx.backends.expr import Program
+from rnnx.backends.protocol import Groups, Operand
+
+
+def run(
+    program: Program, inputs: Sequence[Operand], shape: Shape, dtype: DType, result: DType | None = None
+) -> list[Array]:
+    """A pointwise program computed in `dtype`, with the inputs broadcast to `shape`."""
+    device = next(x.device for x in inputs if isinstance(x, Array))
+    outputs = [device.empty(shape, dtype if result is None else result) for _ in program]
+    device.map(program, [x.broadcast(shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype)
+    return outputs
+
+
+def update(program: Program, inputs: Sequence[Operand], outputs: Sequence[Array]) -> None:
+    """A pointwise program that writes over `outputs`, which others may have seen."""
+    first = outputs[0]
+    inputs = [x.broadcast(first.shape) if isinstance(x, Array) else x for x in inputs]
+    first.device.map(program, inputs, outputs, first.dtype)
+    for output in outputs:
+        output.storage.touch()
+
+
+def reshape(x: Array, shape: Shape) -> Array:
+    return x.reshaped(shape) or reshape(x.device.copy(x), shape)
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else x.device.copy(x, dtype)
+
+
+def reduce(reduction: str, x: Array, axes: Sequence[int]) -> Array:
+    """Reduce the ascending `axes`, and keep each with size 1."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    axes = [axis for axis in axes if x.shape[axis] != 1]
+    if not axes:
+        return x
+    first, last = axes[0], axes[-1]
+    size = math.prod(x.shape[axis] for axis in axes)
+    if size == math.prod(x.shape[first : last + 1]):
+        outer, inner = math.prod(x.shape[:first]), math.prod(x.shape[last + 1 :])
+    else:
+        x = x.permute([*(axis for axis in range(len(shape)) if axis not in axes), *axes])
+        outer, inner = math.prod(shape), 1
+    return reshape(x.device.reduce(reduction, reshape(x.device.dense(x), (outer, size, inner))), shape)
+
+
+def sum_to(x: Array, shape: Shape) -> Array:
+    """Undo a broadcast from `shape`."""
+    if x.shape == shape:
+        return x
+    padded = (*(1,) * (len(x.shape) - len(shape)), *shape)
+    return reshape(reduce("sum", x, [axis for axis, size in enumerate(padded) if size == 1]), shape)
+
+
+def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
+    """The product of two matrices."""
+    result = a.device.matmul(a.broadcast((1, *a.shape)), b.broadcast((1, *b.shape)), bias)
+    return result.view(result.shape[1:], result.strides[1:])
+
+
+def weight_gradient(left: Array, gradient: Array, weight: Array) -> Array:
+    """The gradient of `weight` in `left @ weight`, laid out like it so that a parameter's is dense."""
+    if weight.strides[0] < weight.strides[1]:
+        return matmul(gradient.mT, left).mT
+    return matmul(left.mT, gradient)
+
+
+def scatter_add(x: Array, index: NDArray[np.integer], rows: int) -> Array:
+    """A matrix of `rows` rows, with row i of x added to row `index[i]`, or to none where that is -1."""
+    counts = np.bincount(index + 1, minlength=rows + 1)
+    if counts[1:].max(initial=0) <= 1:
+        inverse = np.full(rows + 1, -1, np.int64)
+        inverse[index] = np.arange(len(index))
+        return x.device.take(x, inverse[:rows])
+    # NumPy sorts 16-bit integers by radix, several times faster than wider ones.
+    members = np.argsort(index.astype(np.int16) if rows < 2**15 else index, kind="stable")[counts[0] :]
+    return x.device.sum_groups(x.device.dense(x), Groups(np.cumsum(counts) - counts[0], members))

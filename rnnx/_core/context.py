@@ -1,0 +1,70 @@
+"""What the current thread is doing: whether it records gradients, and whether it is inside a cell."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from rnnx._core.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class CellScope(Protocol):
+    """Surrounds a cell's `forward`, as it is traced or run step by step."""
+
+    def dropout_mask(self, x: Tensor, p: float, per_step: bool) -> Tensor: ...
+
+    def side_effect(self, what: str) -> None:
+        """The cell is about to do something that must happen at every step."""
+
+
+class _Context(threading.local):
+    grad_enabled = True
+    cell: CellScope | None = None
+
+
+context = _Context()
+
+
+@contextlib.contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Record no gradients inside a `with` block, or in a function decorated with `@no_grad()`."""
+    with setting(context, "grad_enabled", False):
+        yield
+
+
+def side_effect(what: str) -> None:
+    if context.cell is not None:
+        context.cell.side_effect(what)
+
+
+def traceable(primitive: Callable[P, R]) -> Callable[P, R]:
+    """Hand a call with a symbolic argument to the method of the same name on that argument's trace."""
+    name = primitive.__name__
+
+    @functools.wraps(primitive)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        for argument in args:
+            trace: Any = getattr(argument, "_trace", None)
+            if trace is not None:
+                result: R = getattr(trace, name)(*args, **kwargs)
+                return result
+        return primitive(*args, **kwargs)
+
+    return dispatch

@@ -1,0 +1,172 @@
+"""Turning what users pass into tensors, dtypes, axes and values on the host."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from rnnx._core import tensor as _tensor
+from rnnx.backends import registry
+from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape
+from rnnx.backends.errors import DTypeError, RangeError
+from rnnx.backends.protocol import Device
+
+if TYPE_CHECKING:
+    from rnnx._core.tensor import Tensor
+
+    TensorLike = Tensor | ArrayLike
+
+DTYPES = (BOOL, INT32, INT64, FLOAT32, FLOAT64)  # each holds the ones before it, as far as promotion goes
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_MIRROR = "host"
+
+
+def to_dtype(dtype: DTypeLike) -> DType:
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        found = None
+    if found is None or found not in DTYPES:
+        raise DTypeError(f"A dtype must be one of {', '.join(map(str, DTYPES))}; got {dtype!r}.")
+    return found
+
+
+def host_array(data: Any) -> NDArray[Any]:
+    """Any array-like as a NumPy array of real numbers or booleans."""
+    if hasattr(data, "detach") and not isinstance(data, _tensor.Tensor):
+        data = data.detach().cpu()  # a PyTorch tensor refuses NumPy while it has a graph or is on a GPU
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"A tensor's rows must be of one length ({error}). Pad them, and pass a mask.") from error
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(
+            f"A tensor holds real numbers or booleans; got {type(data).__name__} of dtype {array.dtype}. "
+            "Convert the values to numbers first."
+        )
+    return array
+
+
+def upload(data: Any, device: Device, dtype: DType | None = None, floats: DType = FLOAT32) -> Array:
+    """Without a `dtype`, floats become `floats`, and integers other than int32 become int64."""
+    host = host_array(data)
+    if dtype is None:
+        dtype = floats if host.dtype.kind == "f" else host.dtype if host.dtype in DTYPES else INT64
+    array = device.empty(host.shape, dtype)  # first, so that an impossible size is refused before it is converted
+    with np.errstate(over="ignore", invalid="ignore"):
+        host = host.astype(dtype, copy=False)
+    device.write(array, host)
+    if dtype.kind != "f":  # likely to be token ids or a mask, which the host will want to see again
+        array.storage.derived = {_MIRROR: host.flatten()}
+    return array
+
+
+def on_host(value: Any) -> NDArray[Any]:
+    """Indices or a mask, to read only. This waits for a device at most once, and only if they were computed there."""
+    if not isinstance(value, _tensor.Tensor):
+        return host_array(value)
+    array = value._array
+    if array.dtype.kind == "f" or not array.size:
+        return value.numpy()
+    storage, item = array.storage, array.dtype.itemsize
+    if storage.derived is None:
+        storage.derived = {}
+    if _MIRROR not in storage.derived:
+        storage.derived[_MIRROR] = storage.device.download(Array(storage, array.dtype, (storage.size,), (1,)))
+    strides = tuple(stride * item for stride in array.strides)
+    return np.ndarray(array.shape, array.dtype, storage.derived[_MIRROR], array.offset * item, strides)
+
+
+def integers(value: Any, what: str) -> NDArray[np.int64]:
+    array = on_host(value)
+    if array.dtype.kind not in "iu" and array.size:
+        raise DTypeError(f"{what} must be integers; got dtype {array.dtype}. Convert them with .astype('int64').")
+    return array.astype(np.int64, copy=False)
+
+
+def booleans(value: Any, what: str) -> NDArray[np.bool_]:
+    array = on_host(value)
+    if array.dtype != BOOL:
+        odd = array[(array != 0) & (array != 1)]
+        if odd.size:
+            raise ValueError(f"{what} must hold booleans, or zeros and ones; got {odd[0]}. Compare it, as in x != 0.")
+    return array.astype(bool, copy=False)
+
+
+def check_range(ids: NDArray[np.int64], low: int, high: int, what: str, cure: str) -> None:
+    if ids.size and (ids.min() < low or ids.max() >= high):
+        raise RangeError(f"{what} must be from {low} to {high - 1}; got {ids[(ids < low) | (ids >= high)][0]}. {cure}")
+
+
+def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
+    """A tensor as it is. Anything else goes to the device of `like`, and takes its precision."""
+    if isinstance(value, _tensor.Tensor):
+        return value
+    if like is None:
+        return _tensor.Tensor._wrap(upload(value, registry.device()))
+    return _tensor.Tensor._wrap(upload(value, like.device, floats=FLOAT64 if like.dtype == FLOAT64 else FLOAT32))
+
+
+def as_tensors(values: Sequence[Any], what: str, keep_numbers: bool = False) -> list[Any]:
+    """The operands of one operation, on one device."""
+    tensors = [value for value in values if isinstance(value, _tensor.Tensor)]
+    if not tensors:
+        tensors = [as_tensor(next((v for v in values if not isinstance(v, NUMBERS)), values[0]))]
+    like = tensors[0]
+    for tensor in tensors[1:]:
+        if tensor.device is not like.device:
+            raise ValueError(
+                f"{what} needs its tensors on one device; got {like.device} and {tensor.device}. "
+                "Move one with .to(device)."
+            )
+        if tensor.dtype == FLOAT64:
+            like = tensor
+    return [value if keep_numbers and isinstance(value, NUMBERS) else as_tensor(value, like) for value in values]
+
+
+def promote(dtypes: Sequence[DType]) -> DType:
+    return max(dtypes, key=DTYPES.index)
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """As in PyTorch, a tensor without axes accepts the axis 0 or -1."""
+    count = max(rank, 1)
+    if not -count <= operator.index(dim) < count:
+        raise RangeError(f"dim must be from {-count} to {count - 1} for a tensor of {rank} axes; got {dim}.")
+    return int(dim) % count
+
+
+def axes_of(dims: int | Sequence[int] | None, rank: int) -> list[int]:
+    """Ascending. None is all of them."""
+    if dims is None:
+        return list(range(rank))
+    axes = sorted(axis_of(dim, rank) for dim in (dims if isinstance(dims, Sequence) else [dims]))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"An axis may be named once; got {dims}.")
+    return axes if rank else []
+
+
+def sizes_of(arguments: Sequence[Any]) -> Shape:
+    """Accepts both f(2, 3) and f((2, 3))."""
+    if len(arguments) == 1 and isinstance(arguments[0], Sequence):
+        arguments = arguments[0]
+    try:
+        return tuple(map(operator.index, arguments))
+    except TypeError as error:
+        raise DTypeError(f"Sizes and axes must be integers; got {tuple(arguments)}.") from error
+
+
+def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"{what} cannot broadcast the shapes {' and '.join(map(str, shapes))}. Counting from the last axis, sizes "
+            "must be equal or 1; add an axis with unsqueeze where one is missing."
+        ) from None

@@ -1,0 +1,179 @@
+"""Pointwise operations. Each is a row of `backends.functions.FUNCTIONS`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rnnx._core import compute
+from rnnx._core.autograd import Backward, record, wants_gradient
+from rnnx._core.context import traceable
+from rnnx._core.convert import NUMBERS, as_tensors, broadcast_shapes, promote
+from rnnx.backends.array import BOOL, FLOAT32, INT32, INT64, Array, DType
+from rnnx.backends.expr import Program, arg, call, nodes
+from rnnx.backends.functions import FUNCTIONS
+from rnnx.backends.protocol import Operand
+
+if TYPE_CHECKING:
+    from rnnx._core.convert import TensorLike
+    from rnnx._core.tensor import Tensor
+
+_SIGNED = ("sub", "neg", "abs", "relu")  # these make no sense on booleans
+
+
+def dtypes(op: str, operands: Sequence[Any]) -> tuple[DType, DType]:
+    """The dtype in which `op` computes, and its result's. As in PyTorch, a number never widens a float."""
+    values = operands[1:] if op == "where" else operands
+    dtype = promote([BOOL, *(x.dtype for x in values if not isinstance(x, NUMBERS))])
+    if dtype.kind != "f":
+        numbers: list[Any] = [x for x in values if isinstance(x, NUMBERS) and not isinstance(x, (bool, np.bool_))]
+        if FUNCTIONS[op].result == "float" or any(isinstance(x, (float, np.floating)) for x in numbers):
+            dtype = FLOAT32
+        elif (dtype == BOOL and (numbers or op in _SIGNED)) or (dtype == INT32 and any(abs(x) >> 31 for x in numbers)):
+            dtype = INT64
+    return dtype, BOOL if FUNCTIONS[op].result == "bool" else dtype
+
+
+@functools.cache
+def _forward(op: str, count: int) -> Program:
+    return (call(op, *map(arg, range(count))),)
+
+
+@functools.cache
+def _gradients(op: str, wanted: tuple[bool, ...]) -> tuple[list[int | None], Program, set[int]]:
+    """A program over (gradient, output, *operands), the arguments that it reads, and where each operand's
+    gradient is: 0 for the output's own, i + 1 for the program's output i, or None."""
+    rule = FUNCTIONS[op].gradient
+    assert rule is not None
+    parts = rule(*map(arg, range(len(wanted) + 2)))
+    kept = [part if want else None for part, want in zip(parts, wanted, strict=True)]
+    known = list(dict.fromkeys([arg(0), *(part for part in kept if part is not None)]))
+    program = tuple(known[1:])
+    read = {node.attr for node in nodes(program) if node.op == "arg"}
+    return [None if part is None else known.index(part) for part in kept], program, read
+
+
+def _backward(op: str, output: Array, operands: list[Operand], wanted: tuple[bool, ...]) -> Backward:
+    places, program, read = _gradients(op, wanted)
+    saved = [x if i + 1 in read else 0 for i, x in enumerate([output, *operands])]
+    targets = [(place, x.shape, x.dtype) for place, x in zip(places, operands, strict=True) if isinstance(x, Array)]
+
+    def backward(g: Array) -> list[Array | None]:
+        results = [g, *(compute.run(program, [g, *saved], g.shape, g.dtype) if program else [])]
+        return [
+            None if place is None else compute.cast(compute.sum_to(results[place], shape), dtype)
+            for place, shape, dtype in targets
+        ]
+
+    return backward
+
+
+@traceable
+def pointwise(op: str, *operands: Any) -> Tensor:
+    """The primitive. Operands are tensors on one device, and numbers."""
+    tensors = [x for x in operands if not isinstance(x, NUMBERS)]
+    arrays: list[Any] = [x if isinstance(x, NUMBERS) else x._array for x in operands]
+    shape = broadcast_shapes([x.shape for x in tensors], op)
+    dtype, result = dtypes(op, operands)
+    (output,) = compute.run(_forward(op, len(arrays)), arrays, shape, dtype, result)
+    wanted = tuple(not isinstance(x, NUMBERS) and wants_gradient(x) for x in operands)
+    differentiable = any(wanted) and FUNCTIONS[op].gradient is not None
+    return record(output, tensors, _backward(op, output, arrays, wanted) if differentiable else None)
+
+
+def apply(op: str, *values: TensorLike) -> Tensor:
+    operands = as_tensors(values, op, keep_numbers=True)
+    if all(isinstance(x, NUMBERS) for x in operands):
+        operands = as_tensors(values, op)
+    return pointwise(op, *operands)
+
+
+def power(x: TensorLike, exponent: TensorLike) -> Tensor:
+    """Common exponents take a shorter way, which also keeps integers exact."""
+    if isinstance(exponent, NUMBERS) and not isinstance(x, NUMBERS):
+        (base,) = as_tensors([x], "pow")
+        exact = base.dtype.kind != "f" and isinstance(exponent, (int, np.integer)) and exponent >= 0
+        if exact or (base.dtype.kind == "f" and exponent in (2, 3, 4)):
+            return _whole_power(base, int(exponent))
+        if exponent in (0.5, -0.5):
+            return sqrt(base) if exponent > 0 else apply("div", 1, sqrt(base))
+    return apply("pow", x, exponent)
+
+
+def _whole_power(x: Tensor, n: int) -> Tensor:
+    if n < 2:
+        return x * n + (1 - n)
+    half = x if n < 4 else _whole_power(x, n // 2)
+    return half * half * x if n % 2 else half * half
+
+
+def tanh(x: TensorLike) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+def sigmoid(x: TensorLike) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return apply("sigmoid", x)
+
+
+def relu(x: TensorLike) -> Tensor:
+    """max(x, 0)."""
+    return apply("relu", x)
+
+
+def softplus(x: TensorLike) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return apply("softplus", x)
+
+
+def exp(x: TensorLike) -> Tensor:
+    """e to the power of x."""
+    return apply("exp", x)
+
+
+def log(x: TensorLike) -> Tensor:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+def sqrt(x: TensorLike) -> Tensor:
+    """The square root."""
+    return apply("sqrt", x)
+
+
+def absolute(x: TensorLike) -> Tensor:
+    """The absolute value."""
+    return apply("abs", x)
+
+
+def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
+    """x limited to [min, max]. Either bound may be left out."""
+    if min is None and max is None:
+        raise ValueError("clip needs min, max or both; got neither.")
+    (x,) = as_tensors([x], "clip")
+    bounds = [bound for bound in (min, max) if bound is not None]
+    if x.dtype.kind != "f" and len(bounds) == 1:  # an infinite bound would make it a float
+        return apply("minimum" if min is None else "maximum", x, bounds[0])
+    return apply("clip", x, -np.inf if min is None else min, np.inf if max is None else max)
+
+
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The larger of each pair. On a tie each gets half of the gradient."""
+    return apply("maximum", a, b)
+
+
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The smaller of each pair. On a tie each gets half of the gradient."""
+    return apply("minimum", a, b)
+
+
+def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
+    """`a` where the condition holds, else `b`."""
+    condition, *values = as_tensors([condition, a, b], "where", keep_numbers=True)
+    if not isinstance(condition, NUMBERS) and condition.dtype not in (BOOL, dtypes("where", [condition, *values])[0]):
+        condition = condition != 0  # a cast to the values' dtype could round it to zero
+    return apply("where", condition, *values)

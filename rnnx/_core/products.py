@@ -1,0 +1,94 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from rnnx._core import compute
+from rnnx._core.autograd import record, wants_gradient
+from rnnx._core.context import traceable
+from rnnx._core.convert import as_tensors, broadcast_shapes
+from rnnx._core.shapes import expanded, permuted, reshaped
+from rnnx.backends.array import Array
+from rnnx.backends.errors import DTypeError
+
+if TYPE_CHECKING:
+    from rnnx._core.convert import TensorLike
+    from rnnx._core.tensor import Tensor
+
+
+@traceable
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(..., k) @ (k, n) + (n,), as one product over all the leading axes."""
+    shape, matrix = x.shape, weight._array
+    left = compute.reshape(x._array, (math.prod(shape[:-1]), shape[-1]))
+    output = compute.matmul(left, matrix, None if bias is None else x.device.dense(bias._array))
+    inputs = [x, weight] if bias is None else [x, weight, bias]
+    wanted, flat = [wants_gradient(t) for t in inputs], output.shape
+    saved = left if wanted[1] else None
+
+    def backward(g: Array) -> list[Array | None]:
+        g = compute.reshape(g, flat)
+        return [
+            compute.reshape(compute.matmul(g, matrix.mT), shape) if wanted[0] else None,
+            None if saved is None else compute.weight_gradient(saved, g, matrix),
+            *(compute.sum_to(g, flat[1:]) if want else None for want in wanted[2:]),
+        ]
+
+    return record(compute.reshape(output, (*shape[:-1], flat[1])), inputs, backward)
+
+
+def _batched(a: Tensor, b: Tensor) -> Tensor:
+    """(batch, m, k) @ (batch, k, n)."""
+    left, right, device = a._array, b._array, a.device
+    want_a, want_b = wants_gradient(a), wants_gradient(b)
+
+    def backward(g: Array) -> list[Array | None]:
+        return [device.matmul(g, right.mT) if want_a else None, device.matmul(left.mT, g) if want_b else None]
+
+    return record(device.matmul(left, right), [a, b], backward)
+
+
+def _factors(a: TensorLike, b: TensorLike, what: str) -> list[Tensor]:
+    factors: list[Tensor] = as_tensors([a, b], what)
+    first, second = (factor.dtype for factor in factors)
+    if first != second or first.kind != "f":
+        raise DTypeError(
+            f"{what} needs floats of one dtype; got {first} and {second}. Convert one with .to(dtype=...), "
+            "and send token ids through an nn.Embedding."
+        )
+    return factors
+
+
+def matmul(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a @ b`, by NumPy's rules for vectors and for leading axes."""
+    a, b = _factors(a, b, "A matrix product")
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(
+            f"A matrix product needs shapes (..., m, k) and (..., k, n); got {a.shape} and {b.shape}. "
+            "Transpose one if it is the other way round."
+        )
+    if b.ndim == 1:
+        return reshaped(affine(a, reshaped(b, (len(b), 1)), None), a.shape[:-1])
+    if b.ndim == 2:
+        return affine(a, b, None)
+    if a.ndim == 1:
+        return matmul(reshaped(a, (1, len(a))), b).squeeze(-2)
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], "A matrix product")
+    left, right = (reshaped(expanded(t, (*batch, *t.shape[-2:])), (math.prod(batch), *t.shape[-2:])) for t in (a, b))
+    return reshaped(_batched(left, right), (*batch, a.shape[-2], b.shape[-1]))
+
+
+def linear(x: TensorLike, weight: Tensor, bias: Tensor | None = None, what: str = "Linear") -> Tensor:
+    """`x @ weight.T + bias`."""
+    x, weight = _factors(x, weight, what)
+    if x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"{what} expects {weight.shape[-1]} features on the last axis; got an input of shape {x.shape}. "
+            "Make its input size match the data or the layer before it."
+        )
+    matrix = permuted(weight, (1, 0))
+    if bias is None or (bias.shape, bias.dtype, bias.device) == (weight.shape[:1], weight.dtype, weight.device):
+        return affine(x, matrix, bias)
+    return affine(x, matrix, None) + bias

@@ -1,0 +1,70 @@
+"""The random state: a seed and a count of draws, so that every backend sees the same numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+import secrets
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rnnx._core import compute
+from rnnx._core import tensor as _tensor
+from rnnx._core.context import context
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from rnnx._core.tensor import Tensor
+
+_MASK = 2**64 - 1
+
+
+@dataclass
+class RandomState:
+    seed: int
+    draws: int = 0
+
+
+state = RandomState(secrets.randbits(64))
+
+
+def manual_seed(seed: int) -> None:
+    """Make initial weights, `randn` and dropout repeatable. They are the same on every backend."""
+    state.seed, state.draws = operator.index(seed) & _MASK, 0
+
+
+def derive(key: int, number: int) -> int:
+    """The `number`th key under `key`, by the SplitMix64 generator."""
+    z = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
+    return z ^ z >> 31
+
+
+def next_key() -> int:
+    state.draws += 1
+    return derive(derive(state.seed, 0), state.draws)
+
+
+def generator() -> np.random.Generator:
+    """For numbers that are made on the host, such as initial weights."""
+    return np.random.default_rng(next_key())
+
+
+def keyed_mask(x: Tensor, p: float, key: int, ids: NDArray[np.integer] | None = None) -> Tensor:
+    """A dropout mask for x. `ids` tell the rows of its first axis apart; by default they count up."""
+    if ids is None:
+        ids, width = np.arange(math.prod(x.shape[:-1])), math.prod(x.shape[-1:])
+    else:
+        width = math.prod(x.shape[1:])
+    return _tensor.Tensor._wrap(compute.reshape(x.device.dropout_mask(key, ids, width, p, x.dtype), x.shape))
+
+
+def dropout_mask(x: Tensor, p: float, per_step: bool = True) -> Tensor:
+    """Shaped like x: 0 with chance p, else 1 / (1 - p). In a cell, `per_step=False` holds it for the whole call."""
+    if context.cell is not None:
+        return context.cell.dropout_mask(x, p, per_step)
+    return keyed_mask(x, p, next_key())

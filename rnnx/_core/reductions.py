@@ -1,0 +1,125 @@
+"""Operations along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from rnnx._core import compute
+from rnnx._core.autograd import record
+from rnnx._core.context import traceable
+from rnnx._core.convert import as_tensor, axes_of, axis_of
+from rnnx._core.indexing import gather
+from rnnx._core.shapes import reshaped, transpose
+from rnnx.backends.array import FLOAT32, INT64, Array
+from rnnx.backends.expr import call, program, where
+
+if TYPE_CHECKING:
+    from rnnx._core.convert import TensorLike
+    from rnnx._core.tensor import Tensor
+
+Dims = int | Sequence[int] | None
+
+_IS_LARGEST = program(lambda x, largest: call("eq", x, largest))
+_SHARE = program(lambda g, hit, hits: where(hit, g / hits, 0))
+
+
+@traceable
+def reduced(x: Tensor, reduction: str, axes: list[int]) -> Tensor:
+    """The primitive, which keeps the axes."""
+    array, shape = x._array, x.shape
+    output = compute.reduce(reduction, array, axes)
+    if output is array:
+        output = x.device.copy(array)
+    if reduction == "sum":
+        return record(output, [x], lambda g: [g.broadcast(shape)])
+
+    def share_among_ties(g: Array) -> list[Array]:
+        (hit,) = compute.run(_IS_LARGEST, [array, output], shape, g.dtype)
+        return compute.run(_SHARE, [g, hit, compute.reduce("sum", hit, axes)], shape, g.dtype)
+
+    return record(output, [x], share_among_ties)
+
+
+def _reduce(x: Tensor, reduction: str, axes: list[int], keepdim: bool) -> Tensor:
+    result = reduced(x, reduction, axes)
+    return result if keepdim else reshaped(result, tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
+
+
+def _filled_axes(x: Tensor, dim: Dims, what: str) -> list[int]:
+    axes = axes_of(dim, x.ndim)
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{what} needs at least one element to choose from; got shape {x.shape} and dim {dim}.")
+    return axes
+
+
+def _floats(x: TensorLike) -> Tensor:
+    x = as_tensor(x)
+    return x if x.dtype.kind == "f" else x.to(dtype=FLOAT32)
+
+
+def total(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The sum over `dim`, or over everything. Booleans and integers give int64."""
+    x = as_tensor(x)
+    return _reduce(x if x.dtype.kind == "f" else x.to(dtype=INT64), "sum", axes_of(dim, x.ndim), keepdim)
+
+
+def mean(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The mean over `dim`, or over everything. The mean of booleans is the fraction that is true."""
+    x = _floats(x)
+    return total(x, dim, keepdim) / math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
+
+
+def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest value over `dim`, or over everything. Ties share the gradient equally."""
+    x = as_tensor(x)
+    return _reduce(x, "max", _filled_axes(x, dim, "amax"), keepdim)
+
+
+def _top_indices(x: Tensor, k: int, axis: int) -> Tensor:
+    moved = transpose(x.detach(), axis, -1)._array
+    *outer, size = moved.shape
+    rows = compute.reshape(x.device.dense(moved), (math.prod(outer), size))
+    found = x.device.top(rows, k) if rows.size and k else x.device.empty((rows.shape[0], k), INT64)
+    return transpose(record(compute.reshape(found, (*outer, k)), [x], None), axis, -1)
+
+
+def argmax(x: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest value along `dim`, or in the flattened tensor."""
+    x = as_tensor(x)
+    axes = _filled_axes(x, dim, "argmax")
+    found = _top_indices(x, 1, axes[0]) if len(axes) == 1 else _top_indices(x.reshape(-1), 1, 0)
+    return reshaped(found, tuple(1 if a in axes else n for a, n in enumerate(x.shape) if keepdim or a not in axes))
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def topk(x: TensorLike, k: int, dim: int = -1, largest: bool = True) -> TopK:
+    """The k largest (or smallest) values along `dim`, best first, and their indices."""
+    x = as_tensor(x)
+    axis = axis_of(dim, x.ndim)
+    if not x.ndim or not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"topk needs a k from 0 to the size of dim {dim}; got k={k} for shape {x.shape}.")
+    indices = _top_indices(x if largest else -x, k, axis)
+    return TopK(gather(x, axis, indices), indices)
+
+
+def _shifted(x: TensorLike, dim: int) -> Tensor:
+    x = _floats(x)
+    return x if 0 in x.shape else x - amax(x.detach(), dim, keepdim=True)
+
+
+def softmax(x: TensorLike, dim: int = -1) -> Tensor:
+    """exp(x) / sum(exp(x)) along `dim`, without overflow."""
+    powers = _shifted(x, dim).exp()
+    return powers / total(powers, dim, keepdim=True)
+
+
+def log_softmax(x: TensorLike, dim: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without overflow or underflow."""
+    shifted = _shifted(x, dim)
+    return shifted - total(shifted.exp(), dim, keepdim=True).log()

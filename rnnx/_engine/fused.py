@@ -1,0 +1,158 @@
+"""Runs a planned cell over a layout, as one node of the autograd graph."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from rnnx._compiler import hoist
+from rnnx._compiler.plan import OUTPUT_GRADIENT, SCALARS, SUMS, Plan, plan
+from rnnx._compiler.stages import Compiled, Place
+from rnnx._compiler.trace import Trace, Untraceable
+from rnnx._core import Tensor, compute
+from rnnx._core.autograd import record_many, wants_gradient
+from rnnx._engine.layout import Index, Layout
+from rnnx.backends.array import Array
+from rnnx.backends.expr import ADD, COPY, Program
+from rnnx.backends.loop import At
+
+Slots = dict[Hashable, Array]
+
+
+def _whole(array: Array) -> Array:
+    return array if array.contiguous and not array.offset else array.device.copy(array)
+
+
+class _Call:
+    """One call's loops. It lives until the backward pass, so it holds only what that needs."""
+
+    def __init__(self, planned: Plan, trace: Trace, layout: Layout, widths: Sequence[int]) -> None:
+        self.plan, self.layout, self.steps, self.widths = planned, layout, layout.steps, widths
+        self.device, self.dtype = trace.device, trace.dtype
+        self.captured = [tensor._array for tensor in trace.tensors]
+        self.saved: Slots = {}
+
+    def _run(self, compiled: Compiled, slots: Slots) -> None:
+        """Slots that are not given are added to `slots`."""
+        for (name, at), width in zip(compiled.slots, compiled.loop.widths, strict=True):
+            if name not in slots:
+                slots[name] = self.device.empty((self.steps.height(at), width), self.dtype)
+        weights = [self.captured[i].mT if transposed else self.captured[i] for i, transposed in compiled.weights]
+        self.device.run_loop(compiled.loop, self.steps, [slots[name] for name, _ in compiled.slots], weights)
+
+    def _rows(self, matrix: Array, index: Index) -> Array:
+        """By an index between rows and pieces, which is the identity in a whole layout."""
+        return matrix if self.layout.whole else self.device.take(matrix, index)
+
+    def _fill(self, target: Array, source: Array | None, index: Index) -> None:
+        value = 0 if source is None else self._rows(source, index).broadcast(target.shape)
+        self.device.map(COPY, [value], [target], self.dtype)
+
+    def _final(self, slot: Array, at: At) -> Array:
+        layout, steps = self.layout, self.steps
+        after = np.concatenate([[0], steps.first_rows(At.NEW if at is At.NEW else At.PONG)])
+        if layout.whole:
+            return self.device.copy(slot.narrow(0, int(after[-1]), steps.rows))
+        rows = after[layout.lengths] + np.arange(steps.rows)
+        return self.device.take(slot, np.append(rows, -1)[layout.final])
+
+    def forward(self, sequences: list[Array], scalars: list[float], states: list[Array | None]) -> list[Array]:
+        """The output, then the final states."""
+        steps, backward = self.steps, self.plan.backward
+        slots: Slots = {("sequence", j): _whole(array) for j, array in enumerate(sequences)}
+        for name, _ in (*self.plan.forward.slots, *(backward.slots if backward else ())):
+            if name == SCALARS and name not in slots:
+                slots[name] = self.device.upload(np.array([scalars], self.dtype))
+            elif name[0] == "vector" and name not in slots:
+                vector = compute.cast(self.captured[name[1]], self.dtype)
+                slots[name] = _whole(compute.reshape(vector, (1, vector.size)))
+        kinds = [At.NEW if backward or k == 0 else At.PONG for k in range(len(states))]
+        for k, (state, at) in enumerate(zip(states, kinds, strict=True)):
+            slots["state", k] = self.device.empty((steps.height(at), self.widths[k]), self.dtype)
+            self._fill(slots["state", k].narrow(0, 0, steps.rows), state, self.layout.given)
+
+        self._run(self.plan.forward, slots)
+
+        if backward:
+            needed = [*(name for name, _ in backward.slots), *(left.slot for _, left, _ in self.plan.weight_gradients)]
+            self.saved = {name: slots[name] for name in needed if name in slots}
+        output = slots["state", 0].narrow(0, steps.rows, steps.total)
+        return [output, *(self._final(slots["state", k], at) for k, at in enumerate(kinds))]
+
+    def _matrix(self, slots: Slots, place: Place) -> Array:
+        """A place's columns, with a row for each live position."""
+        steps, matrix = self.steps, slots[place.slot].narrow(1, place.column, place.width)
+        if place.at is not At.OLD or self.layout.whole:
+            return matrix.narrow(0, 0, steps.total)
+        shifts = np.repeat(steps.first_rows(At.OLD) - steps.starts, steps.counts)
+        return self.device.take(matrix, np.arange(steps.total) + shifts)
+
+    def backward(self, of_output: Array | None, of_finals: Sequence[Array | None]) -> dict[Hashable, Array]:
+        """The gradients of ("state", k), ("sequence", j) and ("tensor", i)."""
+        planned, layout, steps, device, slots = self.plan, self.layout, self.steps, self.device, dict(self.saved)
+        assert planned.backward is not None
+        shape = (steps.total, self.widths[0])
+        slots[OUTPUT_GRADIENT] = device.full(shape, 0, self.dtype) if of_output is None else _whole(of_output)
+        ends = np.full(steps.rows + 1, -1)
+        ends[layout.final] = np.arange(layout.batch)
+        carries = [device.empty((2, steps.rows, width), self.dtype) for width in self.widths]
+        for k, carry in enumerate(carries):
+            self._fill(carry, of_finals[k], ends[:-1])  # both halves, since a piece may end at any step
+            slots["carry", k] = compute.reshape(carry, (2 * steps.rows, self.widths[k]))
+        if planned.vector_gradients:
+            width = max(place.column + place.width for place in planned.vector_gradients.values())
+            slots[SUMS] = device.full((steps.rows, width), 0, self.dtype)
+
+        self._run(planned.backward, slots)
+
+        gradients: dict[Hashable, Array] = {}
+        for k in range(len(carries)):
+            gradients["state", k] = slots["carry", k].narrow(0, steps.rows, steps.rows)
+        for j, place in planned.sequence_gradients.items():
+            gradients["sequence", j] = self._matrix(slots, place)
+        parts = [
+            (i, compute.weight_gradient(self._matrix(slots, left), self._matrix(slots, place), self.captured[i]))
+            for i, left, place in planned.weight_gradients
+        ]
+        if planned.vector_gradients:
+            sums = compute.reduce("sum", slots[SUMS], [0])
+            for i, place in planned.vector_gradients.items():
+                parts.append((i, compute.reshape(sums.narrow(1, place.column, place.width), self.captured[i].shape)))
+        for i, part in parts:
+            other = gradients.get(("tensor", i))
+            gradients["tensor", i] = compute.run(ADD, [other, part], part.shape, self.dtype)[0] if other else part
+        return gradients
+
+
+def run(
+    outputs: Program, trace: Trace, x: Tensor, layout: Layout, states: Sequence[Tensor | None]
+) -> tuple[Tensor, list[Tensor]]:
+    """`outputs` are the nodes of the new states."""
+    hoisted, inside = hoist.split(outputs)
+    sequences = hoist.compute(hoisted, trace, x, layout.positions)
+    inputs: dict[tuple[str, int], Tensor] = {("sequence", j): tensor for j, tensor in enumerate(sequences)}
+    inputs.update((("tensor", i), tensor) for i, tensor in enumerate(trace.tensors))
+    wanted = frozenset(name for name, tensor in inputs.items() if wants_gradient(tensor))
+    inputs.update((("state", k), state) for k, state in enumerate(states) if state is not None)
+    try:
+        planned = plan(inside, wanted if any(map(wants_gradient, inputs.values())) else None)
+    except RecursionError:
+        raise Untraceable("its chain of operations is too long") from None
+    for compiled in filter(None, (planned.forward, planned.backward)):
+        if reason := trace.device.declines(compiled.loop):
+            raise Untraceable(reason)
+
+    call = _Call(planned, trace, layout, [node.width for node in outputs])
+    arrays = call.forward([s._array for s in sequences], trace.scalars, [s if s is None else s._array for s in states])
+    names = [name if wants_gradient(tensor) else None for name, tensor in inputs.items()]
+
+    def backward(of_output: Array | None, *of_finals: Array | None) -> list[Array | None]:
+        gradients = call.backward(of_output, of_finals)
+        for name in names:
+            if name and name[0] == "state" and not layout.whole:
+                gradients[name] = compute.scatter_add(gradients[name], layout.given, layout.batch)
+        return [gradients.get(name) for name in names]
+
+    output, *finals = record_many(arrays, list(inputs.values()), backward)
+    return output, finals

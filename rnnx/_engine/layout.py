@@ -1,0 +1,129 @@
+"""One layout for every kind of mask and both directions.
+
+Resets cut each row of a batch into pieces, and masks remove steps from them. The pieces are sorted longest
+first and stored step after step, without gaps. So whatever runs on a layout sees only live data.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx._core import Tensor
+from rnnx._core.convert import as_tensor, on_host
+from rnnx._core.indexing import take
+from rnnx._core.shapes import reshaped
+from rnnx.backends.loop import Steps
+
+Flags = NDArray[np.bool_]
+Index = NDArray[np.integer]
+
+
+class Masks(NamedTuple):
+    live: Flags  # (steps, batch)
+    cuts: Flags  # (steps + 1, batch): the state is zeroed before step t, or at [steps] after the last
+    fresh: Flags  # (batch,): reset[0], which zeroes the given state, but only going forward
+
+    def zeroed(self, zero: Flags) -> Masks:
+        """With Torch7's maskZero at the steps `zero`: each is dead, between two cuts."""
+        zero = zero & self.live
+        cuts = self.cuts.copy()
+        cuts[:-1] |= zero
+        cuts[1:] |= zero
+        return Masks(self.live & ~zero, cuts, self.fresh)
+
+
+def no_masks(length: int, batch: int) -> Masks:
+    return Masks(np.ones((length, batch), bool), np.zeros((length + 1, batch), bool), np.zeros(batch, bool))
+
+
+class Layout:
+    """Attributes, with N live positions and R pieces:
+
+    live, cuts  as in Masks, in the order in which this direction meets the steps
+    steps       how many pieces are live at each of their steps
+    positions   (N,) where each position lies in the caller's input, as step * batch + row
+    lengths     (R,) of the pieces
+    given       (R,) the row of the given state from which each piece starts, or -1 for zeros
+    final       (batch,) the piece that gives each row's final state, or -1 for zeros
+    whole       each piece is a whole row, in order
+    """
+
+    def __init__(self, masks: Masks, reverse: bool = False) -> None:
+        self.masks, self.reverse = masks, reverse
+        self.length, self.batch = length, batch = masks.live.shape
+        self.live, self.cuts = (masks.live[::-1], masks.cuts[::-1]) if reverse else masks[:2]
+        if not reverse and masks.fresh.any():
+            self.cuts = np.concatenate([self.cuts[:1] | masks.fresh, self.cuts[1:]])
+        self.grid = np.arange(length * batch).reshape(length, batch)[:: -1 if reverse else 1]
+        self.whole = bool(self.live.all()) and not self.cuts.any()
+        if self.whole:
+            self.steps = Steps(np.full(length if batch else 0, batch), batch)
+            self.positions, self.lengths = self.grid.reshape(-1), np.full(batch, length)
+            self.given = self.final = np.arange(batch)
+        else:
+            self._cut_pieces()
+
+    def _cut_pieces(self) -> None:
+        # Number every run between cuts, row after row, the empty ones too.
+        cuts_so_far = np.cumsum(self.cuts, axis=0)
+        last = np.cumsum(cuts_so_far[-1] + 1) - 1
+        first = last - cuts_so_far[-1]
+        run_of = (first + cuts_so_far[:-1]).T[self.live.T]  # ascending
+        lengths = np.bincount(run_of, minlength=last[-1] + 1)
+        step_of = np.arange(len(run_of)) - (np.cumsum(lengths) - lengths)[run_of]
+
+        # An empty run matters only as a row's single one, which hands the given state on.
+        needed = lengths > 0
+        needed[first[first == last]] = True
+        runs = np.flatnonzero(needed)
+        runs = runs[np.argsort(-lengths[runs], kind="stable")]
+        piece_of = np.full(len(lengths), -1)
+        piece_of[runs] = np.arange(len(runs))
+        row_started = np.full(len(lengths), -1)
+        row_started[first] = np.arange(self.batch)
+
+        self.lengths, self.given, self.final = lengths[runs], row_started[runs], piece_of[last]
+        self.steps = Steps(np.bincount(step_of), len(runs))
+        self.positions = np.empty(len(run_of), np.int64)
+        self.positions[self.steps.starts[step_of] + piece_of[run_of]] = self.grid.T[self.live.T]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=8)
+    def plain(length: int, batch: int) -> Layout:
+        """The caller's own order."""
+        return Layout(no_masks(length, batch))
+
+    @functools.cached_property
+    def reversed(self) -> Layout:
+        return Layout(self.masks, not self.reverse)
+
+    @functools.cached_property
+    def places(self) -> Index:
+        """The inverse of `positions`, with -1 at dead steps."""
+        places = np.full(self.length * self.batch, -1)
+        places[self.positions] = np.arange(len(self.positions))
+        return places
+
+    def adopt(self, x: Any, source: Layout) -> Any:
+        """The rows of x, which is laid out by `source`, in this layout. Steps that `source` lacks are zeros.
+
+        A NumPy array stays one. Token ids are moved on the host, which is about to check them.
+        """
+        if source is self or (self.whole and source.whole and self.reverse == source.reverse):
+            return x
+        index = source.places[self.positions]
+        if isinstance(x, Tensor) and (x.dtype.kind == "f" or index.min(initial=0) < 0):
+            return take(x, index)
+        return as_tensor(on_host(x)[index], x) if isinstance(x, Tensor) else x[index]
+
+    def pack(self, x: Any) -> Any:
+        """(steps, batch, ...) -> (N, ...), for a tensor or a NumPy array."""
+        return self.adopt(x.reshape((self.length * self.batch, *x.shape[2:])), Layout.plain(self.length, self.batch))
+
+    def unpack(self, y: Tensor) -> Tensor:
+        """(N, ...) -> (steps, batch, ...), with zeros at dead steps."""
+        return reshaped(Layout.plain(self.length, self.batch).adopt(y, self), (self.length, self.batch, *y.shape[1:]))

@@ -1,0 +1,66 @@
+"""The fallback: a plain loop over whole rows, under eager autograd. It runs any cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rnnx._core import Tensor, random
+from rnnx._core.autograd import record
+from rnnx._core.context import context, setting
+from rnnx._core.convert import as_tensor, on_host
+from rnnx._core.indexing import take
+from rnnx._core.pointwise import where
+from rnnx._core.shapes import cat
+from rnnx._engine.layout import Flags, Index, Layout
+
+Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
+
+
+class _Scope:
+    """Gives each dropout of a step the mask that the fused path gives it."""
+
+    def __init__(self, site_key: Callable[[int], int], positions: Index) -> None:
+        self._site_key, self._positions, self._sites = site_key, positions, 0
+
+    def enter(self, tensor: Tensor) -> Tensor:
+        inside = record(tensor._array, [tensor], lambda g: [g])
+        inside._varies_in = self
+        return inside
+
+    def dropout_mask(self, x: Tensor, p: float, per_step: bool) -> Tensor:
+        key = self._site_key(self._sites)
+        self._sites += 1
+        if x._varies_in is not self:  # a weight, say: one mask for the whole call
+            return random.keyed_mask(x, p, key)
+        if x.shape[:1] != self._positions.shape:
+            return random.keyed_mask(x, p, random.derive(key, int(self._positions[0])) if per_step else key)
+        return random.keyed_mask(x, p, key, self._positions if per_step else np.arange(len(x)))
+
+    def side_effect(self, what: str) -> None:
+        """Here it does happen at every step."""
+
+
+def _zeroed(states: Sequence[Tensor], rows: Flags) -> Sequence[Tensor]:
+    return [where(rows[:, None], 0, state) for state in states] if rows.any() else states
+
+
+def run(
+    step: Step, site_key: Callable[[int], int], x: Tensor, layout: Layout, states: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Tensor]]:
+    # A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0.
+    index = np.maximum(layout.places[layout.grid], 0)
+    if len(x):
+        x = take(x, index) if x.dtype.kind == "f" else as_tensor(on_host(x)[index], x)
+    outputs = []
+    for t, live in enumerate(layout.live):
+        states = _zeroed(states, layout.cuts[t])
+        if live.any():
+            scope = _Scope(site_key, layout.grid[t])
+            with setting(context, "cell", scope):
+                new = step(scope.enter(x[t]), [scope.enter(state) for state in states])
+            states = new if live.all() else [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]
+        outputs.append(states[0])
+    output = cat(outputs[::-1] if layout.reverse else outputs) if outputs else states[0][:0]
+    return layout.adopt(output, Layout.plain(layout.length, layout.batch)), _zeroed(states, layout.cuts[-1])

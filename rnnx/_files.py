@@ -1,0 +1,166 @@
+"""`save` and `load`: one safetensors file, never pickle. docs/files.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from rnnx._core import Tensor
+from rnnx.nn import Module
+from rnnx.optim._optimizer import Optimizer
+
+FORMAT = 1
+MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+PathLike = str | os.PathLike[str]
+Arrays = dict[str, NDArray[Any]]
+
+
+class Contents(NamedTuple):
+    weights: Arrays
+    optimizer: dict[str, Any] | None  # "kind", "param_groups" and "state"
+    extra: dict[str, Any]
+
+
+def _checksum(arrays: Arrays, document: str) -> str:
+    total = zlib.crc32(document.encode())
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
+def _split_off(value: Any, path: list[str | int], arrays: Arrays, places: dict[str, list[str | int]]) -> Any:
+    """JSON data in which each array is null. The arrays go to `arrays`, and where they were to `places`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        name = f"{path[0]}/{len(places)}"
+        array = np.asarray(value)
+        arrays[name], places[name] = np.array(array, array.dtype.newbyteorder("<"), order="C"), path
+        return None
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _split_off(item, [*path, key], arrays, places) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_split_off(item, [*path, i], arrays, places) for i, item in enumerate(value)]
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    where = str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+    raise TypeError(
+        f"A file holds numbers, strings, lists, dicts with string keys, and numeric arrays; {where} is "
+        f"{value!r:.60}. Convert it first. Nothing was written."
+    )
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    """After a crash or a full disk, `path` is the old file or the new one, whole."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, f"Could not save {path}: {error.strerror}. Any earlier file is intact") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def save(
+    path: PathLike, model: Module, optimizer: Optimizer | None = None, extra: Mapping[str, Any] | None = None
+) -> None:
+    """Write the model's weights, the optimiser's state and `extra`, a dict of JSON data and arrays. It is atomic."""
+    if not isinstance(model, Module) or not isinstance(extra, (Mapping, type(None))):
+        raise TypeError(
+            f"save takes a path, a module, an optimiser and a dict; got a {type(model).__name__} as the module and a "
+            f"{type(extra).__name__} as extra."
+        )
+    arrays, optimizer_state = model.state_dict(), None
+    if optimizer is not None:
+        optimizer_state = optimizer.state_dict()
+        optimizer_state |= {"kind": type(optimizer).__name__, "state": list(optimizer_state["state"].items())}
+    places: dict[str, list[str | int]] = {}
+    parts = {"optimizer": optimizer_state, "extra": extra or {}}
+    document = json.dumps({**{k: _split_off(v, [k], arrays, places) for k, v in parts.items()}, "arrays": places})
+    if len(document) > MOST_HEADER_BYTES // 2:  # the header escapes it once more
+        raise ValueError(
+            f"A file's JSON data may take {MOST_HEADER_BYTES // 2:,} bytes; extra takes {len(document):,}. "
+            "Store long lists as arrays."
+        )
+    metadata = {"rnnx_format": str(FORMAT), "rnnx": document, "crc32": _checksum(arrays, document)}
+    _write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
+
+
+def read(path: PathLike) -> Contents:
+    def damaged(cause: object) -> ValueError:
+        return ValueError(
+            f"{path} is not a whole rnnx model file: it is truncated, damaged or of another kind ({cause}). "
+            "Copy or download it again, or use an earlier save."
+        )
+
+    with open(path, "rb"):  # for Python's own errors, which name the path
+        pass
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("rnnx_format")
+            arrays = {name: file.get_tensor(name) for name in file.keys()} if version == str(FORMAT) else {}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise damaged(error) from None
+    if version is None:
+        raise ValueError(
+            f"{path} is a safetensors file that rnnx did not save. For plain weights, use "
+            "model.load_state_dict(safetensors.numpy.load_file(path))."
+        )
+    if version != str(FORMAT):
+        raise ValueError(f"{path} has format {version}, but this rnnx reads only up to {FORMAT}. Upgrade rnnx.")
+    if metadata.get("crc32") != _checksum(arrays, metadata.get("rnnx", "")):
+        raise damaged("its checksum is wrong")
+    try:
+        document = json.loads(metadata["rnnx"])
+        for name, (*keys, last) in document["arrays"].items():
+            holder = document
+            for key in keys:
+                holder = holder[key]
+            holder[last] = arrays.pop(name)
+        if document["optimizer"] is not None:
+            document["optimizer"]["state"] = dict(document["optimizer"]["state"])
+        return Contents(arrays, document["optimizer"], document["extra"])
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(repr(error)) from None
+
+
+def load(path: PathLike, model: Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
+    """Restore the model and the optimiser, and return `extra`. If the file does not fit, both stay as they were."""
+    contents = read(path)
+    try:
+        model._checked_state(contents.weights, strict=True)
+        if optimizer is not None:
+            if contents.optimizer is None:
+                raise ValueError("It holds no optimiser's state. Load it without the optimiser.")
+            if contents.optimizer["kind"] != type(optimizer).__name__:
+                raise ValueError(
+                    f"It holds the state of {contents.optimizer['kind']}, not of {type(optimizer).__name__}. "
+                    "Make that optimiser, or load the file without one."
+                )
+            optimizer.load_state_dict(contents.optimizer)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    model.load_state_dict(contents.weights)
+    return contents.extra

@@ -1,0 +1,45 @@
+"""The activations that a recurrent layer knows by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rnnx._core import Tensor
+from rnnx._core.pointwise import apply, relu, sigmoid, softplus, tanh, where
+
+Activation = str | Callable[[Tensor], Tensor]
+
+
+def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return where(x > 0, x, alpha * apply("expm1", x.clip(max=0)))
+
+
+BY_NAME: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "relu": relu,
+    "softplus": softplus,
+    "softsign": lambda x: x / (1 + x.abs()),
+    "hard_sigmoid": lambda x: (x / 6 + 0.5).clip(0, 1),
+    "hard_tanh": lambda x: x.clip(-1, 1),
+    "leaky_relu": lambda x: where(x > 0, x, 0.01 * x),
+    "elu": _elu,
+    "selu": lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772),
+    "silu": lambda x: x * x.sigmoid(),
+    "identity": lambda x: x,
+    "linear": lambda x: x,
+}
+
+
+def resolve(activation: Activation) -> Callable[[Tensor], Tensor]:
+    if isinstance(activation, str) and activation in BY_NAME:
+        return BY_NAME[activation]
+    if not callable(activation) or isinstance(activation, type):
+        raise ValueError(
+            f"An activation must be a function of a tensor, or one of {', '.join(BY_NAME)}; got {activation!r}."
+        )
+    return activation
+
+
+def name_of(activation: Activation) -> str:
+    return activation if isinstance(activation, str) else getattr(activation, "__name__", type(activation).__name__)

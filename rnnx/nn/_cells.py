@@ -1,0 +1,226 @@
+"""The built-in cells. They are ordinary cells: the compiler knows nothing of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from rnnx._core import Tensor, random
+from rnnx._core.pointwise import where
+from rnnx._core.products import linear
+from rnnx.backends.registry import DeviceSpec
+from rnnx.nn._activations import Activation, resolve
+from rnnx.nn._cell import Cell
+from rnnx.nn._checks import check_chances, check_sizes
+from rnnx.nn._layers import blank, dropout, fill_uniform, layer_norm
+from rnnx.nn._module import Module
+
+
+def initialise(module: Module, hidden_size: int) -> None:
+    for name, parameter in module._own_parameters():
+        if name.startswith("ln_"):
+            parameter.copy_("_weight" in name)
+        else:
+            fill_uniform(parameter, hidden_size)
+
+
+class BuiltInCell(Cell):
+    """The weights and options that the three cells share."""
+
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None = None
+    bias_hh: Tensor | None = None
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        gates: int,
+        state_size: int | tuple[int, int],
+        extra_shapes: dict[str, tuple[int, ...]],
+        bias: bool,
+        device: DeviceSpec,
+        dtype: DTypeLike | None,
+        layer_norm: bool,
+        **chances: float,
+    ) -> None:
+        check_sizes(self, input_size=input_size, hidden_size=hidden_size)
+        check_chances(self, **chances)
+        super().__init__(state_size)
+        self.input_size, self.hidden_size, self.bias, self.layer_norm = input_size, hidden_size, bias, layer_norm
+        self.recurrent_dropout, self.weight_dropout = chances["recurrent_dropout"], chances["weight_dropout"]
+        self.zoneout = chances["zoneout"]
+        rows = gates * hidden_size
+        shapes = {"weight_ih": (rows, input_size), "weight_hh": (rows, self._widths[0])} | {
+            **dict.fromkeys(("bias_ih", "bias_hh") if bias else (), (rows,)),
+            **extra_shapes,
+            **dict.fromkeys(
+                ("ln_ih_weight", "ln_ih_bias", "ln_hh_weight", "ln_hh_bias") if layer_norm else (), (rows,)
+            ),
+        }
+        for name, shape in shapes.items():
+            setattr(self, name, blank(*shape, device=device, dtype=dtype))
+        self._initialise()
+
+    def _initialise(self) -> None:
+        initialise(self, self.hidden_size)
+
+    def _normalised(self, value: Tensor, name: str, rows: slice | None = None) -> Tensor:
+        if not self.layer_norm:
+            return value
+        weight, bias = getattr(self, f"ln_{name}_weight"), getattr(self, f"ln_{name}_bias")
+        return layer_norm(value, weight[rows], bias[rows]) if rows else layer_norm(value, weight, bias)
+
+    def _project(self, value: Tensor, weight: Tensor, side: str, rows: slice | None = None) -> Tensor:
+        """The product for the gates in `rows`, or for all: normalised, then with its bias."""
+        product = self._normalised(
+            linear(value, weight[rows] if rows else weight, what=type(self).__name__), side, rows
+        )
+        bias = getattr(self, f"bias_{side}")
+        return product if bias is None else product + (bias[rows] if rows else bias)
+
+    def _recurrent(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The factors of the recurrent product."""
+        if not self.training:
+            return h, self.weight_hh
+        return dropout(h, self.recurrent_dropout, per_step=False), dropout(self.weight_hh, self.weight_dropout)
+
+    def _zoned(self, new: Tensor, old: Tensor) -> Tensor:
+        if not self.zoneout:
+            return new
+        if self.training:
+            return where(random.dropout_mask(old, self.zoneout), new, old)
+        return self.zoneout * old + (1 - self.zoneout) * new
+
+
+class LSTMCell(BuiltInCell):
+    """One step of an LSTM: x (batch, input_size), (h, c) -> (h, c). The options are those of `nn.LSTM`."""
+
+    weight_hr: Tensor
+    weight_peephole: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+        *,
+        proj_size: int = 0,
+        activation: Activation = "tanh",
+        gate_activation: Activation = "sigmoid",
+        peephole: bool = False,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float = 0.0,
+    ) -> None:
+        check_sizes(self, hidden_size=hidden_size)
+        check_sizes(self, least=0, proj_size=proj_size)
+        resolve(activation), resolve(gate_activation)
+        self.proj_size, self.peephole = proj_size, peephole
+        self.activation, self.gate_activation = activation, gate_activation
+        shapes: dict[str, tuple[int, ...]] = {
+            **({"weight_hr": (proj_size, hidden_size)} if proj_size else {}),
+            **({"weight_peephole": (3 * hidden_size,)} if peephole else {}),
+            **dict.fromkeys(("ln_c_weight", "ln_c_bias") if layer_norm else (), (hidden_size,)),
+        }
+        super().__init__(
+            *(input_size, hidden_size, 4, (proj_size or hidden_size, hidden_size), shapes, bias, device, dtype),
+            layer_norm,
+            recurrent_dropout=recurrent_dropout,
+            weight_dropout=weight_dropout,
+            zoneout=zoneout,
+        )
+
+    def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Tensor]:
+        act, gate = resolve(self.activation), resolve(self.gate_activation)
+        h, c = state
+        i, f, g, o = (self._project(x, self.weight_ih, "ih") + self._project(*self._recurrent(h), "hh")).chunk(4, -1)
+        if self.peephole:
+            peep_i, peep_f, peep_o = self.weight_peephole.chunk(3)
+            i, f = i + peep_i * c, f + peep_f * c
+        new_c = gate(f) * c + gate(i) * act(g)
+        new_h = gate(o + peep_o * new_c if self.peephole else o) * act(self._normalised(new_c, "c"))
+        if self.proj_size:
+            new_h = linear(new_h, self.weight_hr)
+        return self._zoned(new_h, h), self._zoned(new_c, c)
+
+
+class GRUCell(BuiltInCell):
+    """One step of a GRU: x (batch, input_size), h -> h. The options are those of `nn.GRU`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation = "tanh",
+        gate_activation: Activation = "sigmoid",
+        reset_after: bool = True,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float = 0.0,
+    ) -> None:
+        resolve(activation), resolve(gate_activation)
+        self.activation, self.gate_activation, self.reset_after = activation, gate_activation, reset_after
+        super().__init__(
+            *(input_size, hidden_size, 3, hidden_size, {}, bias, device, dtype, layer_norm),
+            recurrent_dropout=recurrent_dropout,
+            weight_dropout=weight_dropout,
+            zoneout=zoneout,
+        )
+
+    def forward(self, x: Tensor, h: Tensor) -> Tensor:
+        act, gate = resolve(self.activation), resolve(self.gate_activation)
+        x_r, x_z, x_n = self._project(x, self.weight_ih, "ih").chunk(3, -1)
+        seen, weight = self._recurrent(h)
+        if self.reset_after:
+            h_r, h_z, h_n = self._project(seen, weight, "hh").chunk(3, -1)
+            h_n = gate(x_r + h_r) * h_n
+        else:
+            h_r, h_z = self._project(seen, weight, "hh", slice(2 * self.hidden_size)).chunk(2, -1)
+            h_n = self._project(gate(x_r + h_r) * seen, weight, "hh", slice(2 * self.hidden_size, None))
+        n = act(x_n + h_n)
+        return self._zoned(n + gate(x_z + h_z) * (h - n), h)
+
+
+class RNNCell(BuiltInCell):
+    """One step of an Elman network: x (batch, input_size), h -> h. The options are those of `nn.RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation | None = None,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float = 0.0,
+    ) -> None:
+        if activation is not None and nonlinearity not in ("tanh", activation):
+            raise ValueError(f"Give nonlinearity or activation, not both; got {nonlinearity!r} and {activation!r}.")
+        self.activation = nonlinearity if activation is None else activation
+        resolve(self.activation)
+        super().__init__(
+            *(input_size, hidden_size, 1, hidden_size, {}, bias, device, dtype, layer_norm),
+            recurrent_dropout=recurrent_dropout,
+            weight_dropout=weight_dropout,
+            zoneout=zoneout,
+        )
+
+    def forward(self, x: Tensor, h: Tensor) -> Tensor:
+        total = self._project(x, self.weight_ih, "ih") + self._project(*self._recurrent(h), "hh")
+        return self._zoned(resolve(self.activation)(total), h)

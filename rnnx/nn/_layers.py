@@ -1,0 +1,170 @@
+"""Modules without a state. They work on any leading axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from rnnx._core import Tensor, random
+from rnnx._core.convert import as_tensor, as_tensors
+from rnnx._core.creation import zeros
+from rnnx._core.indexing import lookup
+from rnnx._core.products import linear
+from rnnx.backends.errors import DTypeError
+from rnnx.backends.registry import DeviceSpec
+from rnnx.nn._checks import check_chances, check_sizes
+from rnnx.nn._module import Module, Parameter
+
+
+def blank(*shape: int, device: DeviceSpec, dtype: DTypeLike | None) -> Parameter:
+    return Parameter(zeros(shape, dtype=dtype, device=device))
+
+
+def fill_uniform(parameter: Tensor, fan: int) -> None:
+    parameter.copy_(random.generator().uniform(-(fan**-0.5), fan**-0.5, parameter.shape))
+
+
+def dropout(x: Tensor, p: float, per_step: bool = True) -> Tensor:
+    if p and x.dtype.kind != "f":
+        raise DTypeError(f"Dropout needs floats; got {x.dtype}. Put it after the Embedding.")
+    return x * random.dropout_mask(x, p, per_step) if p else x
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5, axes: int = 1) -> Tensor:
+    dims = tuple(range(-axes, 0))
+    centred = x - x.mean(dims, keepdim=True)
+    y = centred * ((centred * centred).mean(dims, keepdim=True) + eps) ** -0.5
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+class Linear(Module):
+    """`x @ weight.T + bias`: (..., in_features) -> (..., out_features)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        check_sizes(self, in_features=in_features, out_features=out_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = blank(out_features, in_features, device=device, dtype=dtype)
+        self.bias = blank(out_features, device=device, dtype=dtype) if bias else None
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for _, parameter in self._own_parameters():
+            fill_uniform(parameter, self.in_features)
+
+    def forward(self, x: Any) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """Token ids (...) -> vectors (..., embedding_dim). The row `padding_idx` starts at zero and gets no gradient."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        check_sizes(self, num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx must be one of the Embedding's {num_embeddings} ids; got {padding_idx}.")
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.weight = blank(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self._initialise()
+
+    def _initialise(self) -> None:
+        values = random.generator().standard_normal(self.weight.shape)
+        if self.padding_idx is not None:
+            values[self.padding_idx] = 0
+        self.weight.copy_(values)
+
+    def forward(self, ids: Any) -> Tensor:
+        if isinstance(ids, Tensor):
+            as_tensors([self.weight, ids], "Embedding")
+        return lookup(self.weight, ids, self.padding_idx)
+
+
+class Dropout(Module):
+    """In training, zeroes each element with chance p, and scales the rest by 1 / (1 - p)."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        check_chances(self, p=p)
+        self.p = p
+
+    def forward(self, x: Any) -> Tensor:
+        return dropout(as_tensor(x), self.p if self.training else 0)
+
+
+class LayerNorm(Module):
+    """Gives the last axes, `normalized_shape`, a mean of 0 and a variance of 1, then scales and shifts them."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        for size in shape or (0,):
+            check_sizes(self, normalized_shape=size)
+        self.normalized_shape, self.eps = shape, eps
+        self.weight = blank(*shape, device=device, dtype=dtype) if elementwise_affine else None
+        self.bias = blank(*shape, device=device, dtype=dtype) if elementwise_affine and bias else None
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for name, parameter in self._own_parameters():
+            parameter.copy_(name == "weight")
+
+    def forward(self, x: Any) -> Tensor:
+        x, shape = self._input(x), self.normalized_shape
+        if x.shape[-len(shape) :] != shape:
+            raise ValueError(f"LayerNorm expects an input whose last axes are {shape}; got shape {x.shape}.")
+        return layer_norm(x, self.weight, self.bias, self.eps, len(shape))
+
+
+class Tanh(Module):
+    """`x.tanh()` as a module."""
+
+    def forward(self, x: Any) -> Tensor:
+        return as_tensor(x).tanh()
+
+
+class Sigmoid(Module):
+    """`x.sigmoid()` as a module."""
+
+    def forward(self, x: Any) -> Tensor:
+        return as_tensor(x).sigmoid()
+
+
+class ReLU(Module):
+    """`x.relu()` as a module."""
+
+    def forward(self, x: Any) -> Tensor:
+        return as_tensor(x).relu()
+
+
+class LogSoftmax(Module):
+    """`x.log_softmax(dim)` as a module."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: Any) -> Tensor:
+        return as_tensor(x).log_softmax(self.dim)

@@ -1,0 +1,244 @@
+"""Modules and their parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.typing import DTypeLike, NDArray
+
+from rnnx._core import Tensor
+from rnnx._core.context import context, side_effect
+from rnnx._core.convert import as_tensor, host_array
+from rnnx._core.tensor import destination
+from rnnx.backends.array import Array
+from rnnx.backends.registry import DeviceSpec
+
+M = TypeVar("M", bound="Module")
+
+
+class Parameter(Tensor):
+    """A copy of `data` that a module learns. Set it as an attribute, and `parameters()` lists it."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        array = as_tensor(data)._array
+        self._become(array.device.copy(array) if isinstance(data, Tensor) else array)
+        self.requires_grad_(requires_grad)
+
+    def _become(self, array: Array) -> None:
+        super()._become(array)
+        array.storage.derived = {}  # worth packing once for all the products until the next update
+
+
+class Mismatch(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """The base of every layer and model. Parameters and modules that are set as attributes belong to it."""
+
+    training = True
+    _buffers: Mapping[str, bool] = {}  # whether each is saved
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls: type[M], *args: Any, **kwargs: Any) -> M:
+        module = super().__new__(cls)
+        vars(module)["_arguments"] = args, kwargs  # from which BiSequencer initialises a twin
+        return module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = vars(self).get(name)
+        if context.cell is not None and (name in vars(self) or getattr(value, "_trace", None) is not None):
+            side_effect(f"it sets the attribute {name} at every step")
+        if isinstance(before, Parameter) and not (value is None or isinstance(value, Parameter)):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a parameter, and would stop learning as a {type(value).__name__}. "
+                f"Assign an nn.Parameter, or write to it with {name}.copy_(value)."
+            )
+        if name in self._buffers and value is not None:
+            value = as_tensor(value, before)
+        super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Add a tensor that moves with the module and, if `persistent`, is saved with it, but is not learnt."""
+        self._buffers = {**self._buffers, name: persistent}
+        setattr(self, name, tensor)
+
+    def _children(self) -> list[tuple[str, Module]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, Module)]
+
+    def _named_modules(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """This module and all under it, each with the prefix of its names. A shared one comes once for each name."""
+        yield prefix, self
+        for name, child in self._children():
+            if child is not self and child not in above:
+                yield from child._named_modules(f"{prefix}{name}.", (*above, self))
+
+    def _own_parameters(self) -> list[tuple[str, Parameter]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, Parameter)]
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for prefix, module in self._named_modules():
+            buffers = [(name, getattr(module, name)) for name, saved in module._buffers.items() if saved]
+            tensors.update((prefix + name, t) for name, t in (*module._own_parameters(), *buffers) if t is not None)
+        return tensors
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """A tied parameter comes once, under its first name."""
+        seen = set()
+        for prefix, module in self._named_modules():
+            for name, parameter in module._own_parameters():
+                if id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    yield prefix + name, parameter
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def _input(self, x: Any) -> Tensor:
+        """x as a tensor. An array takes the device and the precision of the parameters."""
+        return x if isinstance(x, Tensor) else as_tensor(x, next(self.parameters(), None))
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """NumPy copies of the parameters and buffers. A tied parameter is there under each of its names."""
+        return {name: tensor.numpy() for name, tensor in self._saved_tensors().items()}
+
+    def _checked_state(self, state: Mapping[str, Any], strict: bool) -> tuple[list[tuple[Tensor, Any]], Mismatch]:
+        own = self._saved_tensors()
+        mismatch = Mismatch([name for name in own if name not in state], [name for name in state if name not in own])
+        values = {name: host_array(state[name]) for name in own if name in state}
+        problems = [
+            f"{name} has shape {value.shape}, not {own[name].shape}"
+            for name, value in values.items()
+            if value.shape != own[name].shape
+        ]
+        if strict:
+            kinds = zip(("missing", "unexpected"), mismatch, strict=True)
+            problems += [f"{kind}: {', '.join(map(str, names))}" for kind, names in kinds if names]
+        if problems:
+            raise ValueError(
+                f"The weights do not fit this {type(self).__name__}, which is unchanged: {'; '.join(problems)}. "
+                "Build the model with the layers and sizes that they came from."
+            )
+        return [(own[name], value) for name, value in values.items()], mismatch
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Mismatch:
+        """Copy in anything array-like, all or nothing. With `strict`, the names must be exactly this module's."""
+        pairs, mismatch = self._checked_state(state, strict)
+        for tensor, value in pairs:
+            tensor.copy_(value)
+        return mismatch
+
+    def train(self: M, mode: bool = True) -> M:
+        for _, module in self._named_modules():
+            module.training = bool(mode)
+        return self
+
+    def eval(self: M) -> M:
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        """Set every gradient to None."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def requires_grad_(self: M, requires_grad: bool = True) -> M:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def to(self: M, device: DeviceSpec | DTypeLike = None, dtype: DTypeLike | None = None) -> M:
+        """Move in place: parameters stay the same objects, so ties and optimisers hold. `dtype` is for floats."""
+        target, kind = destination(device, dtype)
+        modules = [module for _, module in self._named_modules()]
+        buffers = [getattr(module, name) for module in modules for name in module._buffers]
+        tensors = [tensor for tensor in (*self.parameters(), *buffers) if tensor is not None]
+        moved = [tensor.detach().to(target, kind if tensor.dtype.kind == "f" else None) for tensor in tensors]
+        for tensor, new in zip(tensors, moved, strict=True):
+            if new._array is not tensor._array:
+                gradient, learns = tensor.grad, tensor.requires_grad
+                tensor._array.storage.touch()  # a graph that used the old memory would give it a foreign gradient
+                tensor._become(new._array)
+                tensor.requires_grad_(learns).grad = None if gradient is None else gradient.to(target, kind)
+        return self
+
+    def _settings(self) -> str:
+        """What `repr` shows between the brackets."""
+        args, kwargs = self._arguments
+        simple = (bool, int, float, str)
+        shown = [repr(value) for value in args if isinstance(value, simple)]
+        return ", ".join([*shown, *(f"{key}={value!r}" for key, value in kwargs.items() if isinstance(value, simple))])
+
+    def __repr__(self) -> str:
+        lines = [f"({name}): {child!r}" for name, child in self._children()]
+        if not lines:
+            return f"{type(self).__name__}({self._settings()})"
+        body = "\n".join(filter(None, [self._settings(), *lines])).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+
+class Numbered(Module):
+    """A module whose members are named 0, 1, ..."""
+
+    def _members(self) -> list[Module]:
+        return [child for name, child in self._children() if name.isdecimal()]
+
+    def _put(self, place: int, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(
+                f"{type(self).__name__} holds modules; got {type(module).__name__}. Pass an instance, as in nn.Tanh(), "
+                "and unpack a list with *."
+            )
+        setattr(self, str(place), module)
+
+    def _extend(self, modules: Iterable[Module]) -> None:
+        for place, module in enumerate(list(modules), len(self)):
+            self._put(place, module)
+
+    def __len__(self) -> int:
+        return len(self._members())
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._members())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._members()[index]
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self._put(range(len(self))[index], module)
+
+
+class ModuleList(Numbered):
+    """A list whose modules belong to the module that holds it."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self._extend(modules)
+
+    def append(self, module: Module) -> ModuleList:
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Module]) -> ModuleList:
+        self._extend(modules)
+        return self
+
+
+class Sequential(Numbered):
+    """Calls its modules in turn. To run cells or recurrent layers, use a `Sequencer`."""
+
+    def __init__(self, *modules: Module) -> None:
+        self._extend(modules)
+
+    def forward(self, x: Any) -> Any:
+        for module in self:
+            x = module(x)
+        return x

@@ -1,0 +1,250 @@
+"""LSTM, GRU and RNN: stacks of the built-in cells, with PyTorch's arguments and parameter names."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rnnx._core import Tensor
+from rnnx._core.convert import host_array, on_host
+from rnnx._core.shapes import cat, stack
+from rnnx._engine.layout import Layout
+from rnnx.backends.errors import DTypeError
+from rnnx.backends.registry import DeviceSpec
+from rnnx.nn import _state
+from rnnx.nn._activations import Activation
+from rnnx.nn._cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, initialise
+from rnnx.nn._checks import check_chances, check_sizes
+from rnnx.nn._layers import dropout
+from rnnx.nn._sequence import SequenceModule
+
+
+class RecurrentLayer(SequenceModule):
+    """It owns the weights and options of its cells, which exist only for the length of a call."""
+
+    _cell_type: ClassVar[type[Any]]
+    input_size: int
+    hidden_size: int
+    state_size: Any
+    weight_ih_l0: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int,
+        batch_first: bool,
+        dropout: float,
+        bidirectional: bool,
+        mask_zero: bool,
+        **options: Any,
+    ) -> None:
+        check_sizes(self, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        check_chances(self, dropout=dropout)
+        self.num_layers, self.dropout, self.bidirectional = num_layers, dropout, bidirectional
+        self.batch_first, self.mask_zero = batch_first, mask_zero
+        width = input_size
+        for layer in range(num_layers):
+            for suffix in self._suffixes(layer):
+                cell = self._cell_type(width, hidden_size, **options)
+                weights = dict(cell._own_parameters())
+                vars(self).update((name + suffix, weight) for name, weight in weights.items())
+            width = cell._widths[0] * len(self._suffixes(layer))
+        self._weight_names = tuple(weights)
+        self._option_names = tuple(name for name in vars(cell) if name not in weights and not name.startswith("_"))
+        vars(self).update({name: getattr(cell, name) for name in self._option_names}, input_size=input_size)
+
+    def _initialise(self) -> None:
+        initialise(self, self.hidden_size)
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + bool(self.bidirectional)]
+
+    def _cell(self, suffix: str) -> BuiltInCell:
+        cell: BuiltInCell = object.__new__(self._cell_type)
+        own = vars(self)
+        vars(cell).update({name: own[name + suffix] for name in self._weight_names}, training=self.training)
+        vars(cell).update({name: own[name] for name in self._option_names})
+        return cell
+
+    def _looks_ahead(self) -> bool:
+        return self.bidirectional
+
+    def _is_unbatched(self, x: Any) -> bool:
+        return bool(x.ndim == 2)
+
+    def _check_input(self, x: Any) -> None:
+        name = type(self).__name__
+        if x.dtype.kind != "f":
+            raise DTypeError(
+                f"{name} expects floats; got {x.dtype} of shape {x.shape}. Convert the values with .astype('float32'), "
+                "or send token ids through an nn.Embedding."
+            )
+        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
+            raise ValueError(
+                f"{name} expects an input of shape ({self._axes}, input_size = {self.input_size}), or without the "
+                f"batch axis; got {x.shape}. Features go on the last axis."
+            )
+
+    def _checked(self, state: Any, batch: tuple[int, ...]) -> Any:
+        single, cells = not isinstance(self.state_size, tuple), self.num_layers * (1 + bool(self.bidirectional))
+        shapes = [(cells, *batch, width) for width in _state.unpacked(self.state_size, single)]
+        axes = f"(layers * directions, {'batch, ' * len(batch)}size)"
+        return _state.checked(self, state, shapes, single, axes, self.weight_ih_l0)
+
+    def _check_state(self, state: Any, batch: int) -> Any:
+        return None if state is None else self._checked(state, (batch,))
+
+    def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
+        self._check_input(x)
+        finals: list[Any] = []
+        for layer in range(self.num_layers):
+            if layer and self.training:
+                x = dropout(x, self.dropout)
+            outputs: list[Tensor] = []
+            for suffix in self._suffixes(layer):
+                own = layout.reversed if outputs else layout
+                given = _state.map_state(lambda part: part[len(finals)], state)
+                y, final = self._cell(suffix)._run(own.adopt(x, layout), own, given, owner=self)
+                outputs.append(layout.adopt(y, own))
+                finals.append(final)
+            x = cat(outputs, 1) if self.bidirectional else outputs[0]
+        if isinstance(self.state_size, tuple):
+            return x, tuple(map(_stacked, zip(*finals, strict=True)))
+        return x, _stacked(finals)
+
+    def forward(
+        self, x: Any, state: Any = None, *, lengths: Any = None, mask: Any = None, reset: Any = None
+    ) -> tuple[Tensor, Any]:
+        """x (steps, batch, input_size) -> outputs (steps, batch, directions * size) and the final state.
+
+        A state's tensors are (layers * directions, batch, size). Without a batch axis in x, no argument has one.
+        """
+        x = x if isinstance(x, Tensor) else host_array(x)
+        if not self._is_unbatched(x):
+            return super().forward(x, state, lengths=lengths, mask=mask, reset=reset)
+        self._check_input(x)
+        axis = int(not self.batch_first)
+        y, state = super().forward(
+            x[:, None] if axis else x[None],
+            _state.map_state(lambda part: part.unsqueeze(1), self._checked(state, ())),
+            lengths=None if lengths is None else np.atleast_1d(on_host(lengths)),
+            mask=None if mask is None else np.expand_dims(np.atleast_1d(on_host(mask)), axis),
+            reset=None if reset is None else np.expand_dims(np.atleast_1d(on_host(reset)), axis),
+        )
+        return y.squeeze(axis), _state.map_state(lambda part: part.squeeze(1), state)
+
+
+def _stacked(parts: Any) -> Tensor:
+    return stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0)
+
+
+class LSTM(RecurrentLayer):
+    """A long short-term memory, with the gates in PyTorch's order. Its state is (h, c).
+
+        i, f, g, o = W_ih x + b_ih + W_hh h + b_hh
+        c = gate(f) * c + gate(i) * activation(g)
+        h = gate(o) * activation(c)
+
+    The keyword-only options are described in docs/cells.md. They combine, and all run fused.
+    """
+
+    _cell_type = LSTMCell
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation = "tanh",
+        gate_activation: Activation = "sigmoid",
+        peephole: bool = False,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        mask_zero: bool = False,
+    ) -> None:
+        super().__init__(**_arguments(locals()))
+
+
+class GRU(RecurrentLayer):
+    """A gated recurrent unit, with the gates in PyTorch's order. Its state is h.
+
+        r, z = gate(W_i{r,z} x + b_i{r,z} + W_h{r,z} h + b_h{r,z})
+        n = activation(W_in x + b_in + r * (W_hn h + b_hn))    or, without reset_after, W_hn (r * h) + b_hn
+        h = (1 - z) * n + z * h
+
+    The keyword-only options are described in docs/cells.md. They combine, and all run fused.
+    """
+
+    _cell_type = GRUCell
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation = "tanh",
+        gate_activation: Activation = "sigmoid",
+        reset_after: bool = True,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        mask_zero: bool = False,
+    ) -> None:
+        super().__init__(**_arguments(locals()))
+
+
+class RNN(RecurrentLayer):
+    """An Elman network, h = activation(W_ih x + b_ih + W_hh h + b_hh). Its state is h.
+
+    The keyword-only options are described in docs/cells.md. They combine, and all run fused.
+    """
+
+    _cell_type = RNNCell
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation | None = None,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        mask_zero: bool = False,
+    ) -> None:
+        super().__init__(**_arguments(locals()))
+
+
+def _arguments(names: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from its `locals()`."""
+    return {name: value for name, value in names.items() if name not in ("self", "__class__")}

@@ -1,0 +1,64 @@
+"""States: tensors in nested tuples, whose rows are on the last axis but one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rnnx._core import Tensor
+from rnnx._core.convert import as_tensor, as_tensors
+from rnnx.backends.array import Shape
+from rnnx.backends.errors import DTypeError
+
+
+def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
+    if isinstance(state, (tuple, list)):
+        return tuple(map_state(function, part) for part in state)
+    return None if state is None else function(as_tensor(state))
+
+
+def detach_state(state: Any) -> Any:
+    """Any state, cut off from the graph, for truncated backpropagation."""
+    return map_state(lambda tensor: tensor.detach(), state)
+
+
+def select_state(state: Any, rows: Any) -> Any:
+    """Any state with only the batch's `rows`, which may repeat, as in a beam search. It keeps the graph."""
+    return map_state(lambda tensor: tensor[..., rows, :], state)
+
+
+def describe(state: Any) -> str:
+    if isinstance(state, (tuple, list)):
+        return f"a {type(state).__name__} of {len(state)}: ({', '.join(map(describe, state))})"
+    return str(tuple(state.shape)) if hasattr(state, "shape") else type(state).__name__
+
+
+def unpacked(state: Any, single: bool) -> list[Any]:
+    return list(state) if not single and isinstance(state, (tuple, list)) else [state]
+
+
+def checked(owner: object, state: Any, shapes: Sequence[Shape], single: bool, axes: str, like: Tensor | None) -> Any:
+    """A given state as tensors, with None for zeros. `single` means a tensor rather than a tuple."""
+    if state is None:
+        return None
+    name, parts = type(owner).__name__, unpacked(state, single)
+    fits = len(parts) == len(shapes) and isinstance(state, (tuple, list)) != single
+    if not fits or any(p is not None and getattr(p, "shape", None) != s for p, s in zip(parts, shapes, strict=True)):
+        expected = f"of shape {axes} = {shapes[0]}" if single else f"that is a tuple of shapes {axes} = {tuple(shapes)}"
+        raise ValueError(
+            f"{name} expects a state {expected}, got {describe(state)}. Pass None for zeros, or a state that it "
+            "returned for this batch size; nn.select_state picks rows of one."
+        )
+    tensors = [None if part is None else as_tensor(part, like) for part in parts]
+    for tensor in tensors:
+        if tensor is not None and like is not None:
+            check_like(tensor, like, f"{name}'s state")
+    return tensors[0] if single else tuple(tensors)
+
+
+def check_like(tensor: Tensor, like: Tensor, what: str) -> None:
+    as_tensors([like, tensor], what)
+    if tensor.dtype != like.dtype:
+        raise DTypeError(
+            f"{what} must be {like.dtype}, like its weights; got {tensor.dtype}. Convert it with .to(dtype=...)."
+        )

@@ -1,0 +1,154 @@
+"""The update rules."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+
+from rnnx.backends.expr import Expr, call
+from rnnx.optim._optimizer import Group, Optimizer, Parameters
+
+
+def _nonzero(group: Group, *names: str) -> dict[str, float]:
+    return {name: float(group[name]) for name in names if group[name]}
+
+
+def _decayed(v: SimpleNamespace) -> Expr:
+    gradient: Expr = v.g + v.weight_decay * v.p if hasattr(v, "weight_decay") else v.g
+    return gradient
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(
+            params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
+        )
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group["nesterov"] and (group["dampening"] or not group["momentum"]):
+            raise ValueError(
+                f"nesterov needs a momentum and no dampening; got {group['momentum']} and {group['dampening']}."
+            )
+
+    def _buffers(self, group: Group) -> list[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def _numbers(self, group: Group, step: int) -> dict[str, float]:
+        numbers = {"lr": group["lr"], **_nonzero(group, "momentum", "weight_decay", "nesterov")}
+        return {**numbers, "intake": 1 if step == 1 else 1 - group["dampening"]} if group["momentum"] else numbers
+
+    @staticmethod
+    def _update(v: SimpleNamespace) -> None:
+        g = _decayed(v)
+        if hasattr(v, "momentum"):
+            v.momentum_buffer = v.momentum * v.momentum_buffer + v.intake * g
+            g = g + v.momentum * v.momentum_buffer if hasattr(v, "nesterov") else v.momentum_buffer
+        v.p = v.p - v.lr * g
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by a running root mean square of it."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+    ) -> None:
+        super().__init__(
+            params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered
+        )
+
+    def _buffers(self, group: Group) -> list[str]:
+        return ["square_avg", *["momentum_buffer"] * bool(group["momentum"]), *["grad_avg"] * bool(group["centered"])]
+
+    def _numbers(self, group: Group, step: int) -> dict[str, float]:
+        numbers = {"lr": group["lr"], "eps": group["eps"], "alpha": group["alpha"], "intake": 1 - group["alpha"]}
+        return numbers | _nonzero(group, "weight_decay", "momentum")
+
+    @staticmethod
+    def _update(v: SimpleNamespace) -> None:
+        g = _decayed(v)
+        spread = v.square_avg = v.alpha * v.square_avg + v.intake * g * g
+        if hasattr(v, "grad_avg"):
+            v.grad_avg = v.grad_avg + v.intake * (g - v.grad_avg)
+            spread = spread - v.grad_avg * v.grad_avg
+        g = g / (call("sqrt", spread) + v.eps)
+        if hasattr(v, "momentum"):
+            g = v.momentum_buffer = v.momentum * v.momentum_buffer + g
+        v.p = v.p - v.lr * g
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015). Its weight decay is added to the gradient."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+
+    def _buffers(self, group: Group) -> list[str]:
+        return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+
+    def _decay(self, group: Group) -> dict[str, float]:
+        return _nonzero(group, "weight_decay")
+
+    def _numbers(self, group: Group, step: int) -> dict[str, float]:
+        beta1, beta2 = group["betas"]
+        return {
+            "rate": group["lr"] / (1 - beta1**step),
+            "correction": (1 - beta2**step) ** -0.5,
+            "intake1": 1 - beta1,
+            "beta2": beta2,
+            "intake2": 1 - beta2,
+            "eps": group["eps"],
+            **self._decay(group),
+        }
+
+    @staticmethod
+    def _update(v: SimpleNamespace) -> None:
+        g = _decayed(v)
+        v.exp_avg = v.exp_avg + v.intake1 * (g - v.exp_avg)
+        spread = v.exp_avg_sq = v.beta2 * v.exp_avg_sq + v.intake2 * g * g
+        if hasattr(v, "max_exp_avg_sq"):
+            spread = v.max_exp_avg_sq = call("maximum", v.max_exp_avg_sq, spread)
+        p = v.p * v.shrink if hasattr(v, "shrink") else v.p
+        v.p = p - v.rate * v.exp_avg / (call("sqrt", spread) * v.correction + v.eps)
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+
+    def _decay(self, group: Group) -> dict[str, float]:
+        return {"shrink": 1 - group["lr"] * group["weight_decay"]}
