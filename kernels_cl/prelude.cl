@@ -27,7 +27,11 @@ typedef VECTOR(REAL) V;
 typedef VECTOR(int) VI;
 #define TO_BITS(x) VECTOR(as_int)(x)
 #define FROM_BITS(x) VECTOR(as_float)(x)
+#if LANES > 1 && defined(__clang__)
+#define TO_FLOAT(x) __builtin_convertvector(x, V)  // one instruction, where a driver's convert_floatn may be a call
+#else
 #define TO_FLOAT(x) VECTOR(convert_float)(x)
+#endif
 
 #define K(x) ((V)((real)(x)))
 #define TRUTH(condition) ((condition) ? K(1) : K(0))

@@ -18,6 +18,9 @@ typedef union {
     real lanes[LANES];
 } Lanes;
 
+// PoCL's vloadn and vstoren move a wide vector in three parts.
+typedef V UnalignedV __attribute__((aligned(sizeof(real))));
+
 // The rare cases stay out of line, which keeps kernels small and quick to build.
 __attribute__((noinline)) void gather(real *lanes, GLOBAL const real *p, int stride, int n)
 {
@@ -31,7 +34,7 @@ __attribute__((noinline)) void scatter(const real *lanes, GLOBAL real *p, int st
 
 INLINE V load_strided(GLOBAL const real *p, int stride, int n)
 {
-    if (stride == 1 && n == LANES) return VECTOR(vload)(0, p);
+    if (stride == 1 && n == LANES) return *(GLOBAL const UnalignedV *)p;
     if (stride == 0) return (V)(*p);
     Lanes part;
     gather(part.lanes, p, stride, n);
@@ -41,7 +44,7 @@ INLINE V load_strided(GLOBAL const real *p, int stride, int n)
 INLINE void store_strided(V v, GLOBAL real *p, int stride, int n)
 {
     if (stride == 1 && n == LANES) {
-        VECTOR(vstore)(v, 0, p);
+        *(GLOBAL UnalignedV *)p = v;
     } else {
         Lanes part;
         part.vector = v;

@@ -28,7 +28,8 @@ def _mix(x: NDArray[Any]) -> NDArray[Any]:
     """The same as `mix_bits` in kernels_cl/dropout.cl."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return x ^ (x >> 16)
+    x ^= x >> 16
+    return x
 
 
 class NumpyDevice(Device):

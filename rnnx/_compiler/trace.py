@@ -213,10 +213,11 @@ class Trace:
         _middle(shape)
         if axis < x.ndim - 1:
             return self.symbolic(np.take(np.asarray(x._parts), picked, axis - 1), shape, x.dtype)
-        if step != 1 and count > MOST_PARTS:
-            raise Untraceable("it slices the features with a step")
-        runs = [(start, count)] if step == 1 else [(column, 1) for column in picked]
-        parts = _each(lambda part: graph.concat([graph.columns(part, *run) for run in runs]), x._parts)
+        if step == 1 or count == 1:
+            parts = _each(lambda part: graph.columns(part, start, count), x._parts)
+        else:  # features that are not neighbours are picked by a product with ones and zeros
+            picker = Tensor._wrap(self.device.upload(np.equal.outer(range(x.shape[-1]), picked).astype(self.dtype)))
+            parts = _each(lambda part: self._product(part, picker), x._parts)
         return self.symbolic(parts, shape, x.dtype)
 
     def joined(self, axis: int, *tensors: Tensor) -> Symbolic:

@@ -25,7 +25,7 @@ Own = TypeVar("Own", bound="Tensor")
 
 
 def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Ownensor, other: Any) -> Any:
+    def method(self: Tensor, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         if op in ("and", "or") and {self.dtype, convert.as_tensor(other, self).dtype} != {BOOL}:

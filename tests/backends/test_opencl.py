@@ -1,0 +1,78 @@
+"""Memory, the queue and the cache of built programs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import rnnx
+from rnnx.backends.opencl import device as opencl_device
+from tests.helpers import python
+
+SUM = "import rnnx; print((rnnx.ones(3) * 2).sum().item())"
+FROM_CACHE_ONLY = "from rnnx.backends import cache; cache.write = None; " + SUM
+
+
+def test_processes_that_start_together_share_a_cache_and_mend_a_damaged_one(opencl, tmp_path):
+    def run(code):
+        result = python("-c", code, RNNX_BACKEND=opencl._spec, RNNX_CACHE_DIR=tmp_path)
+        assert result.stdout == "6.0\n", result.stderr
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, [SUM] * 2))
+    run(FROM_CACHE_ONLY)
+    for entry in tmp_path.glob("*/*"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    run(SUM)
+    run(FROM_CACHE_ONLY)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(opencl, tmp_path):
+    (tmp_path / "file").touch()
+    result = python("-c", SUM, RNNX_BACKEND=opencl._spec, RNNX_CACHE_DIR=tmp_path / "file" / "cache")
+    assert result.stdout == "6.0\n", result.stderr
+
+
+def test_freed_memory_is_used_again(opencl):
+    first = rnnx.ones(1000, device=opencl)._array.storage.data.int_ptr
+    assert rnnx.ones(1000, device=opencl)._array.storage.data.int_ptr == first
+
+
+def test_the_queue_has_a_bounded_depth(opencl):
+    x = rnnx.zeros(1, device=opencl)
+    for _ in range(3 * opencl_device._QUEUE_DEPTH):
+        x = x + 1
+        assert len(opencl._in_flight) < opencl_device._QUEUE_DEPTH
+    assert x.item() == 3 * opencl_device._QUEUE_DEPTH
+
+
+def test_threads_may_share_a_device(opencl):
+    def count(step):
+        x = rnnx.zeros(5, device=opencl)
+        for _ in range(300):
+            x = x + step
+        return x.sum().item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(count, range(4))) == [0, 1500, 3000, 4500]
+
+
+@pytest.mark.core
+def test_an_array_too_large_is_refused_with_its_size_and_the_limit(device):
+    if device.backend == "numpy":
+        assert rnnx.ones(1).expand(2**31)[-1].item() == 1
+        return
+    most = device.limits.allocation_bytes
+    for action, size in [
+        (lambda: rnnx.zeros(2**31), 2**31),
+        (lambda: rnnx.ones(1).expand(2**16, 2**16).sum(), 2**32),
+        (lambda: rnnx.tensor(np.broadcast_to(0, most // 8 + 1)), most // 8 + 1),
+    ]:
+        with pytest.raises(rnnx.DeviceError, match=f"{most:,} bytes.*{size:,} elements"):
+            action()
+
+
+def test_float64_is_refused_by_name_where_it_is_missing(opencl, monkeypatch):
+    monkeypatch.setattr(opencl, "_has_float64", False)
+    with pytest.raises(rnnx.DeviceError, match="has no float64"):
+        rnnx.ones(2, device=opencl).to(dtype="float64")

@@ -1,0 +1,136 @@
+import math
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rnnx
+from rnnx import _files, nn
+from rnnx._cli.main import main
+from rnnx._cli.training import Training
+from tests.helpers import assert_close, environment, python
+
+SMALL = "--hidden 24 --layers 1 --embedding 8 --batch 6 --steps 12 --lr 0.02"
+SENTENCE = "the quick brown fox jumps over the lazy dog.\n"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text(SENTENCE * 60)
+
+    def run(line, *more, status=0):
+        code = main([*line.split(), *more])
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return err if status else out
+
+    return run
+
+
+def final_loss(output):
+    return float(re.search(r"validation loss (\d+\.\d{4})$", output.splitlines()[-1])[1])
+
+
+def weights(path):
+    return [array for _, array in sorted(_files.read(path).weights.items())]
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
+def test_it_learns_a_text_and_writes_it_on_another_backend(device, cli, cell):
+    output = cli(f"train text {SMALL} --epochs 4 --cell {cell}")
+    assert device.name in output and "path: fused" in output and final_loss(output) < 0.3
+    Path("text").unlink()
+    for backend in (device, "numpy"):
+        with rnnx.use(backend):
+            sample = cli("sample model.safetensors --temperature 0 --length 30", "--prime", SENTENCE[:9])
+        assert sample == SENTENCE[:39] + "\n"
+
+
+def test_a_seed_repeats_a_sample(cli):
+    cli(f"train text {SMALL} --batches 3")
+    first, again, other = (cli(f"sample model.safetensors --length 40 --seed {seed}") for seed in (1, 1, 2))
+    assert first == again != other and len(first) == 41
+
+
+def test_the_default_text_and_standard_input(tmp_path):
+    for arguments, text in [([], None), (["-"], SENTENCE * 60)]:
+        result = python(
+            "-m", "rnnx", "train", *arguments, "--batches", 1, "--hidden", 4, "--batch", 30, cwd=tmp_path, input=text
+        )
+        assert math.isfinite(final_loss(result.stdout)) and "characters/s" in result.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"model.safetensors", "model-2.safetensors"}
+
+
+def test_a_resumed_run_equals_an_unbroken_one(device, cli):
+    command = f"train text {SMALL} --dropout 0.2 --resume"
+    whole = cli(f"{command} --out whole --batches 50")
+    for batches in (7, 36, 36, 50):
+        parts = cli(f"{command} --out parts --batches {batches}")
+    assert final_loss(parts) == final_loss(whole)
+    assert_close(weights("parts"), weights("whole"), 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_run(cli, number):
+    arguments = f"train text {SMALL} --dropout 0.2 --out parts --epochs 9999".split()
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-m", "rnnx", *arguments], env=environment(), text=True, **pipes) as process:
+        process.stderr.readline()
+        process.send_signal(number)
+        assert "--resume" in process.stderr.read() and process.wait() == 128 + number
+    batches = _files.read("parts").extra["training"]["updates"] + 5
+    cli(f"train text --out parts --resume --batches {batches}")
+    cli(f"train text {SMALL} --dropout 0.2 --out whole --batches {batches}")
+    assert_close(weights("parts"), weights("whole"), 0)
+
+
+def test_a_nan_stops_the_run_and_the_last_good_model_stays(device, cli, monkeypatch):
+    update = Training.update
+
+    def poisoned(self, loss, state):
+        update(self, loss * (np.nan if self.position.updates == 40 else 1), state)
+
+    monkeypatch.setattr(Training, "update", poisoned)
+    assert re.search(r"turned NaN.*last good model", cli(f"train text {SMALL}", status=1))
+    assert 36 <= _files.read("model.safetensors").extra["training"]["updates"] <= 40
+    assert all(np.isfinite(array).all() for array in weights("model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("train missing.txt", "missing.txt does not exist"),
+        ("train text --batch 500", "too short.*has 2,700.*--batch"),
+        ("train text --out model", "exists.*--resume.*--overwrite"),
+        ("train text --out nowhere/model", "nowhere/model: No such file"),
+        ("train text --out .", "is a folder"),
+        ("train text --out model --resume --hidden 9", "--hidden 24, not 9"),
+        ("train text text --out model --resume", "another text"),
+        ("sample model --prime Fox", "had no 'F'"),
+        ("sample missing", "missing: No such file"),
+        ("sample cut", "truncated"),
+        ("sample other", "not a character model"),
+    ],
+)
+def test_a_mistake_is_one_short_message(cli, line, message):
+    cli(f"train text {SMALL} --batches 1 --out model")
+    before = Path("model").read_bytes()
+    Path("cut").write_bytes(before[:-10])
+    rnnx.save("other", nn.Tanh())
+    (error,) = cli(line, status=1).splitlines()
+    assert re.search(message, error) and Path("model").read_bytes() == before
+
+
+def test_an_unknown_backend_is_named_without_a_traceback(tmp_path):
+    result = python("-m", "rnnx", "train", cwd=tmp_path, RNNX_BACKEND="vulkan")
+    assert result.returncode == 1 and re.fullmatch(r"rnnx train: .*RNNX_BACKEND.*'vulkan'.*\n", result.stderr)
+
+
+def test_devices_lists_them_all(cli):
+    output = cli("devices")
+    assert all(f"{device._spec}  {device.name}" in output for device in rnnx.devices())

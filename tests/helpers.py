@@ -1,0 +1,91 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import rnnx
+from rnnx._core.context import setting
+from rnnx._engine import dispatch
+
+ROOT = Path(__file__).parents[1]
+
+
+def array(value):
+    return value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
+
+
+def flatten(value):
+    if isinstance(value, (tuple, list)):
+        return [leaf for part in value for leaf in flatten(part)]
+    return [value]
+
+
+def assert_close(got, want, tolerance=1e-4):
+    """The norm of the difference over the norm of the reference, for each tensor, with a small absolute floor."""
+    for number, (a, b) in enumerate(zip(map(array, flatten(got)), map(array, flatten(want)), strict=True)):
+        assert a.shape == b.shape, f"tensor {number}"
+        error, scale = np.linalg.norm(a.astype(float) - b), np.linalg.norm(b.astype(float))
+        assert error <= tolerance * (scale + 0.1), f"tensor {number}: error {error:.3g} against a norm of {scale:.3g}"
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def weighted_sum(outputs):
+    """A loss that depends on every output in its own way, for rnnx and for PyTorch."""
+    total = 0
+    for number, y in enumerate(flatten(outputs)):
+        weights = normal(*y.shape, seed=100 + number)
+        total = total + (y * (y.new_tensor(weights) if hasattr(y, "new_tensor") else weights)).sum()
+    return total
+
+
+def gradients(outputs, leaves):
+    for leaf in leaves:
+        leaf.grad = None
+    loss = weighted_sum(outputs)
+    if loss.requires_grad:
+        loss.backward()
+    return [np.zeros(leaf.shape) if leaf.grad is None else array(leaf.grad) for leaf in leaves]
+
+
+def check_finite_differences(function, leaves, step=1e-6):
+    """Each float64 leaf's gradient, along one random direction, against a central difference."""
+
+    def outputs():
+        rnnx.manual_seed(1)
+        return function()
+
+    for number, (leaf, gradient) in enumerate(zip(leaves, gradients(outputs(), leaves), strict=True)):
+        start, direction, losses = leaf.numpy(), normal(*leaf.shape, seed=number).astype(float), []
+        for sign in (1, -1):
+            leaf.copy_(start + sign * step * direction)
+            losses.append(weighted_sum(outputs()).item())
+        leaf.copy_(start)
+        numeric, analytic = (losses[0] - losses[1]) / (2 * step), (gradient * direction).sum()
+        assert abs(numeric - analytic) <= 1e-6 * (1 + abs(numeric)), f"leaf {number}: {analytic} against {numeric}"
+
+
+def paths(model, *args, **kwargs):
+    return [record.path for record in rnnx.explain(model, *args, **kwargs)]
+
+
+@contextlib.contextmanager
+def stepwise():
+    with setting(dispatch.options, "fuse", False):
+        yield
+
+
+def environment(**changes):
+    """This process's, with the checkout importable. A value of None removes a variable."""
+    merged = {**os.environ, "PYTHONPATH": str(ROOT), **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def python(*args, cwd=None, input=None, **variables):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=cwd, input=input, env=environment(**variables), capture_output=True, text=True)
