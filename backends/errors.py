@@ -5,6 +5,10 @@ class DeviceError(RuntimeError):
     """A device cannot be used, or cannot do what was asked. The message gives the cause and the cure."""
 
 
+class SettingError(DeviceError):
+    """An environment variable has a bad value. `auto` does not hide this by moving on to another device."""
+
+
 class DTypeError(TypeError, ValueError):
     """A tensor has the wrong dtype. Either base class catches it."""
 

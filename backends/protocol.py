@@ -102,7 +102,7 @@ class Device(abc.ABC):
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         """Run a time loop. Slots are dense and start at offset 0; weights are matrices of any strides."""
 
-    def declines(self, loop: Loop) -> str | None:
+    def declines(self, loop: Loop, dtype: DType) -> str | None:
         """Why `run_loop` cannot take this loop, if it cannot."""
         return None
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
-from rnnx.backends.errors import DeviceError
+from rnnx.backends.errors import DeviceError, SettingError
 from rnnx.backends.protocol import Device, Listing
 
 # In order of preference. Each is a package, imported on first use, with three functions:
@@ -36,6 +36,8 @@ def _automatic() -> Device:
     for name in BACKENDS[:-1]:
         try:
             found: Device = _backend(name).automatic()
+        except SettingError:
+            raise
         except DeviceError as error:
             problems.append(str(error))
         else:

@@ -125,7 +125,54 @@ INLINE V rx_softplus(V x)
 #endif
 }
 
+#if BITS == 32 && defined(OWN_SQRT)
+INLINE V rx_sqrt(V x)
+{
+    // Halving the exponent is a first guess, and each of Newton's steps doubles its digits.
+    V y = FROM_BITS((TO_BITS(x) >> 1) + 0x1FBD1DF5);
+    UNROLL for (int i = 0; i < 3; ++i) y = 0.5f * (y + x / y);
+    return x > K(0) ? (x < K(INFINITY) ? y : x) : (x == K(0) ? x : K(NAN));
+}
+#else
 INLINE V rx_sqrt(V x) { return sqrt(x); }
+#endif
+
+#if BITS == 32 && defined(OWN_POW)
+// The leading 12 bits, so that the product of two is exact.
+INLINE V head(V x) { return FROM_BITS(TO_BITS(x) & ~0xFFF); }
+
+// e^(y log x) for a positive, finite x. An error in the exponent grows a hundredfold, so it is held in two parts.
+INLINE V positive_pow(V x, V y)
+{
+    V e;
+    const V m = split_log(x, &e), s = (m - 1.0f) / (m + 1.0f);
+    const V s_high = head(s), sum_high = head(m + 1.0f), sum_low = m - (sum_high - 1.0f);
+    const V s_low = (((m - 1.0f) - s_high * sum_high) - s_high * sum_low) / (m + 1.0f);
+    const V rest = e * LN2_LOW + (2.0f * s_low + log_ratio_rest(s));
+    const V log_high = head(e * LN2_HIGH + 2.0f * s_high + rest);
+    const V log_low = ((e * LN2_HIGH - log_high) + 2.0f * s_high) + rest;
+    const V high = head(y) * log_high, low = (y - head(y)) * log_high + y * log_low;
+    const VI n = nearest(limit(high + low, -110.0f, 100.0f) * 1.44269504f);
+    const V k = TO_FLOAT(n);
+    return scale(1.0f + small_expm1(((high - k * LN2_HIGH) - k * LN2_LOW) + low), n);
+}
+
+INLINE V rx_pow(V x, V y)
+{
+    const V base = rx_abs(x), size = rx_abs(y), rough = y * rx_log(base);
+    V result = rough > K(89) ? K(INFINITY) : rough < K(-104) ? K(0) : positive_pow(base, y);
+    result = base == K(1) ? K(1) : rough != rough ? rough : result;
+
+    // From 2^23 on every float is whole, and below that adding 2^23 rounds it. Its last bit is then its parity.
+    const VI rounded = TO_BITS(size < K(8388608) ? size + 8388608.0f : size);
+    const VI whole = (size >= K(8388608)) | (TO_FLOAT(rounded & 0x7FFFFF) == size);
+    const VI odd = whole & (size < K(16777216)) & ((rounded & 1) != 0);
+    result = (odd & (TO_BITS(x) < 0)) ? -result : result;
+    result = (whole | (x >= K(0)) | (x == K(-INFINITY))) ? result : K(NAN);
+    return y == K(0) ? K(1) : result;
+}
+#else
 INLINE V rx_pow(V x, V y) { return pow(x, y); }
+#endif
 
 #endif

@@ -9,7 +9,14 @@
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 #define GLOBAL __global
+#define LOCAL __local   // qualifies a pointer
+#define SHARED __local  // declares an array
 #define ITEM ((int)get_global_id(0))
+#define ITEMS ((int)get_global_size(0))
+#define GROUP_ID ((int)get_group_id(0))
+#define LOCAL_ID ((int)get_local_id(0))
+#define SYNC_LOCAL barrier(CLK_LOCAL_MEM_FENCE)
+#define SYNC_ALL barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 // Old Clover cannot call a function, and refuses `static`.
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
@@ -39,7 +46,11 @@ typedef VECTOR(int) VI;
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) - 1) / (b) + 1)  // for a > 0
 
-// A work-item takes `share` consecutive tasks: many on a CPU, one on a GPU.
+// A work-item takes up to `share` tasks: on a CPU a run of them, and on a GPU every ITEMS-th, which coalesces.
 #define TASK_PARAMETERS const int tasks, const int share
+#if GROUP == 1
 #define FOR_EACH_TASK(task) \
     for (int task = ITEM * share, last_task = task + MIN(share, tasks - task); task < last_task; ++task)
+#else
+#define FOR_EACH_TASK(task) for (int task = ITEM; task < tasks; task += ITEMS)
+#endif

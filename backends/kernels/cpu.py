@@ -80,7 +80,7 @@ class CpuSchedule:
             derived[key] = packed
         return packed
 
-    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+    def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         device, dtype = self.device, a.dtype
         (batch, m, depth), n = a.shape, b.shape[2]
         shared = b.strides[0] == 0
@@ -105,12 +105,14 @@ class CpuSchedule:
                 "cpu_matmul", source.read("cpu_tile") + source.read("cpu_matmul"), dtype, **self.defines
             ),
         )
+        out = device.empty((batch, m, n), dtype)
         added = a if bias is None else bias
         kernel(
             *(items, tasks, share, task_rows, task_panels, m, n, depth),
             *(a.storage.data, a.offset, *a.strides, packed.storage.data, 0 if shared else packed.shape[1]),
             *(added.storage.data, added.offset, int(bias is not None), out.storage.data, scratch.storage.data),
         )
+        return out
 
     def _stage_source(self, stage: Stage, text: LoopSource, first_weight: int) -> str:
         products, locate, gates, before = [], text.locate(stage), [], 0
@@ -129,7 +131,7 @@ class CpuSchedule:
             if store.reduce:
                 locate.append(f"V total{i} = {START[store.reduce]};")
                 finish += [f"FOLD_LANES(total{i}, rx_{store.reduce});", f"*out{i} = first_lane(total{i});"]
-        tail = text.tail(stage, gates)
+        tail = text.tail(stage, gates, {i: f"total{i}" for i in range(len(stage.stores))})
         return source.fill(
             "cpu_stage", units=text.dim(stage.units), products=products, locate=locate, tail=tail, finish=finish
         )
@@ -155,6 +157,9 @@ class CpuSchedule:
             steps.built[self] = len(bounds) - 1, self.device.ints(bounds)
         found: tuple[int, Any] = steps.built[self]
         return found
+
+    def declines(self, loop: Loop, dtype: DType) -> str | None:
+        return None
 
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         device, dtype = self.device, slots[0].dtype

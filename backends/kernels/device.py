@@ -18,8 +18,9 @@ from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
 from rnnx.backends.protocol import Device, Groups, Operand, dropout_scale
 
-MAX_ELEMENTS = 2**31 - 2**16  # kernels index with ints, and round sizes up to whole tiles
-_LONGEST_GROUP = 512  # rows that one work-item sums
+MAX_ELEMENTS = 2**31 - 2**25  # kernels index with ints, which may overshoot by a tile or a grid
+LOOP_CAP = 65_535
+_LONGEST_GROUP = 256  # rows that one work-item sums
 
 
 class Limits(NamedTuple):
@@ -29,6 +30,7 @@ class Limits(NamedTuple):
     local_bytes: int
     allocation_bytes: int
     parameter_bytes: int
+    loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
 
 
 class Kernel(Protocol):
@@ -52,9 +54,19 @@ class Schedule(Protocol):
     def spread(self, tasks: int, elements: int) -> tuple[int, int]:
         """(work-groups, tasks to a work-item), for tasks that touch `elements` in all."""
 
-    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None: ...
+    def matmul(self, a: Array, b: Array, bias: Array | None) -> Array: ...
+
+    def declines(self, loop: Loop, dtype: DType) -> str | None: ...
 
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None: ...
+
+
+class Blas(Protocol):
+    """A library's product of dense or transposed float32 matrices: `out += a @ b`."""
+
+    name: str
+
+    def __call__(self, a: Array, b: Array, out: Array) -> None: ...
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -66,6 +78,7 @@ class KernelDevice(Device):
 
     limits: Limits
     schedule: Schedule
+    identity: str  # the device and its driver's version, as a key for what is cached on disk
 
     def __init__(self) -> None:
         self._kernels: dict[Hashable, Kernel] = {}
@@ -73,6 +86,10 @@ class KernelDevice(Device):
     @abc.abstractmethod
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
         """Build the kernel `name` of the program `text`. `types` has each scalar's type, and None for a buffer."""
+
+    def blas(self) -> Blas | None:
+        """A library that is worth timing against our own large products."""
+        return None
 
     def kernel(self, key: Hashable, make: Callable[[], Kernel]) -> Kernel:
         found = self._kernels.get(key)
@@ -164,9 +181,7 @@ class KernelDevice(Device):
         shape = (*a.shape[:2], b.shape[2])
         if not (a.size and b.size):
             return self.full(shape, 0, a.dtype) if bias is None else self.copy(bias.broadcast(shape))
-        out = self.empty(shape, a.dtype)
-        self.schedule.matmul(a, b, bias, out)
-        return out
+        return self.schedule.matmul(a, b, bias)
 
     def _run_rows(self, kernel: Kernel, y: Array, *arguments: object) -> Array:
         """Run a kernel whose tasks are spans of the rows of its last argument, y."""
@@ -213,12 +228,12 @@ class KernelDevice(Device):
         generator = (key & 0xFFFFFFFF, key >> 32, round(p * 2**24))
         return self._run_rows(kernel, mask, *generator, dropout_scale(p), self.ints(ids))
 
-    def declines(self, loop: Loop) -> str | None:
-        buffers = len(loop.widths) + sum(len(stage.products) for stage in loop.stages)
+    def declines(self, loop: Loop, dtype: DType) -> str | None:
+        buffers = len(loop.widths) + 3 * sum(len(stage.products) for stage in loop.stages)  # a weight has strides
         most = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
         if buffers > most:
             return f"the cell needs {buffers} buffers in one kernel, and this device allows {most}"
-        return None
+        return self.schedule.declines(loop, dtype)
 
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         if steps.total:

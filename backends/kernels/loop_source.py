@@ -55,13 +55,14 @@ class LoopSource:
             lines.append(f"GLOBAL real *const out{i} = {self.address(store.target, 'row')};")
         return lines
 
-    def tail(self, stage: Stage, gates: list[str]) -> list[str]:
-        """The pointwise program for `n` units from `unit` on. Reduction i is gathered in `total<i>`."""
+    def tail(self, stage: Stage, gates: list[str], totals: dict[int, str]) -> list[str]:
+        """The pointwise program for `n` units from `unit` on. Store i, if a reduction, is gathered in `totals[i]`."""
         loads = [f"K(*in{i})" if ref.width == 1 else f"load(in{i} + unit, n)" for i, ref in enumerate(stage.loads)]
         lines, results = statements(stage.program, [*gates, *loads], self.dtype)
         for i, (result, store) in enumerate(zip(results, stage.stores, strict=True)):
             if store.reduce:
-                lines.append(f"total{i} = rx_{store.reduce}(total{i}, keep_lanes({result}, n, {START[store.reduce]}));")
+                kept = f"keep_lanes({result}, n, {START[store.reduce]})"
+                lines.append(f"{totals[i]} = rx_{store.reduce}({totals[i]}, {kept});")
             elif store.add:
                 lines.append(f"store(load(out{i} + unit, n) + {result}, out{i} + unit, n);")
             else:
@@ -70,3 +71,18 @@ class LoopSource:
 
 
 START = {"sum": "K(0)", "max": "K(-INFINITY)"}
+
+
+def unit_by_unit(last: Stage, first: Stage) -> bool:
+    """Whether a step's `last` stage and the next step's `first` meet only in the same unit of the same row."""
+    if first.products or first.units != last.units or any(s.reduce for s in (*last.stores, *first.stores)):
+        return False
+    for writer, other in ((last, first), (first, last)):
+        for written in (store.target for store in writer.stores if store.target.at is not At.STEP):
+            whole = [product.left for product in other.products]
+            aligned = [*other.loads, *(store.target for store in other.stores)]
+            risky = whole + [ref for ref in aligned if ref[2:] != written[2:]]
+            start, end = written.column, written.column + written.width
+            if any(ref.slot == written.slot and ref.column < end and start < ref.column + ref.width for ref in risky):
+                return False
+    return True

@@ -24,7 +24,7 @@ def _view(array: Array) -> NDArray[Any]:
     return np.ndarray(array.shape, array.dtype, array.storage.data, array.offset * item, strides)
 
 
-def _mix(x: NDArray[Any]) -> NDArray[Any]:
+def _mix(x: Any) -> Any:
     """The same as `mix_bits` in kernels_cl/dropout.cl."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.opencl import drivers
+from rnnx.backends.opencl import drivers, settings
 from rnnx.backends.opencl.device import OpenCLDevice
 from rnnx.backends.protocol import Device, Listing
 
@@ -31,10 +31,15 @@ def _handles() -> list[Any]:
 def _open(number: int) -> OpenCLDevice | str:
     """The device once it has run a kernel, or why it could not."""
     handle = _handles()[number]
+    forced = settings.schedule(), settings.emulated()
     try:
-        return OpenCLDevice(handle, f"opencl:{number}")
+        return OpenCLDevice(handle, f"opencl:{number}", *forced)
     except (DeviceError, drivers.pyopencl().Error) as error:
         return f"opencl:{number} ({handle.name.strip()}) is listed but does not work: {error}"
+
+
+def _empty_platforms() -> list[Any]:
+    return [platform for platform in drivers.platforms() if not drivers.devices_of(platform)]
 
 
 def _inventory() -> str:
@@ -48,7 +53,9 @@ def _first_working(numbers: list[int], absent: str) -> Device:
         if not isinstance(opened, str):
             return opened
         problems.append(opened)
-    raise DeviceError("\n".join([*(problems or [absent]), drivers.INSTALL_ADVICE]))
+    raise DeviceError(
+        "\n".join([*(problems or [absent, *map(drivers.why_empty, _empty_platforms())]), drivers.INSTALL_ADVICE])
+    )
 
 
 def select(choice: str) -> Device:
@@ -79,4 +86,5 @@ def listings() -> list[Listing]:
             entries.append(Listing(f"opencl:{number}", handle.name.strip(), None, [opened]))
         else:
             entries.append(Listing(f"opencl:{number}", opened.name, opened, opened.describe()))
-    return entries or [Listing("opencl", "no device", None, [drivers.INSTALL_ADVICE])]
+    entries += [Listing("opencl", p.name, None, [p.version.strip(), drivers.why_empty(p)]) for p in _empty_platforms()]
+    return entries or [Listing("opencl", "no driver", None, [drivers.why_none(), drivers.INSTALL_ADVICE])]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ from rnnx.backends import cache
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.device import MAX_ELEMENTS, Kernel, KernelDevice, Limits
-from rnnx.backends.opencl import drivers
+from rnnx.backends.kernels.device import MAX_ELEMENTS, Blas, Kernel, KernelDevice, Limits, Schedule
+from rnnx.backends.kernels.gpu import GpuSchedule
+from rnnx.backends.opencl import clblast, drivers, probe
 
 _QUEUE_DEPTH = 256  # commands in flight, past which the host waits for the older half
 _STAGED_BYTES = 1 << 20  # an upload up to this size is copied aside, so that it need not wait for the queue
@@ -30,14 +32,15 @@ _BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 class OpenCLDevice(KernelDevice):
     backend = "opencl"
 
-    def __init__(self, handle: Any, spec: str) -> None:
+    def __init__(self, handle: Any, spec: str, schedule: str | None = None, emulate: Sequence[str] = ()) -> None:
+        """Raises DeviceError, or PyOpenCL's errors, unless the device builds and runs a kernel."""
         super().__init__()
         self._cl = cl = drivers.pyopencl()
         self._handle = handle
         self._spec = spec
         self.name = handle.name.strip()
-        self._has_float64 = "cl_khr_fp64" in handle.extensions
-        self._identity = "|".join([handle.platform.version, handle.name, handle.version, handle.driver_version])
+        versions = [handle.platform.version, handle.name, handle.version, handle.driver_version]
+        self.identity = "|".join([*versions, os.environ.get("PYOPENCL_BUILD_OPTIONS", "")])
         self.limits = Limits(
             cores=handle.max_compute_units,
             vector_bytes=4 * min(16, max(4, handle.native_vector_width_float)),
@@ -45,6 +48,7 @@ class OpenCLDevice(KernelDevice):
             local_bytes=handle.local_mem_size,
             allocation_bytes=handle.max_mem_alloc_size,
             parameter_bytes=handle.max_parameter_size,
+            loops_are_capped=False,
         )
         self._context = cl.Context([handle])
         self._queue = cl.CommandQueue(self._context)
@@ -55,15 +59,28 @@ class OpenCLDevice(KernelDevice):
 
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
         self._peak_bytes = 0
-        self.schedule = CpuSchedule(self)
-        self._prove()
         atexit.register(self._queue.finish)  # drivers crash when they are unloaded with work in flight
 
-    def _prove(self) -> None:
-        """Some devices are listed, yet fail every build."""
-        result = self.download(self.full((3,), 2.0, FLOAT32))
-        if result.tolist() != [2.0] * 3:
-            raise DeviceError(f"a test kernel wrote {result.tolist()} instead of three twos.")
+        found = probe.findings(self, claims_float64="cl_khr_fp64" in handle.extensions)
+        self.limits = self.limits._replace(loops_are_capped=found.loops_are_capped)
+        self._has_float64 = found.float64
+        self.emulated = tuple(name for name in probe.FUNCTIONS if name in (*found.lacking, *emulate))
+        self.schedule = self._choose_schedule(schedule)
+        # Even with everything cached, the device has to run a kernel now.
+        if self.download(self.full((3,), 2.0, FLOAT32)).tolist() != [2.0] * 3:
+            raise DeviceError("a test kernel ran, but its result was wrong.")
+
+    def _choose_schedule(self, forced: str | None) -> Schedule:
+        # The CPU schedule runs long loops, and relies on the driver to keep vectors in registers.
+        capped = self.limits.loops_are_capped
+        name = forced or ("cpu" if self._handle.type == self._cl.device_type.CPU and not capped else "gpu")
+        if name == "cpu" and capped:
+            raise DeviceError("it cuts long loops short, so it cannot run RNNX_CL_SCHEDULE=cpu. Unset that variable.")
+        return CpuSchedule(self) if name == "cpu" else GpuSchedule(self)
+
+    def blas(self) -> Blas | None:
+        # A library does not know of a cap on loops, and would be wrong in silence.
+        return None if self.limits.loops_are_capped else clblast.load(self._queue)
 
     def describe(self) -> list[str]:
         handle, limits = self._handle, self.limits
@@ -74,6 +91,7 @@ class OpenCLDevice(KernelDevice):
             f"schedule: {self.schedule.name}, vectors of {self.schedule.lanes(FLOAT32)}",
             f"memory: {handle.global_mem_size >> 20} MiB, largest array: {limits.allocation_bytes >> 20} MiB, "
             f"local memory: {limits.local_bytes >> 10} KiB, largest work-group: {limits.group_size}",
+            *(["loops: cut short after 65,535 iterations, so work is split up"] if limits.loops_are_capped else []),
             f"emulated functions: {', '.join(self.emulated) or 'none'}",
         ]
 
@@ -128,7 +146,7 @@ class OpenCLDevice(KernelDevice):
         self._queue.finish()
 
     def _program(self, text: str) -> Any:
-        cl, key = self._cl, "\n".join([self._identity, _BUILD_OPTIONS, text])
+        cl, key = self._cl, "\n".join([self.identity, _BUILD_OPTIONS, text])
         binary = cache.read("programs", key)
         if binary:
             with contextlib.suppress(cl.Error):  # a driver that refuses its own binary still takes the source

@@ -53,6 +53,8 @@ def _pip_drivers() -> list[str]:
 @functools.cache
 def platforms() -> list[Any]:
     cl = pyopencl()
+    # Our kernels state their work-group size, so PoCL would gain nothing by compiling each a second time for it.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     # Unlike OCL_ICD_VENDORS, this variable adds to the system's drivers. The loader reads it once.
     libraries = [*filter(None, [os.environ.get("OCL_ICD_FILENAMES")]), *_pip_drivers()]
     with _environment("OCL_ICD_FILENAMES", os.pathsep.join(libraries)) if libraries else contextlib.nullcontext():
@@ -67,3 +69,23 @@ def devices_of(platform: Any) -> list[Any]:
         return list(platform.get_devices())
     except pyopencl().Error:  # how a platform says that it has none
         return []
+
+
+def why_none() -> str:
+    folder = os.environ.get("OCL_ICD_VENDORS")
+    where = f"OCL_ICD_VENDORS={folder}, which replaces the system's list" if folder else "the system's list"
+    return f"No driver (ICD) could be loaded from {where}."
+
+
+def why_empty(platform: Any) -> str:
+    """The cause and the cure for a platform without devices."""
+    name = platform.name.lower()
+    if "rusticl" in name:
+        enabled = os.environ.get("RUSTICL_ENABLE")
+        cause = f"RUSTICL_ENABLE={enabled} names no driver that is here" if enabled else "RUSTICL_ENABLE is unset"
+        return f"Rusticl shows no device: {cause}. Set it to radeonsi or r600 for a Radeon, or iris for Intel."
+    cure = " LP_CL=1 gives it a slow software device." if "clover" in name else ""
+    return (
+        f"{platform.name} shows no device: it drives none of this machine's GPUs, or you may not open them "
+        f"(on Linux, join the group that owns /dev/dri/render*).{cure}"
+    )

@@ -140,7 +140,7 @@ def run(
     except RecursionError:
         raise Untraceable("its chain of operations is too long") from None
     for compiled in filter(None, (planned.forward, planned.backward)):
-        if reason := trace.device.declines(compiled.loop):
+        if reason := trace.device.declines(compiled.loop, trace.dtype):
             raise Untraceable(reason)
 
     call = _Call(planned, trace, layout, [node.width for node in outputs])

@@ -1,0 +1,52 @@
+"""The schedule for GPUs: one element to a work-item, tiles in local memory, and bounded work in each launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rnnx.backends.array import Array, DType
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.kernels.device import KernelDevice, ceil_div
+from rnnx.backends.kernels.gpu_loop import GpuLoop
+from rnnx.backends.kernels.gpu_matmul import MOST_GROUPS, GpuMatmul
+from rnnx.backends.loop import Loop, Steps
+
+_LEAST_GROUP = 16
+
+
+class GpuSchedule:
+    name = "gpu"
+    span = 1
+    own_math: tuple[str, ...] = ()
+
+    def __init__(self, device: KernelDevice) -> None:
+        if device.limits.group_size < _LEAST_GROUP:
+            raise DeviceError(f"its work-groups hold {device.limits.group_size} items; {_LEAST_GROUP} are needed.")
+        self.device = device
+        self.group = min(256, 1 << device.limits.group_size.bit_length() - 1)
+        self._matmul = GpuMatmul(device, self.group)
+
+    def lanes(self, dtype: DType) -> int:
+        return 1
+
+    def reduce_span(self, inner: int) -> int:
+        return 32
+
+    def spread(self, tasks: int, elements: int) -> tuple[int, int]:
+        groups = min(ceil_div(tasks, self.group), MOST_GROUPS)
+        return groups, ceil_div(tasks, groups * self.group)
+
+    def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
+        return self._matmul(a, b, bias)
+
+    def _loop(self, loop: Loop, dtype: DType) -> GpuLoop:
+        if (self, dtype) not in loop.built:
+            loop.built[self, dtype] = GpuLoop(self.device, loop, dtype, self.group)
+        built: GpuLoop = loop.built[self, dtype]
+        return built
+
+    def declines(self, loop: Loop, dtype: DType) -> str | None:
+        return self._loop(loop, dtype).objection
+
+    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        self._loop(loop, slots[0].dtype).run(steps, slots, weights)

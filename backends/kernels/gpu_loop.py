@@ -1,0 +1,169 @@
+"""Time loops under the GPU schedule. kernels_cl/gpu_loop.cl describes its two builds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rnnx.backends.array import Array, DType
+from rnnx.backends.expr import arg
+from rnnx.backends.kernels import source
+from rnnx.backends.kernels.device import LOOP_CAP, Kernel, KernelDevice, ceil_div
+from rnnx.backends.kernels.gpu_matmul import launches
+from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
+from rnnx.backends.loop import At, Loop, Ref, Stage, Steps, Store
+
+_MOST_LOCAL_BYTES = 48 << 10  # what every current GPU gives a kernel without being asked
+_ITERATIONS_TO_A_LAUNCH = LOOP_CAP - 5000  # also far below any watchdog's patience
+
+
+def _folds(stage: Stage) -> list[int]:
+    return [i for i, store in enumerate(stage.stores) if store.reduce]
+
+
+def _separate_folds(loop: Loop) -> Loop:
+    """A reduction needs a whole row in one group, and a product wants many groups. So a stage that has both hands
+    its values to a second stage, through a new last slot."""
+    stages, width = [], 0
+    for stage in loop.stages:
+        folds = _folds(stage) if stage.products else []
+        handed = {i: Ref(len(loop.widths), At.ROW, place * stage.units, stage.units) for place, i in enumerate(folds)}
+        stores = tuple(Store(handed[i]) if i in handed else store for i, store in enumerate(stage.stores))
+        stages.append(stage._replace(stores=stores))
+        if folds:
+            program = tuple(map(arg, range(len(folds))))
+            stages.append(
+                Stage(stage.units, (), tuple(handed.values()), program, tuple(stage.stores[i] for i in folds))
+            )
+        width = max(width, len(folds) * stage.units)
+    return Loop(tuple(stages), (*loop.widths, width), loop.backward)
+
+
+class GpuLoop:
+    def __init__(self, device: KernelDevice, loop: Loop, dtype: DType, group: int) -> None:
+        self.device, self.dtype = device, dtype
+        self.loop = _separate_folds(loop)
+        stages = self.loop.stages
+        self.products = [(stage, product) for stage in stages for product in stage.products]
+        self.folds = max(len(_folds(stage)) for stage in stages)
+        self.weight_sizes = [p.left.width * p.gates * stage.units for stage, p in self.products]
+
+        # A few elements are left for the driver, which may keep a kernel's arguments there.
+        room = (min(device.limits.local_bytes, _MOST_LOCAL_BYTES) - 1024) // dtype.itemsize - self.folds * group
+        self.across, self.down, self.item_rows = min(64, group), max(1, group // 64), 1
+        self.chip, self.slab = room if self.products else 1, 1
+        self.resident = sum(self.weight_sizes) <= room
+        self.resident = self.resident and self._iterations(stages, None) + room // group <= _ITERATIONS_TO_A_LAUNCH
+        if not self.resident:
+            self.across, self.down, self.item_rows = 16, min(8, group // 16), 2
+            term = self.tile_rows + max((p.gates for _, p in self.products), default=0) * self.across + 2
+            self.slab = next((slab for slab in (16, 8, 4, 2) if slab * term <= room), 1)
+            self.chip = self.slab * term
+
+        self.objection = None
+        if not 0 < self.chip <= room:
+            self.objection = "the cell needs more local memory than this device has"
+        elif device.limits.loops_are_capped and self._iterations(stages, 1) > _ITERATIONS_TO_A_LAUNCH:
+            self.objection = f"one step of so wide a cell would pass this driver's cap of {LOOP_CAP:,} loop iterations"
+
+    @property
+    def tile_rows(self) -> int:
+        return self.down * self.item_rows
+
+    def _iterations(self, stages: Sequence[Stage], tiles: int | None) -> int:
+        """A bound on one work-item's loops, were none unrolled, if it takes `tiles` tiles of units, or else all."""
+        rows, total = self.item_rows, 0
+        for stage in stages:
+            terms = sum((p.left.width + self.slab) * (2 + rows + p.gates * (rows + 1)) for p in stage.products)
+            passes = ceil_div(stage.units, self.across) if tiles is None or _folds(stage) else tiles
+            total += passes * (terms + 8 * rows)
+        # Every turn passes through the fixed loops of every stage.
+        return total + len(stages) * sum(4 * rows + bool(_folds(stage)) * rows * self.across for stage in stages)
+
+    def _stage_source(self, number: int, text: LoopSource, chip_starts: Iterator[tuple[int, str]]) -> str:
+        stage = self.loop.stages[number]
+        products, gates = [], []
+        for product in stage.products:
+            (i, start), left = next(chip_starts), product.left
+            products += [
+                f"real sum{i}[{product.gates} * ITEM_ROWS];",
+                f"multiply(sum{i}, {product.gates}, {text.address(left, 'first_row')}, {text.row_stride(left)}, rows, "
+                f"{text.dim(left.width)}, matrix{i}, units, first_unit, {start});",
+            ]
+            gates += [f"sum{i}[{gate} * ITEM_ROWS + r]" for gate in range(product.gates)]
+        totals = {i: f"totals[{fold}][r]" for fold, i in enumerate(_folds(stage))}
+        folds = [(f"PARTIAL({fold}, r)", total, stage.stores[i]) for fold, (i, total) in enumerate(totals.items())]
+        return source.fill(
+            "gpu_stage",
+            number=str(number),
+            units=text.dim(stage.units),
+            start=[f"{total} = {START[str(store.reduce)]};" for _, total, store in folds],
+            products=products,
+            locate=text.locate(stage),
+            tail=text.tail(stage, gates, totals),
+            folds=str(len(folds)),
+            share=[f"{partial}[x] = {total};" for partial, total, _ in folds],
+            pool=[f"{total} = rx_{store.reduce}({total}, {partial}[item]);" for partial, total, store in folds],
+            finish=[f"*({text.address(store.target, 'row')}) = {total};" for _, total, store in folds],
+        )
+
+    @functools.cached_property
+    def _built(self) -> tuple[Kernel, Any]:
+        text = LoopSource(self.loop, self.dtype)
+        parameters, weights, starts = text.slot_parameters(), [], []
+        for i, (stage, product) in enumerate(self.products):
+            parameters.append(
+                f"GLOBAL const real *weight{i}, const int offset{i}, const int term{i}, const int column{i}"
+            )
+            weights.append(f"const Matrix matrix{i} = {{weight{i} + offset{i}, term{i}, column{i}}};")
+            starts.append(f"chip + {text.dim(sum(self.weight_sizes[:i]))}" if self.resident else "chip")
+            if self.resident:
+                sizes = f"{text.dim(product.left.width)}, {text.dim(product.gates * stage.units)}"
+                weights.append(f"load_weights({starts[i]}, matrix{i}, {sizes});")
+        chip_starts = enumerate(starts)
+        stages = [self._stage_source(number, text, chip_starts) for number in range(len(self.loop.stages))]
+        body = source.fill("gpu_loop", parameters=",\n".join(parameters), weights=weights, stages=stages)
+        shape = {
+            "GROUP": self.across * self.down,
+            "ACROSS": self.across,
+            "DOWN": self.down,
+            "ITEM_ROWS": self.item_rows,
+        }
+        memory = {"RESIDENT": int(self.resident), "CHIP": self.chip, "SLAB": self.slab, "FOLDS": self.folds}
+        defines = {**shape, **memory, "STAGES": len(stages), **STEP_DEFINES}
+        kernel = self.device.compile("gpu_loop", source.read("gpu_slab") + body, self.dtype, **defines)
+        return kernel, self.device.ints(text.dims)
+
+    def _runs(self, length: int) -> Iterator[tuple[int, int, int]]:
+        """(first turn, turns, tiles of units) for each launch."""
+        stages = self.loop.stages
+        turns = length * len(stages)
+        if self.resident:
+            budget = _ITERATIONS_TO_A_LAUNCH - self.chip // (self.across * self.down)
+            each = budget // self._iterations(stages, None) * len(stages)
+            yield from ((first, min(each, turns - first), 1) for first in range(0, turns, each))
+            return
+        # A backward step starts with a tail and ends with a product, which so joins the next step's tail.
+        joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
+        for turn in range(turns):
+            number = turn % len(stages)
+            if not (joins and turn and number == 0):
+                stage, joined = stages[number], joins and number == len(stages) - 1 and turn + 1 < turns
+                yield turn, 1 + joined, 1 if _folds(stage) else ceil_div(stage.units, self.across)
+
+    def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        device, loop, (kernel, dims) = self.device, self.loop, self._built
+        handed = device.empty((steps.rows, loop.widths[-1]), self.dtype)
+        arguments = [len(steps) - 1 if loop.backward else -1, dims, step_table(device, steps)]
+        arguments += [array.storage.data for array in (*slots, handed)]
+        for _, product in self.products:
+            weight = weights[product.weight]
+            arguments += [weight.storage.data, weight.offset + product.column * weight.strides[1], *weight.strides]
+        counts = steps.counts[:: -1 if loop.backward else 1].tolist()
+        step_products = sum(self.weight_sizes) * self.tile_rows
+        for first, turns, tiles in self._runs(len(steps)):
+            begin, end = first // len(loop.stages), (first + turns - 1) // len(loop.stages)
+            groups = ceil_div(max(counts[begin], counts[end]), self.tile_rows) * tiles
+            for first_group, count in launches(groups, step_products * (end - begin + 1) // tiles):
+                kernel(count, first_group, first, turns, tiles, *arguments)

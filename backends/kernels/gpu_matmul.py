@@ -1,0 +1,119 @@
+"""Matrix products under the GPU schedule."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rnnx.backends import cache
+from rnnx.backends.array import FLOAT32, Array
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.kernels import source
+from rnnx.backends.kernels.device import Blas, KernelDevice, ceil_div
+
+MOST_GROUPS = 65_535
+# A desktop's watchdog ends a kernel that runs for seconds. The weakest GPUs do this many in a fifth of one.
+_PRODUCTS_TO_A_LAUNCH = 1 << 32
+_TERMS_TO_A_LAUNCH = 1024  # for one work-item: below a cap on loops even if nothing is unrolled
+_LEAST_SPAN = 128
+_TIMED_SIZE = 768  # products at least as large as this cube take the way that was fastest on it
+_LEAST_TIMED_SIDE = 128
+
+Way = Callable[[Array, Array, Array | None], Array]
+
+
+def launches(groups: int, products_each: int) -> Iterator[tuple[int, int]]:
+    """(first group, number of groups) for launches that stay within the device's limits."""
+    most = max(1, min(MOST_GROUPS, _PRODUCTS_TO_A_LAUNCH // max(products_each, 1)))
+    return ((first, min(most, groups - first)) for first in range(0, groups, most))
+
+
+def _suits_blas(matrix: Array) -> bool:
+    (rows, columns), (down, across) = matrix.shape[1:], matrix.strides[1:]
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+
+
+class GpuMatmul:
+    def __init__(self, device: KernelDevice, group: int) -> None:
+        self.device = device
+        self.side = 1 << (group.bit_length() - 1) // 2
+
+    def __call__(self, a: Array, b: Array, bias: Array | None) -> Array:
+        (batch, m, depth), n = a.shape, b.shape[2]
+        large = m * n * depth >= _TIMED_SIZE**3 and min(m, n) >= _LEAST_TIMED_SIDE
+        if large and batch == 1 and a.dtype == FLOAT32 and _suits_blas(a) and _suits_blas(b):
+            return self.fastest(a, b, bias)
+        return self.tiled(a, b, bias)
+
+    def tiled(self, a: Array, b: Array, bias: Array | None, item_rows: int = 4) -> Array:
+        device, dtype, side = self.device, a.dtype, self.side
+        (batch, m, depth), n = a.shape, b.shape[2]
+        rows, columns = side * item_rows, side * 4
+        slab = 16 if 16 * (rows + columns + 2) * dtype.itemsize <= device.limits.local_bytes else 4
+        defines = {"GROUP": side * side, "SIDE": side, "ITEM_ROWS": item_rows, "ITEM_COLUMNS": 4, "SLAB": slab}
+        kernel = device.kernel(
+            ("gpu_matmul", dtype, item_rows),
+            lambda: device.compile("gpu_matmul", source.read("gpu_slab") + source.read("gpu_matmul"), dtype, **defines),
+        )
+        tiles = batch * ceil_div(m, rows) * ceil_div(n, columns)
+        parts = max(1, min(2 * device.limits.cores // tiles, depth // _LEAST_SPAN))
+        span = min(ceil_div(depth, parts * slab) * slab, _TERMS_TO_A_LAUNCH)
+        out = device.empty((batch, parts, m * n), dtype)
+        added = (a.storage.data, a.offset, 0, 0) if bias is None else (bias.storage.data, bias.offset, 1, 1)
+        arrays = (a.storage.data, a.offset, *a.strides, b.storage.data, b.offset, *b.strides, *added, out.storage.data)
+        for first_term in range(0, depth, parts * span):
+            for first, groups in launches(tiles * parts, rows * columns * span):
+                kernel(groups, first, m, n, depth, first_term, span, parts, *arrays)
+        total = device.reduce("sum", out) if parts > 1 else out
+        return total.view((batch, m, n), (m * n, n, 1))
+
+    def by_library(self, blas: Blas, a: Array, b: Array, bias: Array | None) -> Array:
+        (_, m, depth), n = a.shape, b.shape[2]
+        out = self.device.full((1, m, n), 0, FLOAT32) if bias is None else self.device.copy(bias.broadcast((1, m, n)))
+        left, right, result = (x.view(x.shape[1:], x.strides[1:]) for x in (a, b, out))
+        span = max(_LEAST_SPAN, _PRODUCTS_TO_A_LAUNCH // (m * n))
+        for k in range(0, depth, span):
+            terms = min(span, depth - k)
+            for first, rows in launches(m, n * terms):
+                blas(
+                    left.narrow(0, first, rows).narrow(1, k, terms),
+                    right.narrow(0, k, terms),
+                    result.narrow(0, first, rows),
+                )
+        return out
+
+    def ways(self) -> dict[str, Way]:
+        ways: dict[str, Way] = {f"{rows} x 4": functools.partial(self.tiled, item_rows=rows) for rows in (4, 8)}
+        if blas := self.device.blas():
+            ways[blas.name] = functools.partial(self.by_library, blas)
+        return ways
+
+    def _seconds(self, way: Way) -> float:
+        """Infinite for a way that fails or is wrong."""
+        device, size = self.device, _TIMED_SIZE
+        values = np.random.default_rng(0).integers(-2, 3, (2, size, size)).astype(FLOAT32)  # so that sums are exact
+        a, b = (device.upload(factor[None]) for factor in values)
+        try:
+            if not np.array_equal(device.download(way(a, b.mT, None))[0], values[0] @ values[1].T):
+                return math.inf
+        except DeviceError:
+            return math.inf
+        start = time.perf_counter()
+        for _ in range(2):
+            way(a, b.mT, None)
+        device.synchronize()
+        return time.perf_counter() - start
+
+    @functools.cached_property
+    def fastest(self) -> Way:
+        ways = self.ways()
+        key = "\n".join([self.device.identity, source.read("gpu_matmul"), *ways])
+        name = (cache.read("timings", key) or b"").decode()
+        if name not in ways:
+            name = min(ways, key=lambda candidate: self._seconds(ways[candidate]))
+            cache.write("timings", key, name.encode())
+        return ways[name]

@@ -1,0 +1,50 @@
+"""CLBlast's float32 product, where that library is installed."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
+from typing import Any
+
+from rnnx.backends.array import Array
+from rnnx.backends.errors import DeviceError
+
+_ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # from clblast_c.h
+_MATRIX = (c_void_p, c_size_t, c_size_t)  # buffer, offset, leading dimension
+
+
+def _matrix(array: Array) -> tuple[int, tuple[int, int, int]]:
+    kind, leading = (_PLAIN, array.strides[0]) if array.strides[1] == 1 else (_TRANSPOSED, array.strides[1])
+    return kind, (array.storage.data.int_ptr, array.offset, leading)
+
+
+class CLBlast:
+    name = "CLBlast"
+
+    def __init__(self, library: ctypes.CDLL, queue: Any) -> None:
+        self._queue = c_void_p(queue.int_ptr)
+        self._gemm = library.CLBlastSgemm
+        self._gemm.restype = c_int
+        self._gemm.argtypes = [
+            *(c_int, c_int, c_int, c_size_t, c_size_t, c_size_t),
+            *(c_float, *_MATRIX, *_MATRIX, c_float, *_MATRIX),
+            *(POINTER(c_void_p), c_void_p),
+        ]
+
+    def __call__(self, a: Array, b: Array, out: Array) -> None:
+        (a_kind, left), (b_kind, right) = _matrix(a), _matrix(b)
+        sizes = (*out.shape, a.shape[1])
+        status = self._gemm(
+            _ROW_MAJOR, a_kind, b_kind, *sizes, 1, *left, *right, 1, *_matrix(out)[1], ctypes.byref(self._queue), None
+        )
+        if status:
+            raise DeviceError(f"CLBlast's product of {a.shape} and {b.shape} failed with status {status}.")
+
+
+def load(queue: Any) -> CLBlast | None:
+    path = ctypes.util.find_library("clblast")
+    try:
+        return CLBlast(ctypes.CDLL(path), queue) if path else None
+    except (OSError, AttributeError):
+        return None
