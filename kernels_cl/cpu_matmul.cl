@@ -1,7 +1,7 @@
 // c = a @ b + bias on a CPU. A task is `task_rows` rows by `task_panels` panels of c, whose slice of b stays in
 // the second-level cache, BLOCK_DEPTH rows at a time, while strips of a pass through the first.
 
-KERNEL WIDE cpu_matmul(TASK_PARAMETERS, const int task_rows, const int task_panels,
+KERNEL cpu_matmul(TASK_PARAMETERS, const int task_rows, const int task_panels,
                        const int m, const int n, const int depth,
                        GLOBAL const real *a, const int a_offset,  // (batch, m, depth)
                        const int a_batch, const int a_row, const int a_step,

@@ -1,5 +1,6 @@
 // The inner kernel of every product on a CPU: up to TILE_ROWS x TILE_VECTORS accumulators, held in registers.
 
+#define TILE_ROWS 6
 #define PANEL (TILE_VECTORS * LANES)
 
 typedef struct {
@@ -13,42 +14,48 @@ typedef struct {
     int c_row;
 } Tile;
 
-// ROWS and VECTORS are constants at each call. Rows past `rows` repeat the last one, to no effect.
-INLINE void tile_of(const int ROWS, const int VECTORS, const Tile *t, const int rows)
+// The accumulators are named, not indexed: whether an array stays in registers is up to each driver's unroller.
+#define EACH_VECTOR(DO, r) DO(r, 0) DO(r, 1) DO(r, 2) DO(r, 3)
+#define EACH_SUM(DO) \
+    EACH_VECTOR(DO, 0) EACH_VECTOR(DO, 1) EACH_VECTOR(DO, 2) EACH_VECTOR(DO, 3) EACH_VECTOR(DO, 4) EACH_VECTOR(DO, 5)
+#define USED(r, v) (r < ROWS && v < VECTORS)
+#define ROW(r) MIN(r, last_row)
+#define DECLARE_SUM(r, v) V sum##r##v = K(0);
+#define START_SUM(r, v) if (USED(r, v)) sum##r##v = WHOLE(t.start + ROW(r) * t.start_row + v * LANES);
+#define ADD_TO_SUM(r, v) if (USED(r, v)) sum##r##v += (V)(a[ROW(r) * a_row]) * b[v];
+#define STORE_SUM(r, v) if (USED(r, v)) WHOLE(t.c + ROW(r) * t.c_row + v * LANES) = sum##r##v;
+
+// ROWS and VECTORS are constants at each call. Rows past `last_row` repeat it, to no effect.
+INLINE void tile_of(const int ROWS, const int VECTORS, const Tile t, const int last_row)
 {
-    V sum[TILE_ROWS][TILE_VECTORS];
-    GLOBAL const real *a[TILE_ROWS];
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-        const int row = MIN(r, rows - 1);
-        a[r] = t->a + row * t->a_row;
-        UNROLL for (int v = 0; v < VECTORS; ++v) {
-            sum[r][v] = t->start ? load(t->start + row * t->start_row + v * LANES, LANES) : K(0);
-        }
+    EACH_SUM(DECLARE_SUM)
+    if (t.start) {
+        EACH_SUM(START_SUM)
     }
-    GLOBAL const V *b = t->b;
-    const long step = t->a_step;
-    for (long left = t->depth, k = 0; left > 0; --left, k += step, b += TILE_VECTORS) {
-        UNROLL for (int r = 0; r < ROWS; ++r) {
-            const V factor = (V)(a[r][k]);
-            UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] += factor * b[v];
-        }
+    const long a_row = t.a_row;
+    GLOBAL const real *a = t.a;
+    for (GLOBAL const V *b = t.b, *end = b + t.depth * TILE_VECTORS; b != end; a += t.a_step, b += TILE_VECTORS) {
+        EACH_SUM(ADD_TO_SUM)
     }
-    GLOBAL real *const c = t->c;
-    const int c_row = t->c_row;
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-        UNROLL for (int v = 0; v < VECTORS; ++v) store(sum[r][v], c + MIN(r, rows - 1) * c_row + v * LANES, LANES);
-    }
+    EACH_SUM(STORE_SUM)
 }
 
 // Writes exactly `rows` x `vectors`.
-__attribute__((noinline)) WIDE void tile(const Tile *t, const int rows, const int vectors)
+APART void tile(const Tile *t, const int rows, const int vectors)
 {
-    UNROLL for (int v = 1; v < TILE_VECTORS; ++v) {
-        if (vectors == v) tile_of(TILE_ROWS, v, t, rows);
+    if (vectors == TILE_VECTORS) {
+        if (rows == 6) tile_of(6, TILE_VECTORS, *t, 5);
+        else if (rows == 5) tile_of(5, TILE_VECTORS, *t, 4);
+        else if (rows == 4) tile_of(4, TILE_VECTORS, *t, 3);
+        else if (rows == 3) tile_of(3, TILE_VECTORS, *t, 2);
+        else if (rows == 2) tile_of(2, TILE_VECTORS, *t, 1);
+        else tile_of(1, TILE_VECTORS, *t, 0);
     }
-    UNROLL for (int r = 1; r <= TILE_ROWS; ++r) {
-        if (vectors == TILE_VECTORS && rows == r) tile_of(r, TILE_VECTORS, t, r);
-    }
+    else if (vectors == 1) tile_of(6, 1, *t, rows - 1);
+#if TILE_VECTORS == 4
+    else if (vectors == 2) tile_of(6, 2, *t, rows - 1);
+    else tile_of(6, 3, *t, rows - 1);
+#endif
 }
 
 // The height of the next tile. Heights are even, since a short tile is slow: 7 rows become 4 and 3.

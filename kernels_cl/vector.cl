@@ -20,21 +20,26 @@ typedef union {
 
 // PoCL's vloadn and vstoren move a wide vector in three parts.
 typedef V UnalignedV __attribute__((aligned(sizeof(real))));
+#define WHOLE(p) (*(GLOBAL UnalignedV *)(p))
+
+// A function that stays out of line, and is so compiled once: PoCL compiles a kernel's own body three times.
+// Without the width, recent compilers split each 64-byte vector in two and run out of registers.
+#define APART __attribute__((noinline, min_vector_width(LANES * BITS)))
 
 // The rare cases stay out of line, which keeps kernels small and quick to build.
-__attribute__((noinline)) void gather(real *lanes, GLOBAL const real *p, int stride, int n)
+APART void gather(real *lanes, GLOBAL const real *p, int stride, int n)
 {
     for (int i = 0; i < LANES; ++i) lanes[i] = i < n ? p[i * stride] : 0;
 }
 
-__attribute__((noinline)) void scatter(const real *lanes, GLOBAL real *p, int stride, int n)
+APART void scatter(const real *lanes, GLOBAL real *p, int stride, int n)
 {
     for (int i = 0; i < n; ++i) p[i * stride] = lanes[i];
 }
 
 INLINE V load_strided(GLOBAL const real *p, int stride, int n)
 {
-    if (stride == 1 && n == LANES) return *(GLOBAL const UnalignedV *)p;
+    if (stride == 1 && n == LANES) return WHOLE(p);
     if (stride == 0) return (V)(*p);
     Lanes part;
     gather(part.lanes, p, stride, n);
@@ -44,7 +49,7 @@ INLINE V load_strided(GLOBAL const real *p, int stride, int n)
 INLINE void store_strided(V v, GLOBAL real *p, int stride, int n)
 {
     if (stride == 1 && n == LANES) {
-        *(GLOBAL UnalignedV *)p = v;
+        WHOLE(p) = v;
     } else {
         Lanes part;
         part.vector = v;

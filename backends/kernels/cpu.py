@@ -13,7 +13,7 @@ from rnnx.backends.kernels.device import Kernel, KernelDevice, ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table
 from rnnx.backends.loop import Loop, Stage, Steps
 
-_TILE_ROWS = 6
+_TILE_ROWS = 6  # as in cpu_tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
 _BLOCK_DEPTH = 256
 _PACK_DEPTH = 64
@@ -41,13 +41,10 @@ class CpuSchedule:
         # Processors with 64-byte vectors have 32 registers. The others may have only 16.
         self.tile_vectors = 4 if self.vector_bytes == 64 else 2
         self.defines = {
-            "TILE_ROWS": _TILE_ROWS,
             "TILE_VECTORS": self.tile_vectors,
             "STRIP_ROWS": _STRIP_ROWS,
             "BLOCK_DEPTH": _BLOCK_DEPTH,
             "PACK_DEPTH": _PACK_DEPTH,
-            # Without it, recent compilers split each 64-byte vector in two and run out of registers.
-            "WIDE": f"__attribute__((min_vector_width({8 * self.vector_bytes})))",
         }
 
     def lanes(self, dtype: DType) -> int:
@@ -142,7 +139,9 @@ class CpuSchedule:
             stages.append(self._stage_source(stage, text, weights))
             weights += len(stage.products)
         parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(weights))]
-        body = source.read("cpu_tile") + source.fill("cpu_loop", parameters=",\n".join(parameters), stages=stages)
+        names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
+        body = source.fill("cpu_loop", parameters=",\n".join(parameters), arguments=names, stages=stages)
+        body = source.read("cpu_tile") + body
         kernel = self.device.compile("cpu_loop", body, dtype, **self.defines, **STEP_DEFINES)
         lanes = self.lanes(dtype)
         gates_row = max(sum(p.gates for p in s.products) * ceil_div(s.units, lanes) * lanes for s in loop.stages)
