@@ -1,9 +1,9 @@
 """A test that takes the `device` fixture runs once on each device that is found, as the default device.
 
-RNNX_TEST_REQUIRE lists devices, separated by commas, whose absence is a failure.
+`@pytest.mark.core` adds Mesa's slow software GPUs, and `@pytest.mark.on(...)` names the only devices for a test.
+RNNX_TEST_REQUIRE lists devices and tools, separated by commas, whose absence is a failure rather than a skip.
 """
 
-import functools
 import os
 import warnings
 from pathlib import Path
@@ -14,46 +14,40 @@ os.environ.setdefault("RNNX_CACHE_DIR", str(Path(__file__).parents[1] / "build" 
 os.environ["RNNX_BACKEND"] = "numpy"
 
 import rnnx
-
-KNOWN = ("numpy", "opencl:pocl", "opencl:intel")
-
-
-def label(device):
-    for spec in KNOWN:
-        try:
-            if rnnx.device(spec) is device:
-                return spec
-        except rnnx.DeviceError:
-            continue
-    return device._spec
-
-
-@functools.cache
-def found():
-    return {label(device): device for device in reversed(rnnx.devices())}
+from tests.helpers import REQUIRED
+from tests.targets import KNOWN, found
 
 
 def pytest_configure(config):
-    for spec in filter(None, os.environ.get("RNNX_TEST_REQUIRE", "").split(",")):
-        try:
-            rnnx.device(spec)
-        except rnnx.DeviceError as error:
-            raise pytest.UsageError(f"RNNX_TEST_REQUIRE names {spec}: {error}") from None
+    if missing := [name for name in KNOWN if name in REQUIRED and name not in found()]:
+        raise pytest.UsageError(f"RNNX_TEST_REQUIRE names {', '.join(missing)}. `rnnx devices` says what is amiss.")
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"tested on: {', '.join(found())}")
-    terminalreporter.write_line(f"not found: {', '.join(s for s in KNOWN if s not in found()) or 'nothing'}")
+    terminalreporter.write_line(f"found: {', '.join(found())}")
+    terminalreporter.write_line(f"not found: {', '.join(name for name in KNOWN if name not in found()) or 'nothing'}")
 
 
 def pytest_generate_tests(metafunc):
-    if "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", list(found()), indirect=True)
+    if "target" not in metafunc.fixturenames:
+        return
+    core, only = map(metafunc.definition.get_closest_marker, ("core", "on"))
+    names = [
+        pytest.param(name, marks=[pytest.mark.gpu] * target.gpu)
+        for name, target in found().items()
+        if (name in only.args if only else core or not target.core_only)
+    ]
+    metafunc.parametrize("target", names, indirect=True)
 
 
 @pytest.fixture
-def device(request):
-    with rnnx.use(found()[request.param]) as chosen:
+def target(request):
+    return found()[request.param]
+
+
+@pytest.fixture
+def device(target):
+    with rnnx.use(target.device) as chosen:
         yield chosen
 
 

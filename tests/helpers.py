@@ -5,12 +5,20 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import rnnx
 from rnnx._core.context import setting
 from rnnx._engine import dispatch
 
 ROOT = Path(__file__).parents[1]
+REQUIRED = os.environ.get("RNNX_TEST_REQUIRE", "").split(",")
+
+
+def need(tool, present):
+    """Skips a test whose tool is absent, unless RNNX_TEST_REQUIRE names the tool."""
+    if not present:
+        (pytest.fail if tool in REQUIRED else pytest.skip)(f"{tool} is not installed")
 
 
 def array(value):

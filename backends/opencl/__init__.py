@@ -59,12 +59,13 @@ def _first_working(numbers: list[int], absent: str) -> Device:
 
 
 def select(choice: str) -> Device:
-    def matches(number: int, handle: Any) -> bool:
-        if choice.isdecimal():
-            return number == int(choice)
-        return any(choice in text.lower() for text in (handle.platform.name, handle.platform.version, handle.name))
-
-    numbers = [i for i, handle in enumerate(_handles()) if matches(i, handle)]
+    handles = list(enumerate(_handles()))
+    if choice.isdecimal():
+        numbers = [i for i, _ in handles if i == int(choice)]
+    else:
+        # A platform goes first: "intel" is Intel's driver, not PoCL on an Intel processor.
+        numbers = [i for i, h in handles if choice in f"{h.platform.name}\n{h.platform.version}".lower()]
+        numbers = numbers or [i for i, h in handles if choice in h.name.lower()]
     absent = f"No OpenCL device matches {choice!r}. Found: {_inventory()}." if choice else "No OpenCL device was found."
     return _first_working(numbers, absent)
 

@@ -17,7 +17,7 @@ OpenCLDevice.build = lambda self, name, text, *rest: build(self, name, text + "}
 def test_use_changes_the_default_for_a_block(device):
     with rnnx.use("numpy") as inner:
         assert rnnx.zeros(1).device is inner is rnnx.device("NumPy")
-    assert rnnx.zeros(1).device is device and device in rnnx.devices()
+    assert rnnx.zeros(1).device is device and rnnx.device(device._spec) in rnnx.devices()
 
 
 def test_an_opencl_device_goes_by_number_or_by_name(opencl):
