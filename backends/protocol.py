@@ -103,7 +103,7 @@ class Device(abc.ABC):
         """Run a time loop. Slots are dense and start at offset 0; weights are matrices of any strides."""
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
-        """Why `run_loop` cannot take this loop, if it cannot."""
+        """Why `run_loop` cannot take this loop, if it cannot. It is asked first, and may build the loop."""
         return None
 
     def empty(self, shape: Shape, dtype: DType) -> Array:

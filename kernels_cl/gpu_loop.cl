@@ -55,6 +55,9 @@ INLINE void multiply(real *sum, const int GATES, GLOBAL const real *left, const 
                       weight.term_stride, weight.column_stride, depth - k, units - first_unit);
         }
         SYNC_LOCAL;
+#ifdef __R600__
+        _Pragma("unroll 1")  // its compiler would run out of registers, and cannot spill
+#endif
         for (int i = 0; i < SLAB; ++i) {
             UNROLL for (int r = 0; r < ITEM_ROWS; ++r) {
                 const real factor = chip[i * (TILE_ROWS + 1) + r * DOWN + y];

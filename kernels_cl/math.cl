@@ -4,9 +4,10 @@
 // driver lacks it, or because it is faster inline than as a call into a CPU driver's library. The relative error
 // is below 2e-6 wherever the result is a normal float.
 
+#if BITS != 32
 INLINE V rx_abs(V x) { return x <= K(0) ? K(0) - x : x; }
-
-#if BITS == 32
+#else
+INLINE V rx_abs(V x) { return FROM_BITS(TO_BITS(x) & 0x7FFFFFFF); }
 
 #define LN2_HIGH 0.693359375f  // few enough bits that its product with an exponent is exact
 #define LN2_LOW -2.12194440e-4f
@@ -119,7 +120,7 @@ INLINE V rx_softplus(V x)
     const V e = rx_exp(-rx_abs(x)), linear = x < K(0) ? K(0) : x;
 #if BITS == 32 && defined(OWN_LOG1P)
     const V s = e / (2.0f + e);
-    return linear + (log_ratio_rest(s) + (s + s));
+    return linear + (e < K(1e-30f) ? e : log_ratio_rest(s) + (s + s));  // half of a tiny e may flush to zero
 #else
     return linear + log1p(e);
 #endif

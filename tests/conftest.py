@@ -29,7 +29,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_generate_tests(metafunc):
-    if "target" not in metafunc.fixturenames:
+    if "device_target" not in metafunc.fixturenames:
         return
     core, only = map(metafunc.definition.get_closest_marker, ("core", "on"))
     names = [
@@ -37,17 +37,17 @@ def pytest_generate_tests(metafunc):
         for name, target in found().items()
         if (name in only.args if only else core or not target.core_only)
     ]
-    metafunc.parametrize("target", names, indirect=True)
+    metafunc.parametrize("device_target", names, indirect=True)
 
 
 @pytest.fixture
-def target(request):
+def device_target(request):
     return found()[request.param]
 
 
 @pytest.fixture
-def device(target):
-    with rnnx.use(target.device) as chosen:
+def device(device_target):
+    with rnnx.use(device_target.device) as chosen:
         yield chosen
 
 

@@ -157,14 +157,16 @@ class CpuSchedule:
         found: tuple[int, Any] = steps.built[self]
         return found
 
-    def declines(self, loop: Loop, dtype: DType) -> str | None:
-        return None
+    def build_loop(self, loop: Loop, dtype: DType) -> Any:
+        import functools
 
-    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        return functools.partial(self._run_loop, loop, self._build_loop(loop, dtype))
+
+    def _run_loop(
+        self, loop: Loop, built: _BuiltLoop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]
+    ) -> None:
         device, dtype = self.device, slots[0].dtype
-        if (self, dtype) not in loop.built:
-            loop.built[self, dtype] = self._build_loop(loop, dtype)
-        kernel, dims, gates_row = loop.built[self, dtype]
+        kernel, dims, gates_row = built
         packed = []
         for stage in loop.stages:
             for _, weight, column, gates in stage.products:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import BOOL, FLOAT64, INT32, INT64, Array, DType, collapse
+from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.pointwise import LEAST_RANK, map_source
@@ -56,9 +57,8 @@ class Schedule(Protocol):
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array: ...
 
-    def declines(self, loop: Loop, dtype: DType) -> str | None: ...
-
-    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None: ...
+    def build_loop(self, loop: Loop, dtype: DType) -> Callable[[Steps, Sequence[Array], Sequence[Array]], None]:
+        """What runs the loop on (steps, slots, weights). Raises DeviceError if the device cannot."""
 
 
 class Blas(Protocol):
@@ -233,8 +233,14 @@ class KernelDevice(Device):
         most = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
         if buffers > most:
             return f"the cell needs {buffers} buffers in one kernel, and this device allows {most}"
-        return self.schedule.declines(loop, dtype)
+        if (self, dtype) not in loop.built:
+            try:
+                loop.built[self, dtype] = self.schedule.build_loop(loop, dtype)
+            except DeviceError as error:
+                loop.built[self, dtype] = str(error)
+        built = loop.built[self, dtype]
+        return built if isinstance(built, str) else None
 
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         if steps.total:
-            self.schedule.run_loop(loop, steps, slots, weights)
+            loop.built[self, slots[0].dtype](steps, slots, weights)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from rnnx.backends.array import Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels.device import KernelDevice, ceil_div
 from rnnx.backends.kernels.gpu_loop import GpuLoop
 from rnnx.backends.kernels.gpu_matmul import MOST_GROUPS, GpuMatmul
-from rnnx.backends.loop import Loop, Steps
+from rnnx.backends.loop import Loop
 
 _LEAST_GROUP = 16
 
@@ -39,14 +37,5 @@ class GpuSchedule:
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         return self._matmul(a, b, bias)
 
-    def _loop(self, loop: Loop, dtype: DType) -> GpuLoop:
-        if (self, dtype) not in loop.built:
-            loop.built[self, dtype] = GpuLoop(self.device, loop, dtype, self.group)
-        built: GpuLoop = loop.built[self, dtype]
-        return built
-
-    def declines(self, loop: Loop, dtype: DType) -> str | None:
-        return self._loop(loop, dtype).objection
-
-    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        self._loop(loop, slots[0].dtype).run(steps, slots, weights)
+    def build_loop(self, loop: Loop, dtype: DType) -> GpuLoop:
+        return GpuLoop(self.device, loop, dtype, self.group)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rnnx.backends.array import Array, DType
+from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import arg
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.device import LOOP_CAP, Kernel, KernelDevice, ceil_div
@@ -15,7 +15,7 @@ from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, s
 from rnnx.backends.loop import At, Loop, Ref, Stage, Steps, Store
 
 _MOST_LOCAL_BYTES = 48 << 10  # what every current GPU gives a kernel without being asked
-_ITERATIONS_TO_A_LAUNCH = LOOP_CAP - 5000  # also far below any watchdog's patience
+_ITERATIONS_TO_A_LAUNCH = LOOP_CAP * 7 // 8  # also far below any watchdog's patience
 
 
 def _folds(stage: Stage) -> list[int]:
@@ -61,25 +61,34 @@ class GpuLoop:
             self.slab = next((slab for slab in (16, 8, 4, 2) if slab * term <= room), 1)
             self.chip = self.slab * term
 
-        self.objection = None
         if not 0 < self.chip <= room:
-            self.objection = "the cell needs more local memory than this device has"
-        elif device.limits.loops_are_capped and self._iterations(stages, 1) > _ITERATIONS_TO_A_LAUNCH:
-            self.objection = f"one step of so wide a cell would pass this driver's cap of {LOOP_CAP:,} loop iterations"
+            raise DeviceError("the cell needs more local memory than this device has")
+        if device.limits.loops_are_capped and self._iterations(stages, 1) > _ITERATIONS_TO_A_LAUNCH:
+            raise DeviceError(f"one step of so wide a cell would pass this driver's cap of {LOOP_CAP:,} iterations")
+        self.kernel, self.dims = self._build()
 
     @property
     def tile_rows(self) -> int:
         return self.down * self.item_rows
 
     def _iterations(self, stages: Sequence[Stage], tiles: int | None) -> int:
-        """A bound on one work-item's loops, were none unrolled, if it takes `tiles` tiles of units, or else all."""
-        rows, total = self.item_rows, 0
+        """A bound on one work-item's loops, if it takes `tiles` tiles of units, or else all.
+
+        Clover unrolls nothing, and llvmpipe counts one more pass through every loop, even one that is not entered.
+        """
+        rows, total, fixed = self.item_rows, 0, 0
         for stage in stages:
-            terms = sum((p.left.width + self.slab) * (2 + rows + p.gates * (rows + 1)) for p in stage.products)
+            terms = 0
+            for left, _, _, gates in stage.products:
+                to_a_slab = self.slab * (3 + rows * (gates + 2))
+                if not self.resident:
+                    to_a_slab += (gates + 1) * (self.slab * 16 // (self.across * self.down) + 3) + 8
+                terms += ceil_div(left.width, self.slab) * to_a_slab + 12 + gates * rows
+                fixed += 12 + gates * rows
             passes = ceil_div(stage.units, self.across) if tiles is None or _folds(stage) else tiles
-            total += passes * (terms + 8 * rows)
-        # Every turn passes through the fixed loops of every stage.
-        return total + len(stages) * sum(4 * rows + bool(_folds(stage)) * rows * self.across for stage in stages)
+            total += passes * (terms + rows + 2)
+            fixed += 4 * (rows + 2) + bool(_folds(stage)) * (rows + 1) * self.across
+        return total + len(stages) * fixed  # every turn passes through every stage
 
     def _stage_source(self, number: int, text: LoopSource, chip_starts: Iterator[tuple[int, str]]) -> str:
         stage = self.loop.stages[number]
@@ -108,8 +117,7 @@ class GpuLoop:
             finish=[f"*({text.address(store.target, 'row')}) = {total};" for _, total, store in folds],
         )
 
-    @functools.cached_property
-    def _built(self) -> tuple[Kernel, Any]:
+    def _build(self) -> tuple[Kernel, Any]:
         text = LoopSource(self.loop, self.dtype)
         parameters, weights, starts = text.slot_parameters(), [], []
         for i, (stage, product) in enumerate(self.products):
@@ -152,10 +160,10 @@ class GpuLoop:
                 stage, joined = stages[number], joins and number == len(stages) - 1 and turn + 1 < turns
                 yield turn, 1 + joined, 1 if _folds(stage) else ceil_div(stage.units, self.across)
 
-    def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        device, loop, (kernel, dims) = self.device, self.loop, self._built
+    def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        device, loop = self.device, self.loop
         handed = device.empty((steps.rows, loop.widths[-1]), self.dtype)
-        arguments = [len(steps) - 1 if loop.backward else -1, dims, step_table(device, steps)]
+        arguments = [len(steps) - 1 if loop.backward else -1, self.dims, step_table(device, steps)]
         arguments += [array.storage.data for array in (*slots, handed)]
         for _, product in self.products:
             weight = weights[product.weight]
@@ -166,4 +174,4 @@ class GpuLoop:
             begin, end = first // len(loop.stages), (first + turns - 1) // len(loop.stages)
             groups = ceil_div(max(counts[begin], counts[end]), self.tile_rows) * tiles
             for first_group, count in launches(groups, step_products * (end - begin + 1) // tiles):
-                kernel(count, first_group, first, turns, tiles, *arguments)
+                self.kernel(count, first_group, first, turns, tiles, *arguments)

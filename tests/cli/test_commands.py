@@ -12,7 +12,10 @@ import rnnx
 from rnnx import _files, nn
 from rnnx._cli.main import main
 from rnnx._cli.training import Training
-from tests.helpers import assert_close, environment, python
+from rnnx.backends import registry
+from rnnx.backends.protocol import Listing
+from tests.helpers import assert_close, environment, need, python
+from tests.targets import SOFTWARE_GPUS, found
 
 SMALL = "--hidden 24 --layers 1 --embedding 8 --batch 6 --steps 12 --lr 0.02"
 SENTENCE = "the quick brown fox jumps over the lazy dog.\n"
@@ -49,6 +52,14 @@ def test_it_learns_a_text_and_writes_it_on_another_backend(device, cli, cell):
         with rnnx.use(backend):
             sample = cli("sample model.safetensors --temperature 0 --length 30", "--prime", SENTENCE[:9])
         assert sample == SENTENCE[:39] + "\n"
+
+
+@pytest.mark.on(*SOFTWARE_GPUS)
+def test_mesa_gives_numpys_loss(device, cli):
+    command = f"train text {SMALL} --batches 30"
+    output = cli(command)
+    with rnnx.use("numpy"):
+        assert device.name in output and final_loss(output) == pytest.approx(final_loss(cli(command)), abs=1e-3)
 
 
 def test_a_seed_repeats_a_sample(cli):
@@ -134,3 +145,15 @@ def test_an_unknown_backend_is_named_without_a_traceback(tmp_path):
 def test_devices_lists_them_all(cli):
     output = cli("devices")
     assert all(f"{device._spec}  {device.name}" in output for device in rnnx.devices())
+
+
+def test_devices_gives_the_cure_for_a_driver_without_devices():
+    need("opencl:rusticl", "opencl:rusticl" in found())
+    assert "RUSTICL_ENABLE is unset. Set it" in python("-m", "rnnx", "devices", RUSTICL_ENABLE=None).stdout
+
+
+def test_the_check_passes_a_good_device_and_fails_a_wrong_one(cli, opencl, monkeypatch, capsys):
+    monkeypatch.setattr(registry, "listings", lambda: [Listing("opencl:0", "a card", opencl, [])])
+    assert "check: passed" in cli("devices --check")
+    monkeypatch.setattr(opencl, "dropout_mask", lambda key, *rest, real=opencl.dropout_mask: real(0, *rest))
+    assert main(["devices", "--check"]) == 1 and "check: FAILED" in capsys.readouterr().out

@@ -9,6 +9,7 @@ import rnnx
 from examples import cells
 from rnnx import nn
 from tests.helpers import assert_close, check_finite_differences, gradients, normal, paths, stepwise
+from tests.targets import reopened
 
 UNARY = [
     rnnx.tanh,
@@ -287,3 +288,11 @@ def test_a_cell_too_large_for_a_kernel_still_runs(opencl, monkeypatch):
 def test_a_cell_that_returns_the_wrong_state_is_named(equation, size, found):
     with pytest.raises(ValueError, match=f"Equation.forward must return its next state.*{found}"):
         nn.Sequencer(Equation(equation, size))(normal(5, 2, 3))
+
+
+def test_a_cell_that_the_driver_cannot_build_still_runs(opencl, monkeypatch):
+    device, layer, x = reopened(opencl), nn.GRU(3, 4), normal(2, 2, 3)
+    build, want = device.build, layer(x)
+    monkeypatch.setattr(device, "build", lambda name, text, *rest: build(name, text + "}" * ("loop" in name), *rest))
+    with pytest.warns(UserWarning, match="could not build the kernel"):
+        assert_close(layer.to(device)(x), want)

@@ -1,0 +1,107 @@
+"""The GPU schedule within the limits of small and old devices."""
+
+import numpy as np
+import pytest
+import torch
+
+import rnnx
+from rnnx import nn
+from rnnx.backends.kernels import gpu_matmul
+from rnnx.backends.kernels.gpu import GpuSchedule
+from tests import workload
+from tests.helpers import assert_close, gradients, need, normal
+from tests.targets import GPU_SCHEDULE, SOFTWARE_GPUS, reopened
+
+CAPPED = pytest.mark.on(*SOFTWARE_GPUS, GPU_SCHEDULE)
+
+
+@pytest.mark.on(*SOFTWARE_GPUS)
+def test_the_cap_on_loops_is_found(device):
+    assert device.limits.loops_are_capped
+    with pytest.raises(rnnx.DeviceError, match="cuts long loops short"):
+        reopened(device, schedule="cpu")
+
+
+@CAPPED
+def test_a_sum_of_a_million_elements(device):
+    values = normal(1_000_000) + 1
+    x, scale = rnnx.tensor(values, requires_grad=True), rnnx.tensor(2.0, requires_grad=True)
+    total, exact = (x * scale).sum(), values.sum(dtype=float)
+    total.backward()
+    assert_close([total, x.grad, scale.grad], [2 * exact, np.full(len(values), 2.0), exact], 1e-6)
+
+
+@CAPPED
+def test_a_product_with_an_inner_size_of_100_000(device):
+    results = []
+    for library in (rnnx, torch):
+        a, b = (library.tensor(normal(*shape), requires_grad=True) for shape in [(3, 100_000), (100_000, 2)])
+        results.append([product := a @ b, gradients(product, [a, b])])
+    assert_close(*results)
+
+
+@CAPPED
+@pytest.mark.parametrize(
+    "kind, steps, hidden", [("LSTM", 5000, 5), ("GRU", 5000, 2), ("RNN", 5000, 30), ("LSTM", 2, 1100)]
+)
+def test_long_sequences_and_wide_cells(device, kind, steps, hidden):
+    ours, theirs = getattr(nn, kind)(2, hidden), getattr(torch.nn, kind)(2, hidden)
+    ours.load_state_dict(theirs.state_dict())
+    results = []
+    for library, model in ((rnnx, ours), (torch, theirs)):
+        x = library.tensor(normal(steps, 2, 2), requires_grad=True)
+        results.append([outputs := model(x), gradients(outputs, [x, *model.parameters()])])
+    assert_close(*results)
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+def test_small_work_groups_and_little_local_memory(device, monkeypatch):
+    small = reopened(device, schedule="gpu")
+    small.limits, small._kernels = small.limits._replace(group_size=64, local_bytes=4096), {}
+    small.schedule, build = GpuSchedule(small), small.build
+
+    def checked(name, text, types, group):
+        assert group <= 64
+        return build(name, text, types, group)
+
+    monkeypatch.setattr(small, "build", checked)
+    monkeypatch.setattr(gpu_matmul, "MOST_GROUPS", 1)
+    results = []
+    for place in (small, "numpy"):
+        with rnnx.use(place):
+            rnnx.manual_seed(0)
+            layer = nn.GRU(40, 37)
+            results.append([outputs := layer(normal(3, 21, 40)), gradients(outputs, list(layer.parameters()))])
+    assert_close(*results)
+
+
+@pytest.mark.on("opencl:clover")
+def test_only_opencl_1_1_calls_are_made(device, monkeypatch):
+    for name in ("enqueue_fill_buffer", "enqueue_marker", "enqueue_barrier", "enqueue_migrate_mem_objects"):
+        monkeypatch.setattr(device._cl, name, None)
+    monkeypatch.setattr(device._cl._cl, "_enqueue_fill_buffer", None)
+    assert rnnx.ones(37).sum().item() == 37 and not rnnx.zeros(37).numpy().any()
+    assert np.isfinite(workload.train(layer_norm=False)[0])
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+def test_every_way_to_a_large_product_is_right(device):
+    need("clblast", device.blas())
+    a, b, bias = normal(1, 70, 130), normal(1, 45, 130), normal(45)
+    ways = device.schedule._matmul.ways()
+    assert "CLBlast" in ways
+    for way in ways.values():
+        got = way(device.upload(a), device.upload(b).mT, device.upload(bias))
+        assert_close(device.download(got), a @ b.swapaxes(1, 2) + bias, 1e-5)
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+def test_the_fastest_right_way_is_chosen_and_remembered(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(gpu_matmul, "_TIMED_SIZE", 32)
+    right = device.schedule._matmul.tiled
+    ways = {"wrong": lambda a, b, bias: a, "slow": lambda *args: [right(*args) for _ in range(99)][0], "right": right}
+    monkeypatch.setattr(gpu_matmul.GpuMatmul, "ways", lambda self: ways)
+    assert gpu_matmul.GpuMatmul(device, 256).fastest is right
+    monkeypatch.setattr(gpu_matmul.GpuMatmul, "_seconds", None)
+    assert gpu_matmul.GpuMatmul(device, 256).fastest is right

@@ -1,0 +1,107 @@
+"""The emulated functions, and finding out that they are needed."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import rnnx
+from rnnx._core.pointwise import apply
+from rnnx.backends.opencl import probe
+from rnnx.backends.opencl.device import OpenCLDevice
+from tests import workload
+from tests.helpers import assert_close, python
+from tests.targets import GPU_SCHEDULE, SOFTWARE_GPUS, reopened
+
+EMULATING = pytest.mark.on("opencl:pocl", GPU_SCHEDULE, *SOFTWARE_GPUS)
+REFERENCES = {
+    "tanh": np.tanh,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}
+FLOAT = np.finfo(np.float32)
+SPECIAL = np.array([0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, FLOAT.max, -FLOAT.max, np.inf, -np.inf, np.nan], np.float32)
+
+
+@functools.cache
+def emulating(device):
+    return reopened(device, schedule=device.schedule.name, emulate=list(probe.FUNCTIONS))
+
+
+def assert_accurate(device, name, reference, *arguments):
+    got = apply(name, *(rnnx.tensor(values, device=emulating(device)) for values in arguments)).numpy()
+    with np.errstate(all="ignore"):
+        want = reference(*(values.astype(np.float64) for values in arguments))
+        want = np.where(np.isinf(want.astype(np.float32)), want * np.inf, want)
+    normal = ~(np.abs(want) < FLOAT.tiny)
+    np.testing.assert_allclose(got[normal], want[normal], rtol=2e-6, atol=0)
+    assert (np.abs(got[~normal]) <= FLOAT.tiny).all()
+
+
+@EMULATING
+@pytest.mark.parametrize("name", REFERENCES)
+def test_an_emulated_function_is_accurate_over_all_floats(device, name):
+    sizes = np.concatenate([np.geomspace(2 * FLOAT.tiny, 3e38, 20_000), np.linspace(0, 110, 100_000)])
+    assert_accurate(device, name, REFERENCES[name], np.concatenate([sizes, -sizes, SPECIAL]).astype(np.float32))
+
+
+@EMULATING
+def test_emulated_powers_are_accurate(device):
+    rng = np.random.default_rng(0)
+    bases = np.concatenate([np.exp(rng.uniform(-80, 80, 50_000)), rng.uniform(0.5, 2, 50_000)])
+    pairs = [(bases, rng.uniform(-87, 88, len(bases)) / np.log(bases)), (-bases, rng.integers(-4, 5, len(bases)))]
+    pairs.append(tuple(grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL)))
+    assert_accurate(device, "pow", np.power, *(np.concatenate(side).astype("f") for side in zip(*pairs, strict=True)))
+
+
+@EMULATING
+def test_emulated_tanh_saturates_and_keeps_tiny_values(device):
+    got = rnnx.tensor([50, -1e4, 1e-6], device=emulating(device)).tanh().numpy()
+    np.testing.assert_allclose(got, np.array([1, -1, 1e-6], np.float32), rtol=FLOAT.eps)
+
+
+def with_preamble(device, monkeypatch, tmp_path, preamble):
+    """The device as if its compiler began every source with `preamble`."""
+    program = OpenCLDevice._program
+    monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(OpenCLDevice, "_program", lambda self, text: program(self, preamble + text))
+    return reopened(device, schedule=device.schedule.name)
+
+
+@pytest.mark.on("opencl:clover")
+@pytest.mark.parametrize("names", [("tanh",), ("tanh", "exp")])
+def test_a_function_removed_from_the_compiler_is_found_and_emulated(device, monkeypatch, tmp_path, names):
+    preamble = "".join(f"#undef {name}\n#define {name}(x) no_such_builtin\n" for name in names)
+    with rnnx.use(with_preamble(device, monkeypatch, tmp_path, preamble)) as lacking:
+        assert lacking.emulated == names and f"emulated functions: {', '.join(names)}" in lacking.describe()
+        got = workload.train(layer_norm=False)
+    with rnnx.use("numpy"):
+        assert_close(got, workload.train(layer_norm=False))
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+def test_a_function_that_builds_but_is_wrong_counts_as_lacking(device, monkeypatch, tmp_path):
+    preamble = "#undef tanh\n#define tanh(x) ((exp(x) - exp(-(x))) / (exp(x) + exp(-(x))))\n"
+    wrong = with_preamble(device, monkeypatch, tmp_path, preamble)
+    assert wrong.emulated == ("tanh",) and rnnx.tensor([100.0], device=wrong).tanh().item() == 1
+    monkeypatch.setattr(probe, "_probe", None)
+    assert reopened(device).emulated == ("tanh",)
+
+
+@pytest.mark.parametrize(
+    "variables, output",
+    [
+        ({"RNNX_CL_EMULATE": "exp, tanh", "RNNX_CL_SCHEDULE": "GPU"}, "('tanh', 'exp') gpu"),
+        ({"RNNX_CL_EMULATE": "all"}, str(tuple(probe.FUNCTIONS))),
+        ({"RNNX_CL_EMULATE": "sinh"}, "RNNX_CL_EMULATE must be all, or some of tanh,exp"),
+        ({"RNNX_CL_SCHEDULE": "fast"}, "RNNX_CL_SCHEDULE must be cpu or gpu"),
+    ],
+)
+def test_variables_force_the_emulation_and_the_schedule(opencl, variables, output):
+    code = "import rnnx; d = rnnx.device('opencl'); print(d.emulated, d.schedule.name)"
+    result = python("-c", code, **variables)
+    assert output in result.stdout + result.stderr

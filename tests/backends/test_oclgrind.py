@@ -1,0 +1,51 @@
+"""Races and stray accesses. Oclgrind exits with 0 after finding them, so its output is what counts."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import environment, need
+
+# The pool rounds sizes up, which would hide an access just past an array's end.
+START = """
+import numpy as np, rnnx
+from tests import helpers, workload
+device = rnnx.device()
+device.allocate = lambda size, dtype: device._cl.Buffer(device._context, 1, max(1, size) * dtype.itemsize)
+"""
+TRAIN = """
+got = workload.train(**{sizes})
+with rnnx.use("numpy"):
+    helpers.assert_close(got, workload.train(**{sizes}))
+print("agreed")
+"""
+OVERRUN = "rnnx.Tensor._wrap(rnnx.ones(3)._array.view((4,), (1,))).exp().numpy()"
+
+
+def oclgrind(code, schedule, *options):
+    need("oclgrind", shutil.which("oclgrind"))
+    variables = environment(RNNX_BACKEND="opencl:oclgrind", RNNX_CL_SCHEDULE=schedule)
+    command = ["oclgrind", "--data-races", *options, sys.executable, "-c", START + code]
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "schedule, options, sizes",
+    [
+        ("cpu", ["--compute-units", "3"], {"hidden": 19, "rows": 7}),
+        ("gpu", [], {"hidden": 9, "steps": 3}),
+        ("gpu", ["--local-mem-size", "3072", "--max-wgsize", "32"], {"hidden": 19, "steps": 3}),
+    ],
+    ids=["cpu", "gpu with resident weights", "gpu with streamed weights"],
+)
+def test_training_has_no_race_and_no_stray_access(schedule, options, sizes):
+    result = oclgrind(TRAIN.format(sizes=sizes), schedule, *options)
+    reports = re.sub(r"\d+ warnings? generated.\n", "", result.stderr)  # the compiler's, about loops left rolled
+    assert (result.stdout, reports) == ("agreed\n", "")
+
+
+def test_a_stray_access_would_be_reported():
+    assert "Invalid read" in oclgrind(OVERRUN, "gpu").stderr

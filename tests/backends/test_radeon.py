@@ -1,0 +1,59 @@
+"""The GPU schedule's kernels, built for real Radeons by the compiler and the library that Mesa uses."""
+
+import functools
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rnnx.backends.array import FLOAT32
+from rnnx.backends.kernels.gpu import GpuSchedule
+from tests import workload
+from tests.helpers import need
+from tests.targets import GPU_SCHEDULE, reopened
+
+CARDS = {
+    "aruba": ("r600--", "cayman"),
+    "polaris10": ("amdgcn-mesa-mesa3d", "polaris10"),
+    "gfx906": ("amdgcn-mesa-mesa3d", "gfx906"),
+}
+
+
+@functools.cache
+def kernels(device):
+    radeon = reopened(device, schedule="gpu")
+    radeon.limits = radeon.limits._replace(group_size=256, local_bytes=32768)
+    radeon.schedule = GpuSchedule(radeon)
+    found = workload.sources(radeon, hidden=19) + workload.sources(radeon, hidden=130)
+    a, b = (radeon.empty((1, 2, 2), FLOAT32) for _ in range(2))
+    radeon.build = lambda name, text, *_: found.append((name, text)) or (lambda *_: None)
+    radeon.schedule._matmul.tiled(a, b, None, item_rows=8)
+    return list(dict.fromkeys(found))
+
+
+def build(card, text):
+    compiler, (target, processor) = shutil.which("clang-15"), CARDS[card]
+    library = Path(f"/usr/lib/clc/{card}-{target}.bc")
+    need("libclc", compiler and library.exists())
+    options = f"-x cl -cl-std=CL1.1 -target {target} -mcpu={processor} -O2 -nogpulib -w -S -o - -".split()
+    link = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", library]
+    return subprocess.run([compiler, *link, *options], input=text, capture_output=True, text=True)
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_builds_without_calls_or_spills(device, card):
+    assert {"gpu_loop", "gpu_matmul", "map", "reduce", "take", "dropout"} <= {name for name, _ in kernels(device)}
+    for name, text in kernels(device):
+        result = build(card, text)
+        assert result.returncode == 0 and not result.stderr, f"{name}: {result.stderr[:300]}"
+        assert not re.search(r"s_swappc|@(got)?pcrel", result.stdout), name
+        if card != "aruba":
+            assert set(re.findall(r"ScratchSize: (\d+)", result.stdout)) == {"0"}, name
+
+
+def test_an_unresolved_call_would_be_noticed():
+    text = "float absent(float); __kernel void k(__global float *x) { *x = absent(*x); }"
+    assert "unsupported call" in build("aruba", text).stderr and "s_swappc" in build("gfx906", text).stdout

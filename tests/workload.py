@@ -1,0 +1,44 @@
+"""A small training job that launches every kind of kernel, on sizes that fit no tile."""
+
+import numpy as np
+
+import rnnx
+from examples.cells import MinimalGated
+from rnnx import nn, optim
+
+
+def train(hidden=19, rows=5, steps=4, layer_norm=True):
+    """One update on the default device. Returns the loss, the likeliest tokens and the gradients."""
+    rnnx.manual_seed(0)
+    tokens = np.random.default_rng(0).integers(0, 11, (steps + 1, rows))
+    live = np.arange(steps)[:, None] < steps - np.arange(rows) % steps
+    model = nn.Sequencer(
+        nn.Embedding(11, 7),
+        nn.LSTMCell(7, hidden),
+        MinimalGated(hidden, hidden),
+        nn.GRUCell(hidden, 5, layer_norm=layer_norm, activation="softsign"),
+        nn.Dropout(0.2),
+        nn.Linear(5, 11),
+    )
+    logits = model(tokens[:-1], mask=live)[0]
+    loss = nn.cross_entropy(logits, tokens[1:], mask=live)
+    loss.backward()
+    optim.clip_grad_norm_(model.parameters(), 0.1)
+    optim.Adam(model.parameters()).step()
+    likeliest = logits[0].detach().reshape(-1).topk(20).values
+    return [tensor.numpy() for tensor in (loss, likeliest, *(p.grad for p in model.parameters()))]
+
+
+def sources(device, **sizes):
+    """(name, text) of each program that `train` builds on a device that has built none yet. None is run."""
+    found = []
+
+    def build(name, text, types, group):
+        found.append((name, text))
+        return lambda *arguments: None
+
+    device.build, device._kernels = build, {}
+    device.top = lambda x, k, top=device.top: device.upload(np.zeros(top(x, k).shape, np.int64))
+    with rnnx.use(device):
+        train(**sizes)
+    return found
