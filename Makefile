@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test lint driver
+.PHONY: demo test test-cuda lint driver
 
 demo: driver  ## Train for a minute on the best device, and print a sample.
 	mkdir -p build
@@ -11,7 +12,10 @@ demo: driver  ## Train for a minute on the best device, and print a sample.
 	$(BIN)/rnnx sample build/demo.safetensors --prime "The " --temperature 0.6
 
 test: $(VENV)/.dev driver  ## Test on every backend that is found. ARGS go to pytest.
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-cuda: $(VENV)/.cuda  ## Without a card: test the CUDA backend on NVIDIA's real libraries and a test double.
+	RNNX_TEST_DOUBLE=1 $(PYTEST) -m "gpu or double" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,4 +35,9 @@ $(VENV)/.installed: setup.cfg pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+# cuDNN is pinned because the double leans on behaviour that NVIDIA does not document.
+$(VENV)/.cuda: $(VENV)/.dev
+	$(PIP) --editable ".[cuda13]" "nvidia-cudnn-cu13==9.29.0.40" cuda-bindings "cuda-toolkit[crt]"
 	touch $@

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from rnnx.backends.array import Array, DType, Shape, Storage, dense_strides
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import COPY, Program
+from rnnx.backends.layer import Layer, StandardCell
 from rnnx.backends.loop import Loop, Steps
 
 Operand = Array | float  # a number is an argument of the kernel, not a part of its source
@@ -47,6 +48,10 @@ class Device(abc.ABC):
 
     def __deepcopy__(self, memo: object) -> Device:
         return self
+
+    @abc.abstractmethod
+    def describe(self) -> list[str]:
+        """Its versions and limits, as lines of a bug report."""
 
     @abc.abstractmethod
     def allocate(self, size: int, dtype: DType) -> Any:
@@ -106,6 +111,10 @@ class Device(abc.ABC):
         """Why `run_loop` cannot take this loop, if it cannot. It is asked first, and may build the loop."""
         return None
 
+    def take_layer(self, cell: StandardCell | None, steps: Steps, dtype: DType) -> Layer | str:
+        """A library's way to run a whole layer, or why there is none. `cell` is None unless it is a standard one."""
+        return "no faster path on this device"
+
     def empty(self, shape: Shape, dtype: DType) -> Array:
         if not self._has_float64 and dtype == np.float64:
             raise DeviceError(f"{self} has no float64. Use float32, or a device that has it, such as 'numpy'.")
@@ -133,6 +142,10 @@ class Device(abc.ABC):
     def dense(self, array: Array) -> Array:
         return array if array.contiguous else self.copy(array)
 
+    def whole(self, array: Array) -> Array:
+        """Dense, and at the start of its storage, where it is aligned."""
+        return array if array.contiguous and not array.offset else self.copy(array)
+
 
 class Listing(NamedTuple):
     """A device, or a driver without one, as a bug report needs it."""
@@ -141,3 +154,20 @@ class Listing(NamedTuple):
     name: str
     device: Device | None
     notes: list[str]  # its versions and limits, or the cause and the cure
+
+    @staticmethod
+    def of(spec: str, name: str, opened: Device | str) -> Listing:
+        """`opened` is the device, or why it does not work."""
+        if isinstance(opened, str):
+            return Listing(spec, name, None, [opened])
+        return Listing(spec, name, opened, opened.describe())
+
+
+def first_working(opened: Iterable[Device | str], absent: Sequence[str], advice: Sequence[str] = ()) -> Device:
+    """Each of `opened` is a device, or why it does not work. `absent` is what to say if there are none at all."""
+    problems = []
+    for entry in opened:
+        if not isinstance(entry, str):
+            return entry
+        problems.append(entry)
+    raise DeviceError("\n".join([*(problems or absent), *advice]))

@@ -19,7 +19,7 @@ from rnnx.backends.protocol import Device, Listing
 #   automatic() -> Device         the device that `auto` may take
 #   listings() -> list[Listing]
 # The first two raise DeviceError with the cause and the cure.
-BACKENDS = ("opencl", "numpy")
+BACKENDS = ("cuda", "opencl", "numpy")
 
 DeviceSpec = Device | str | None
 
@@ -56,7 +56,7 @@ def _resolve(spec: str) -> Device:
         return _automatic()
     if name not in BACKENDS:
         raise DeviceError(
-            f"A device (RNNX_BACKEND) must be auto, {' or '.join(BACKENDS)}, optionally with :NUMBER or :NAME "
+            f"A device (RNNX_BACKEND) must be one of auto, {', '.join(BACKENDS)}, optionally with :NUMBER or :NAME "
             f"as in opencl:pocl; got {spec!r}. `rnnx devices` lists what this machine has."
         )
     found: Device = _backend(name).select(choice)
@@ -64,7 +64,7 @@ def _resolve(spec: str) -> Device:
 
 
 def device(spec: DeviceSpec = None) -> Device:
-    """The device that `spec` names, such as "numpy", "opencl" or "opencl:radeon". None is the current default."""
+    """The device that `spec` names, such as "numpy", "cuda" or "opencl:radeon". None is the current default."""
     if isinstance(spec, Device):
         return spec
     if spec is None:

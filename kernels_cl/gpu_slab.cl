@@ -7,7 +7,7 @@ INLINE void load_slab(LOCAL real *slab, const int pitch, const int width,
                       GLOBAL const real *from, const int term_stride, const int column_stride,
                       const int terms, const int columns)
 {
-    UNROLL for (int first = 0; first < SLAB * width; first += GROUP) {
+    UNROLL_IF_ROOMY for (int first = 0; first < SLAB * width; first += GROUP) {
         const int i = MIN(first + LOCAL_ID, SLAB * width - 1);
         const int term = term_stride == 1 ? i % SLAB : i / width, column = term_stride == 1 ? i / SLAB : i % width;
         // Some drivers execute a guarded load, so the address is clamped instead.

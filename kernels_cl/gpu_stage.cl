@@ -7,7 +7,7 @@
     UNROLL for (int r = 0; r < ITEM_ROWS; ++r) {
         $start
     }
-    for (int first_unit = group % unit_tiles * ACROSS; first_unit < end_unit; first_unit += unit_tiles * ACROSS) {
+    for (int first_unit = group % across * ACROSS; first_unit < end_unit; first_unit += across * ACROSS) {
         $products
         UNROLL for (int r = 0; r < ITEM_ROWS; ++r) {
             const int row = first_row + MIN(r * DOWN + y, rows - 1), unit = MIN(first_unit + x, units - 1), n = 1;

@@ -2,6 +2,7 @@
 
 `@pytest.mark.core` adds Mesa's slow software GPUs, and `@pytest.mark.on(...)` names the only devices for a test.
 RNNX_TEST_REQUIRE lists devices and tools, separated by commas, whose absence is a failure rather than a skip.
+RNNX_TEST_DOUBLE=1 puts a test double of CuPy and cuDNN under the CUDA backend, and adds the tests marked `double`.
 """
 
 import os
@@ -17,10 +18,25 @@ import rnnx
 from tests.helpers import REQUIRED
 from tests.targets import KNOWN, found
 
+DOUBLE = bool(os.environ.get("RNNX_TEST_DOUBLE"))
+
 
 def pytest_configure(config):
+    if DOUBLE:
+        from rnnx.backends import cuda, registry
+        from tests.cuda import cudnn_double, cupy_double
+
+        cupy_double.install()
+        cudnn_double.install()
+        cuda.driver.version, registry.BACKENDS = lambda: 13000, ("cuda", "numpy")
+        assert "cuda" in found(), cuda.listings()
     if missing := [name for name in KNOWN if name in REQUIRED and name not in found()]:
         raise pytest.UsageError(f"RNNX_TEST_REQUIRE names {', '.join(missing)}. `rnnx devices` says what is amiss.")
+
+
+def pytest_collection_modifyitems(items):
+    if not DOUBLE:
+        items[:] = [item for item in items if not item.get_closest_marker("double")]
 
 
 def pytest_terminal_summary(terminalreporter):

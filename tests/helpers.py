@@ -82,6 +82,15 @@ def paths(model, *args, **kwargs):
     return [record.path for record in rnnx.explain(model, *args, **kwargs)]
 
 
+def standard_path():
+    """The path of a plain LSTM, GRU or RNN on the default device."""
+    return "fused" if isinstance(getattr(rnnx.device(), "cudnn", ""), str) else "cudnn"
+
+
+def fast_paths():
+    return {"fused", standard_path()}
+
+
 @contextlib.contextmanager
 def stepwise():
     with setting(dispatch.options, "fuse", False):

@@ -6,19 +6,21 @@ from typing import NamedTuple
 import rnnx
 
 GPU_SCHEDULE = "opencl:pocl+gpu"  # PoCL as RNNX_CL_SCHEDULE=gpu would have it
+CUDA_ALONE = "cuda-alone"  # as RNNX_CUDNN=0 would have it
 SOFTWARE_GPUS = ("opencl:clover", "opencl:rusticl")
-KNOWN = ("numpy", "opencl:pocl", GPU_SCHEDULE, "opencl:intel", *SOFTWARE_GPUS)
+KNOWN = ("numpy", "opencl:pocl", GPU_SCHEDULE, "opencl:intel", *SOFTWARE_GPUS, "cuda")
 
 
 class Target(NamedTuple):
     device: object
-    variables: dict  # the environment in which another process gets the same device
     core_only: bool = False
     gpu: bool = False
 
 
 def reopened(device, **settings):
-    """A second instance of an OpenCL device, with its own memory and settings."""
+    """A second instance of a device, with its own settings."""
+    if device.backend == "cuda":
+        return type(device)(int(device._spec.partition(":")[2]), **settings)
     return type(device)(device._handle, device._spec, **settings)
 
 
@@ -36,10 +38,13 @@ def _name(device):
 def found():
     targets = {}
     for device in reversed(rnnx.devices()):
-        name, variables = _name(device), {"RNNX_BACKEND": device._spec}
-        software = "llvmpipe" in device.name
+        name, software = _name(device), "llvmpipe" in device.name
         gpu = device.backend != "numpy" and device.schedule.name == "gpu" and not software
-        targets[name] = Target(device, variables, core_only=software, gpu=gpu)
+        # Intel's driver builds the very kernels that PoCL does, so beside PoCL it needs only the core.
+        second = name == "opencl:intel" and "opencl:pocl" in map(_name, rnnx.devices())
+        targets[name] = Target(device, core_only=software or second, gpu=gpu)
         if name == "opencl:pocl":
-            targets[GPU_SCHEDULE] = Target(reopened(device, schedule="gpu"), variables | {"RNNX_CL_SCHEDULE": "gpu"})
+            targets[GPU_SCHEDULE] = Target(reopened(device, schedule="gpu"))
+        if name == "cuda":
+            targets[CUDA_ALONE] = Target(reopened(device, cudnn=False), gpu=True)
     return targets

@@ -38,7 +38,7 @@ def sources(device, **sizes):
         return lambda *arguments: None
 
     device.build, device._kernels = build, {}
-    device.top = lambda x, k, top=device.top: device.upload(np.zeros(top(x, k).shape, np.int64))
+    device.top = lambda x, k, top=device.top: device.upload(np.zeros(top(x, k).shape, np.int64))  # valid indices
     with rnnx.use(device):
         train(**sizes)
     return found

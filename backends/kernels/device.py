@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import BOOL, FLOAT64, INT32, INT64, Array, DType, collapse
+from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, collapse
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.kernels import source
@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     allocation_bytes: int
     parameter_bytes: int
     loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
+    groups_can_wait: bool = False  # for each other, in a kernel built with WHOLE_GRID
 
 
 class Kernel(Protocol):
@@ -62,11 +63,12 @@ class Schedule(Protocol):
 
 
 class Blas(Protocol):
-    """A library's product of dense or transposed float32 matrices: `out += a @ b`."""
+    """A library's product of dense or transposed float32 matrices: `out = a @ b`, or with `add`, `out += a @ b`."""
 
     name: str
+    tuned: bool  # by the device's maker, so that it needs no timing
 
-    def __call__(self, a: Array, b: Array, out: Array) -> None: ...
+    def __call__(self, a: Array, b: Array, out: Array, add: bool) -> None: ...
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -88,8 +90,24 @@ class KernelDevice(Device):
         """Build the kernel `name` of the program `text`. `types` has each scalar's type, and None for a buffer."""
 
     def blas(self) -> Blas | None:
-        """A library that is worth timing against our own large products."""
+        """A library for large products."""
         return None
+
+    def prove(self) -> None:
+        """Even with everything cached, a device has to run a kernel before it is trusted."""
+        if self.download(self.full((3,), 2.0, FLOAT32)).tolist() != [2.0] * 3:
+            raise DeviceError("a test kernel ran, but its result was wrong.")
+
+    def checked_bytes(self, size: int, dtype: DType) -> int:
+        """The size of an allocation, unless the device or the kernels' indices cannot hold it."""
+        size_bytes = max(1, size) * dtype.itemsize
+        if size > MAX_ELEMENTS or size_bytes > self.limits.allocation_bytes:
+            raise DeviceError(
+                f"An array on {self} may have at most {MAX_ELEMENTS:,} elements and "
+                f"{self.limits.allocation_bytes:,} bytes, but this one has {size:,} elements ({size_bytes:,} bytes). "
+                "Use a smaller batch or shorter sequences."
+            )
+        return size_bytes
 
     def kernel(self, key: Hashable, make: Callable[[], Kernel]) -> Kernel:
         found = self._kernels.get(key)
@@ -105,7 +123,7 @@ class KernelDevice(Device):
             **{f"OWN_{function.upper()}": 1 for function in sorted({*self.emulated, *self.schedule.own_math})},
             **overrides,
         }
-        text = source.assemble(body, dtype, defines)
+        text = source.assemble(self.backend, body, dtype, defines)
         group = int(str(defines["GROUP"]))
         return self.kernel(text, lambda: self.build(name, text, source.parameter_types(body, dtype), group))
 

@@ -1,4 +1,4 @@
-"""Time loops under the GPU schedule. kernels_cl/gpu_loop.cl describes its two builds."""
+"""Time loops under the GPU schedule. kernels_cl/gpu_loop.cl describes its three builds."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class GpuLoop:
         self.resident = sum(self.weight_sizes) <= room
         self.resident = self.resident and self._iterations(stages, None) + room // group <= _ITERATIONS_TO_A_LAUNCH
         if not self.resident:
-            self.across, self.down, self.item_rows = 16, min(8, group // 16), 2
+            # Two rows to an item share each weight that it reads, but a large cell has no registers to spare.
+            lean = not self.folds and all(sum(p.gates for p in stage.products) <= 4 for stage in stages)
+            self.item_rows = 2 if lean else 1
+            self.across, self.down = 16, min(16 // self.item_rows, group // 16)
             term = self.tile_rows + max((p.gates for _, p in self.products), default=0) * self.across + 2
             self.slab = next((slab for slab in (16, 8, 4, 2) if slab * term <= room), 1)
             self.chip = self.slab * term
@@ -65,6 +68,10 @@ class GpuLoop:
             raise DeviceError("the cell needs more local memory than this device has")
         if device.limits.loops_are_capped and self._iterations(stages, 1) > _ITERATIONS_TO_A_LAUNCH:
             raise DeviceError(f"one step of so wide a cell would pass this driver's cap of {LOOP_CAP:,} iterations")
+        self.whole_grid = device.limits.groups_can_wait and not self.resident
+        self.tiles = [1 if _folds(stage) else ceil_div(stage.units, self.across) for stage in stages]
+        # A backward step starts with a tail and ends with a product, which so joins the next step's tail.
+        self.joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
         self.kernel, self.dims = self._build()
 
     @property
@@ -97,7 +104,7 @@ class GpuLoop:
             (i, start), left = next(chip_starts), product.left
             products += [
                 f"real sum{i}[{product.gates} * ITEM_ROWS];",
-                f"multiply(sum{i}, {product.gates}, {text.address(left, 'first_row')}, {text.row_stride(left)}, rows, "
+                f"multiply{product.gates}(sum{i}, {text.address(left, 'first_row')}, {text.row_stride(left)}, rows, "
                 f"{text.dim(left.width)}, matrix{i}, units, first_unit, {start});",
             ]
             gates += [f"sum{i}[{gate} * ITEM_ROWS + r]" for gate in range(product.gates)]
@@ -119,6 +126,8 @@ class GpuLoop:
 
     def _build(self) -> tuple[Kernel, Any]:
         text = LoopSource(self.loop, self.dtype)
+        if self.whole_grid:
+            text.dims += [*self.tiles, not self.joins, *[True] * (len(self.tiles) - 1)]
         parameters, weights, starts = text.slot_parameters(), [], []
         for i, (stage, product) in enumerate(self.products):
             parameters.append(
@@ -131,7 +140,10 @@ class GpuLoop:
                 weights.append(f"load_weights({starts[i]}, matrix{i}, {sizes});")
         chip_starts = enumerate(starts)
         stages = [self._stage_source(number, text, chip_starts) for number in range(len(self.loop.stages))]
-        body = source.fill("gpu_loop", parameters=",\n".join(parameters), weights=weights, stages=stages)
+        copies = [source.fill("gpu_product", gates=str(n)) for n in sorted({p.gates for _, p in self.products})]
+        body = source.fill(
+            "gpu_loop", multiply=copies, parameters=",\n".join(parameters), weights=weights, stages=stages
+        )
         shape = {
             "GROUP": self.across * self.down,
             "ACROSS": self.across,
@@ -139,7 +151,7 @@ class GpuLoop:
             "ITEM_ROWS": self.item_rows,
         }
         memory = {"RESIDENT": int(self.resident), "CHIP": self.chip, "SLAB": self.slab, "FOLDS": self.folds}
-        defines = {**shape, **memory, "STAGES": len(stages), **STEP_DEFINES}
+        defines = {**shape, **memory, "WHOLE_GRID": int(self.whole_grid), "STAGES": len(stages), **STEP_DEFINES}
         kernel = self.device.compile("gpu_loop", source.read("gpu_slab") + body, self.dtype, **defines)
         return kernel, self.device.ints(text.dims)
 
@@ -152,13 +164,18 @@ class GpuLoop:
             each = budget // self._iterations(stages, None) * len(stages)
             yield from ((first, min(each, turns - first), 1) for first in range(0, turns, each))
             return
-        # A backward step starts with a tail and ends with a product, which so joins the next step's tail.
-        joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
         for turn in range(turns):
             number = turn % len(stages)
-            if not (joins and turn and number == 0):
-                stage, joined = stages[number], joins and number == len(stages) - 1 and turn + 1 < turns
-                yield turn, 1 + joined, 1 if _folds(stage) else ceil_div(stage.units, self.across)
+            if not (self.joins and turn and number == 0):
+                yield turn, 1 + (self.joins and number == len(stages) - 1 and turn + 1 < turns), self.tiles[number]
+
+    def _run_whole_grid(self, steps: Steps, arguments: list[Any]) -> None:
+        # Every card holds two such groups on each core, unless they take most of its local memory or registers.
+        light = self.item_rows > 1 and self.chip * self.dtype.itemsize <= _MOST_LOCAL_BYTES // 2
+        groups = min(ceil_div(steps.rows, self.tile_rows) * max(self.tiles), self.device.limits.cores * (1 + light))
+        stages, step_products = len(self.tiles), sum(self.weight_sizes) * max(steps.rows, self.tile_rows)
+        for first, count in launches(len(steps), step_products):
+            self.kernel(groups, 0, first * stages, count * stages, 0, *arguments)
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         device, loop = self.device, self.loop
@@ -168,6 +185,9 @@ class GpuLoop:
         for _, product in self.products:
             weight = weights[product.weight]
             arguments += [weight.storage.data, weight.offset + product.column * weight.strides[1], *weight.strides]
+        if self.whole_grid:
+            self._run_whole_grid(steps, arguments)
+            return
         counts = steps.counts[:: -1 if loop.backward else 1].tolist()
         step_products = sum(self.weight_sizes) * self.tile_rows
         for first, turns, tiles in self._runs(len(steps)):

@@ -20,6 +20,7 @@ MOST_GROUPS = 65_535
 _PRODUCTS_TO_A_LAUNCH = 1 << 32
 _TERMS_TO_A_LAUNCH = 1024  # for one work-item: below a cap on loops even if nothing is unrolled
 _LEAST_SPAN = 128
+_LEAST_FOR_A_LIBRARY = 1 << 22  # multiplications; fewer take less time than calling one
 _TIMED_SIZE = 768  # products at least as large as this cube take the way that was fastest on it
 _LEAST_TIMED_SIDE = 128
 
@@ -44,9 +45,11 @@ class GpuMatmul:
 
     def __call__(self, a: Array, b: Array, bias: Array | None) -> Array:
         (batch, m, depth), n = a.shape, b.shape[2]
-        large = m * n * depth >= _TIMED_SIZE**3 and min(m, n) >= _LEAST_TIMED_SIDE
-        if large and batch == 1 and a.dtype == FLOAT32 and _suits_blas(a) and _suits_blas(b):
-            return self.fastest(a, b, bias)
+        if m * n * depth >= _LEAST_FOR_A_LIBRARY and batch == 1 and a.dtype == FLOAT32:
+            if self.blas and self.blas.tuned:
+                return self.by_library(self.blas, a, b, bias)
+            if m * n * depth >= _TIMED_SIZE**3 and min(m, n) >= _LEAST_TIMED_SIDE:
+                return self.fastest(a, b, bias)
         return self.tiled(a, b, bias)
 
     def tiled(self, a: Array, b: Array, bias: Array | None, item_rows: int = 4) -> Array:
@@ -73,23 +76,29 @@ class GpuMatmul:
 
     def by_library(self, blas: Blas, a: Array, b: Array, bias: Array | None) -> Array:
         (_, m, depth), n = a.shape, b.shape[2]
-        out = self.device.full((1, m, n), 0, FLOAT32) if bias is None else self.device.copy(bias.broadcast((1, m, n)))
+        device = self.device
+        out = device.empty((1, m, n), FLOAT32) if bias is None else device.copy(bias.broadcast((1, m, n)))
+        a, b = (x if _suits_blas(x) else device.copy(x) for x in (a, b))
         left, right, result = (x.view(x.shape[1:], x.strides[1:]) for x in (a, b, out))
+        if blas.tuned:
+            blas(left, right, result, bias is not None)
+            return out
         span = max(_LEAST_SPAN, _PRODUCTS_TO_A_LAUNCH // (m * n))
         for k in range(0, depth, span):
             terms = min(span, depth - k)
             for first, rows in launches(m, n * terms):
-                blas(
-                    left.narrow(0, first, rows).narrow(1, k, terms),
-                    right.narrow(0, k, terms),
-                    result.narrow(0, first, rows),
-                )
+                factors = left.narrow(0, first, rows).narrow(1, k, terms), right.narrow(0, k, terms)
+                blas(*factors, result.narrow(0, first, rows), bias is not None or k > 0)
         return out
+
+    @functools.cached_property
+    def blas(self) -> Blas | None:
+        return self.device.blas()
 
     def ways(self) -> dict[str, Way]:
         ways: dict[str, Way] = {f"{rows} x 4": functools.partial(self.tiled, item_rows=rows) for rows in (4, 8)}
-        if blas := self.device.blas():
-            ways[blas.name] = functools.partial(self.by_library, blas)
+        if self.blas:
+            ways[self.blas.name] = functools.partial(self.by_library, self.blas)
         return ways
 
     def _seconds(self, way: Way) -> float:

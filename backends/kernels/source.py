@@ -36,11 +36,13 @@ def fill(name: str, **parts: str | Iterable[str]) -> str:
     return re.sub(r"^(( *).*?)\$(\w+)", replace, read(name), flags=re.MULTILINE)
 
 
-def assemble(body: str, dtype: DType, defines: Defines, libraries: Sequence[str] = ("vector", "math")) -> str:
+def assemble(
+    dialect: str, body: str, dtype: DType, defines: Defines, libraries: Sequence[str] = ("vector", "math")
+) -> str:
     """A whole program that computes in `dtype`."""
     defines = {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0, **defines}
     header = "".join(f"#define {name} {value}\n" for name, value in defines.items())
-    return "\n".join([header, read("prelude"), *map(read, libraries), body])
+    return "\n".join([header, *map(read, (dialect, "prelude", *libraries)), body])
 
 
 def literal(value: float, dtype: DType) -> str:

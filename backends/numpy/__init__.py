@@ -1,7 +1,5 @@
 """The NumPy backend, which runs anywhere."""
 
-import numpy as np
-
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.numpy.device import NumpyDevice
 from rnnx.backends.protocol import Device, Listing
@@ -20,4 +18,4 @@ def automatic() -> Device:
 
 
 def listings() -> list[Listing]:
-    return [Listing("numpy", _DEVICE.name, _DEVICE, [f"NumPy {np.__version__}"])]
+    return [Listing.of("numpy", _DEVICE.name, _DEVICE)]

@@ -42,6 +42,9 @@ class NumpyDevice(Device):
         storage = Storage(self, np.ascontiguousarray(result).reshape(-1), result.size)
         return Array(storage, result.dtype, result.shape, dense_strides(result.shape))
 
+    def describe(self) -> list[str]:
+        return [f"NumPy {np.__version__}"]
+
     def allocate(self, size: int, dtype: DType) -> NDArray[Any]:
         return np.empty(size, dtype)
 

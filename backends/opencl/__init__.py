@@ -8,7 +8,7 @@ from typing import Any
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.opencl import drivers, settings
 from rnnx.backends.opencl.device import OpenCLDevice
-from rnnx.backends.protocol import Device, Listing
+from rnnx.backends.protocol import Device, Listing, first_working
 
 
 def _rank(handle: Any) -> int:
@@ -47,15 +47,8 @@ def _inventory() -> str:
 
 
 def _first_working(numbers: list[int], absent: str) -> Device:
-    problems = []
-    for number in numbers:
-        opened = _open(number)
-        if not isinstance(opened, str):
-            return opened
-        problems.append(opened)
-    raise DeviceError(
-        "\n".join([*(problems or [absent, *map(drivers.why_empty, _empty_platforms())]), drivers.INSTALL_ADVICE])
-    )
+    causes = [absent, *map(drivers.why_empty, _empty_platforms())]
+    return first_working(map(_open, numbers), causes, [drivers.INSTALL_ADVICE])
 
 
 def select(choice: str) -> Device:
@@ -80,12 +73,6 @@ def listings() -> list[Listing]:
         handles = _handles()
     except DeviceError as error:
         return [Listing("opencl", "unavailable", None, [str(error)])]
-    entries = []
-    for number, handle in enumerate(handles):
-        opened = _open(number)
-        if isinstance(opened, str):
-            entries.append(Listing(f"opencl:{number}", handle.name.strip(), None, [opened]))
-        else:
-            entries.append(Listing(f"opencl:{number}", opened.name, opened, opened.describe()))
+    entries = [Listing.of(f"opencl:{i}", handle.name.strip(), _open(i)) for i, handle in enumerate(handles)]
     entries += [Listing("opencl", p.name, None, [p.version.strip(), drivers.why_empty(p)]) for p in _empty_platforms()]
     return entries or [Listing("opencl", "no driver", None, [drivers.why_none(), drivers.INSTALL_ADVICE])]

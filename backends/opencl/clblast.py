@@ -20,7 +20,7 @@ def _matrix(array: Array) -> tuple[int, tuple[int, int, int]]:
 
 
 class CLBlast:
-    name = "CLBlast"
+    name, tuned = "CLBlast", False
 
     def __init__(self, library: ctypes.CDLL, queue: Any) -> None:
         self._queue = c_void_p(queue.int_ptr)
@@ -32,12 +32,11 @@ class CLBlast:
             *(POINTER(c_void_p), c_void_p),
         ]
 
-    def __call__(self, a: Array, b: Array, out: Array) -> None:
+    def __call__(self, a: Array, b: Array, out: Array, add: bool) -> None:
         (a_kind, left), (b_kind, right) = _matrix(a), _matrix(b)
         sizes = (*out.shape, a.shape[1])
-        status = self._gemm(
-            _ROW_MAJOR, a_kind, b_kind, *sizes, 1, *left, *right, 1, *_matrix(out)[1], ctypes.byref(self._queue), None
-        )
+        operands = (1, *left, *right, add, *_matrix(out)[1])
+        status = self._gemm(_ROW_MAJOR, a_kind, b_kind, *sizes, *operands, ctypes.byref(self._queue), None)
         if status:
             raise DeviceError(f"CLBlast's product of {a.shape} and {b.shape} failed with status {status}.")
 

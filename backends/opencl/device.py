@@ -18,7 +18,7 @@ from rnnx.backends import cache
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.device import MAX_ELEMENTS, Blas, Kernel, KernelDevice, Limits, Schedule
+from rnnx.backends.kernels.device import Blas, Kernel, KernelDevice, Limits, Schedule
 from rnnx.backends.kernels.gpu import GpuSchedule
 from rnnx.backends.opencl import clblast, drivers, probe
 
@@ -66,9 +66,7 @@ class OpenCLDevice(KernelDevice):
         self._has_float64 = found.float64
         self.emulated = tuple(name for name in probe.FUNCTIONS if name in (*found.lacking, *emulate))
         self.schedule = self._choose_schedule(schedule)
-        # Even with everything cached, the device has to run a kernel now.
-        if self.download(self.full((3,), 2.0, FLOAT32)).tolist() != [2.0] * 3:
-            raise DeviceError("a test kernel ran, but its result was wrong.")
+        self.prove()
 
     def _choose_schedule(self, forced: str | None) -> Schedule:
         # The CPU schedule runs long loops, and relies on the driver to keep vectors in registers.
@@ -96,13 +94,7 @@ class OpenCLDevice(KernelDevice):
         ]
 
     def allocate(self, size: int, dtype: DType) -> Any:
-        size_bytes, pool = max(1, size) * dtype.itemsize, self._pool
-        if size > MAX_ELEMENTS or size_bytes > self.limits.allocation_bytes:
-            raise DeviceError(
-                f"An array on {self} may have at most {MAX_ELEMENTS:,} elements and "
-                f"{self.limits.allocation_bytes:,} bytes, but this one has {size:,} elements ({size_bytes:,} bytes). "
-                "Use a smaller batch or shorter sequences."
-            )
+        size_bytes, pool = self.checked_bytes(size, dtype), self._pool
         try:
             if pool.alloc_size(pool.bin_number(size_bytes)) > self.limits.allocation_bytes:
                 return self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, size_bytes)

@@ -53,7 +53,7 @@ def _run(device: KernelDevice, names: Sequence[str], dtype: DType, iterations: i
     """The functions that were wrong, and the iterations made. Raises DeviceError if it cannot be built or run."""
     calls = [f"results[{i} * count + i] = {name}({'x, y' if name == 'pow' else 'x'});" for i, name in enumerate(names)]
     body = source.fill("probe", functions=calls)
-    text = source.assemble(body, dtype, {"LANES": 1, "GROUP": 1, "FUNCTIONS": len(names)}, libraries=())
+    text = source.assemble(device.backend, body, dtype, {"LANES": 1, "GROUP": 1, "FUNCTIONS": len(names)}, libraries=())
     xs, ys = map(device.upload, _arguments(dtype))
     output = device.upload(np.full(len(names) * xs.size + 1, -1, dtype))
     kernel = device.build("probe", text, source.parameter_types(body, dtype), 1)

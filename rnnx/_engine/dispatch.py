@@ -15,7 +15,7 @@ from rnnx._compiler.trace import Trace, Untraceable, state_leaves
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting, side_effect
 from rnnx._core.creation import zeros
-from rnnx._engine import fused, stepwise
+from rnnx._engine import fused, library, stepwise
 from rnnx._engine.layout import Layout
 from rnnx.backends.array import DType
 
@@ -78,11 +78,16 @@ def run(
                 new = step(
                     trace.leaf("input", None, (layout.batch, *x.shape[1:]), x.dtype), state_leaves(trace, widths)
                 )
-            result = fused.run(tuple(map(trace.row, new)), trace, x, layout, states)
+            graph = tuple(map(trace.row, new))
+            layer = library.find(graph, trace, layout)
+            if isinstance(layer, str):
+                path, reason, result = "fused", layer, fused.run(graph, trace, x, layout, states)
+            else:
+                path, reason, result = layer.path, "the fastest path", library.run(layer, trace, x, layout, states)
         except Untraceable as error:
             reason = _reason(error)
         else:
-            report(owner, "fused", "")
+            report(owner, path, reason)
             return result
 
     given = [

@@ -20,10 +20,6 @@ from rnnx.backends.loop import At
 Slots = dict[Hashable, Array]
 
 
-def _whole(array: Array) -> Array:
-    return array if array.contiguous and not array.offset else array.device.copy(array)
-
-
 class _Call:
     """One call's loops. It lives until the backward pass, so it holds only what that needs."""
 
@@ -60,13 +56,13 @@ class _Call:
     def forward(self, sequences: list[Array], scalars: list[float], states: list[Array | None]) -> list[Array]:
         """The output, then the final states."""
         steps, backward = self.steps, self.plan.backward
-        slots: Slots = {("sequence", j): _whole(array) for j, array in enumerate(sequences)}
+        slots: Slots = {("sequence", j): self.device.whole(array) for j, array in enumerate(sequences)}
         for name, _ in (*self.plan.forward.slots, *(backward.slots if backward else ())):
             if name == SCALARS and name not in slots:
                 slots[name] = self.device.upload(np.array([scalars], self.dtype))
             elif name[0] == "vector" and name not in slots:
                 vector = compute.cast(self.captured[name[1]], self.dtype)
-                slots[name] = _whole(compute.reshape(vector, (1, vector.size)))
+                slots[name] = self.device.whole(compute.reshape(vector, (1, vector.size)))
         kinds = [At.NEW if backward or k == 0 else At.PONG for k in range(len(states))]
         for k, (state, at) in enumerate(zip(states, kinds, strict=True)):
             slots["state", k] = self.device.empty((steps.height(at), self.widths[k]), self.dtype)
@@ -93,7 +89,9 @@ class _Call:
         planned, layout, steps, device, slots = self.plan, self.layout, self.steps, self.device, dict(self.saved)
         assert planned.backward is not None
         shape = (steps.total, self.widths[0])
-        slots[OUTPUT_GRADIENT] = device.full(shape, 0, self.dtype) if of_output is None else _whole(of_output)
+        slots[OUTPUT_GRADIENT] = (
+            device.full(shape, 0, self.dtype) if of_output is None else self.device.whole(of_output)
+        )
         ends = np.full(steps.rows + 1, -1)
         ends[layout.final] = np.arange(layout.batch)
         carries = [device.empty((2, steps.rows, width), self.dtype) for width in self.widths]

@@ -14,7 +14,7 @@ from rnnx.nn._cells import BuiltInCell, RNNCell
 from rnnx.nn._module import Module
 from rnnx.nn._recurrent import RNN, RecurrentLayer
 
-_FASTEST_FIRST = ("fused", "stepwise")
+_FASTEST_FIRST = ("cudnn", "fused", "stepwise")
 
 
 class Record(NamedTuple):
@@ -34,8 +34,8 @@ class Explanation(list[Record]):
         return "\n".join(f"{name:{first}}  {path:{second}}  {reason}" for name, path, reason in rows)
 
 
-def _fused_reason(module: object) -> str:
-    """Names the replaced activations, since other libraries leave their fast path for those."""
+def _unusual_options(module: object) -> str:
+    """Names the options for which a library such as cuDNN has no path."""
     replaced = []
     if isinstance(module, (BuiltInCell, RecurrentLayer)):
         usual = {
@@ -46,7 +46,12 @@ def _fused_reason(module: object) -> str:
             value = getattr(module, option, None)
             if value is not None and resolve(value) not in [BY_NAME[name] for name in names]:
                 replaced.append(f"{option}={name_of(value)}")
-    return "no faster path on this device" + (f"; compiled with {' and '.join(replaced)}" if replaced else "")
+        defaults = {"peephole": False, "layer_norm": False, "reset_after": True, "zoneout": 0}
+        defaults |= {"recurrent_dropout": 0} if module.training else {}
+        for option, default in defaults.items():
+            if getattr(module, option, default) != default:
+                replaced.append(f"{option}={getattr(module, option)}")
+    return f"; compiled with {' and '.join(replaced)}" if replaced else ""
 
 
 @contextlib.contextmanager
@@ -70,7 +75,7 @@ def _restored(modules: list[Module]) -> Iterator[None]:
 def explain(model: Module, *args: Any, **kwargs: Any) -> Explanation:
     """Calls `model(*args, **kwargs)`, changing nothing, and returns a record for each recurrent module that ran.
 
-    A record has `.name`, `.path` ("fused" or "stepwise") and `.reason`, which says why no faster path was taken.
+    A record has `.name`, `.path` ("cudnn", "fused" or "stepwise") and `.reason`: why no faster path was taken.
     """
     if not isinstance(model, Module):
         raise TypeError(f"explain needs an nn.Module, then the arguments of a call; got {type(model).__name__}.")
@@ -84,7 +89,6 @@ def explain(model: Module, *args: Any, **kwargs: Any) -> Explanation:
     for owner, path, reason in outcomes:
         known = records.get(id(owner))
         if known is None or _FASTEST_FIRST.index(path) > _FASTEST_FIRST.index(known.path):
-            records[id(owner)] = Record(
-                names.get(id(owner)) or type(owner).__name__, path, reason or _fused_reason(owner)
-            )
+            reason += _unusual_options(owner) if path == "fused" else ""
+            records[id(owner)] = Record(names.get(id(owner)) or type(owner).__name__, path, reason)
     return Explanation(records.values())

@@ -10,9 +10,9 @@ from rnnx.backends.kernels import gpu_matmul
 from rnnx.backends.kernels.gpu import GpuSchedule
 from tests import workload
 from tests.helpers import assert_close, gradients, need, normal
-from tests.targets import GPU_SCHEDULE, SOFTWARE_GPUS, reopened
+from tests.targets import CUDA_ALONE, GPU_SCHEDULE, SOFTWARE_GPUS, reopened
 
-CAPPED = pytest.mark.on(*SOFTWARE_GPUS, GPU_SCHEDULE)
+EVERY_GPU = pytest.mark.on(*SOFTWARE_GPUS, GPU_SCHEDULE, CUDA_ALONE)
 
 
 @pytest.mark.on(*SOFTWARE_GPUS)
@@ -22,7 +22,7 @@ def test_the_cap_on_loops_is_found(device):
         reopened(device, schedule="cpu")
 
 
-@CAPPED
+@EVERY_GPU
 def test_a_sum_of_a_million_elements(device):
     values = normal(1_000_000) + 1
     x, scale = rnnx.tensor(values, requires_grad=True), rnnx.tensor(2.0, requires_grad=True)
@@ -31,7 +31,7 @@ def test_a_sum_of_a_million_elements(device):
     assert_close([total, x.grad, scale.grad], [2 * exact, np.full(len(values), 2.0), exact], 1e-6)
 
 
-@CAPPED
+@EVERY_GPU
 def test_a_product_with_an_inner_size_of_100_000(device):
     results = []
     for library in (rnnx, torch):
@@ -40,7 +40,7 @@ def test_a_product_with_an_inner_size_of_100_000(device):
     assert_close(*results)
 
 
-@CAPPED
+@EVERY_GPU
 @pytest.mark.parametrize(
     "kind, steps, hidden", [("LSTM", 5000, 5), ("GRU", 5000, 2), ("RNN", 5000, 30), ("LSTM", 2, 1100)]
 )
@@ -100,7 +100,11 @@ def test_the_fastest_right_way_is_chosen_and_remembered(device, monkeypatch, tmp
     monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(gpu_matmul, "_TIMED_SIZE", 32)
     right = device.schedule._matmul.tiled
-    ways = {"wrong": lambda a, b, bias: a, "slow": lambda *args: [right(*args) for _ in range(99)][0], "right": right}
+    ways = {
+        "wrong": lambda a, b, bias: a,
+        "slow": lambda *args: [right(*args) for _ in range(99)].pop(),
+        "right": right,
+    }
     monkeypatch.setattr(gpu_matmul.GpuMatmul, "ways", lambda self: ways)
     assert gpu_matmul.GpuMatmul(device, 256).fastest is right
     monkeypatch.setattr(gpu_matmul.GpuMatmul, "_seconds", None)

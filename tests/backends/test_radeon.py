@@ -39,7 +39,7 @@ def build(card, text):
     need("libclc", compiler and library.exists())
     options = f"-x cl -cl-std=CL1.1 -target {target} -mcpu={processor} -O2 -nogpulib -w -S -o - -".split()
     link = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", library]
-    return subprocess.run([compiler, *link, *options], input=text, capture_output=True, text=True)
+    return subprocess.run([compiler, *link, *options], input=text, capture_output=True, text=True, timeout=120)
 
 
 @pytest.mark.on(GPU_SCHEDULE)

@@ -14,7 +14,7 @@ from rnnx._cli.main import main
 from rnnx._cli.training import Training
 from rnnx.backends import registry
 from rnnx.backends.protocol import Listing
-from tests.helpers import assert_close, environment, need, python
+from tests.helpers import assert_close, environment, need, python, standard_path
 from tests.targets import SOFTWARE_GPUS, found
 
 SMALL = "--hidden 24 --layers 1 --embedding 8 --batch 6 --steps 12 --lr 0.02"
@@ -46,7 +46,7 @@ def weights(path):
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
 def test_it_learns_a_text_and_writes_it_on_another_backend(device, cli, cell):
     output = cli(f"train text {SMALL} --epochs 4 --cell {cell}")
-    assert device.name in output and "path: fused" in output and final_loss(output) < 0.3
+    assert device.name in output and f"path: {standard_path()}" in output and final_loss(output) < 0.3
     Path("text").unlink()
     for backend in (device, "numpy"):
         with rnnx.use(backend):

@@ -9,7 +9,7 @@ import rnnx
 from examples.cells import CELLS
 from rnnx import nn
 from rnnx.nn._state import map_state
-from tests.helpers import assert_close, flatten, gradients, normal, paths, stepwise
+from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise
 
 
 def one_direction(cell, x, state, live, cut_before, fresh):
@@ -46,15 +46,16 @@ def alone(levels, x, states, live, reset, zero):
 
 
 class Draw:
-    """A random model, input and set of masks."""
+    """A random model, input and set of masks. A `standard` model has only what cuDNN has."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, standard):
+        self.standard = standard
         self.rng = rng = np.random.default_rng(seed)
         rnnx.manual_seed(seed)
         steps, batch, self.inputs, self.hidden = (int(rng.integers(*r)) for r in [(1, 8), (1, 9), (1, 6), (3, 21)])
         self.depth, self.sides = int(rng.integers(1, 3)), int(rng.integers(1, 3))
         self.common = {"batch_first": self.flip(), "mask_zero": self.flip(0.4)}
-        (self.draw_users_cell if self.flip(0.3) else self.draw_layer)()
+        (self.draw_users_cell if self.flip(0.3) and not standard else self.draw_layer)()
 
         self.live, self.reset, self.flags = np.ones((steps, batch), bool), np.zeros((steps, batch), bool), {}
         if self.flip():
@@ -95,6 +96,8 @@ class Draw:
         choices |= {"zoneout": 0.2, "dropout": 0.3, "bias": False}
         choices |= {nn.LSTM: {"peephole": True, "proj_size": 2}, nn.GRU: {"reset_after": False}, nn.RNN: {}}[kind]
         options = {name: value for name, value in choices.items() if self.flip(0.3)}
+        if self.standard:
+            options = {name: options[name] for name in options.keys() & {"dropout", "bias", "proj_size"}}
         self.model = kind(self.inputs, self.hidden, self.depth, bidirectional=self.sides == 2, **options, **self.common)
 
     def draw_users_cell(self):
@@ -124,14 +127,15 @@ class Draw:
         return [outputs, gradients(outputs, self.leaves)]
 
 
-def check_draw(seed):
-    draw = Draw(seed)
+def check_draw(seed, standard=False):
+    draw = Draw(seed, standard)
     for training in (True, False):
         draw.model.train(training)
-        assert set(paths(draw.model, draw.turned(draw.x), **draw.flags)) == {"fused"}
+        allowed = {"cudnn"} if standard and (draw.live & ~draw.zero).any() else fast_paths()
+        assert set(paths(draw.model, draw.turned(draw.x), **draw.flags)) <= allowed
         fused = draw.results(draw.run)
         with stepwise(), rnnx.use("numpy"):
-            twin = Draw(seed)
+            twin = Draw(seed, standard)
             twin.model.train(training)
             assert_close(fused, twin.results(twin.run))
     with rnnx.use("numpy"):

@@ -5,7 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from tests.helpers import assert_close, normal, paths
+from tests.helpers import assert_close, normal, paths, standard_path
 
 
 def train(model, loss, updates, lr):
@@ -32,7 +32,7 @@ class Captioner(nn.Module):
 def test_a_captioning_model_learns_with_its_lstm_fused(device):
     captions = np.array([[0, 0, 1, 3, 4, 2], [1, 5, 6, 7, 8, 2], [0, 1, 9, 6, 10, 2], [0, 0, 0, 1, 11, 2]]).T
     model, images, live = Captioner(), normal(4, 6), captions[:-1] != 0
-    assert paths(model, captions[:-1], images) == ["fused"]
+    assert paths(model, captions[:-1], images) == [standard_path()]
     train(model, lambda: nn.cross_entropy(model(captions[:-1], images), captions[1:], mask=live), 80, 0.02)
     assert (model(captions[:-1], images).argmax(-1).numpy() == captions[1:])[live].all()
 
@@ -74,7 +74,7 @@ class Translator(nn.Module):
 @pytest.mark.filterwarnings("ignore:Attending runs step by step")
 def test_a_decoder_with_attention_learns_and_a_beam_search_runs_on_it(device):
     model, source = Translator(), np.random.default_rng(0).integers(1, 6, (3, 12))
-    assert paths(model, source, source[::-1]) == ["fused", "fused", "stepwise"]
+    assert paths(model, source, source[::-1]) == [standard_path(), standard_path(), "stepwise"]
     train(model, lambda: nn.cross_entropy(model(source, source[::-1]), source[::-1]), 60, 0.02)
     with rnnx.no_grad():
         beams, scores = model.beam_search(source[:, 0], 3)

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, check_finite_differences, flatten, gradients, normal, paths
+from tests.helpers import assert_close, check_finite_differences, flatten, gradients, normal, paths, standard_path
 
 KINDS = ["LSTM", "GRU", "RNN"]
 
@@ -46,7 +46,7 @@ def test_sizes(device, kind, steps, batch, inputs, hidden):
     compare(ours, theirs, x)
     with rnnx.no_grad():
         assert_close(ours(x), theirs(torch.tensor(x)))
-    assert paths(ours, x) == ["fused"]
+    assert paths(ours, x) == [standard_path()]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,37 @@
+// The words in which the kernels are written, in OpenCL C 1.1. cuda.cl has the same for CUDA.
+
+#if BITS == 64 || defined(NEEDS_DOUBLE)
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
+#define GLOBAL __global
+#define LOCAL __local   // qualifies a pointer
+#define SHARED __local  // declares an array
+#define ITEM ((int)get_global_id(0))
+#define ITEMS ((int)get_global_size(0))
+#define GROUP_ID ((int)get_group_id(0))
+#define LOCAL_ID ((int)get_local_id(0))
+#define SYNC_LOCAL barrier(CLK_LOCAL_MEM_FENCE)
+#define SYNC_ALL barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+// Old Clover cannot call a function, and refuses `static`.
+#define INLINE inline __attribute__((always_inline))
+
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#if LANES == 1
+#define VECTOR(name) name
+#else
+#define VECTOR(name) JOIN(name, LANES)
+#endif
+
+typedef REAL real;
+typedef VECTOR(REAL) V;
+typedef VECTOR(int) VI;
+#define TO_BITS(x) VECTOR(as_int)(x)
+#define FROM_BITS(x) VECTOR(as_float)(x)
+#if LANES > 1 && defined(__clang__)
+#define TO_FLOAT(x) __builtin_convertvector(x, V)  // one instruction, where a driver's convert_floatn may be a call
+#else
+#define TO_FLOAT(x) VECTOR(convert_float)(x)
+#endif

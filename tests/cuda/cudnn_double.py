@@ -1,0 +1,168 @@
+"""The real cuDNN for all that needs no card, and PyTorch's layers for the three calls that compute.
+
+The real library makes and checks every descriptor, says where each weight lies, and checks each call's shapes. It does
+that with zeros for a handle, which is not documented: so its version is pinned, and these tests have their own process.
+"""
+
+import ctypes
+import functools
+import warnings
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from rnnx.backends.cuda import cudnn_api as api
+from tests.cuda import cupy_double
+
+HANDLE = ctypes.create_string_buffer(1 << 16)
+BAD_PARAMETERS = range(2000, 3000)
+calls = []
+
+
+def _pointer(descriptor):
+    return getattr(descriptor, "_as_parameter_", descriptor)
+
+
+def _memory(address, shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return torch.from_numpy(np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape))
+
+
+class Double:
+    def __init__(self, real):
+        self.real = real
+
+    def __getattr__(self, name):
+        own = getattr(type(self), f"_{name.removeprefix('cudnn').removesuffix('_v8').lower()}", None)
+        if own is None:
+            return getattr(self.real, name)
+
+        def call(*arguments):
+            calls.append(name)
+            if "RNN" in name:  # the right shapes get as far as the missing driver
+                status = getattr(self.real, name)(*arguments)
+                if status in BAD_PARAMETERS:
+                    return status
+                self.real.cudnnGetLastErrorString(ctypes.create_string_buffer(1), 1)  # reading it clears it
+            with torch.enable_grad():
+                own(self, *arguments)
+            return 0
+
+        return call
+
+    def _create(self, handle):
+        handle._obj.value = ctypes.addressof(HANDLE)
+
+    def _setstream(self, handle, stream):
+        assert stream == cupy_double.Stream.null.ptr
+
+    def _getrnntempspacesizes(self, _, network, mode, data, work, reserve):
+        """The real query needs a card. These sizes are ample, and the real calls check them."""
+        layer, (steps, rows) = self._describe(network)[0], self._sizes(data)[1:]
+        ample = 256 * steps * rows * (layer.hidden_size + layer.input_size) + (1 << 16)
+        work._obj.value, reserve._obj.value = ((16 + mode) << 20) + ample, mode * ample
+
+    def _describe(self, network):
+        """PyTorch's layer for a descriptor, without weights."""
+        values = [c_int() for _ in range(12)]
+        assert not self.real.cudnnGetRNNDescriptor_v8(
+            _pointer(network), *map(byref, values), byref(c_void_p()), byref(c_int())
+        )
+        _, mode, bias, sides, _, kind, _, math, inputs, hidden, projection, layers = (v.value for v in values)
+        assert (bias, sides, layers) == (2, 0, 1)
+        calls.append(f"math {math}")
+        options = [{"nonlinearity": "relu"}, {}, {"proj_size": projection % hidden}, {}][mode]
+        dtype = [torch.float32, torch.float64][kind]
+        layer = [torch.nn.RNN, torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU][mode](inputs, hidden, **options, dtype=dtype)
+        return layer, ["float32", "float64"][kind]
+
+    def _parts(self, network, layer, dtype, size, space):
+        """(parameter, its rows, their memory in a weight space), where the real library says that they are."""
+        gates = len(layer.weight_ih_l0) // layer.hidden_size
+        for number in range(2 * gates + bool(layer.proj_size)):
+            side, gate = ["ih", "hh", "hr"][number // gates], number % gates
+            rows = slice(None) if side == "hr" else slice(gate * layer.hidden_size, (gate + 1) * layer.hidden_size)
+            places, shapes = (c_void_p(), c_void_p()), (api.Descriptor("Tensor"), api.Descriptor("Tensor"))
+            asked = (HANDLE, network, 0, size, space, number, shapes[0], byref(places[0]), shapes[1], byref(places[1]))
+            assert not self.real.cudnnGetRNNWeightParams(*asked)
+            for name, place in zip(("weight", "bias"), places, strict=True):
+                if place.value:
+                    parameter = getattr(layer, f"{name}_{side}_l0")
+                    yield parameter, rows, _memory(place.value, parameter[rows].shape, dtype)
+
+    def _sizes(self, data):
+        values, lengths = [c_int() for _ in range(5)], (c_int * 65536)()
+        wanted = (*map(byref, values), len(lengths), lengths, byref(ctypes.c_double()))
+        assert not self.real.cudnnGetRNNDataDescriptor(_pointer(data), *wanted)
+        _, layout, steps, rows, _ = (value.value for value in values)
+        assert layout == 1
+        return lengths[:rows], steps, rows
+
+    def _lengths(self, data, on_device):
+        lengths, _, rows = self._sizes(data)
+        assert _memory(on_device, rows, "int32").tolist() == lengths
+        return np.array(lengths)
+
+    def _check_spaces(self, network, mode, data, work_size, work, reserve_size, reserve):
+        cupy_double._check_active()
+        needed = c_size_t(), c_size_t()
+        self._getrnntempspacesizes(HANDLE, network, mode, data, *map(byref, needed))
+        for least, size, address in zip(needed, (work_size, reserve_size), (work, reserve), strict=True):
+            assert not least.value or least.value <= size <= cupy_double.allocations[address].mem.size
+
+    def _rnnforward(self, _, network, mode, on_device, data, x, __, y, ___, hx, hy, ____, cx, cy, size, space, *spaces):
+        self._check_spaces(network, mode, data, *spaces)
+        (layer, dtype), lengths = self._describe(network), self._lengths(data, on_device)
+        for parameter, rows, memory in self._parts(network, layer, dtype, size, space):
+            parameter.data[rows] = memory
+        widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 1 + (layer.mode == "LSTM")]
+        leaves = [_memory(x, (lengths.sum(), layer.input_size), dtype).clone()]
+        for address, width in zip((hx, cx), widths, strict=False):
+            shape = (1, len(lengths), width)
+            leaves.append(_memory(address, shape, dtype).clone() if address else leaves[0].new_zeros(shape))
+        first, *states = (leaf.requires_grad_() for leaf in leaves)
+        counts = torch.tensor((lengths > np.arange(lengths[0])[:, None]).sum(1))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            packed, finals = layer(PackedSequence(first, counts), tuple(states) if len(states) > 1 else states[0])
+        outputs = [packed.data, *(finals if len(states) > 1 else [finals])]
+        for address, output in zip((y, hy, cy), outputs, strict=False):
+            _memory(address, output.shape, dtype)[...] = output.detach()
+        if mode:
+            cupy_double.allocations[spaces[-1]].record = ["forward", layer, dtype, leaves, outputs]
+
+    def _record(self, spaces, before, after):
+        record = cupy_double.allocations[spaces[-1]].record
+        assert record[0] == before, f"the reserve was last used by {record[0]}"
+        record[0] = after
+        return record[1:]
+
+    def _rnnbackwarddata(self, _, network, __, ___, y, dy, data, dx, ____, hx, dhy, dhx, _____, cx, dcy, dcx, *spaces):
+        self._check_spaces(network, 1, data, *spaces[2:])
+        _, dtype, leaves, outputs = self._record(spaces, "forward", "data")
+        self._check_same(dtype, zip((y, hx, cx), (outputs[0], *leaves[1:]), strict=False))
+        seeds = zip((dy, dhy, dcy), outputs, strict=False)
+        torch.autograd.backward(outputs, [_memory(p, t.shape, dtype) if p else torch.zeros_like(t) for p, t in seeds])
+        for address, leaf in zip((dx, dhx, dcx), leaves, strict=False):
+            _memory(address, leaf.shape, dtype)[...] = leaf.grad
+
+    def _rnnbackwardweights(self, _, network, adds, __, data, x, ___, hx, ____, y, size, space, *spaces):
+        self._check_spaces(network, 1, data, *spaces)
+        layer, dtype, leaves, outputs = self._record(spaces, "data", "weights")
+        self._check_same(dtype, zip((x, hx, y), (*leaves[:2], outputs[0]), strict=True))
+        assert adds == 0
+        for parameter, rows, memory in self._parts(network, layer, dtype, size, space):
+            memory += parameter.grad[rows]
+
+    def _check_same(self, dtype, pairs):
+        """A backward call must get what the forward one got or gave."""
+        for address, tensor in pairs:
+            given = _memory(address, tensor.shape, dtype) if address else torch.zeros_like(tensor)
+            np.testing.assert_array_equal(given, tensor.detach())
+
+
+def install():
+    real = api.library.__wrapped__
+    api.library = functools.cache(lambda: Double(real()))

@@ -1,0 +1,49 @@
+// Just enough of CUDA C for g++ to build our kernels. shim.cpp runs them.
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static  // blocks take turns, and change only at a barrier of the whole grid
+
+struct Index { unsigned x; };
+extern Index threadIdx, blockIdx, gridDim;
+void __syncthreads();
+void let_other_blocks_run();
+int run_grid(void (*thread)(void **), void **arguments, int blocks, int threads, bool backward, bool together);
+
+inline void __threadfence() {}
+inline unsigned atomicExch(unsigned *p, unsigned value) { unsigned old = *p; *p = value; return old; }
+inline unsigned atomicAdd(unsigned *p, unsigned value) { let_other_blocks_run(); return atomicExch(p, *p + value); }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
+
+#define OVERLOAD(name) \
+    namespace shim { inline float name(float x) { return __builtin_##name##f(x); } \
+                     inline double name(double x) { return __builtin_##name(x); } } \
+    using shim::name;
+OVERLOAD(exp) OVERLOAD(expm1) OVERLOAD(log) OVERLOAD(log1p) OVERLOAD(tanh) OVERLOAD(sqrt)
+inline float pow(float x, float y) { return __builtin_powf(x, y); }
+inline double pow(double x, double y) { return __builtin_pow(x, y); }
+
+template <class... Parameters> struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
+};
+
+template <class... Parameters> void call(void (*kernel)(Parameters...), void **arguments)
+{
+    Call<Parameters...>{kernel, *(Parameters *)*arguments++...};  // braces evaluate from left to right
+}
+
+template <class... Parameters> int sizes_of(void (*)(Parameters...), int *sizes)
+{
+    ((*sizes++ = sizeof(Parameters)), ...);
+    return sizeof...(Parameters);
+}
+
+#define EXPORT(kernel) \
+    extern "C" int parameter_sizes(int *sizes) { return sizes_of(kernel, sizes); } \
+    extern "C" int launch(void **arguments, int blocks, int threads, bool backward, bool together) \
+    { \
+        return run_grid([](void **given) { call(kernel, given); }, arguments, blocks, threads, backward, together); \
+    }

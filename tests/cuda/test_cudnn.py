@@ -1,0 +1,186 @@
+"""What goes to cuDNN, and that it gives the other backends' results. These run on a card and through the double."""
+
+import numpy as np
+import pytest
+import torch
+
+import rnnx
+from rnnx import nn, optim
+from rnnx._engine import library
+from rnnx.backends.array import FLOAT32
+from rnnx.backends.cuda import cudnn, cudnn_api
+from rnnx.backends.layer import StandardCell
+from rnnx.backends.loop import Steps
+from tests.engine.test_masks import check_draw
+from tests.helpers import assert_close, gradients, normal, paths
+from tests.targets import CUDA_ALONE, reopened
+
+pytestmark = pytest.mark.on("cuda")
+X = normal(5, 4, 3)
+
+
+class Scaled(nn.LSTMCell):
+    def forward(self, x, state):
+        return super().forward(2 * x, state)
+
+
+class Elman(nn.Cell):
+    def __init__(self, inputs, hidden):
+        super().__init__(state_size=hidden)
+        self.wx, self.wh = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden, bias=False)
+
+    def forward(self, x, h):
+        return (self.wx(x) + self.wh(h)).tanh()
+
+
+def results(make, x, **flags):
+    rnnx.manual_seed(0)
+    model = make()
+    return [outputs := model(x, **flags), gradients(outputs, list(model.parameters()))]
+
+
+@pytest.mark.parametrize(
+    "make, path, reason",
+    [
+        (lambda: nn.LSTM(3, 4, 2, bidirectional=True, dropout=0.3, proj_size=2), "cudnn", ""),
+        (lambda: nn.LSTM(3, 4, activation="tanh"), "cudnn", ""),
+        (lambda: nn.GRU(3, 4, activation=rnnx.tanh, bias=False), "cudnn", ""),
+        (lambda: nn.GRU(3, 4, weight_dropout=0.5, dtype="float64"), "cudnn", ""),
+        (lambda: nn.RNN(3, 1, nonlinearity="relu"), "cudnn", ""),
+        (lambda: nn.Sequencer(Elman(3, 4)), "cudnn", ""),
+        (lambda: nn.LSTM(3, 4, activation=lambda v: v / (1 + v.abs())), "fused", "activation=<lambda>"),
+        (lambda: nn.LSTM(3, 4, peephole=True), "fused", "peephole=True"),
+        (lambda: nn.LSTM(3, 4, proj_size=4), "fused", "projects only to fewer"),
+        (lambda: nn.GRU(3, 4, reset_after=False), "fused", "reset_after=False"),
+        (lambda: nn.Sequencer(Scaled(3, 4)), "fused", "computes something else"),
+    ],
+)
+def test_a_layer_goes_by_what_it_computes(device, make, path, reason):
+    (record,) = rnnx.explain(make(), X, lengths=[5, 0, 2, 3])
+    assert record.path == path and reason in record.reason
+    got = results(make, X, lengths=[5, 0, 2, 3])
+    with rnnx.use("numpy"):
+        assert_close(got, results(make, X, lengths=[5, 0, 2, 3]))
+
+
+def test_a_cell_deep_inside_a_sequencer(device):
+    members = nn.Embedding(9, 3), nn.Dropout(), nn.LSTMCell(3, 4), nn.Linear(4, 2), nn.ReLU()
+    assert paths(nn.Sequencer(nn.Sequential(*members), mask_zero=True), [[0, 1], [2, 3]]) == ["cudnn"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_mask_runs_on_cudnn(device, seed):
+    check_draw(seed, standard=True)
+
+
+def test_a_second_backward_pass_and_frozen_weights(device):
+    layer, x = nn.LSTM(3, 4), rnnx.tensor(X, requires_grad=True)
+    total = layer(x)[0].sum()
+    total.backward(retain_graph=True)
+    once = x.grad.numpy()
+    total.backward()
+    assert_close(x.grad, 2 * once, 1e-6)
+    assert_close(gradients(layer.requires_grad_(False)(x)[0].sum(), [x])[0] / normal(seed=100), once)
+
+
+def test_weights_are_packed_again_only_when_one_changes(device, monkeypatch):
+    layer, packings, zeros = nn.GRU(3, 4), [], cudnn._Network.zeros
+    layer(X)
+    monkeypatch.setattr(cudnn._Network, "zeros", lambda self: packings.append(1) or zeros(self))
+    layer(X[:2], lengths=[1, 2, 0, 2])
+    assert not packings
+    layer.bias_ih_l0.copy_(1)
+    y = layer(X)
+    assert packings == [1]
+    assert_close(y, layer.to("numpy")(X))
+
+
+def test_a_sequence_beyond_cudnns_limit_still_runs(device, monkeypatch):
+    monkeypatch.setattr(cudnn, "MOST_STEPS", 4)
+    assert paths(nn.GRU(3, 4), X) == ["fused"] and paths(nn.GRU(3, 4), X[:4]) == ["cudnn"]
+
+
+def test_a_status_becomes_an_error_with_cudnns_message(device):
+    with pytest.raises(rnnx.DeviceError, match=r"cudnnSetTensorNdDescriptor failed: CUDNN_STATUS_BAD_PARAM.*: \w"):
+        cudnn_api.Descriptor("Tensor", "SetTensorNdDescriptor", "DATA_FLOAT", 3, *[cudnn_api.ints([1, -1, 1])] * 2)
+
+
+def test_without_cudnn_explain_says_how_to_get_it(device, monkeypatch):
+    monkeypatch.setattr(cudnn_api, "_candidates", lambda: ["libabsent.so"])
+    monkeypatch.setattr(cudnn_api, "library", cudnn_api.library.__wrapped__)
+    for settings, reason in [({}, "pip install"), ({"cudnn": False}, "RNNX_CUDNN=0")]:
+        (record,) = rnnx.explain(nn.GRU(3, 4, device=reopened(device, **settings)), X)
+        assert record.path == "fused" and reason in record.reason
+
+
+def test_a_wrong_cudnn_is_found_once_and_passed_over(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cudnn, "_MODES", cudnn._MODES | {"tanh": "RNN_RELU"})
+    wrong = reopened(device)
+    wrong._kernels = device._kernels
+    for _ in range(2):
+        monkeypatch.setattr(library, "_objections", {})
+        with rnnx.use(wrong), rnnx.no_grad(), pytest.warns(UserWarning, match="cudnn differs") as caught:
+            layer = nn.RNN(3, 4)
+            assert paths(layer, X) == ["fused"] and len(caught) == 1
+            assert_close(layer(X), layer.to("numpy")(X))
+        monkeypatch.setattr(library, "_trial", None)
+
+
+@pytest.mark.on("cuda", CUDA_ALONE)
+def test_float32_is_not_tf32(device):
+    ours, theirs, x = nn.LSTM(256, 256), torch.nn.LSTM(256, 256), normal(3, 32, 256)
+    ours.load_state_dict(theirs.state_dict())
+    got, want = ours(x), theirs(torch.tensor(x))
+    assert_close(
+        [got, gradients(got, list(ours.parameters()))], [want, gradients(want, list(theirs.parameters()))], 1e-5
+    )
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("tf32, math", [(False, "FMA_MATH"), (True, "DEFAULT_MATH")])
+def test_tf32_is_allowed_only_when_asked_for(device, tf32, math):
+    from tests.cuda.cudnn_double import calls
+
+    nn.LSTM(3, 4, device=reopened(device, tf32=tf32))(X)
+    assert calls[-1] == f"math {cudnn_api.CONSTANTS[math]}"
+
+
+@pytest.mark.double
+@pytest.mark.on("cuda", CUDA_ALONE)
+def test_a_training_step_never_waits_and_the_host_stays_out_of_the_loop(device):
+    from tests.cuda.cupy_double import counts
+
+    model = nn.Sequencer(nn.Embedding(9, 300), nn.LSTMCell(300, 60), nn.Linear(60, 9))
+    adam, used = optim.Adam(model.parameters()), []
+    for steps in (2, 35, 45):
+        before, tokens = dict(counts), np.arange(2 * steps).reshape(steps, 2) % 8 + 1
+        adam.zero_grad()
+        nn.cross_entropy(model(tokens, lengths=[steps, 1])[0], tokens).backward()
+        optim.clip_grad_norm_(model.parameters(), 1)
+        adam.step()
+        used.append({name: counts[name] - before[name] for name in counts})
+    assert used[1] == used[2] and used[1]["waits"] == 0
+
+
+@pytest.mark.double
+def test_a_large_product_goes_to_cublas_and_running_out_of_memory_gives_the_cure(device):
+    from tests.cuda.cupy_double import MEMORY, counts
+
+    layer, x = nn.Linear(200, 150), normal(160, 400)
+    layer(x[:, :200])
+    before = counts["products"]
+    assert_close(layer(rnnx.tensor(x)[:, ::2]), x[:, ::2] @ layer.weight.numpy().T + layer.bias.numpy(), 1e-5)
+    assert counts["products"] == before + 1
+    with pytest.raises(rnnx.DeviceError, match=r"out of memory.*smaller batch"):
+        rnnx.zeros(MEMORY // 5)
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("name, width", [("_x", "_y"), ("_y", "_x")])
+def test_the_real_cudnn_would_refuse_a_wrong_shape(device, name, width):
+    layer = device.take_layer(StandardCell("gru", 3, 4), Steps(np.array([2, 1]), 2), FLOAT32)
+    setattr(layer, name, getattr(layer, width))
+    weights = {role: device.full(shape, 0, FLOAT32) for role, shape in layer.cell.shapes.items()}
+    with pytest.raises(rnnx.DeviceError, match="cudnnRNNForward failed: CUDNN_STATUS_BAD_PARAM"):
+        layer.forward(device.full((3, 3), 0, FLOAT32), [None], weights, True)

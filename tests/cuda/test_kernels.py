@@ -1,0 +1,75 @@
+"""The kernels as CUDA: under the real NVRTC, and under the shim with threads in both orders."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import rnnx
+from tests import workload
+from tests.cuda import shim
+from tests.helpers import assert_close
+from tests.targets import CUDA_ALONE, found, reopened
+
+pytestmark = pytest.mark.double
+
+
+@functools.cache
+def kernels():
+    device = reopened(found()[CUDA_ALONE].device, cudnn=False)
+    return list(dict.fromkeys(workload.sources(device, hidden=19) + workload.sources(device, hidden=130)))
+
+
+def nvrtc(text, architecture):
+    """The PTX, once a cubin has been built too."""
+    from cuda.bindings import nvrtc as library
+
+    def fetch(what):
+        data = bytes(getattr(library, f"nvrtcGet{what}Size")(program)[1])
+        getattr(library, f"nvrtcGet{what}")(program, data)
+        return data
+
+    _, program = library.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    options = [f"-arch={architecture}".encode(), b"-ftz=true"]
+    assert not library.nvrtcCompileProgram(program, len(options), options)[0], fetch("ProgramLog").decode()
+    assert fetch("CUBIN").startswith(b"\x7fELF")
+    return fetch("PTX").decode()
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+def test_every_kernel_compiles_without_a_double(architecture):
+    assert any("#define WHOLE_GRID 1" in text for _, text in kernels())
+    for name, text in kernels():
+        ptx = nvrtc(text, architecture)
+        assert f".entry {name}(" in ptx and ".f64" not in ptx, name
+        # Loads through the read-only cache would miss what other groups wrote earlier in the launch.
+        assert "#define WHOLE_GRID 1" not in text or "ld.global.nc" not in ptx
+
+
+def test_a_stray_double_would_be_seen():
+    assert ".f64" in nvrtc("__global__ void k(float *x) { *x = *x * 0.1 + 0.3; }", "sm_75")
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("sizes", [{"hidden": 19}, {"hidden": 130, "rows": 35}], ids=["resident", "whole grid"])
+def test_training_gives_numpys_results(device, monkeypatch, backward, sizes):
+    monkeypatch.setattr(shim, "backward", backward)
+    got = workload.train(**sizes)
+    with rnnx.use("numpy"):
+        assert_close(got, workload.train(**sizes))
+
+
+def test_the_shim_shows_a_missing_barrier(monkeypatch):
+    text = 'extern "C" __global__ void k(int *x) { __shared__ int s[2]; s[threadIdx.x] = *x; %s x[1] = s[0] + s[1]; }'
+
+    def run(barrier, value):
+        x = np.array([value, 0], np.int32)
+        shim.build(text % f"{barrier} if (threadIdx.x == 0)", "k")(1, 2, [np.uint64(x.ctypes.data)])
+        return x[1]
+
+    assert run("__syncthreads();", 3) == 6 != run("", 3)
+    monkeypatch.setattr(shim, "backward", True)
+    assert run("", 4) == 8
+    with pytest.raises(AssertionError, match="only some threads"):
+        run("if (threadIdx.x) __syncthreads();", 1)
