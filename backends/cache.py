@@ -8,13 +8,15 @@ import os
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    return Path(os.environ.get("RNNX_CACHE_DIR") or platformdirs.user_cache_dir("rnnx")).expanduser()
+    if chosen := os.environ.get("RNNX_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs  # only here, so that the GPU tests run in a bare checkout
+
+    return platformdirs.user_cache_path("rnnx")
 
 
 def _path(kind: str, key: str) -> Path:

@@ -16,9 +16,7 @@ os.environ["RNNX_BACKEND"] = "numpy"
 
 import rnnx
 from tests.helpers import REQUIRED
-from tests.targets import KNOWN, found
-
-DOUBLE = bool(os.environ.get("RNNX_TEST_DOUBLE"))
+from tests.targets import DOUBLE, KNOWN, found
 
 
 def pytest_configure(config):

@@ -1,10 +1,12 @@
 """The devices on which the tests run, each under a name that says which driver it is."""
 
 import functools
+import os
 from typing import NamedTuple
 
 import rnnx
 
+DOUBLE = bool(os.environ.get("RNNX_TEST_DOUBLE"))
 GPU_SCHEDULE = "opencl:pocl+gpu"  # PoCL as RNNX_CL_SCHEDULE=gpu would have it
 CUDA_ALONE = "cuda-alone"  # as RNNX_CUDNN=0 would have it
 SOFTWARE_GPUS = ("opencl:clover", "opencl:rusticl")
@@ -46,5 +48,5 @@ def found():
         if name == "opencl:pocl":
             targets[GPU_SCHEDULE] = Target(reopened(device, schedule="gpu"))
         if name == "cuda":
-            targets[CUDA_ALONE] = Target(reopened(device, cudnn=False), gpu=True)
+            targets[CUDA_ALONE] = Target(reopened(device, cudnn=False), core_only=DOUBLE, gpu=True)
     return targets

@@ -4,6 +4,7 @@ import pytest
 import rnnx
 from examples.cells import IndRNN
 from rnnx import nn
+from rnnx._engine import dispatch
 from tests.helpers import assert_close, flatten, gradients, normal, paths
 
 X, TOKENS = normal(6, 3, 4), np.arange(18).reshape(6, 3) % 7
@@ -74,8 +75,8 @@ def test_members_without_state_and_whole_layers_run_once(device, monkeypatch):
             seen.append(x.shape)
             return x
 
-    run_loop = device.run_loop
-    monkeypatch.setattr(device, "run_loop", lambda *args: loops.append(run_loop(*args)))
+    run = dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *args: loops.append(args) or run(*args))
     nn.Sequencer(Spy(), nn.LSTM(4, 5), Spy())(X, lengths=[6, 1, 0])
     assert seen == [(7, 4), (7, 5)] and len(loops) == 1
 
