@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -50,12 +51,18 @@ class Storage:
             self.derived.clear()
 
 
-def dense_strides(shape: Sequence[int]) -> Shape:
+@functools.lru_cache(maxsize=4096)
+def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
         step *= size
     return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return all(size == 1 or own == dense for size, own, dense in zip(shape, strides, dense_strides(shape), strict=True))
 
 
 class Array:
@@ -80,12 +87,7 @@ class Array:
 
     @property
     def contiguous(self) -> bool:
-        step = 1
-        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if size != 1 and stride != step:
-                return False
-            step *= size
-        return True
+        return _is_dense(self.shape, self.strides)
 
     @property
     def mT(self) -> Array:  # noqa: N802 (NumPy's name)
@@ -97,7 +99,8 @@ class Array:
         return Array(self.storage, self.dtype, shape, strides, self.offset + shift)
 
     def permute(self, axes: Sequence[int]) -> Array:
-        return self.view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+        shape, strides = self.shape, self.strides
+        return self.view(tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
 
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> Array:
         shape, strides = list(self.shape), list(self.strides)
@@ -110,7 +113,7 @@ class Array:
         """The caller has checked that the shapes agree."""
         if shape == self.shape:
             return self
-        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, (*(0,) * (len(shape) - len(self.shape)), *kept))
 
     def reshaped(self, shape: Shape) -> Array | None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rnnx.backends.expr import Program
 
 
-class At(enum.Enum):
+class At(enum.IntEnum):
     """Where row r of step t lies in a slot. With R rows, and N live positions over all the steps:"""
 
     SHARED = enum.auto()  # 1 row, the same for all
@@ -106,4 +106,6 @@ class Steps:
         """The number of rows in a slot."""
         if at in (At.OLD, At.NEW):
             return self.rows + self.total
-        return {At.SHARED: 1, At.ROW: self.rows, At.STEP: self.total}.get(at, 2 * self.rows)
+        if at is At.STEP:
+            return self.total
+        return 1 if at is At.SHARED else self.rows if at is At.ROW else 2 * self.rows

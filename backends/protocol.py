@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from rnnx.backends.layer import Layer, StandardCell
 from rnnx.backends.loop import Loop, Steps
 
 Operand = Array | float  # a number is an argument of the kernel, not a part of its source
+Job = tuple[Sequence[Operand], Sequence[Array]]  # the inputs and the outputs of a pointwise program
 
 
 class Groups(NamedTuple):
@@ -42,6 +43,8 @@ class Device(abc.ABC):
     emulated: tuple[str, ...] = ()  # the math functions that the driver lacks
     _spec: str  # the RNNX_BACKEND that chooses it
     _has_float64 = True
+    _torch_name: str | None = "cpu"  # the same hardware as PyTorch names it, if it has a name for it
+    _variants: Mapping[str, Mapping[str, str]] = {}  # other paths worth timing, and the variables that choose them
 
     def __repr__(self) -> str:
         return f"{self._spec} ({self.name})"
@@ -75,6 +78,11 @@ class Device(abc.ABC):
 
         An output may be the very view that an input is, but may not overlap one in another way.
         """
+
+    def map_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
+        """`map` for jobs that are independent of each other, which a device may run in fewer launches."""
+        for inputs, outputs in jobs:
+            self.map(program, inputs, outputs, dtype)
 
     @abc.abstractmethod
     def reduce(self, reduction: str, x: Array) -> Array:
@@ -114,6 +122,10 @@ class Device(abc.ABC):
     def take_layer(self, cell: StandardCell | None, steps: Steps, dtype: DType) -> Layer | str:
         """A library's way to run a whole layer, or why there is none. `cell` is None unless it is a standard one."""
         return "no faster path on this device"
+
+    def held_bytes(self) -> int | None:
+        """The most that its pool has held, for a device with memory of its own."""
+        return None
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         if not self._has_float64 and dtype == np.float64:

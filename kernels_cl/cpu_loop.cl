@@ -1,47 +1,85 @@
-// A whole time loop on a CPU, in one launch. Rows are independent, so each work-item carries its own through
-// all the steps. Every size comes from `dims`: one build serves a cell of any width, batch and length.
+// A whole time loop on a CPU, in one launch. Every size comes from `dims`: one build serves a cell of any width,
+// batch and length.
+//
+// Rows are independent, so each team of work-items carries its own through all the steps. A team of one needs no
+// barrier. Where the weights outgrow a core's cache, or the rows are few, a team has several members: each takes a
+// part of the units, and so of the weights, and they wait for each other after every stage.
 
-// gates (rows, vectors) = left (rows, depth) @ packed
+// gates[:, first : end vectors] = left (rows, depth) @ packed
 APART void multiply(GLOBAL const real *left, const int left_row, const int rows, const int depth,
-                     GLOBAL const V *packed, const int vectors, GLOBAL real *gates, const int gates_row)
+                    GLOBAL const V *packed, const int first, const int end, const int downward,
+                    GLOBAL real *gates, const int gates_row)
 {
-    const int block = CEIL_DIV(depth, CEIL_DIV(depth, BLOCK_DEPTH));
+    const int block = depth <= BLOCK_DEPTH ? depth : CEIL_DIV(depth, CEIL_DIV(depth, BLOCK_DEPTH));
+    const int first_panel = first / TILE_VECTORS, last_panel = (end - 1) / TILE_VECTORS;
     Tile t;
     t.a_row = left_row;
     t.a_step = 1;
     t.start_row = t.c_row = gates_row;
-    for (int v = 0; v < vectors; v += TILE_VECTORS) {
+    for (int i = 0; i <= last_panel - first_panel; ++i) {
+        // Steps take the panels up and down in turn, and so start with those that are still in the cache.
+        const int panel = downward ? last_panel - i : first_panel + i;
+        const int v = MAX(first, panel * TILE_VECTORS), vectors = MIN(end, (panel + 1) * TILE_VECTORS) - v;
         for (int k = 0; k < depth; k += block) {
-            t.b = packed + v * depth + k * TILE_VECTORS;
+            t.b = packed + (panel * depth + k) * TILE_VECTORS + v % TILE_VECTORS;
             t.depth = MIN(block, depth - k);
             for (int r = 0, height; r < rows; r += height) {
                 height = tile_height(rows - r);
                 t.a = left + r * left_row + k;
                 t.c = gates + r * gates_row + v * LANES;
                 t.start = k ? t.c : 0;
-                tile(&t, height, MIN(TILE_VECTORS, vectors - v));
+                tile(&t, height, vectors);
             }
         }
     }
 }
 
-APART void run_step(GLOBAL const int *restrict dims, GLOBAL const int *restrict step,
-                    const int first_row, const int end_row, GLOBAL real *gates, const int gates_row,
-                    $parameters)
+// Part `part` of `parts` of a stage, for the rows from `top` to `bottom` of `step`.
+APART void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restrict step, const int stage,
+                     const int top, const int bottom, const int part, const int parts,
+                     GLOBAL real *gates, const int gates_row,
+                     $parameters)
 {
     $stages
 }
 
+// Each part has a cache line: the last phase for which it was claimed, and the last for which it was finished.
+#define CLAIMED(part) flags[(part) * FLAG_INTS]
+#define FINISHED(part) flags[(part) * FLAG_INTS + 1]
+
 KERNEL cpu_loop(GLOBAL const int *dims,
                 GLOBAL const int *steps,   // (steps, STEP_FIELDS): live rows, and where row 0 lies
                 const int first_step, const int step_count, const int direction,
-                GLOBAL const int *bounds,  // (work-items + 1,): the rows of each
-                GLOBAL real *gates, const int gates_row,  // (rows, gates_row): a stage's products
+                GLOBAL const int *bounds,  // (teams + 1,): the rows of each
+                const int members,
+                const int joins,           // a step's first stage reads only its own units of the last before it
+                GLOBAL int *all_flags,     // (work-items, FLAG_INTS), zeros; unused by a team of one
+                GLOBAL real *gates, const int gates_row,  // (work-items, BLOCK_ROWS, gates_row): a stage's products
                 $parameters)
 {
-    for (int i = 0; i < step_count; ++i) {
-        GLOBAL const int *const step = steps + (first_step + i * direction) * STEP_FIELDS;
-        const int first_row = bounds[ITEM], end_row = MIN(bounds[ITEM + 1], step[LIVE]);
-        if (first_row < end_row) run_step(dims, step, first_row, end_row, gates, gates_row, $arguments);
+    const int team = ITEM / members, own = ITEM % members, top = bounds[team], turns = step_count * STAGES;
+    volatile GLOBAL int *const flags = all_flags + (members > 1 ? team * members * FLAG_INTS : 0);
+    gates += ITEM * BLOCK_ROWS * gates_row;
+    for (int turn = 0, phase = 1, end; turn < turns; turn = end, ++phase) {
+        end = members == 1 ? turns : MIN(turns, turn + 1 + (joins && turn % STAGES == STAGES - 1));
+        // OpenCL does not promise that members run at the same time. So a member waits only for a part that another
+        // has claimed, and otherwise does that part itself.
+        for (int i = 0; i < members; ++i) {
+            const int part = own + i - (own + i < members ? 0 : members);
+            if (members > 1 && (CLAIMED(part) >= phase || atomic_cmpxchg(&CLAIMED(part), phase - 1, phase) >= phase)) {
+                continue;
+            }
+            for (int now = turn; now < end; ++now) {
+                GLOBAL const int *const step = steps + (first_step + now / STAGES * direction) * STEP_FIELDS;
+                const int bottom = MIN(bounds[team + 1], step[LIVE]);
+                if (top < bottom) {
+                    run_stage(dims, step, now % STAGES, top, bottom, part, members, gates, gates_row, $arguments);
+                }
+            }
+            if (members > 1) atomic_xchg(&FINISHED(part), phase);
+        }
+        for (int part = 0; part < members && members > 1; ++part) {
+            while (FINISHED(part) < phase) {}
+        }
     }
 }

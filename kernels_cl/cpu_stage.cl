@@ -1,18 +1,30 @@
-{
+if (stage == $number) {
     // One stage of cpu_loop.cl: its products, then its pointwise tail.
     const int units = $units, vectors = CEIL_DIV(units, LANES);
-    $products
-    for (int row = first_row; row < end_row; ++row) {
-        $locate
-        int unit = 0;
-        for (; unit + LANES <= units; unit += LANES) {
-            const int n = LANES;
-            $tail
+    int first = 0, end = vectors, first_row = top, last_row = bottom;
+    if (parts > 1 && $folds) {  // a reduction needs all the units of a row
+        first_row = top + (bottom - top) * part / parts;
+        last_row = top + (bottom - top) * (part + 1) / parts;
+    } else if (parts > 1) {
+        first = vectors * part / parts;
+        end = vectors * (part + 1) / parts;
+    }
+    const int end_unit = MIN(units, end * LANES);
+    for (int end_row; first_row < last_row && first < end; first_row = end_row) {
+        end_row = MIN(first_row + BLOCK_ROWS, last_row);
+        $products
+        for (int row = first_row; row < end_row; ++row) {
+            $locate
+            int unit = first * LANES;
+            for (; unit + LANES <= end_unit; unit += LANES) {
+                const int n = LANES;
+                $tail
+            }
+            if (unit < end_unit) {
+                const int n = end_unit - unit;
+                $tail
+            }
+            $finish
         }
-        if (unit < units) {
-            const int n = units - unit;
-            $tail
-        }
-        $finish
     }
 }

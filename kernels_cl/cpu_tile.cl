@@ -23,6 +23,9 @@ typedef struct {
 #define DECLARE_SUM(r, v) V sum##r##v = K(0);
 #define START_SUM(r, v) if (USED(r, v)) sum##r##v = WHOLE(t.start + ROW(r) * t.start_row + v * LANES);
 #define ADD_TO_SUM(r, v) if (USED(r, v)) sum##r##v += (V)(a[ROW(r) * a_row]) * b[v];
+#define ADD_TO_SPARE(r, v) \
+    if (r >= 3 && USED(r - 3, v)) sum##r##v += (V)(a[ROW(r - 3) * a_row + t.a_step]) * b[TILE_VECTORS + v];
+#define ADD_SPARE(v) sum0##v += sum3##v, sum1##v += sum4##v;
 #define STORE_SUM(r, v) if (USED(r, v)) WHOLE(t.c + ROW(r) * t.c_row + v * LANES) = sum##r##v;
 
 // ROWS and VECTORS are constants at each call. Rows past `last_row` repeat it, to no effect.
@@ -34,10 +37,25 @@ INLINE void tile_of(const int ROWS, const int VECTORS, const Tile t, const int l
     }
     const long a_row = t.a_row;
     GLOBAL const real *a = t.a;
-    for (GLOBAL const V *b = t.b, *end = b + t.depth * TILE_VECTORS; b != end; a += t.a_step, b += TILE_VECTORS) {
+    GLOBAL const V *b = t.b, *const end = b + t.depth * TILE_VECTORS;
+    if (ROWS <= 2) {  // so few sums would wait for their own last addition: every other term goes to a spare one
+        for (; b + TILE_VECTORS < end; a += 2 * t.a_step, b += 2 * TILE_VECTORS) {
+            EACH_SUM(ADD_TO_SUM)
+            EACH_SUM(ADD_TO_SPARE)
+        }
+        ADD_SPARE(0) ADD_SPARE(1) ADD_SPARE(2) ADD_SPARE(3)
+    }
+    _Pragma("nounroll") for (; b != end; a += t.a_step, b += TILE_VECTORS) {
         EACH_SUM(ADD_TO_SUM)
     }
     EACH_SUM(STORE_SUM)
+}
+
+INLINE void narrow_tile(const int VECTORS, const Tile *t, const int rows)
+{
+    if (rows > 4) tile_of(6, VECTORS, *t, rows - 1);
+    else if (rows > 2) tile_of(4, VECTORS, *t, rows - 1);
+    else tile_of(2, VECTORS, *t, rows - 1);
 }
 
 // Writes exactly `rows` x `vectors`.
@@ -51,12 +69,15 @@ APART void tile(const Tile *t, const int rows, const int vectors)
         else if (rows == 2) tile_of(2, TILE_VECTORS, *t, 1);
         else tile_of(1, TILE_VECTORS, *t, 0);
     }
-    else if (vectors == 1) tile_of(6, 1, *t, rows - 1);
+    else if (vectors == 1) narrow_tile(1, t, rows);
 #if TILE_VECTORS == 4
-    else if (vectors == 2) tile_of(6, 2, *t, rows - 1);
-    else tile_of(6, 3, *t, rows - 1);
+    else if (vectors == 2) narrow_tile(2, t, rows);
+    else narrow_tile(3, t, rows);
 #endif
 }
 
 // The height of the next tile. Heights are even, since a short tile is slow: 7 rows become 4 and 3.
-INLINE int tile_height(int rows_left) { return CEIL_DIV(rows_left, CEIL_DIV(rows_left, TILE_ROWS)); }
+INLINE int tile_height(int rows_left)
+{
+    return rows_left <= 6 ? rows_left : rows_left <= 10 ? (rows_left + 1) / 2 : rows_left <= 20 && rows_left % 6 ? 5 : 6;
+}

@@ -37,9 +37,21 @@ APART void scatter(const real *lanes, GLOBAL real *p, int stride, int n)
     for (int i = 0; i < n; ++i) p[i * stride] = lanes[i];
 }
 
+// The end of a row is not rare. Where the compiler shows the processor's masked moves, it takes one instruction.
+#if BITS == 32 && LANES == 16 && defined(__AVX512F__)
+#define LOAD_FIRST(p, n) __builtin_ia32_loadups512_mask((const float *)(size_t)(p), K(0), (1 << (n)) - 1)
+#define STORE_FIRST(v, p, n) __builtin_ia32_storeups512_mask((float *)(size_t)(p), v, (1 << (n)) - 1)
+#elif BITS == 32 && LANES == 8 && defined(__AVX__)
+#define LOAD_FIRST(p, n) __builtin_ia32_maskloadps256((const V *)(size_t)(p), (VI)(0, 1, 2, 3, 4, 5, 6, 7) < (n))
+#define STORE_FIRST(v, p, n) __builtin_ia32_maskstoreps256((V *)(size_t)(p), (VI)(0, 1, 2, 3, 4, 5, 6, 7) < (n), v)
+#endif
+
 INLINE V load_strided(GLOBAL const real *p, int stride, int n)
 {
     if (stride == 1 && n == LANES) return WHOLE(p);
+#ifdef LOAD_FIRST
+    if (stride == 1) return LOAD_FIRST(p, n);
+#endif
     if (stride == 0) return (V)(*p);
     Lanes part;
     gather(part.lanes, p, stride, n);
@@ -50,6 +62,10 @@ INLINE void store_strided(V v, GLOBAL real *p, int stride, int n)
 {
     if (stride == 1 && n == LANES) {
         WHOLE(p) = v;
+#ifdef STORE_FIRST
+    } else if (stride == 1) {
+        STORE_FIRST(v, p, n);
+#endif
     } else {
         Lanes part;
         part.vector = v;

@@ -1,6 +1,7 @@
 """A test that takes the `device` fixture runs once on each device that is found, as the default device.
 
-`@pytest.mark.core` adds Mesa's slow software GPUs, and `@pytest.mark.on(...)` names the only devices for a test.
+`@pytest.mark.core` adds those that are slow to build for, such as Mesa's.
+`@pytest.mark.on(...)` names the only devices for a test.
 RNNX_TEST_REQUIRE lists devices and tools, separated by commas, whose absence is a failure rather than a skip.
 RNNX_TEST_DOUBLE=1 puts a test double of CuPy and cuDNN under the CUDA backend, and adds the tests marked `double`.
 """
@@ -33,8 +34,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    if not DOUBLE:
-        items[:] = [item for item in items if not item.get_closest_marker("double")]
+    def applies(item):
+        if item.get_closest_marker("double") and not DOUBLE:
+            return False
+        name = item.callspec.params.get("device_target") if hasattr(item, "callspec") else None
+        if name not in found():
+            return name is None
+        return not found()[name].core_only or any(map(item.get_closest_marker, ("core", "on")))
+
+    items[:] = filter(applies, items)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -45,11 +53,12 @@ def pytest_terminal_summary(terminalreporter):
 def pytest_generate_tests(metafunc):
     if "device_target" not in metafunc.fixturenames:
         return
-    core, only = map(metafunc.definition.get_closest_marker, ("core", "on"))
+    only = metafunc.definition.get_closest_marker("on")
     names = [
-        pytest.param(name, marks=[pytest.mark.gpu] * target.gpu)
+        # A device's tests stay in one process, so that no kernel is built twice.
+        pytest.param(name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.gpu] * target.gpu])
         for name, target in found().items()
-        if (name in only.args if only else core or not target.core_only)
+        if not only or name in only.args
     ]
     metafunc.parametrize("device_target", names, indirect=True)
 

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -19,6 +20,20 @@ def need(tool, present):
     """Skips a test whose tool is absent, unless RNNX_TEST_REQUIRE names the tool."""
     if not present:
         (pytest.fail if tool in REQUIRED else pytest.skip)(f"{tool} is not installed")
+
+
+def library(name):
+    """Imports a library that some tests need, or skips them."""
+    if not importlib.util.find_spec(name):
+        if "libraries" in REQUIRED:
+            pytest.fail(f"{name} is not installed")
+        pytest.skip(f"{name} is not installed", allow_module_level=True)
+    return importlib.import_module(name)
+
+
+def with_core(cases, core):
+    """The cases of a sweep, of which those in `core` also run on the drivers that are slow to build for."""
+    return [pytest.param(case, marks=[pytest.mark.core] * (case in core)) for case in cases]
 
 
 def array(value):

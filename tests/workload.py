@@ -25,7 +25,7 @@ def train(hidden=19, rows=5, steps=4, layer_norm=True):
     loss.backward()
     optim.clip_grad_norm_(model.parameters(), 0.1)
     optim.Adam(model.parameters()).step()
-    likeliest = logits[0].detach().reshape(-1).topk(20).values
+    likeliest = logits.detach().reshape(-1).topk(20).values
     return [tensor.numpy() for tensor in (loss, likeliest, *(p.grad for p in model.parameters()))]
 
 
@@ -38,6 +38,7 @@ def sources(device, **sizes):
         return lambda *arguments: None
 
     device.build, device._kernels = build, {}
+    device._planned_map.cache_clear()
     device.top = lambda x, k, top=device.top: device.upload(np.zeros(top(x, k).shape, np.int64))  # valid indices
     with rnnx.use(device):
         train(**sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from rnnx.backends import placement
 from rnnx.backends.cuda import driver
 from rnnx.backends.cuda.device import CudaDevice
 from rnnx.backends.cuda.settings import switch
@@ -29,7 +30,7 @@ def select(choice: str) -> Device:
     ]
     found = ", ".join(f"cuda:{i} ({name})" for i, name in enumerate(cards))
     absent = f"No CUDA card matches {choice!r}. Found: {found}. CUDA_VISIBLE_DEVICES may hide others."
-    return first_working(map(_open, numbers), [absent])
+    return first_working(map(_open, placement.in_turn(numbers)), [absent])
 
 
 def automatic() -> Device:

@@ -35,6 +35,7 @@ class CudaDevice(KernelDevice):
         super().__init__()
         self.cupy = cupy = driver.cupy()
         self._spec, self.name = f"cuda:{number}", driver.cards()[number]
+        self._torch_name, self._variants = self._spec, {"fused": {"RNNX_CUDNN": "0"}} if cudnn else {}
         self._cudnn_wanted, self._tf32 = cudnn, tf32
         self._card, self.stream = cupy.cuda.Device(number), cupy.cuda.Stream.null
         self._lock = threading.RLock()  # cuDNN's handle and workspace are shared by all threads
@@ -52,7 +53,7 @@ class CudaDevice(KernelDevice):
             allocation_bytes=found["totalGlobalMem"],
             parameter_bytes=4096,
             loops_are_capped=False,
-            groups_can_wait=bool(found.get("cooperativeLaunch")),
+            has_grid_barrier=bool(found.get("cooperativeLaunch")),
         )
         self.schedule = GpuSchedule(self)
         self.prove()
@@ -88,6 +89,10 @@ class CudaDevice(KernelDevice):
 
     def allocate(self, size: int, dtype: DType) -> Any:
         return self.memory(self.checked_bytes(size, dtype))
+
+    def held_bytes(self) -> int:
+        with self.active("report its memory"):
+            return int(self.cupy.get_default_memory_pool().total_bytes())
 
     def write(self, target: Array, data: NDArray[Any]) -> None:
         if not data.size:

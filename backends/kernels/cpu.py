@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+import functools
 
 from rnnx.backends.array import Array, DType
 from rnnx.backends.kernels import source
+from rnnx.backends.kernels.cpu_loop import CpuLoop
 from rnnx.backends.kernels.device import Kernel, KernelDevice, ceil_div
-from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table
-from rnnx.backends.loop import Loop, Stage, Steps
+from rnnx.backends.loop import Loop
 
 _TILE_ROWS = 6  # as in cpu_tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
 _BLOCK_DEPTH = 256
 _PACK_DEPTH = 64
-_BLOCK_BYTES = 1 << 18  # of packed panels, to stay in a core's second-level cache
 _ELEMENTS_TO_A_CORE = 1 << 15  # less pointwise work is not worth waking a core for
 _PRODUCTS_TO_A_CORE = 1 << 19  # likewise for multiplications
-
-
-class _BuiltLoop(NamedTuple):
-    kernel: Kernel
-    dims: Any
-    gates_row: int  # the widest stage's products, padded to whole vectors
 
 
 class CpuSchedule:
@@ -46,6 +36,7 @@ class CpuSchedule:
             "BLOCK_DEPTH": _BLOCK_DEPTH,
             "PACK_DEPTH": _PACK_DEPTH,
         }
+        self._planned = functools.lru_cache(maxsize=1024)(self._plan_product)
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
@@ -57,7 +48,7 @@ class CpuSchedule:
         share = ceil_div(tasks, max(1, min(self.cores, elements // _ELEMENTS_TO_A_CORE)))
         return ceil_div(tasks, share), share
 
-    def _pack(self, b: Array, gates: int = 1) -> Array:
+    def pack(self, b: Array, gates: int = 1) -> Array:
         """(batch, depth, gates * units) as panels. A parameter keeps its panels until it is next written."""
         derived, key = b.storage.derived, (b.offset, b.shape, b.strides, gates)
         if derived is not None and key in derived:
@@ -77,16 +68,14 @@ class CpuSchedule:
             derived[key] = packed
         return packed
 
-    def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
-        device, dtype = self.device, a.dtype
-        (batch, m, depth), n = a.shape, b.shape[2]
-        shared = b.strides[0] == 0
-        packed = self._pack(b.narrow(0, 0, 1) if shared else b)
+    def _plan_product(
+        self, batch: int, m: int, n: int, depth: int, dtype: DType
+    ) -> tuple[Kernel, int, tuple[int, ...]]:
+        """The kernel, the size of its scratch space, and how its work is cut up."""
         panel = self.tile_vectors * self.lanes(dtype)
-        panels = ceil_div(n, panel)
-
+        panels, block_bytes = ceil_div(n, panel), self.device.limits.cache_bytes // 2
         cores = max(1, min(self.cores, batch * m * n * depth // _PRODUCTS_TO_A_CORE))
-        across = ceil_div(panels, max(1, _BLOCK_BYTES // (min(depth, _BLOCK_DEPTH) * panel * dtype.itemsize)))
+        across = ceil_div(panels, max(1, block_bytes // (min(depth, _BLOCK_DEPTH) * panel * dtype.itemsize)))
         down = min(ceil_div(m, 10 * _STRIP_ROWS * cores) * cores, ceil_div(m, 2 * _TILE_ROWS))
         if batch * down < cores:
             across = min(panels, ceil_div(across, cores) * cores)
@@ -94,88 +83,27 @@ class CpuSchedule:
         tasks = batch * ceil_div(m, task_rows) * ceil_div(panels, task_panels)
         share = ceil_div(tasks, cores)
         items = ceil_div(tasks, share)
-
-        scratch = device.empty((items, _STRIP_ROWS * _BLOCK_DEPTH + _TILE_ROWS * panel), dtype)
-        kernel = device.kernel(
+        kernel = self.device.kernel(
             ("cpu_matmul", dtype),
-            lambda: device.compile(
+            lambda: self.device.compile(
                 "cpu_matmul", source.read("cpu_tile") + source.read("cpu_matmul"), dtype, **self.defines
             ),
         )
-        out = device.empty((batch, m, n), dtype)
-        added = a if bias is None else bias
+        scratch = items * (_STRIP_ROWS * _BLOCK_DEPTH + _TILE_ROWS * panel)
+        return kernel, scratch, (items, tasks, share, task_rows, task_panels, m, n, depth)
+
+    def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
+        device, dtype = self.device, a.dtype
+        (batch, m, depth), n = a.shape, b.shape[2]
+        shared = b.strides[0] == 0
+        packed = self.pack(b.narrow(0, 0, 1) if shared and batch > 1 else b)
+        kernel, scratch, work = self._planned(batch, m, n, depth, dtype)
+        out, added = device.empty((batch, m, n), dtype), a if bias is None else bias
         kernel(
-            *(items, tasks, share, task_rows, task_panels, m, n, depth),
-            *(a.storage.data, a.offset, *a.strides, packed.storage.data, 0 if shared else packed.shape[1]),
-            *(added.storage.data, added.offset, int(bias is not None), out.storage.data, scratch.storage.data),
+            *(*work, a.storage.data, a.offset, *a.strides, packed.storage.data, 0 if shared else packed.shape[1]),
+            *(added.storage.data, added.offset, bias is not None, out.storage.data, device.allocate(scratch, dtype)),
         )
         return out
 
-    def _stage_source(self, stage: Stage, text: LoopSource, first_weight: int) -> str:
-        products, locate, gates, before = [], text.locate(stage), [], 0
-        for i, product in enumerate(stage.products):
-            left, results = product.left, f"gates + {before} * vectors * LANES"
-            products.append(
-                f"multiply({text.address(left, 'first_row')}, {text.row_stride(left)}, end_row - first_row, "
-                f"{text.dim(left.width)}, weight{first_weight + i}, {product.gates} * vectors, "
-                f"{results} + first_row * gates_row, gates_row);"
-            )
-            locate.append(f"GLOBAL const real *const product{i} = {results} + row * gates_row;")
-            gates += [f"load(product{i} + unit * {product.gates} + {g} * LANES, LANES)" for g in range(product.gates)]
-            before += product.gates
-        finish = []
-        for i, store in enumerate(stage.stores):
-            if store.reduce:
-                locate.append(f"V total{i} = {START[store.reduce]};")
-                finish += [f"FOLD_LANES(total{i}, rx_{store.reduce});", f"*out{i} = first_lane(total{i});"]
-        tail = text.tail(stage, gates, {i: f"total{i}" for i in range(len(stage.stores))})
-        return source.fill(
-            "cpu_stage", units=text.dim(stage.units), products=products, locate=locate, tail=tail, finish=finish
-        )
-
-    def _build_loop(self, loop: Loop, dtype: DType) -> _BuiltLoop:
-        text, stages, weights = LoopSource(loop, dtype), [], 0
-        for stage in loop.stages:
-            stages.append(self._stage_source(stage, text, weights))
-            weights += len(stage.products)
-        parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(weights))]
-        names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
-        body = source.fill("cpu_loop", parameters=",\n".join(parameters), arguments=names, stages=stages)
-        body = source.read("cpu_tile") + body
-        kernel = self.device.compile("cpu_loop", body, dtype, **self.defines, **STEP_DEFINES)
-        lanes = self.lanes(dtype)
-        gates_row = max(sum(p.gates for p in s.products) * ceil_div(s.units, lanes) * lanes for s in loop.stages)
-        return _BuiltLoop(kernel, self.device.ints(text.dims), gates_row)
-
-    def _row_bounds(self, steps: Steps) -> tuple[int, Any]:
-        """Cuts the rows into runs of about equal work, one for each core."""
-        if self not in steps.built:
-            lengths = np.searchsorted(-steps.counts, -np.arange(steps.rows))
-            work = np.cumsum(lengths) - lengths / 2
-            bounds = np.unique([*np.searchsorted(work, np.arange(self.cores) * steps.total / self.cores), steps.rows])
-            steps.built[self] = len(bounds) - 1, self.device.ints(bounds)
-        found: tuple[int, Any] = steps.built[self]
-        return found
-
-    def build_loop(self, loop: Loop, dtype: DType) -> Any:
-        import functools
-
-        return functools.partial(self._run_loop, loop, self._build_loop(loop, dtype))
-
-    def _run_loop(
-        self, loop: Loop, built: _BuiltLoop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]
-    ) -> None:
-        device, dtype = self.device, slots[0].dtype
-        kernel, dims, gates_row = built
-        packed = []
-        for stage in loop.stages:
-            for _, weight, column, gates in stage.products:
-                block = weights[weight].narrow(1, column, gates * stage.units)
-                packed.append(self._pack(block.broadcast((1, *block.shape)), gates))
-        items, bounds = self._row_bounds(steps)
-        scratch = device.empty((steps.rows, gates_row), dtype)
-        first, direction = (len(steps) - 1, -1) if loop.backward else (0, 1)
-        kernel(
-            *(items, dims, step_table(device, steps), first, len(steps), direction, bounds),
-            *(scratch.storage.data, gates_row, *(array.storage.data for array in (*slots, *packed))),
-        )
+    def build_loop(self, loop: Loop, dtype: DType) -> CpuLoop:
+        return CpuLoop(self, loop, dtype)

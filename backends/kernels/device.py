@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,17 +11,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, collapse
+from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape, collapse
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.pointwise import LEAST_RANK, map_source
+from rnnx.backends.kernels.pointwise import LEAST_RANK, SETS, many_source, map_source
 from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
-from rnnx.backends.protocol import Device, Groups, Operand, dropout_scale
+from rnnx.backends.protocol import Device, Groups, Job, Operand, dropout_scale
 
 MAX_ELEMENTS = 2**31 - 2**25  # kernels index with ints, which may overshoot by a tile or a grid
 LOOP_CAP = 65_535
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _LONGEST_GROUP = 256  # rows that one work-item sums
 
 
@@ -32,7 +34,9 @@ class Limits(NamedTuple):
     allocation_bytes: int
     parameter_bytes: int
     loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
-    groups_can_wait: bool = False  # for each other, in a kernel built with WHOLE_GRID
+    has_grid_barrier: bool = False  # sync_grid(), in a kernel built with WHOLE_GRID
+    coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
+    cache_bytes: int = 512 << 10  # that a CPU's core has to itself
 
 
 class Kernel(Protocol):
@@ -75,6 +79,20 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _sorted_out(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], list[float]]:
+    """The arrays, and the numbers as a kernel that computes in `dtype` takes them."""
+    arrays, numbers = [], []
+    for x in operands:
+        if type(x) is Array:
+            arrays.append(x)
+        elif dtype.kind == "f" and -_LARGEST_FLOAT32 < x < _LARGEST_FLOAT32:
+            numbers.append(float(x))
+        else:
+            with np.errstate(over="ignore"):
+                numbers.append(dtype.type(x).item())
+    return arrays, numbers
+
+
 class KernelDevice(Device):
     """A subclass brings memory, `build`, `limits` and `schedule`."""
 
@@ -84,6 +102,7 @@ class KernelDevice(Device):
 
     def __init__(self) -> None:
         self._kernels: dict[Hashable, Kernel] = {}
+        self._planned_map = functools.lru_cache(maxsize=4096)(self._plan_map)
 
     @abc.abstractmethod
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
@@ -151,33 +170,66 @@ class KernelDevice(Device):
             defines["NEEDS_DOUBLE"] = 1
         return self.compile("map", map_source(program, inputs, outputs, dtype, rank), dtype, **defines)
 
+    def _plan_map(
+        self, program: Program, dtype: DType, shape: Shape, inputs: int, *arrays: tuple[DType, Shape] | None
+    ) -> tuple[Kernel, tuple[int, ...], list[tuple[int, ...]]]:
+        """For each input's and output's dtype and strides: the kernel, its first arguments, and each array's last."""
+        sizes, strides = collapse(shape, [array[1] for array in arrays if array])
+        sizes, strides = (sizes, strides) if sizes else ([1], [[1]] * len(strides))
+        padding = max(0, LEAST_RANK - len(sizes))
+        kinds = tuple(array and array[0] for array in arrays[:inputs])
+        signature = (program, kinds, tuple(array[0] for array in arrays[inputs:] if array), dtype, len(sizes) + padding)
+        kernel = self.kernel(signature, lambda: self._map_kernel(*signature))
+        total, span = math.prod(shape), self.schedule.span
+        tasks = total // sizes[-1] * ceil_div(sizes[-1], span)
+        groups, share = self.schedule.spread(tasks, total)
+        first = (groups, tasks, share, span, *reversed(sizes), *[1] * padding)
+        return kernel, first, [(*reversed(own), *[0] * padding) for own in strides]
+
     def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
         shape = outputs[0].shape
-        total = math.prod(shape)
-        if not total:
+        if 0 in shape:
             return
-        arrays = [*(x for x in inputs if isinstance(x, Array)), *outputs]
-        if all(array.contiguous for array in arrays):
-            sizes, strides = [total], [[1]] * len(arrays)
-        else:
-            sizes, strides = collapse(shape, [array.strides for array in arrays])
-        padding = max(0, LEAST_RANK - len(sizes))
-        signature = (
-            program,
-            tuple(x.dtype if isinstance(x, Array) else None for x in inputs),
-            tuple(y.dtype for y in outputs),
-            dtype,
-            len(sizes) + padding,
-        )
-        kernel = self.kernel(signature, lambda: self._map_kernel(*signature))
-
-        arguments: list[object] = [*reversed(sizes), *[1] * padding]
-        with np.errstate(over="ignore"):
-            arguments += [dtype.type(x).item() for x in inputs if not isinstance(x, Array)]
+        arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
+        layouts = [(x.dtype, x.strides) if type(x) is Array else None for x in (*inputs, *outputs)]
+        kernel, first, strides = self._planned_map(program, dtype, shape, len(inputs), *layouts)
+        arguments: list[Any] = [*first, *numbers]
         for array, own in zip(arrays, strides, strict=True):
-            arguments += [array.storage.data, array.offset, *reversed(own), *[0] * padding]
-        span = self.schedule.span
-        self.run_tasks(kernel, total // sizes[-1] * ceil_div(sizes[-1], span), total, span, *arguments)
+            arguments += (array.storage.data, array.offset, *own)
+        kernel(*arguments)
+
+    def map_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
+        together: dict[tuple[Any, ...], list[list[Array]]] = {}  # by their numbers
+        for inputs, outputs in jobs:
+            arrays = [x for x in (*inputs, *outputs) if type(x) is Array]
+            if dtype.kind != "f" or len(jobs) == 1 or not all(x.dtype == dtype and x.contiguous for x in arrays):
+                self.map(program, inputs, outputs, dtype)
+            elif 0 not in arrays[0].shape:
+                together.setdefault(tuple([None if type(x) is Array else x for x in inputs]), []).append(arrays)
+        for given, sets in together.items():
+            kinds = tuple([x is not None for x in given])
+            kernel = self._many_kernel(program, kinds, dtype)
+            numbers = _sorted_out([x for x in given if x is not None], dtype)[1]
+            for first in range(0, len(sets), SETS):
+                self._run_sets(kernel, numbers, sets[first : first + SETS])
+
+    def _many_kernel(self, program: Program, numbers: tuple[bool, ...], dtype: DType) -> Kernel:
+        key = (program, numbers, dtype)
+        return self.kernel(key, lambda: self.compile("map_many", many_source(*key), dtype))
+
+    def _run_sets(self, kernel: Kernel, numbers: list[float], sets: list[list[Array]]) -> None:
+        span, tasks, total = self.schedule.span, 0, 0
+        arguments: list[object] = [span, *numbers]
+        for arrays in sets:
+            size = arrays[0].size
+            if total + size > MAX_ELEMENTS:  # their tasks could not be numbered together
+                for alone in sets:
+                    self._run_sets(kernel, numbers, [alone])
+                return
+            pointers = [part for array in arrays for part in (array.storage.data, array.offset)]
+            arguments += (tasks, size, *pointers)
+            tasks, total = tasks + ceil_div(size, span), total + size
+        self.run_tasks(kernel, tasks, total, *arguments, *(tasks, 0, *pointers) * (SETS - len(sets)))
 
     def reduce(self, reduction: str, x: Array) -> Array:
         outer, size, inner = x.shape

@@ -68,7 +68,7 @@ class GpuLoop:
             raise DeviceError("the cell needs more local memory than this device has")
         if device.limits.loops_are_capped and self._iterations(stages, 1) > _ITERATIONS_TO_A_LAUNCH:
             raise DeviceError(f"one step of so wide a cell would pass this driver's cap of {LOOP_CAP:,} iterations")
-        self.whole_grid = device.limits.groups_can_wait and not self.resident
+        self.whole_grid = device.limits.has_grid_barrier and not self.resident
         self.tiles = [1 if _folds(stage) else ceil_div(stage.units, self.across) for stage in stages]
         # A backward step starts with a tail and ends with a product, which so joins the next step's tail.
         self.joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])

@@ -1,4 +1,4 @@
-"""Fills in kernels_cl/map.cl for one program."""
+"""Fills in kernels_cl/map.cl and map_many.cl for one program."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from rnnx.backends.kernels.source import C_TYPES, fill, statements
 
 # Arrays of fewer axes are padded to this many, so that nearly all shapes share one build.
 LEAST_RANK = 3
+SETS = 4  # to a launch of map_many.cl
 
 
 def map_source(
@@ -40,3 +41,20 @@ def map_source(
         value = f"{result} != K(0)" if kind == BOOL else result
         body.append(f"store_strided({value}, out{i} + i * out{i}_0, out{i}_0, n);")
     return fill("map", parameters=",\n".join(parameters), locate=locate, body=body)
+
+
+def many_source(program: Program, numbers: Sequence[bool], dtype: DType) -> str:
+    """`numbers` says which inputs are not arrays. The kernel takes those, and then for each of SETS sets its first
+    task, its size, and each array's buffer and offset."""
+    arrays = [*(f"in{i}" for i, number in enumerate(numbers) if not number), *(f"out{i}" for i in range(len(program)))]
+    parameters, choose = [f"const real in{i}" for i, number in enumerate(numbers) if number], []
+    for k in range(SETS):
+        parameters.append(f"const int first{k}, const int size{k}")
+        parameters += [f"GLOBAL real *{name}_{k}, const int {name}_{k}_offset" for name in arrays]
+        pointers = "".join(f", {name} = {name}_{k} + {name}_{k}_offset" for name in arrays)
+        choose.append(f"{f'if (task >= first{k}) ' if k else ''}size = size{k}, before = first{k}{pointers};")
+    loads = [f"K(in{i})" if number else f"load(in{i} + i, n)" for i, number in enumerate(numbers)]
+    body, results = statements(program, loads, dtype)
+    body += [f"store({result}, out{i} + i, n);" for i, result in enumerate(results)]
+    declare = f"GLOBAL real {', '.join('*' + name for name in arrays)};"
+    return fill("map_many", parameters=",\n".join(parameters), declare=declare, choose=choose, body=body)

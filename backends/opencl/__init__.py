@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from rnnx.backends import placement
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.opencl import drivers, settings
 from rnnx.backends.opencl.device import OpenCLDevice
@@ -47,6 +48,9 @@ def _inventory() -> str:
 
 
 def _first_working(numbers: list[int], absent: str) -> Device:
+    kinds = [(_rank(handle), handle.platform.name) for handle in _handles()]
+    alike = [number for number in numbers if kinds[number] == kinds[numbers[0]]]
+    numbers = list(dict.fromkeys([*placement.in_turn(alike), *numbers]))
     causes = [absent, *map(drivers.why_empty, _empty_platforms())]
     return first_working(map(_open, numbers), causes, [drivers.INSTALL_ADVICE])
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import cache
+from rnnx.backends import cache, placement
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels.cpu import CpuSchedule
@@ -41,14 +41,18 @@ class OpenCLDevice(KernelDevice):
         self.name = handle.name.strip()
         versions = [handle.platform.version, handle.name, handle.version, handle.driver_version]
         self.identity = "|".join([*versions, os.environ.get("PYOPENCL_BUILD_OPTIONS", "")])
+        is_cpu = handle.type == cl.device_type.CPU
+        self._torch_name = "cpu" if is_cpu else None
         self.limits = Limits(
-            cores=handle.max_compute_units,
+            cores=min(handle.max_compute_units, len(placement.usable_cores())) if is_cpu else handle.max_compute_units,
             vector_bytes=4 * min(16, max(4, handle.native_vector_width_float)),
             group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
             local_bytes=handle.local_mem_size,
             allocation_bytes=handle.max_mem_alloc_size,
             parameter_bytes=handle.max_parameter_size,
             loops_are_capped=False,
+            coherent=is_cpu,
+            cache_bytes=drivers.core_cache_bytes(),
         )
         self._context = cl.Context([handle])
         self._queue = cl.CommandQueue(self._context)
@@ -71,7 +75,7 @@ class OpenCLDevice(KernelDevice):
     def _choose_schedule(self, forced: str | None) -> Schedule:
         # The CPU schedule runs long loops, and relies on the driver to keep vectors in registers.
         capped = self.limits.loops_are_capped
-        name = forced or ("cpu" if self._handle.type == self._cl.device_type.CPU and not capped else "gpu")
+        name = forced or ("cpu" if self.limits.coherent and not capped else "gpu")
         if name == "cpu" and capped:
             raise DeviceError("it cuts long loops short, so it cannot run RNNX_CL_SCHEDULE=cpu. Unset that variable.")
         return CpuSchedule(self) if name == "cpu" else GpuSchedule(self)
@@ -96,7 +100,7 @@ class OpenCLDevice(KernelDevice):
     def allocate(self, size: int, dtype: DType) -> Any:
         size_bytes, pool = self.checked_bytes(size, dtype), self._pool
         try:
-            if pool.alloc_size(pool.bin_number(size_bytes)) > self.limits.allocation_bytes:
+            if size_bytes > self.limits.allocation_bytes * 0.9:  # the pool would round it up past the limit
                 return self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, size_bytes)
             buffer = pool.allocate(size_bytes)
         except self._cl.Error as error:
@@ -109,6 +113,9 @@ class OpenCLDevice(KernelDevice):
         if pool.managed_bytes > 2 * self._peak_bytes + _SPARE_BYTES:
             pool.free_held()
         return buffer
+
+    def held_bytes(self) -> int | None:
+        return None if self.limits.coherent else max(self._peak_bytes, int(self._pool.managed_bytes))
 
     def _queued(self, event: Any) -> None:
         in_flight = self._in_flight

@@ -7,34 +7,36 @@ import functools
 import os
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+from rnnx.backends import placement
 from rnnx.backends.errors import DeviceError
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or one for the CPU: `apt install pocl-opencl-icd`, or without root "
     "`pip install intel-opencl-rt intel-cmplr-lib-rt` (rnnx's `cpu` extra)."
 )
+_POCL_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # before and since PoCL 4
 
 
 @contextlib.contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
+def _environment(**settings: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
         yield
     finally:
-        if before is None:
+        for name in settings:
             del os.environ[name]
-        else:
-            os.environ[name] = before
+        os.environ.update(before)
 
 
 @functools.cache
 def pyopencl() -> Any:
     try:
         # rnnx has its own cache. PyOpenCL's takes lock files that a killed process leaves behind.
-        with _environment("PYOPENCL_NO_CACHE", "1"):
+        with _environment(PYOPENCL_NO_CACHE="1"):
             import pyopencl
     except ImportError as error:
         raise DeviceError(f"The opencl backend needs PyOpenCL ({error}). Run `pip install pyopencl`.") from error
@@ -55,13 +57,24 @@ def platforms() -> list[Any]:
     cl = pyopencl()
     # Our kernels state their work-group size, so PoCL would gain nothing by compiling each a second time for it.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-    # Unlike OCL_ICD_VENDORS, this variable adds to the system's drivers. The loader reads it once.
+    # Unlike OCL_ICD_VENDORS, this variable adds to the system's drivers.
     libraries = [*filter(None, [os.environ.get("OCL_ICD_FILENAMES")]), *_pip_drivers()]
-    with _environment("OCL_ICD_FILENAMES", os.pathsep.join(libraries)) if libraries else contextlib.nullcontext():
+    settings = {"OCL_ICD_FILENAMES": os.pathsep.join(libraries)} if libraries else {}
+    cores = len(placement.usable_cores())
+    if cores == os.cpu_count() and not any(name in os.environ for name in _POCL_THREADS):
+        # Left to move, two of PoCL's threads often wake on one core. It can pin them only to the host's first cores.
+        os.environ.setdefault("POCL_AFFINITY", "1")
+    elif cores != os.cpu_count():
+        os.environ.pop("POCL_AFFINITY", None)
+        settings |= {name: os.environ.get(name, str(cores)) for name in _POCL_THREADS}
+    with _environment(**settings):  # the loader and the drivers read these once
         try:
-            return list(cl.get_platforms())
+            found = list(cl.get_platforms())
         except cl.Error:  # how the loader says that it found none
             return []
+        for platform in found:
+            devices_of(platform)
+        return found
 
 
 def devices_of(platform: Any) -> list[Any]:
@@ -89,3 +102,11 @@ def why_empty(platform: Any) -> str:
         f"{platform.name} shows no device: it drives none of this machine's GPUs, or you may not open them "
         f"(on Linux, join the group that owns /dev/dri/render*).{cure}"
     )
+
+
+def core_cache_bytes() -> int:
+    """The size of a core's second-level cache, which OpenCL does not report."""
+    with contextlib.suppress(OSError, ValueError):
+        kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+        return min(max(kibibytes, 256), 2048) << 10  # a larger one is shared
+    return 512 << 10

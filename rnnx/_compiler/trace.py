@@ -22,7 +22,7 @@ from rnnx._core.pointwise import dtypes
 from rnnx._core.tensor import destination
 from rnnx.backends.array import BOOL, DType, Shape
 from rnnx.backends.expr import Expr, call, walk
-from rnnx.backends.functions import REDUCTIONS
+from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.protocol import Device
 from rnnx.backends.registry import DeviceSpec
 
@@ -53,6 +53,8 @@ def _width(shape: Shape) -> int:
 
 def _split(row: Expr, shape: Shape) -> Any:
     """A whole row as the parts of a tensor of `shape`."""
+    if len(shape) == 2 and shape[1]:
+        return row
     middle, width = _middle(shape), _width(shape)
     if not middle:
         return row
@@ -60,7 +62,7 @@ def _split(row: Expr, shape: Shape) -> Any:
 
 
 def _each(function: Callable[..., Expr], *parts: Any) -> Any:
-    if all(type(part) is Expr for part in parts):
+    if {*map(type, parts)} == {Expr}:
         return function(*parts)
     return np.frompyfunc(function, len(parts), 1)(*parts)
 
@@ -169,6 +171,30 @@ class Trace:
         row: Expr = self._full_parts(value)
         return row
 
+    def plain_pointwise(self, op: str, operands: Sequence[Any]) -> Symbolic | None:
+        """A short way for most of what cells do, since they are traced at every call: arithmetic on (batch, width)
+        floats, vectors of that width and Python numbers. None for anything else."""
+        dtype, shape = self.dtype, None
+        for x in operands:
+            if type(x) is Symbolic:
+                own = x._shape
+                if x._trace is not self or x._dtype != dtype or len(own) != 2:
+                    return None
+            elif isinstance(x, Tensor):
+                own = (self.batch, *x._array.shape)
+                if x._array.dtype != dtype or x._array.storage.device is not self.device or len(own) != 2:
+                    return None
+            elif type(x) in (int, float):
+                continue
+            else:
+                return None
+            if own != (shape := shape or own):
+                return None
+        if shape is None or FUNCTIONS[op].result == "bool" or context.cell is not self:
+            return None
+        args: Any = tuple([x._parts if type(x) is Symbolic else self.parts(x, 2) for x in operands])
+        return Symbolic(self, Expr(op, args, None, shape[1]), shape, dtype)
+
     def pointwise(self, op: str, *operands: Any) -> Symbolic:
         shape = broadcast_shapes([x.shape for x in operands if not isinstance(x, NUMBERS)], op)
         if shape[0] != self.batch:
@@ -209,6 +235,8 @@ class Trace:
             return x
         if not axis:
             _moves_rows()
+        if count and step == 1 and isinstance(x._parts, Expr):
+            return self.symbolic(graph.columns(x._parts, start, count), (self.batch, count), x._dtype)
         shape, picked = (*x.shape[:axis], count, *x.shape[axis + 1 :]), range(start, start + count * step, step)
         _middle(shape)
         if axis < x.ndim - 1:
@@ -245,9 +273,10 @@ class Trace:
         return self.symbolic(parts, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype)
 
     def _product(self, left: Expr, weight: Tensor) -> Expr:
-        runs = [left]
-        if left.op == "concat":  # cat([x, h]) @ w is x @ w[:k] + h @ w[k:], of which the first leaves the loop
-            runs = [graph.concat(list(run)) for _, run in itertools.groupby(left.args, _reads_state)]
+        if left.op != "concat":
+            return graph.product(left, graph.Weight(self._capture(weight)), weight.shape[1])
+        # cat([x, h]) @ w is x @ w[:k] + h @ w[k:], of which the first leaves the loop.
+        runs = [graph.concat(list(run)) for _, run in itertools.groupby(left.args, _reads_state)]
         terms = []
         for run, start in zip(runs, itertools.accumulate((run.width for run in runs), initial=0), strict=False):
             block = weight[start : start + run.width] if len(runs) > 1 else weight
@@ -263,7 +292,7 @@ class Trace:
             result: Tensor = self.symbolic(_each(lambda part: self._product(part, weight), x._parts), shape, x.dtype)
         else:
             result = x @ weight
-        return result if bias is None else self.pointwise("add", result, bias)
+        return result if bias is None else result + bias
 
     def lookup(self, table: Tensor, ids: Symbolic, frozen: int | None) -> Symbolic:
         if isinstance(table, Symbolic) or ids.row.op != "input" or ids.dtype.kind != "i":
@@ -283,6 +312,7 @@ class Trace:
         raise Untraceable(what)
 
 
+@functools.lru_cache(maxsize=512)
 def _reads_state(node: Expr) -> bool:
     return any(inner.op == "state" for inner in walk([node]))
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.expr import Program
-from rnnx.backends.protocol import Groups, Operand
+from rnnx.backends.protocol import Device, Groups, Job, Operand
 
 
 def run(
@@ -32,7 +32,20 @@ def update(program: Program, inputs: Sequence[Operand], outputs: Sequence[Array]
         output.storage.touch()
 
 
+def update_many(program: Program, jobs: Sequence[Job]) -> None:
+    """`update` for independent jobs, on any devices, whose arrays need no broadcasting."""
+    together: dict[tuple[Device, DType], list[Job]] = {}
+    for job in jobs:
+        together.setdefault((job[1][0].storage.device, job[1][0].dtype), []).append(job)
+        for output in job[1]:
+            output.storage.touch()
+    for (device, dtype), own in together.items():
+        device.map_many(program, own, dtype)
+
+
 def reshape(x: Array, shape: Shape) -> Array:
+    if shape == x.shape:
+        return x
     return x.reshaped(shape) or reshape(x.device.copy(x), shape)
 
 
@@ -66,7 +79,8 @@ def sum_to(x: Array, shape: Shape) -> Array:
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
     """The product of two matrices."""
-    result = a.device.matmul(a.broadcast((1, *a.shape)), b.broadcast((1, *b.shape)), bias)
+    left, right = a.view((1, *a.shape), (0, *a.strides)), b.view((1, *b.shape), (0, *b.strides))
+    result = a.storage.device.matmul(left, right, bias)
     return result.view(result.shape[1:], result.strides[1:])
 
 

@@ -32,14 +32,18 @@ class _Context(threading.local):
 context = _Context()
 
 
-@contextlib.contextmanager
-def setting(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+class setting:  # noqa: N801 (used like a function; a class is several times quicker than a generator)
+    """Sets an attribute inside a `with` block."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._before = getattr(self._owner, self._name)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *error: object) -> None:
+        setattr(self._owner, self._name, self._before)
 
 
 @contextlib.contextmanager

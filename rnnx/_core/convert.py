@@ -117,14 +117,17 @@ def as_tensors(values: Sequence[Any], what: str, keep_numbers: bool = False) -> 
     if not tensors:
         tensors = [as_tensor(next((v for v in values if not isinstance(v, NUMBERS)), values[0]))]
     like = tensors[0]
+    device = like.device
     for tensor in tensors[1:]:
-        if tensor.device is not like.device:
+        if tensor.device is not device:
             raise ValueError(
                 f"{what} needs its tensors on one device; got {like.device} and {tensor.device}. "
                 "Move one with .to(device)."
             )
         if tensor.dtype == FLOAT64:
             like = tensor
+    if len(tensors) == len(values) and tensors[0] is values[0]:
+        return tensors
     return [value if keep_numbers and isinstance(value, NUMBERS) else as_tensor(value, like) for value in values]
 
 

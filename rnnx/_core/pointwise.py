@@ -85,6 +85,10 @@ def pointwise(op: str, *operands: Any) -> Tensor:
 
 
 def apply(op: str, *values: TensorLike) -> Tensor:
+    trace = getattr(values[0], "_trace", None) or getattr(values[-1], "_trace", None)
+    traced: Tensor | None = trace and trace.plain_pointwise(op, values)
+    if traced is not None:
+        return traced
     operands = as_tensors(values, op, keep_numbers=True)
     if all(isinstance(x, NUMBERS) for x in operands):
         operands = as_tensors(values, op)

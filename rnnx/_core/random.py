@@ -29,6 +29,12 @@ class RandomState:
 
 
 state = RandomState(secrets.randbits(64))
+_rank = 0  # in a distributed job. It changes dropout, and not initial weights.
+
+
+def set_rank(rank: int) -> None:
+    global _rank
+    _rank = rank
 
 
 def manual_seed(seed: int) -> None:
@@ -49,6 +55,11 @@ def next_key() -> int:
     return derive(derive(state.seed, 0), state.draws)
 
 
+def dropout_key() -> int:
+    key = next_key()
+    return derive(~key & _MASK, _rank) if _rank else key
+
+
 def generator() -> np.random.Generator:
     """For numbers that are made on the host, such as initial weights."""
     return np.random.default_rng(next_key())
@@ -67,4 +78,4 @@ def dropout_mask(x: Tensor, p: float, per_step: bool = True) -> Tensor:
     """Shaped like x: 0 with chance p, else 1 / (1 - p). In a cell, `per_step=False` holds it for the whole call."""
     if context.cell is not None:
         return context.cell.dropout_mask(x, p, per_step)
-    return keyed_mask(x, p, next_key())
+    return keyed_mask(x, p, dropout_key())

@@ -12,6 +12,7 @@ from rnnx._core.autograd import Patch, record
 from rnnx._core.context import traceable
 from rnnx._core.convert import as_tensor, as_tensors, axes_of, axis_of, promote, sizes_of
 from rnnx.backends.array import Array, Shape
+from rnnx.backends.expr import COPY
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
@@ -56,8 +57,8 @@ def joined(axis: int, *parts: Tensor) -> Tensor:
     spans = list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
     shape, device = parts[0].shape, parts[0].device
     output = device.empty((*shape[:axis], sum(sizes), *shape[axis + 1 :]), promote(dtypes))
-    for part, span in zip(parts, spans, strict=True):
-        device.assign(output.narrow(axis, *span), part._array)
+    jobs = [([part._array], [output.narrow(axis, *span)]) for part, span in zip(parts, spans, strict=True)]
+    device.map_many(COPY, jobs, output.dtype)
 
     def backward(g: Array) -> list[Array | None]:
         pairs = zip(spans, dtypes, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import traceback
@@ -65,10 +64,12 @@ def run(
     A state of None is zeros. `owner` is the module in whose name the path is reported.
     """
     side_effect("it runs a whole sequence inside one step")
-    call_key = functools.cache(random.next_key)  # only a cell that drops out advances the random state
+    call_key: list[int] = []
 
     def site_key(site: int) -> int:
-        return random.derive(call_key(), site)
+        if not call_key:  # only a cell that drops out advances the random state
+            call_key.append(random.dropout_key())
+        return random.derive(call_key[0], site)
 
     reason = "fusing is turned off"
     if options.fuse:

@@ -16,6 +16,7 @@ from rnnx._engine.layout import Index, Layout
 from rnnx.backends.array import Array
 from rnnx.backends.expr import ADD, COPY, Program
 from rnnx.backends.loop import At
+from rnnx.backends.protocol import Job
 
 Slots = dict[Hashable, Array]
 
@@ -37,21 +38,25 @@ class _Call:
         weights = [self.captured[i].mT if transposed else self.captured[i] for i, transposed in compiled.weights]
         self.device.run_loop(compiled.loop, self.steps, [slots[name] for name, _ in compiled.slots], weights)
 
-    def _rows(self, matrix: Array, index: Index) -> Array:
-        """By an index between rows and pieces, which is the identity in a whole layout."""
-        return matrix if self.layout.whole else self.device.take(matrix, index)
+    def _fill(self, targets: Sequence[Array], sources: Sequence[Array | None], index: Index) -> None:
+        """With each source's rows by `index`, which is the identity in a whole layout; or with zeros."""
+        jobs: list[Job] = []
+        for target, source in zip(targets, sources, strict=True):
+            if source is not None and not self.layout.whole:
+                source = self.device.take(source, index)
+            jobs.append(([0 if source is None else source.broadcast(target.shape)], [target]))
+        self.device.map_many(COPY, jobs, self.dtype)
 
-    def _fill(self, target: Array, source: Array | None, index: Index) -> None:
-        value = 0 if source is None else self._rows(source, index).broadcast(target.shape)
-        self.device.map(COPY, [value], [target], self.dtype)
-
-    def _final(self, slot: Array, at: At) -> Array:
-        layout, steps = self.layout, self.steps
-        after = np.concatenate([[0], steps.first_rows(At.NEW if at is At.NEW else At.PONG)])
+    def _finals(self, histories: Sequence[Array], kinds: Sequence[At]) -> list[Array]:
+        layout, steps, device = self.layout, self.steps, self.device
+        pairs = list(zip(histories, kinds, strict=True))
         if layout.whole:
-            return self.device.copy(slot.narrow(0, int(after[-1]), steps.rows))
-        rows = after[layout.lengths] + np.arange(steps.rows)
-        return self.device.take(slot, np.append(rows, -1)[layout.final])
+            last = {At.NEW: steps.total, At.PONG: len(steps) % 2 * steps.rows}
+            finals = [device.empty((steps.rows, width), self.dtype) for width in self.widths]
+            self._fill(finals, [slot.narrow(0, last[at], steps.rows) for slot, at in pairs], layout.final)
+            return finals
+        after = {at: np.concatenate([[0], steps.first_rows(at)])[layout.lengths] for at in set(kinds)}
+        return [device.take(slot, np.append(after[at] + np.arange(steps.rows), -1)[layout.final]) for slot, at in pairs]
 
     def forward(self, sequences: list[Array], scalars: list[float], states: list[Array | None]) -> list[Array]:
         """The output, then the final states."""
@@ -64,17 +69,16 @@ class _Call:
                 vector = compute.cast(self.captured[name[1]], self.dtype)
                 slots[name] = self.device.whole(compute.reshape(vector, (1, vector.size)))
         kinds = [At.NEW if backward or k == 0 else At.PONG for k in range(len(states))]
-        for k, (state, at) in enumerate(zip(states, kinds, strict=True)):
-            slots["state", k] = self.device.empty((steps.height(at), self.widths[k]), self.dtype)
-            self._fill(slots["state", k].narrow(0, 0, steps.rows), state, self.layout.given)
+        histories = [self.device.empty((steps.height(at), self.widths[k]), self.dtype) for k, at in enumerate(kinds)]
+        slots.update((("state", k), history) for k, history in enumerate(histories))
+        self._fill([history.narrow(0, 0, steps.rows) for history in histories], states, self.layout.given)
 
         self._run(self.plan.forward, slots)
 
         if backward:
             needed = [*(name for name, _ in backward.slots), *(left.slot for _, left, _ in self.plan.weight_gradients)]
             self.saved = {name: slots[name] for name in needed if name in slots}
-        output = slots["state", 0].narrow(0, steps.rows, steps.total)
-        return [output, *(self._final(slots["state", k], at) for k, at in enumerate(kinds))]
+        return [histories[0].narrow(0, steps.rows, steps.total), *self._finals(histories, kinds)]
 
     def _matrix(self, slots: Slots, place: Place) -> Array:
         """A place's columns, with a row for each live position."""
@@ -95,12 +99,15 @@ class _Call:
         ends = np.full(steps.rows + 1, -1)
         ends[layout.final] = np.arange(layout.batch)
         carries = [device.empty((2, steps.rows, width), self.dtype) for width in self.widths]
+        cleared = []
         for k, carry in enumerate(carries):
-            self._fill(carry, of_finals[k], ends[:-1])  # both halves, since a piece may end at any step
             slots["carry", k] = compute.reshape(carry, (2 * steps.rows, self.widths[k]))
         if planned.vector_gradients:
             width = max(place.column + place.width for place in planned.vector_gradients.values())
-            slots[SUMS] = device.full((steps.rows, width), 0, self.dtype)
+            slots[SUMS] = device.empty((steps.rows, width), self.dtype)
+            cleared.append(slots[SUMS])
+        # Both halves of a carry, since a piece may end at any step.
+        self._fill([*carries, *cleared], [*of_finals, *[None] * len(cleared)], ends[:-1])
 
         self._run(planned.backward, slots)
 

@@ -10,7 +10,7 @@ from rnnx._core.pointwise import apply, relu, sigmoid, softplus, tanh, where
 Activation = str | Callable[[Tensor], Tensor]
 
 
-def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return where(x > 0, x, alpha * apply("expm1", x.clip(max=0)))
 
 
@@ -23,8 +23,8 @@ BY_NAME: dict[str, Callable[[Tensor], Tensor]] = {
     "hard_sigmoid": lambda x: (x / 6 + 0.5).clip(0, 1),
     "hard_tanh": lambda x: x.clip(-1, 1),
     "leaky_relu": lambda x: where(x > 0, x, 0.01 * x),
-    "elu": _elu,
-    "selu": lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772),
+    "elu": elu,
+    "selu": lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772),
     "silu": lambda x: x * x.sigmoid(),
     "identity": lambda x: x,
     "linear": lambda x: x,

@@ -55,7 +55,7 @@ class Cell(Module):
 
     def _dtype_for(self, x: Tensor, owner: Module) -> DType:
         """The dtype of the state. The input must have it too, unless it holds token ids."""
-        like = next(self.parameters(), None)
+        like = self._any_parameter()
         if like is None:
             return x.dtype if x.dtype.kind == "f" else FLOAT32
         if x.dtype.kind == "f":
@@ -68,7 +68,7 @@ class Cell(Module):
         if state is None:
             return None
         shapes = [(batch, width) for width in self._widths]
-        return _state.checked(self, state, shapes, self._single, "(batch, size)", next(self.parameters(), None))
+        return _state.checked(self, state, shapes, self._single, "(batch, size)", self._any_parameter())
 
     def _step(self, x: Tensor, states: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
         result = self.forward(x, self._packed(states), *args, **kwargs)

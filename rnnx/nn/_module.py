@@ -105,9 +105,16 @@ class Module:
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
 
+    def _any_parameter(self) -> Parameter | None:
+        """One that shows the module's device and precision."""
+        for value in vars(self).values():
+            if isinstance(value, Parameter):
+                return value
+        return next(self.parameters(), None)
+
     def _input(self, x: Any) -> Tensor:
         """x as a tensor. An array takes the device and the precision of the parameters."""
-        return x if isinstance(x, Tensor) else as_tensor(x, next(self.parameters(), None))
+        return x if isinstance(x, Tensor) else as_tensor(x, self._any_parameter())
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """NumPy copies of the parameters and buffers. A tied parameter is there under each of its names."""

@@ -95,7 +95,7 @@ class SequenceModule(Module):
                     f"{type(self).__name__} remembers a state for a batch of {remembered_batch}, but got a batch of "
                     f"{batch}. Call forget() between sequences, or pass a state."
                 )
-            like = next(self.parameters(), None)
+            like = self._any_parameter()
             if like is not None:  # the module may have moved since
                 state = map_state(lambda part: part.to(like.device, like.dtype), state)
         return self._check_state(state, batch)

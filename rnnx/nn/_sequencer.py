@@ -129,13 +129,13 @@ def _twin(original: Module) -> Module:
     for _, module in reversed(list(twin._named_modules())):
         if isinstance(module, SequenceModule):
             module.forget()
-        if not type(module).__init__.__module__.startswith("rnnx."):
+        constructor = type(module).__init__
+        if constructor is not object.__init__ and not constructor.__module__.startswith("rnnx."):
             args, kwargs = module._arguments
-            if type(module).__init__ is not object.__init__:
-                fresh = dict(type(module)(*args, **kwargs).named_parameters())
-                for name, parameter in module.named_parameters():
-                    if parameter.requires_grad and name in fresh and fresh[name].shape == parameter.shape:
-                        parameter.copy_(fresh[name])
+            fresh = dict(type(module)(*args, **kwargs).named_parameters())
+            for name, parameter in module.named_parameters():
+                if parameter.requires_grad and name in fresh and fresh[name].shape == parameter.shape:
+                    parameter.copy_(fresh[name])
         elif hasattr(module, "_initialise") and any(p.requires_grad for _, p in module._own_parameters()):
             module._initialise()
     return twin

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 
 from rnnx._core import Tensor, compute
 from rnnx._core.creation import zeros
 from rnnx._core.shapes import stack
+from rnnx.backends.array import Array, DType, dense_strides
 from rnnx.backends.expr import call, program
+from rnnx.backends.protocol import Device
 
-_SCALE = program(lambda g, norm, most: g * call("minimum", most / (norm + 1e-6), 1))
+_MOST_SIDE_BY_SIDE = 1 << 22  # elements
+_SQUARE, _SIZE = program(lambda g: g * g), program(lambda g: call("abs", g))
+_FACTOR = program(lambda norm, most: call("minimum", most / (norm + 1e-6), 1))
+_SCALE = program(lambda g, factor: g * factor)
+
+
+def _norm(arrays: list[Array], order: float) -> Tensor:
+    """Of arrays of one device and dtype. They are laid side by side, so that a single reduction takes them all."""
+    device, dtype = arrays[0].device, arrays[0].dtype
+    if len(arrays) > 1 and sum(array.size for array in arrays) > _MOST_SIDE_BY_SIDE:
+        halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+        return _norm([stack([_norm(half, order) for half in halves])._array], order)
+    *starts, total = itertools.accumulate((array.size for array in arrays), initial=0)
+    flat = device.empty((total,), dtype)
+    jobs = [([g], [flat.view(g.shape, dense_strides(g.shape), start)]) for g, start in zip(arrays, starts, strict=True)]
+    device.map_many(_SQUARE if order == 2 else _SIZE, jobs, dtype)
+    sizes = Tensor._wrap(flat)
+    if math.isinf(order):
+        return sizes.amax()
+    return (sizes if order == 2 else sizes**order).sum() ** (1 / order)
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -25,12 +47,13 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     gradients = [p.grad for p in listed if p.grad is not None and 0 not in p.shape]
     if not gradients:
         return zeros(())
-    device = gradients[0].device
-    if math.isinf(norm_type):
-        norm = stack([g.abs().amax().to(device) for g in gradients]).amax()
-    else:
-        powers = [((g if norm_type == 2 else g.abs()) ** norm_type).sum().to(device) for g in gradients]
-        norm = stack(powers).sum() ** (1 / norm_type)
+    together: dict[tuple[Device, DType], list[Array]] = {}
     for g in gradients:
-        compute.update(_SCALE, [g._array, norm.to(g.device, g.dtype)._array, max_norm], [g._array])
+        together.setdefault((g.device, g.dtype), []).append(g._array)
+    norms = [_norm(arrays, norm_type) for arrays in together.values()]
+    norm = norms[0] if len(norms) == 1 else _norm([stack([n.to(norms[0].device) for n in norms])._array], norm_type)
+    for (device, dtype), arrays in together.items():
+        (factor,) = compute.run(_FACTOR, [norm.to(device, dtype)._array, max_norm], (), dtype)
+        for array in arrays:
+            compute.update(_SCALE, [array, factor], [array])
     return norm

@@ -1,4 +1,4 @@
-"""What the optimisers share: parameter groups, state, and an update in one kernel for each parameter."""
+"""What the optimisers share: parameter groups, state, and an update that is one pointwise kernel."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from rnnx._core import Tensor, compute
 from rnnx._core.convert import host_array
 from rnnx._core.creation import tensor, zeros
 from rnnx.backends.expr import Program, arg
+from rnnx.backends.protocol import Job
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group]
@@ -98,8 +99,9 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a gradient."""
+        jobs: dict[Program, list[Job]] = {}
         for group in self.param_groups:
-            names = self._buffers(group)
+            names, by_step = self._buffers(group), {}
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -112,9 +114,14 @@ class Optimizer:
                     elif state[name].device is not device or state[name].dtype != dtype:  # the model has moved
                         state[name] = state[name].to(device, dtype)
                 written = [parameter._array, *(state[name]._array for name in names)]
-                numbers = self._numbers(group, state["step"])
-                program = _program(self._update, ("p", *names, "g", *numbers), len(written))
-                compute.update(program, [*written, parameter.grad._array, *numbers.values()], written)
+                if state["step"] not in by_step:
+                    numbers = self._numbers(group, state["step"])
+                    program = _program(self._update, ("p", *names, "g", *numbers), len(written))
+                    by_step[state["step"]] = jobs.setdefault(program, []), numbers.values()
+                own, values = by_step[state["step"]]
+                own.append(([*written, parameter.grad._array, *values], written))
+        for program, own in jobs.items():
+            compute.update_many(program, own)
 
     def state_dict(self) -> dict[str, Any]:
         """PyTorch's layout, with NumPy copies: parameters go by their number."""

@@ -58,6 +58,7 @@ def test_long_sequences_and_wide_cells(device, kind, steps, hidden):
 def test_small_work_groups_and_little_local_memory(device, monkeypatch):
     small = reopened(device, schedule="gpu")
     small.limits, small._kernels = small.limits._replace(group_size=64, local_bytes=4096), {}
+    small._planned_map.cache_clear()
     small.schedule, build = GpuSchedule(small), small.build
 
     def checked(name, text, types, group):

@@ -47,5 +47,12 @@ def test_training_has_no_race_and_no_stray_access(schedule, options, sizes):
     assert (result.stdout, reports) == ("agreed\n", "")
 
 
+def test_teams_of_cores_make_no_stray_access():
+    """On one thread, since the race detector does not know that atomic flags order what groups do."""
+    teams = "from rnnx.backends.kernels.cpu_loop import CpuLoop; CpuLoop.members = lambda self, rows: 2"
+    result = oclgrind(teams + TRAIN.format(sizes={"rows": 3}), "cpu", "--compute-units", "4", "--num-threads", "1")
+    assert result.stdout == "agreed\n" and "Invalid" not in result.stderr
+
+
 def test_a_stray_access_would_be_reported():
     assert "Invalid read" in oclgrind(OVERRUN, "gpu").stderr

@@ -1,13 +1,16 @@
 """Memory, the queue and the cache of built programs."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import rnnx
+from rnnx import nn, optim
 from rnnx.backends.opencl import device as opencl_device
 from tests.helpers import python
+from tests.targets import reopened
 
 SUM = "import rnnx; print((rnnx.ones(3) * 2).sum().item())"
 FROM_CACHE_ONLY = "from rnnx.backends import cache; cache.write = None; " + SUM
@@ -76,3 +79,20 @@ def test_float64_is_refused_by_name_where_it_is_missing(opencl, monkeypatch):
     monkeypatch.setattr(opencl, "_has_float64", False)
     with pytest.raises(rnnx.DeviceError, match="has no float64"):
         rnnx.ones(2, device=opencl).to(dtype="float64")
+
+
+def test_memory_is_flat_over_updates_of_changing_shapes_and_inference_keeps_nothing(opencl):
+    device, rng, held = reopened(opencl), np.random.default_rng(0), []
+    with rnnx.use(device):
+        layer = nn.LSTM(8, 64)
+        sgd = optim.SGD(layer.parameters())
+        for _ in range(600):
+            steps, batch = rng.integers(1, 40, 2)
+            sgd.zero_grad()
+            layer(np.ones((steps, batch, 8)), lengths=rng.integers(0, steps + 1, batch))[0].sum().backward()
+            sgd.step()
+            held.append(device._pool.active_bytes)
+        assert max(held[300:]) <= 1.1 * max(held[:300]) and device._pool.managed_bytes < 64 << 20
+        with rnnx.no_grad():
+            y = layer(np.ones((500, 40, 8)))[0]
+        assert device._pool.active_bytes - held[-1] < 1.2 * 4 * math.prod(y.shape)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rnnx
-from tests.helpers import array, assert_close, check_finite_differences, flatten, gradients, normal
+from tests.helpers import array, assert_close, check_finite_differences, flatten, gradients, normal, with_core
 
 ROWS, MASK = np.array([2, 0, 2, -1]), normal(3, 4) > 0
 
@@ -52,8 +52,10 @@ CASES = {
 }
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("name", CASES)
+CORE = ("squashing", "sum", "long sum", "amax", "topk", "join", "rows", "product", "batched product", "many axes")
+
+
+@pytest.mark.parametrize("name", with_core(CASES, CORE))
 def test_agrees_with_pytorch(device, name):
     function, *shapes = CASES[name]
     results = []

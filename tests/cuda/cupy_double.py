@@ -86,6 +86,15 @@ def alloc(size):
     return pointer
 
 
+class MemoryPool:
+    def total_bytes(self):
+        return sum(pointer.mem.size for pointer in allocations.values())
+
+
+def get_default_memory_pool():
+    return MemoryPool()
+
+
 class _Pinned(bytearray):
     @property
     def ptr(self):
@@ -137,9 +146,9 @@ def getDeviceProperties(device):  # noqa: N802 (CuPy's name)
 
 
 MODULES = {
-    "cupy": [RawKernel, ndarray],
+    "cupy": [RawKernel, ndarray, get_default_memory_pool],
     "cupy.cublas": [gemm],
-    "cupy.cuda": [Device, Event, Stream, MemoryPointer, alloc, alloc_pinned_memory],
+    "cupy.cuda": [Device, Event, Stream, MemoryPointer, MemoryPool, alloc, alloc_pinned_memory],
     "cupy.cuda.compiler": [],
     "cupy.cuda.runtime": [getDeviceCount, getDeviceProperties],
 }

@@ -8,7 +8,7 @@ import pytest
 import rnnx
 from examples import cells
 from rnnx import nn
-from tests.helpers import assert_close, check_finite_differences, gradients, normal, paths, stepwise
+from tests.helpers import assert_close, check_finite_differences, gradients, normal, paths, stepwise, with_core
 from tests.targets import reopened
 
 UNARY = [
@@ -127,8 +127,7 @@ def assert_fused_like_a_loop(cell, x, extra_leaves=()):
     assert_close([got, gradients(got, leaves)], [want, gradients(want, leaves)])
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("kind", cells.CELLS)
+@pytest.mark.parametrize("kind", with_core(cells.CELLS, [cells.SLSTM, cells.MinimalGated]))
 def test_the_example_cells(device, kind):
     assert_fused_like_a_loop(kind(5, 19), normal(6, 7, 5))
 

@@ -171,7 +171,6 @@ def compare_with_equations(kind, options):
     assert paths(layer, x) == ["fused"]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     "kind, options",
     [
@@ -179,7 +178,7 @@ def compare_with_equations(kind, options):
         ("LSTM", {"layer_norm": True, "peephole": True, "proj_size": 4, "zoneout": 0.2, "recurrent_dropout": 0.5}),
         ("GRU", {"reset_after": False, "activation": "elu"}),
         ("GRU", {"layer_norm": True, "weight_dropout": 0.5}),
-        ("RNN", {"layer_norm": True, "zoneout": 0.3, "activation": "softplus"}),
+        pytest.param("RNN", {"layer_norm": True, "zoneout": 0.3, "activation": "softplus"}, marks=pytest.mark.core),
     ],
 )
 def test_options_follow_their_equations(device, kind, options):
