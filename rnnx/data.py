@@ -1,0 +1,187 @@
+"""From sequences to batches: NumPy arrays and the masks that go with them."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rnnx._core.convert import check_range, host_array, integers
+
+__all__ = ["Streams", "Vocabulary", "batch_by_length", "pack", "pad"]
+
+
+def _check_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, (int, np.integer)) or count < 1:
+            raise ValueError(f"{name} must be an integer of at least 1; got {count!r}.")
+
+
+class Vocabulary:
+    """Numbers tokens: `padding` is 0, `unknown` comes next, and then the rest, commonest first.
+
+    Either may be None. Without `unknown`, encoding a new token is an error. `Vocabulary(saved.tokens)` gives every
+    token the id that it had, so `tokens` is all that a file needs.
+    """
+
+    def __init__(
+        self,
+        tokens: Iterable[Hashable],
+        *,
+        min_count: int = 1,
+        max_size: int | None = None,
+        padding: Hashable = "<pad>",
+        unknown: Hashable = "<unk>",
+    ) -> None:
+        special = list(dict.fromkeys(token for token in (padding, unknown) if token is not None))
+        if max_size is not None and max_size < len(special):
+            raise ValueError(f"max_size counts {special} too, so it must be at least {len(special)}; got {max_size}.")
+        common = [token for token, count in collections.Counter(tokens).most_common() if count >= min_count]
+        self.tokens: list[Any] = list(dict.fromkeys([*special, *common]))[:max_size]
+        self._ids = {token: number for number, token in enumerate(self.tokens)}
+        self._unknown = None if unknown is None else self._ids[unknown]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tokens)
+
+    def __contains__(self, token: Hashable) -> bool:
+        return token in self._ids
+
+    def __getitem__(self, token: Hashable) -> int:
+        number = self._ids.get(token, self._unknown)
+        if number is None:
+            raise KeyError(f"{token!r} is not in the vocabulary, which has no `unknown` token to stand for it.")
+        return number
+
+    def encode(self, tokens: Iterable[Hashable]) -> NDArray[np.int64]:
+        return np.fromiter(map(self.__getitem__, tokens), np.int64)
+
+    def decode(self, ids: ArrayLike) -> list[Any]:
+        numbers = integers(ids, "Token ids")
+        if numbers.ndim != 1:
+            raise ValueError(f"decode takes one sequence of ids; got shape {numbers.shape}.")
+        check_range(numbers, 0, len(self), f"An id in a vocabulary of {len(self)}", "Is it the model's vocabulary?")
+        return [self.tokens[number] for number in numbers]
+
+
+def _placed(
+    sequences: list[NDArray[Any]], places: Sequence[tuple[int, int]], shape: tuple[int, int], value: float
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """A (steps, rows) batch with each sequence at its (first step, row), and its mask."""
+    filled = [sequence for sequence in sequences if len(sequence)] or sequences[:1]
+    if len(found := {sequence.shape[1:] for sequence in filled}) > 1:
+        raise ValueError(f"Sequences may differ only in length; their steps have the shapes {sorted(found)}.")
+    dtype = np.result_type(*{sequence.dtype for sequence in filled})
+    with np.errstate(invalid="ignore"):
+        if not np.array_equal(np.array(value).astype(dtype), np.array(value), equal_nan=True) and dtype.kind != "f":
+            dtype = np.result_type(dtype, np.array(value))
+    batch, mask = np.full((*shape, *filled[0].shape[1:]), value, dtype), np.zeros(shape, bool)
+    for sequence, (first, row) in zip(sequences, places, strict=True):
+        if len(sequence):
+            batch[first : first + len(sequence), row], mask[first : first + len(sequence), row] = sequence, True
+    return batch, mask
+
+
+def _arrays(sequences: Iterable[ArrayLike]) -> list[NDArray[Any]]:
+    arrays = [host_array(sequence) for sequence in sequences]
+    if not arrays or not all(array.ndim for array in arrays):
+        raise ValueError(f"A batch is made from a list of sequences; got {'single numbers' if arrays else 'none'}.")
+    return arrays
+
+
+def pad(
+    sequences: Iterable[ArrayLike],
+    *,
+    side: Literal["left", "right"] = "right",
+    value: float = 0,
+    batch_first: bool = False,
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Sequences (steps, ...) of any lengths -> a batch (longest, sequences, ...) and its `mask`."""
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right'; got {side!r}.")
+    arrays = _arrays(sequences)
+    steps = max(map(len, arrays))
+    places = [(steps - len(array) if side == "left" else 0, row) for row, array in enumerate(arrays)]
+    batch, mask = _placed(arrays, places, (steps, len(arrays)), value)
+    return (batch.swapaxes(0, 1), mask.T) if batch_first else (batch, mask)
+
+
+def pack(
+    sequences: Iterable[ArrayLike], steps: int, *, value: float = 0, batch_first: bool = False
+) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[np.bool_]]:
+    """Several sequences to a row of `steps` -> a batch (steps, rows, ...), its `mask` and its `reset`.
+
+    From the longest on, each goes to the fullest row that has room. Only lengths count, so targets pack like inputs.
+    """
+    _check_counts(steps=steps)
+    arrays = _arrays(sequences)
+    rooms: list[tuple[int, int]] = []  # (free steps, row), ascending
+    places = [(0, 0)] * len(arrays)
+    for number, array in sorted(enumerate(arrays), key=lambda entry: -len(entry[1])):
+        if len(array) > steps:
+            raise ValueError(
+                f"Sequence {number} has {len(array)} steps, and a row has {steps}. Cut it, or raise steps."
+            )
+        found = bisect.bisect_left(rooms, (len(array), 0))
+        free, row = rooms.pop(found) if found < len(rooms) else (steps, len(rooms))
+        places[number] = steps - free, row
+        bisect.insort(rooms, (free - len(array), row))
+    batch, mask = _placed(arrays, places, (steps, len(rooms)), value)
+    reset = np.zeros_like(mask)
+    for array, place in zip(arrays, places, strict=True):
+        if len(array):
+            reset[place] = True
+    return (batch.swapaxes(0, 1), mask.T, reset.T) if batch_first else (batch, mask, reset)
+
+
+def batch_by_length(
+    lengths: ArrayLike, batch: int, *, seed: int | np.random.Generator | None = None
+) -> list[NDArray[np.intp]]:
+    """The numbers of all the sequences, in batches of at most `batch` with similar lengths.
+
+    With a seed or a generator, both the batches and sequences of equal length come in random order.
+    """
+    _check_counts(batch=batch)
+    sizes = integers(lengths, "lengths")
+    if sizes.ndim != 1:
+        raise ValueError(f"lengths must hold one number for each sequence; got shape {sizes.shape}.")
+    rng = None if seed is None else np.random.default_rng(seed)
+    order = np.arange(len(sizes)) if rng is None else rng.permutation(len(sizes))
+    order = order[np.argsort(sizes[order], kind="stable")]
+    starts = np.arange(0, len(order), batch)
+    return [order[start : start + batch] for start in (starts if rng is None else rng.permutation(starts))]
+
+
+class Streams:
+    """One long sequence cut into `batch` contiguous rows, and read in windows, for truncated backpropagation.
+
+    Each window is (inputs, targets), both (steps, batch, ...), with the targets one step on. It continues the window
+    before it, so carry the state. The last may be shorter. Fewer than `batch` steps at the end are left out.
+    """
+
+    def __init__(self, sequence: ArrayLike, batch: int, steps: int) -> None:
+        _check_counts(batch=batch, steps=steps)
+        (whole,) = _arrays([sequence])
+        if len(whole) < 2 * batch:
+            raise ValueError(f"{batch} streams need a sequence of at least {2 * batch} steps; got {len(whole)}.")
+        self._rows = whole[: len(whole) // batch * batch].reshape(batch, -1, *whole.shape[1:])
+        self._steps = steps
+
+    def __len__(self) -> int:
+        return len(range(0, self._rows.shape[1] - 1, self._steps))
+
+    def __getitem__(self, number: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        first = range(len(self))[number] * self._steps
+        window = self._rows[:, first : first + self._steps + 1].swapaxes(0, 1)
+        window = window.astype(np.int64 if window.dtype.kind in "iu" else window.dtype, order="C")
+        return window[:-1], window[1:]
+
+    def __iter__(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        return (self[number] for number in range(len(self)))

@@ -1,0 +1,60 @@
+"""Each example on its own small data, where it has to beat its baseline."""
+
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, library
+
+library("pandas"), library("conllu")
+
+
+@pytest.fixture
+def scores(monkeypatch, capsys, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return [float(number) for number in re.findall(r"\d+\.\d+", capsys.readouterr().out.splitlines()[-1])]
+
+    return run
+
+
+@pytest.mark.parametrize("name, option, count", [("tagger", "--epochs", 4), ("classifier", "--epochs", 40)])
+def test_accuracy_is_above_the_baseline(scores, name, option, count):
+    ours, baseline = scores(name, option, count)
+    assert ours > max(0.9, baseline)
+
+
+def test_the_forecaster_beats_the_last_value_and_draws(scores, tmp_path):
+    ours, baseline = scores("forecaster", "--updates", 80)
+    assert ours < baseline and (tmp_path / "forecast.png").exists()
+
+
+def test_the_word_model_beats_guessing(scores):
+    ours, bigram = scores("words", "--epochs", 3)
+    assert 10 < bigram < 100 and ours < 200
+
+
+def test_the_translator_learns_pairs_from_a_file(scores, tmp_path):
+    words = ["".join(np.random.default_rng(n).choice(list("abc"), 1 + n % 2)) for n in range(200)]
+    (tmp_path / "pairs").write_text("".join(f"{word}\t{word[::-1].upper()}\n" for word in words))
+    ours, baseline = scores("dates", "pairs", "--updates", 60)
+    assert ours == 1 > baseline
+
+
+def test_the_tagger_and_the_classifier_read_their_fields_formats(scores, tmp_path):
+    library("aeon")
+    rest = "\t_" * 6
+    (tmp_path / "a.conllu").write_text(
+        f"# text\n1-2\tdon't\t_\t_{rest}\n1\tdo\t_\tAUX{rest}\n2\tn't\t_\tPART{rest}\n\n"
+    )
+    assert scores("tagger", "a.conllu", "a.conllu") == [1, 1]
+    header = "problemName a|timeStamps false|missing false|univariate false|dimensions 2|equalLength false"
+    rows = "@classLabel true x y\n@data\n1,2,3:0,0,1:x\n5,1:7,9:y\n"
+    (tmp_path / "a.ts").write_text("".join(f"@{line}\n" for line in header.split("|")) + rows)
+    assert scores("classifier", "a.ts", "a.ts") == [1, 1]
