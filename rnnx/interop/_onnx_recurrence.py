@@ -1,0 +1,104 @@
+"""Cells as ONNX nodes: LSTM, GRU or RNN where those can say it, and otherwise a Scan of the traced graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnx import nn
+from rnnx._compiler import hoist
+from rnnx._compiler.trace import Trace
+from rnnx.backends.expr import Expr, Program
+from rnnx.interop._common import reordered
+from rnnx.interop._onnx_graph import Graph
+from rnnx.interop._onnx_layers import NAMED, OPERATORS, Function, OnnxLSTMCell, onnx_module
+from rnnx.nn._activations import BY_NAME, resolve
+
+_NATIVE = {nn.LSTMCell: "LSTM", OnnxLSTMCell: "LSTM", nn.GRUCell: "GRU", nn.RNNCell: "RNN"}
+
+
+class Flags(NamedTuple):
+    live: str  # (steps, batch, 1): the steps within `lengths`
+    lengths: str | None = None
+    zero: str | None = None  # (steps, batch, 1): the live steps at which mask_zero clears the state
+
+
+def native_attributes(cell: Any) -> dict[str, Any] | None:
+    """One direction's, or None if only a Scan can say what the cell computes."""
+    op = _NATIVE.get(type(cell))
+    if op is None or cell.layer_norm or cell.zoneout or getattr(cell, "proj_size", 0):
+        return None
+    named = {BY_NAME[name]: function for name, function in NAMED.items()}
+    chosen = [resolve(getattr(cell, option, cell.activation)) for option in OPERATORS[op].activations]
+    functions: list[Any] = [f if isinstance(f, Function) else named.get(f) for f in chosen]
+    if None in functions:
+        return None
+    clip = functions[0].clip
+    if [f.clip for f in functions] != [clip, clip, None][: len(functions)]:
+        return None
+    shared = {"op": op, "hidden_size": cell.hidden_size, "clip": clip}
+    shared |= {"input_forget": int(getattr(cell, "input_forget", 0))} if op == "LSTM" else {}
+    shared |= {"linear_before_reset": int(cell.reset_after)} if op == "GRU" else {}
+    return {**shared, "functions": [dataclasses.replace(f, clip=None) for f in functions]}
+
+
+def native(
+    g: Graph, cells: Sequence[Any], reverse: bool, x: str, starts: Sequence[Sequence[str]], flags: Flags
+) -> tuple[str, list[list[str]]]:
+    """One cell, or the two directions of a layer. Returns the joined outputs, and each cell's final states."""
+    each: list[Any] = [native_attributes(cell) for cell in cells]
+    functions = [function for attributes in each for function in attributes.pop("functions")]
+    attributes = {name: value for name, value in each[0].items() if value is not None}
+    op, operator = attributes.pop("op"), OPERATORS[each[0]["op"]]
+    attributes["direction"] = "bidirectional" if len(cells) == 2 else "reverse" if reverse else "forward"
+    attributes["activations"] = [function.name for function in functions]
+    for kind in ("alpha", "beta"):
+        if numbers := [float(getattr(f, kind)) for f in functions if getattr(f, kind) is not None]:
+            attributes[f"activation_{kind}"] = numbers
+
+    def stacked(*names: str, source: str = operator.own_gates, target: str = operator.gates) -> str:
+        if getattr(cells[0], names[0], None) is None:
+            return ""
+        sides = [[reordered(getattr(cell, name).numpy(), source, target) for name in names] for cell in cells]
+        return g.constant([np.concatenate(parts) for parts in sides])
+
+    firsts = [g("Concat", *(g("Unsqueeze", s, g.ints(0)) for s in own), axis=0) for own in zip(*starts, strict=True)]
+    lengths = g.cast(flags.lengths, np.int32) if flags.lengths else ""
+    inputs = [x, stacked("weight_ih"), stacked("weight_hh"), stacked("bias_ih", "bias_hh"), lengths, *firsts]
+    inputs += filter(None, [stacked("weight_peephole", source="ifo", target="iof")])
+    y, *lasts = g.several(op, inputs, 1 + len(firsts), **attributes)
+    if flags.lengths:  # ONNX ends an empty row in zeros, where rnnx hands its state on
+        filled = g("Unsqueeze", g.cast(flags.lengths, bool), g.ints(1))
+        lasts = [g("Where", filled, last, first) for last, first in zip(lasts, firsts, strict=True)]
+    y = g("Reshape", g("Transpose", y, perm=[0, 2, 1, 3]), g.ints(0, 0, len(cells) * cells[0].hidden_size))
+    return y, [[g("Gather", last, g.constant(side, np.int64)) for last in lasts] for side in range(len(cells))]
+
+
+def scan(
+    g: Graph, graph: Program, trace: Trace, leaves: dict[Expr, str], reverse: bool, starts: Sequence[str], flags: Flags
+) -> tuple[str, list[str]]:
+    """Returns the outputs and the final states. What needs no state is computed before the Scan, for all steps."""
+    hoisted, inside = hoist.split(graph)
+    sequences = [*g.write(hoisted, trace, leaves, flags.live), flags.live, *filter(None, [flags.zero])]
+    body, zero = Graph(g.dtype, g), g.constant(0)
+    olds, steps = ([body.name(stem) for _ in outer] for stem, outer in (("state", starts), ("step", sequences)))
+    known = {Expr("state", attr=k, width=node.width): olds[k] for k, node in enumerate(graph)}
+    known |= {Expr("sequence", attr=j, width=node.width): steps[j] for j, node in enumerate(hoisted)}
+    live, *cleared = steps[len(hoisted) :]
+    news = body.write(inside, trace, known, olds[0])
+    news = [body("Where", cleared[0], zero, new) for new in news] if cleared else news
+    outputs = [*(body("Where", live, new, old) for new, old in zip(news, olds, strict=True))]
+    outputs.append(body("Where", live, news[0], zero))
+    kinds = [None] * (len(olds) + len(hoisted)) + [bool] * (1 + len(cleared))
+    inputs = [body.described(name, None, kind) for name, kind in zip([*olds, *steps], kinds, strict=True)]
+    made = onnx_module().helper.make_graph(
+        body.nodes, g.name("cell"), inputs, [body.described(o, None) for o in outputs]
+    )
+    directions = {"scan_input_directions": [int(reverse)] * len(steps), "scan_output_directions": [int(reverse)]}
+    *finals, y = g.several(
+        "Scan", [*starts, *sequences], len(outputs), body=made, num_scan_inputs=len(steps), **directions
+    )
+    return y, finals

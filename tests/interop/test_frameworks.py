@@ -1,0 +1,128 @@
+"""Layers from the real PyTorch and Keras."""
+
+import os
+
+import pytest
+import torch
+
+import rnnx
+from rnnx import interop, nn
+from tests.helpers import assert_close, library, normal
+
+os.environ["KERAS_BACKEND"] = "torch"
+X = normal(4, 6, 3)
+
+
+@pytest.fixture(scope="module")
+def layers():
+    return library("keras").layers
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: t.LSTM(3, 5, 2, bidirectional=True, batch_first=True, proj_size=2, dropout=0.5).eval(),
+        lambda t: t.GRU(3, 5, bias=False).double(),
+        lambda t: t.RNN(3, 5, nonlinearity="relu"),
+        lambda t: t.LSTMCell(3, 5),
+        lambda t: t.Sequential(t.LayerNorm(3, bias=False), t.Linear(3, 2), t.ReLU(), t.LogSoftmax(-1)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_pytorchs_modules(make):
+    source = make(torch.nn)
+    x = torch.tensor(X[0] if isinstance(source, torch.nn.LSTMCell) else X).to(next(source.parameters()).dtype)
+    ours = interop.from_torch(source)
+    assert_close(ours(x.numpy()), source(x), 1e-5)
+    assert ours.training == source.training and next(ours.parameters()).dtype == x.numpy().dtype
+
+
+def test_ties_frozen_weights_half_precision_and_the_random_state_are_kept():
+    source = torch.nn.Sequential(torch.nn.Embedding(4, 3), torch.nn.Linear(3, 4)).bfloat16()
+    source[1].weight, source[1].bias.requires_grad = source[0].weight, False
+    ours, drawn = interop.from_torch(source), rnnx.randn(3)
+    assert ours[1].weight is ours[0].weight and not ours[1].bias.requires_grad
+    assert_close(ours[0].weight, source[0].weight.float(), 0)
+    rnnx.manual_seed(0)
+    assert_close(drawn, rnnx.randn(3), 0)
+
+
+class Changed(torch.nn.GRU):
+    def forward(self, x):
+        return super().forward(-x)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda t: Changed(2, 2), "Changed has its own forward"),
+        (lambda t: t.Conv1d(1, 1, 1), "got Conv1d"),
+        (lambda t: t.Embedding(2, 2, max_norm=1), "max_norm"),
+        (lambda t: t.utils.parametrizations.weight_norm(t.LSTM(2, 2), "weight_hh_l0"), "parametrizations"),
+    ],
+)
+def test_what_pytorch_has_beyond_that_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        interop.from_torch(make(torch.nn))
+
+
+def randomised(layer):
+    layer(X)
+    layer.set_weights([0.4 * normal(*w.shape, seed=i) for i, w in enumerate(layer.get_weights())])
+    return layer
+
+
+SEQUENCES = {"return_sequences": True}
+KERAS_ACTIVATIONS = "relu softplus softsign hard_sigmoid hard_tanh elu selu silu linear leaky_relu relu6 exponential"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda k: k.LSTM(5, **SEQUENCES),
+        lambda k: k.LSTM(5, "softsign", "hard_sigmoid", use_bias=False, recurrent_dropout=0.5, **SEQUENCES),
+        lambda k: k.Bidirectional(k.GRU(5, **SEQUENCES)),
+        lambda k: k.Bidirectional(k.LSTM(5, **SEQUENCES), merge_mode="sum"),
+        lambda k: k.Bidirectional(k.LSTM(5, **SEQUENCES), backward_layer=k.GRU(2, go_backwards=True, **SEQUENCES)),
+        *(
+            lambda k, name=name: k.SimpleRNN(2, name, **SEQUENCES)
+            for name in [*KERAS_ACTIVATIONS.split(), "hard_silu", "mish", "log_sigmoid", "softmax"]
+        ),
+    ],
+)
+def test_keras_layers(layers, make):
+    source = randomised(make(layers))
+    x = X[:, :2] if getattr(source, "units", 0) == 2 else X
+    assert_close(interop.from_keras(source)(x)[0], source(x), 1e-5)
+
+
+@pytest.mark.parametrize("reset_after", [False, True])
+def test_a_keras_gru_with_distinct_gates(layers, device, reset_after):
+    source = randomised(layers.GRU(5, reset_after=reset_after, return_state=True, **SEQUENCES))
+    y, state = interop.from_keras(source)(X)
+    assert_close([y, state[0]], source(X), 1e-5)
+
+
+def test_a_stateful_layer_remembers_and_what_only_training_uses_is_named(layers):
+    source = randomised(layers.GRU(5, stateful=True, dropout=0.2, kernel_regularizer="l2", **SEQUENCES))
+    source.reset_state()
+    with pytest.warns(UserWarning, match="dropout and kernel_regularizer"):
+        ours = interop.from_keras(source)
+    assert isinstance(ours, nn.GRU)
+    assert_close([ours(X)[0], ours(X)[0]], [source(X), source(X)], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda k: k.GRU(2), "no weights yet"),
+        (lambda k: randomised(k.GRU(2, go_backwards=True)), "go_backwards"),
+        (lambda k: randomised(k.LSTM(2, "gelu")), "activation gelu"),
+        (lambda k: randomised(k.LSTM(2, torch.tanh)), "activation tanh"),
+        (lambda k: randomised(k.Bidirectional(k.LSTM(2), merge_mode="mul")), "'mul'"),
+        (lambda k: k.Dense(2), "got Dense"),
+    ],
+)
+def test_what_keras_has_beyond_that_is_refused(layers, make, message):
+    with pytest.raises(ValueError, match=message):
+        interop.from_keras(make(layers))

@@ -1,0 +1,267 @@
+"""ONNX in and out, against onnxruntime and ONNX's own conformance cases."""
+
+import functools
+import importlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import rnnx
+from examples.cells import CELLS
+from rnnx import interop, nn, optim
+from tests.engine.test_masks import Draw
+from tests.engine.test_users_cells import Equation, RandomCell, branching
+from tests.helpers import assert_close, fast_paths, flatten, library, normal, paths
+
+onnx, onnxruntime = library("onnx"), library("onnxruntime")
+helper, as_tensor = onnx.helper, onnx.numpy_helper.from_array
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+ACTIVATIONS = {"Tanh": 0, "Sigmoid": 0, "Relu": 0, "Softsign": 0, "Softplus": 0, "LeakyRelu": 1, "Elu": 1}
+ACTIVATIONS |= {"ThresholdedRelu": 1, "Affine": 2, "ScaledTanh": 2, "HardSigmoid": 2}
+
+
+def model_of(nodes, inputs, outputs, constants):
+    def described(name, array):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
+
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [described(*entry) for entry in inputs.items()],
+        [described(name, np.zeros(0, "f")) for name in outputs],
+        [as_tensor(array, name) for name, array in constants.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def serve(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    source = model.SerializeToString() if hasattr(model, "graph") else str(model)
+    return onnxruntime.InferenceSession(source, options).run(None, inputs)
+
+
+def exported(model, x, tmp_path, state=None, lengths=None):
+    """What onnxruntime gives for the model's file."""
+    path = tmp_path / "model.onnx"
+    interop.to_onnx(model, path, lengths=lengths is not None, state=state is not None)
+    onnx.checker.check_model(path, full_check=True)
+    inputs = {"x": x} | ({} if lengths is None else {"lengths": np.asarray(lengths, np.int64)})
+    return serve(path, inputs | {f"state_{k}": np.asarray(s) for k, s in enumerate(flatten(state)) if s is not None})
+
+
+def joined(y):
+    """ONNX's (steps, directions, batch, size) as rnnx has it."""
+    return y.transpose(0, 2, 1, 3).reshape(len(y), y.shape[2], -1)
+
+
+@functools.cache
+def conformance_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = importlib.import_module("onnx.backend.test.loader").load_model_tests(kind="node")
+    return [case for case in cases if case.model.graph.node and case.model.graph.node[0].op_type in GATES]
+
+
+@pytest.mark.filterwarnings("ignore:.*fixed sequence_lens")
+def test_the_conformance_cases():
+    assert len(conformance_cases()) >= 18
+    for case in conformance_cases():
+        ((x, *weights), wanted), (node,) = case.data_sets[0], case.model.graph.node
+        (layer,) = interop.from_onnx(
+            model_of([node], {node.input[0]: x}, [], dict(zip(filter(None, node.input[1:]), weights, strict=True)))
+        ).values()
+        y, state = layer(x)
+        got = [y.reshape(*y.shape[:2], -1, layer.hidden_size), *flatten(state)]
+        got = [got[0], *(s.transpose(0, 1) for s in got[1:])] if layer.batch_first else [y_of(got[0]), *got[1:]]
+        assert_close([value for value, name in zip(got, node.output, strict=False) if name], list(wanted), 1e-5)
+
+
+def y_of(y):
+    return y.permute(0, 2, 1, 3)
+
+
+def random_node(seed):
+    rng, op = np.random.default_rng(seed), list(GATES)[seed % 3]
+    attributes = {"hidden_size": 5, "direction": str(rng.choice(["forward", "reverse", "bidirectional"]))}
+    sides, rows = 1 + (attributes["direction"] == "bidirectional"), 5 * GATES[op]
+    choices = {"clip": 0.7} | {"LSTM": {"input_forget": 1}, "GRU": {"linear_before_reset": 1}, "RNN": {}}[op]
+    attributes |= {name: value for name, value in choices.items() if rng.random() < 0.4}
+    if rng.random() < 0.7:
+        names = rng.choice(list(ACTIVATIONS), sides * {"LSTM": 3, "GRU": 2, "RNN": 1}[op]).tolist()
+        attributes["activations"] = names
+        for place, kind in enumerate(("alpha", "beta")):
+            if count := sum(ACTIVATIONS[name] > place for name in names):
+                attributes[f"activation_{kind}"] = rng.uniform(0.2, 0.8, count).tolist()
+    shapes = {"W": (sides, rows, 3), "R": (sides, rows, 5)}
+    optional = {"B": (sides, 2 * rows)} | ({"P": (sides, 15)} if op == "LSTM" else {})
+    shapes |= {name: shape for name, shape in optional.items() if rng.random() < 0.7}
+    weights = {name: 0.25 * normal(*shape, seed=seed) for name, shape in shapes.items()}
+    inputs = {"X": normal(6, 4, 3), "lengths": np.array([6, 1, 4, 3], np.int32), "h": 0.3 * normal(sides, 4, 5)}
+    inputs |= {"c": 0.3 * normal(sides, 4, 5, seed=1)} if op == "LSTM" else {}
+    sources = ["X", "W", "R", "B", "lengths", "h", "c", "P"][: 8 if op == "LSTM" else 6]
+    outputs = ["Y", "Y_h", "Y_c"][: len(inputs) - 1]
+    node = helper.make_node(op, [name * (name in inputs | weights) for name in sources], outputs, **attributes)
+    return model_of([node], inputs, outputs, weights), inputs
+
+
+def check_random_node(seed, tmp_path):
+    model, inputs = random_node(seed)
+    x, lengths, *state = inputs.values()
+    y, *finals = serve(model, inputs)
+    layer, state = interop.from_onnx(model)["Y"], state[0] if len(state) == 1 else tuple(state)
+    assert_close(layer(x, state, lengths=lengths), [joined(y), finals], 1e-5)
+    assert set(paths(layer, x)) <= fast_paths()
+    assert_close(exported(layer, x, tmp_path, state, lengths), [joined(y), finals], 1e-5)
+    assert len(interop.from_onnx(tmp_path / "model.onnx")) == 1
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_attributes_agree_with_onnxruntime_both_ways(seed, tmp_path):
+    check_random_node(seed, tmp_path)
+
+
+@pytest.mark.on("opencl:pocl", "cuda")
+@pytest.mark.parametrize("seed", range(2))
+def test_imported_layers_run_on_devices(device, seed, tmp_path):
+    check_random_node(seed, tmp_path)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_a_gru_with_distinct_gates_and_either_reset(device, after):
+    weights = {"W": normal(1, 12, 3), "R": normal(1, 12, 4), "B": normal(1, 24)}
+    node = helper.make_node("GRU", ["X", *weights], ["Y"], "gru", hidden_size=4, linear_before_reset=after)
+    model, x = model_of([node], {"X": normal(5, 2, 3)}, ["Y"], weights), normal(5, 2, 3)
+    layer = interop.from_onnx(model)["gru"]
+    assert type(layer) is nn.GRU
+    assert_close(layer(x)[0], joined(serve(model, {"X": x})[0]), 1e-5)
+
+
+def test_an_imported_layer_trains_further():
+    model, inputs = random_node(3)
+    (layer,), losses = interop.from_onnx(model).values(), []
+    adam = optim.Adam(layer.parameters(), lr=0.02)
+    for _ in range(20):
+        adam.zero_grad()
+        losses.append(((layer(inputs["X"])[0] - 0.2) ** 2).mean())
+        losses[-1].backward()
+        adam.step()
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def test_weights_in_subgraphs_constants_and_external_files(tmp_path):
+    x, w, r, h = normal(5, 2, 3), normal(1, 40, 3), 0.1 * normal(1, 40, 40), normal(1, 1, 40)
+    inner = [
+        helper.make_node("Constant", [], ["turned"], value=as_tensor(w.swapaxes(1, 2))),
+        helper.make_node("Transpose", ["turned"], ["W"], perm=[0, 2, 1]),
+        helper.make_node("RNN", ["X", "W", "R", "", "", "h"], ["inner"], "same", hidden_size=40),
+    ]
+    branch = model_of(inner, {}, ["inner"], {}).graph
+    node = helper.make_node("If", ["flag"], ["Y"], then_branch=branch, else_branch=branch)
+    inputs = {"X": x, "flag": np.array(True)}
+    model = model_of([node], inputs, ["Y"], {"R": r, "h": h.repeat(2, 1)})
+    want = joined(serve(model, inputs)[0])
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    layers = interop.from_onnx(tmp_path / "m.onnx")
+    assert list(layers) == ["same", "same#2"]
+    assert_close([layers["same"](x)[0], layers["same#2"](x[:, :1])[0]], [want, want[:, :1]], 1e-5)
+    assert_close(exported(layers["same"], x, tmp_path)[0], want, 1e-5)
+    with pytest.raises(ValueError, match="external file"):
+        interop.from_onnx(onnx.load(tmp_path / "m.onnx", load_external_data=False))
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ValueError, match="external data beside it"):
+        interop.from_onnx(tmp_path / "m.onnx")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_pytorch_exports(tmp_path):
+    source, x = torch.nn.LSTM(3, 70, 2, bidirectional=True), torch.tensor(normal(5, 2, 3))
+    torch.onnx.export(source, (x,), tmp_path / "m.onnx", dynamo=False, do_constant_folding=False)
+    assert_close(nn.Sequencer(*interop.from_onnx(tmp_path / "m.onnx").values())(x)[0], source(x)[0], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "op, sources, attributes, message",
+    [
+        ("RNN", "XWX", {}, r"R \(X\) is not a constant"),
+        ("RNN", "XRR", {"hidden_size": 3}, r"W should have shape \(1, 3, 2\)"),
+        ("RNN", "XWR", {"activations": ["Gelu"]}, "activation Gelu"),
+        ("RNN", "XWR", {"direction": "up"}, "'up'"),
+        ("RNN", "XWR", {"zoneout": 0.1}, "attribute zoneout"),
+        ("DynamicQuantizeLSTM", "XWR", {"domain": "com.microsoft"}, "DynamicQuantizeLSTM.*com.microsoft"),
+        ("Add", "XW", {}, "no LSTM, GRU or RNN node"),
+    ],
+)
+def test_a_node_that_cannot_be_read_is_named(op, sources, attributes, message):
+    node = helper.make_node(op, list(sources), ["Y"], **attributes)
+    with pytest.raises(ValueError, match=message):
+        interop.from_onnx(model_of([node], {"X": normal(1)}, ["Y"], {"W": normal(1, 2, 3), "R": normal(1, 2, 2)}))
+
+
+def test_a_file_that_is_not_onnx_is_named(tmp_path):
+    (tmp_path / "cut").write_bytes(random_node(0)[0].SerializeToString()[:-30])
+    with pytest.raises(ValueError, match="cut is not a whole ONNX model"):
+        interop.from_onnx(tmp_path / "cut")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_models_are_served_with_states_and_lengths(seed, tmp_path):
+    draw = Draw(seed, standard=False)
+    model = draw.model
+    x = np.ascontiguousarray(np.nan_to_num(draw.x.numpy()).swapaxes(0, int(model.batch_first)))
+    state = nn.detach_state(model.eval()(x + 1)[1])
+    for given in ({}, {"state": state, "lengths": draw.flags.get("lengths", draw.live.sum(0))}):
+        got = exported(model.train(), x, tmp_path, **given)
+        assert model.training
+        assert_close(got, model.eval()(x, **given), 1e-5)
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_a_users_cell_is_a_scan_with_free_steps_and_batch(kind, tmp_path):
+    model = nn.Sequencer(
+        nn.Embedding(9, 3), nn.Dropout(), kind(3, 4), nn.LayerNorm(4), nn.Linear(4, 9), nn.LogSoftmax()
+    )
+    interop.to_onnx(model, tmp_path / "m.onnx")
+    assert "Scan" in [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
+    for tokens in (np.arange(14).reshape(7, 2) % 9, np.array([[3, 1, 4, 1, 5]])):
+        assert_close(serve(tmp_path / "m.onnx", {"x": tokens}), model.eval()(tokens), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_cells_are_served(seed, tmp_path):
+    cell, x = RandomCell(seed), normal(4, 3, 5)
+    cell(rnnx.tensor(x[0], "float64"))
+    model = nn.Sequencer(cell).to("float32").eval()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.Dropout, "forward", lambda self, x: x)
+        interop.to_onnx(model, tmp_path / "m.onnx", example=x)
+        assert_close(serve(tmp_path / "m.onnx", {"x": x}), model(x), 1e-5)
+
+
+def test_masked_tokens_and_nested_directions(tmp_path):
+    inner = nn.Sequencer(nn.GRU(3, 2, bidirectional=True), nn.Tanh())
+    model = nn.Sequencer(nn.Embedding(5, 3), nn.BiSequencer(inner, merge="sum"), nn.Linear(4, 2), mask_zero=True)
+    tokens, lengths = np.array([[0, 1], [2, 0], [3, 4], [1, 99]]), [4, 3]
+    assert_close(exported(model, tokens, tmp_path, lengths=lengths), model(tokens, lengths=lengths), 1e-5)
+
+
+class Doubled(nn.GRU):
+    def forward(self, x, state=None, **flags):
+        return super().forward(2 * x, state, **flags)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: nn.Sequencer(Equation(branching)), "Equation cannot be written.*batch axis"),
+        (lambda: nn.Sequencer(nn.Linear(2, 3), Doubled(3, 4)), "Doubled cannot be written.*own forward"),
+        (lambda: nn.Linear(2, 3), "takes a recurrent layer.*got Linear"),
+        (lambda: nn.Sequencer(nn.Tanh()), "Pass example=x"),
+    ],
+)
+def test_a_model_that_cannot_be_written_is_named(make, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        interop.to_onnx(make(), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
