@@ -99,7 +99,7 @@ class Steps:
         if at is At.OLD:
             return np.concatenate([[0], self.rows + self.starts])[: len(self)]
         if at in (At.PING, At.PONG):
-            return (np.arange(len(self)) + (at is At.PONG)) % 2 * self.rows
+            return np.asarray((np.arange(len(self)) + (at is At.PONG)) % 2 * self.rows)
         return np.zeros(len(self), np.int64)
 
     def height(self, at: At) -> int:

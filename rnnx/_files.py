@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import secrets
+import time
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,7 +65,16 @@ def _split_off(value: Any, path: list[str | int], arrays: Arrays, places: dict[s
     )
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
+def remove_drafts(path: Path) -> None:
+    """Those that a killed process left. A young one may belong to a live process."""
+    target = Path(os.path.realpath(path))
+    for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.tmp"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > 60:
+                draft.unlink()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
     """After a crash or a full disk, `path` is the old file or the new one, whole."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
@@ -104,7 +115,7 @@ def save(
             "Store long lists as arrays."
         )
     metadata = {"rnnx_format": str(FORMAT), "rnnx": document, "crc32": _checksum(arrays, document)}
-    _write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
+    write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
 
 
 def read(path: PathLike) -> Contents:

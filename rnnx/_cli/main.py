@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Sequence
 
 import rnnx
-from rnnx._cli import devices, sample, train
+from rnnx._cli import bench, devices, sample, train
 
-_COMMANDS = {"devices": devices, "train": train, "sample": sample}
+_COMMANDS = {"devices": devices, "train": train, "sample": sample, "bench": bench}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,5 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, rnnx.DeviceError) as error:
-        print(f"rnnx {args.command}: {_message(error)}", file=sys.stderr)
+        message = f"rnnx {args.command}: {_message(error)}"
+        if rnnx.distributed.init.cache_info().currsize and rnnx.distributed.init().size > 1:
+            rnnx.distributed.init()._abort(message)
+        print(message, file=sys.stderr)
         return 1

@@ -8,17 +8,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import rnnx
 from rnnx import nn, optim
 from rnnx._cli.char_model import Architecture
 from rnnx._cli.text import Text
 from rnnx._core import Tensor, random
-from rnnx.nn._state import map_state
+from rnnx.data import Streams
+from rnnx.distributed import World
 
 _VALIDATION_SHARE = 0.05
 _CLIP_NORM = 5.0
+_UPDATES_BETWEEN_BROADCASTS = 100  # unlike devices round differently, so their weights drift apart
 
 
 @dataclass(frozen=True)
@@ -33,28 +34,20 @@ class Position:
     """With the weights, the optimiser and the random state, all that decides the next update."""
 
     updates: int = 0
-    state: Any = None  # carried from the last window
+    state: Any = None  # carried from the last window, for this rank's rows
     training_losses: list[tuple[int, float]] = field(default_factory=list)  # (updates, loss)
     validation_losses: list[tuple[int, float]] = field(default_factory=list)
 
 
-class Streams:
-    """A text cut into contiguous rows, and read in windows."""
-
-    def __init__(self, ids: NDArray[np.uint16], batch: int, steps: int) -> None:
-        self._rows, self._steps = ids[: len(ids) // batch * batch].reshape(batch, -1), steps
-
-    def __len__(self) -> int:
-        return math.ceil((self._rows.shape[1] - 1) / self._steps)
-
-    def window(self, number: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Inputs and targets, (steps, batch). The last window may be shorter."""
-        ids = self._rows[:, number * self._steps : (number + 1) * self._steps + 1].T.astype(np.int64, order="C")
-        return ids[:-1], ids[1:]
+def _own_rows(rows: int, world: World) -> slice:
+    return slice(rows * world.rank // world.size, rows * (world.rank + 1) // world.size)
 
 
 class Training:
-    def __init__(self, text: Text, architecture: Architecture, recipe: Recipe) -> None:
+    def __init__(self, text: Text, architecture: Architecture, recipe: Recipe, world: World) -> None:
+        if recipe.batch < world.size:
+            raise ValueError(f"{world.size} ranks share --batch, so it must be at least that; got {recipe.batch}.")
+        self.world, self.rows = world, _own_rows(recipe.batch, world)
         held_out = max(2, math.ceil(len(text.ids) * _VALIDATION_SHARE))
         least = recipe.batch * (recipe.steps + 1)
         if len(text.ids) - held_out < least:
@@ -75,35 +68,51 @@ class Training:
         return self.position.updates % len(self.streams)
 
     def loss(self) -> tuple[Tensor, Any, int]:
-        """Of the next window: the loss, the state after it, and its number of characters. Nothing moves on."""
-        inputs, targets = self.streams.window(self.window)
+        """For this rank's rows of the next window: the loss, the state and the characters. Nothing moves on."""
+        inputs, targets = (ids[:, self.rows] for ids in self.streams[self.window])
         logits, state = self.model(inputs, self.position.state if self.window else None)
         return nn.cross_entropy(logits, targets), state, targets.size
 
     def update(self, loss: Tensor, state: Any) -> None:
         self.optimizer.zero_grad()
         loss.backward()
+        self.world.average_gradients(self.model, weight=self.rows.stop - self.rows.start)
         optim.clip_grad_norm_(self.model.parameters(), _CLIP_NORM)
         self.optimizer.step()
         self.position.updates += 1
         self.position.state = nn.detach_state(state)
+        if self.position.updates % _UPDATES_BETWEEN_BROADCASTS == 0:
+            self.world.broadcast(self.model)
 
     def validate(self) -> float:
         """Nats per character of the held-out text."""
         self.model.eval()
         sums, count, state = [], 0, None
         with rnnx.no_grad():
-            for number in range(len(self._held_out)):
-                inputs, targets = self._held_out.window(number)
+            for window in self._held_out:
+                inputs, targets = (ids[:, _own_rows(ids.shape[1], self.world)] for ids in window)
                 logits, state = self.model(inputs, state)
                 sums.append(nn.cross_entropy(logits, targets, reduction="sum"))
                 count += targets.size
         self.model.train()
-        return float(rnnx.stack(sums).sum().item() / count)
+        totals, counts = zip(*self.world._exchange("validate", (rnnx.stack(sums).sum().item(), count)), strict=True)
+        return float(sum(totals) / sum(counts))
+
+    def _whole_state(self) -> Any:
+        """The carried state of all the rows, so that any number of ranks can go on from it."""
+        if self.world.size == 1 or self.position.state is None:
+            return self.position.state
+        (own,) = self.position.state
+        ranks = self.world._exchange(
+            "gather the state", [t.numpy() for t in (own if isinstance(own, tuple) else [own])]
+        )
+        whole = tuple(np.concatenate(parts, axis=-2) for parts in zip(*ranks, strict=True))
+        return (whole if isinstance(own, tuple) else whole[0],)
 
     def extra(self) -> dict[str, Any]:
         """What a file needs beside the model and the optimiser."""
         position = {name: copy.copy(value) for name, value in vars(self.position).items()}
+        position["state"] = self._whole_state()
         run = {"recipe": asdict(self.recipe), "text": self.fingerprint, "random": asdict(random.state), **position}
         return {**self.architecture.to_extra(), "training": run}
 
@@ -114,4 +123,4 @@ class Training:
         self.optimizer.lr = self.recipe.lr
         vars(random.state).update(run["random"])
         self.position = Position(**{name: run[name] for name in vars(self.position)})
-        self.position.state = map_state(lambda part: part, self.position.state)
+        self.position.state = nn.select_state(self.position.state, self.rows)

@@ -1,8 +1,10 @@
 import math
+import os
 import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from rnnx._cli.main import main
 from rnnx._cli.training import Training
 from rnnx.backends import registry
 from rnnx.backends.protocol import Listing
-from tests.helpers import assert_close, environment, need, python, standard_path
+from tests.helpers import assert_close, environment, library, need, python, standard_path
 from tests.targets import SOFTWARE_GPUS, found
 
 SMALL = "--hidden 24 --layers 1 --embedding 8 --batch 6 --steps 12 --lr 0.02"
@@ -84,6 +86,45 @@ def test_a_resumed_run_equals_an_unbroken_one(device, cli):
         parts = cli(f"{command} --out parts --batches {batches}")
     assert final_loss(parts) == final_loss(whole)
     assert_close(weights("parts"), weights("whole"), 0)
+
+
+def test_a_run_killed_at_20_random_moments_ends_like_an_unbroken_one(cli):
+    options = f"train text {SMALL} --dropout 0.2 --resume --out parts"
+    command = [sys.executable, "-m", "rnnx", *options.split(), "--epochs", "9999", "--save-every", "0"]
+    for delay in np.random.default_rng(0).uniform(0, 0.05, 20):
+        with subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+            assert b"loss" in process.stderr.readline()
+            time.sleep(delay)
+            process.kill()
+    batches = _files.read("parts").extra["training"]["updates"] + 3
+    cli(f"{options} --batches {batches}")
+    cli(f"{options} --batches {batches} --out whole")
+    assert batches > 10
+    assert_close(weights("parts"), weights("whole"), 0)
+
+
+def test_old_drafts_of_a_killed_run_are_removed(cli):
+    old, young = Path(".model.0123abcd.tmp"), Path(".model.4567abcd.tmp")
+    old.touch(), young.touch()
+    os.utime(old, (0, 0))
+    cli(f"train text {SMALL} --batches 1 --out model")
+    assert young.exists() and not old.exists()
+
+
+def test_a_run_resumes_on_another_backend(cli, opencl):
+    whole = cli(f"train text {SMALL} --dropout 0.2 --out whole --batches 20")
+    cli(f"train text {SMALL} --dropout 0.2 --out parts --batches 9")
+    with rnnx.use(opencl):
+        assert final_loss(cli("train text --out parts --resume --batches 20")) == pytest.approx(
+            final_loss(whole), abs=2e-4
+        )
+
+
+def test_the_loss_curves_are_drawn(cli):
+    library("matplotlib")
+    cli(f"train text {SMALL} --batches 3 --plot loss.svg")
+    assert "validation" in Path("loss.svg").read_text()
+    assert "must name a picture" in cli("train text --plot loss.txt", status=1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,0 +1,1 @@
+"""The benchmark. Its peers are imported only in processes of their own."""

@@ -1,0 +1,117 @@
+"""One contender on one problem, in a new process: so that its threads and its memory are its own."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import re
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import rnnx
+from rnnx._bench import ours
+from rnnx._bench.peers import PEERS
+from rnnx._bench.problem import Problem, Shape, Work
+from rnnx._core.convert import host_array
+from rnnx._engine import dispatch
+
+_PAUSE = 0.05  # seconds, in which the last contender's threads stop spinning
+
+
+class Contender(NamedTuple):
+    name: str  # a key of PEERS, or else a way to run rnnx
+    device: str
+    variables: Mapping[str, str] = {}
+    fuse: bool = True
+
+
+def _host_bytes(field: str) -> int | None:
+    """Linux only."""
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) << 10
+    return None
+
+
+def _prepare(contender: Contender, case: str, shape: Shape) -> tuple[Work, str]:
+    if contender.name in PEERS:
+        return PEERS[contender.name][0](Problem(case, shape), contender.device), ""
+    return ours.prepare(Problem(case, shape))
+
+
+def _peak_bytes(contender: Contender, idle: int | None) -> int | None:
+    if contender.name == "torch" and contender.device != "cpu":
+        return int(sys.modules["torch"].cuda.max_memory_reserved(contender.device))
+    if contender.name not in PEERS and (held := rnnx.device().held_bytes()) is not None:
+        return held
+    peak = _host_bytes("VmHWM")
+    return None if peak is None or idle is None else max(0, peak - idle)
+
+
+def _serve(contender: Contender, case: str, shape: Shape, pipe: Connection) -> None:
+    warnings.simplefilter("ignore")
+    os.environ.update(contender.variables, RNNX_BACKEND="numpy" if contender.name in PEERS else contender.device)
+    dispatch.options.fuse = contender.fuse
+    try:
+        # Idle is after a tiny problem of the same kind, which loads the libraries and builds the kernels.
+        _prepare(contender, case, Shape(2, 2, 3, 5, shape.layers))[0]()
+        gc.collect()
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        idle = _host_bytes("VmRSS")
+        work, path = _prepare(contender, case, shape)
+        first = work()
+        peak = _peak_bytes(contender, idle)
+        pipe.send((path, peak, [host_array(result) for result in first]))
+        del first
+        while seconds := pipe.recv():
+            times: list[float] = []
+            while len(times) < 2 or sum(times) < seconds:
+                start = time.perf_counter()
+                work()
+                times.append(time.perf_counter() - start)
+            pipe.send(statistics.median(times))
+    except (EOFError, KeyboardInterrupt):
+        pass
+    except Exception as error:
+        pipe.send(f"{type(error).__name__}: {error}")
+
+
+class Worker:
+    def __init__(self, contender: Contender, case: str, shape: Shape) -> None:
+        context, self.name, self.times = multiprocessing.get_context("spawn"), contender.name, list[float]()
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(contender, case, shape, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def _receive(self) -> Any:
+        try:
+            answer = self._pipe.recv()
+        except EOFError:
+            answer = "its process died. It may have run out of memory"
+        if isinstance(answer, str):
+            raise ValueError(f"{self.name} failed: {answer}")
+        return answer
+
+    def wait_until_ready(self) -> None:
+        self.path, self.peak_bytes, self.results = self._receive()
+
+    def time(self, seconds: float) -> None:
+        """Adds the median of the repetitions that fit in `seconds` to `times`."""
+        time.sleep(_PAUSE)
+        self._pipe.send(seconds)
+        self.times.append(self._receive())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()

@@ -1,0 +1,112 @@
+"""Time rnnx beside PyTorch, JAX and onnxruntime, where they are installed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import statistics
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import rnnx
+from rnnx._bench import race
+from rnnx._bench.problem import CASES, Shape
+from rnnx._cli import plot
+from rnnx._cli.arguments import COUNT, number
+from rnnx._cli.destination import check_writable
+
+_SHAPES = ["200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2"]
+_RECIPE_SHAPES = ["50x50x64x128x2"]
+_LINE = "{:7} {:17} {:9} {:>9} {:>8} {:>6}  {:12} {:>9} {:>6} {:>6}"
+
+Row = dict[str, Any]
+
+
+def _shape(text: str) -> Shape:
+    sizes = text.lower().split("x")
+    if len(sizes) != 5 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(
+            f"must be steps x batch x inputs x hidden x layers, as {_SHAPES[0]}; got {text}"
+        )
+    return Shape(*map(int, sizes))
+
+
+def _case(text: str) -> str:
+    if text not in CASES:
+        raise argparse.ArgumentTypeError(f"must be among {', '.join(CASES)}; got {text}")
+    return text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cases", nargs="*", type=_case, metavar="CASE", help="; ".join(f"{k}: {v}" for k, v in CASES.items()))
+    add("--shapes", nargs="+", type=_shape, metavar="TxBxIxHxL", help="steps, batch, inputs, hidden units and layers")
+    add("--rounds", type=COUNT, default=5, metavar="N", help="turns for each contender (default: 5)")
+    add("--seconds", type=number(float, 1e-3), default=0.25, metavar="S", help="of one turn (default: 0.25)")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write the results there, or to standard output")
+    add("--plot", type=Path, metavar="FILE", help="draw the ratios there")
+
+
+def _line(row: Row) -> str:
+    peer = row["peers"][row["fastest_peer"]]
+    ours, theirs = ("-" if entry["peak_bytes"] is None else entry["peak_bytes"] >> 20 for entry in (row, peer))
+    own = f"{row['ms']:.2f}", f"{row['gflops']:.0f}", ours
+    rival = row["fastest_peer"], f"{peer['ms']:.2f}", theirs
+    return _LINE.format(row["case"], row["shape"], row["path"], *own, *rival, f"{row['ratio']:.2f}")
+
+
+def _draw(rows: list[Row], title: str, path: Path) -> None:
+    drawn = plot.figure(8, 1.2 + 0.22 * len(rows))
+    axes, ratios = drawn.subplots(), [row["ratio"] for row in rows]
+    colours = ["#2b7bba" if ratio >= 1 else "#d1495b" for ratio in ratios]
+    axes.bar_label(axes.barh(range(len(rows)), ratios, color=colours), fmt="%.2f", padding=3, fontsize=8)
+    labels = [f"{row['case']} {row['shape']}, {row['path']} / {row['fastest_peer']}" for row in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(0.08, 0.01)
+    axes.invert_yaxis()
+    axes.set_xlabel("the fastest peer's time over rnnx's: above 1, rnnx is ahead")
+    drawn.suptitle(title, fontsize=10)
+    plot.save(drawn, path)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        plot.check(args.plot)
+    if args.json not in (None, "-"):
+        check_writable(Path(args.json), "--json")
+    device, table = rnnx.device(), sys.stderr if args.json == "-" else sys.stdout
+    peers = race.installed_peers(device)
+    versions = {"rnnx": rnnx.__version__, "python": platform.python_version()}
+    versions |= {name: next((d.version for d in metadata.distributions(name=name)), "") for name in peers}
+    print(f"device: {device}\n{', '.join(f'{name} {version}' for name, version in versions.items())}", file=table)
+    print("The ratio is the fastest peer's time over rnnx's. MiB is the peak above an idle process.\n", file=table)
+    print(
+        _LINE.format("case", "shape", "path", "ms", "GFLOP/s", "MiB", "fastest peer", "ms", "MiB", "ratio"), file=table
+    )
+    rows: list[Row] = []
+    for case in args.cases or CASES:
+        for shape in args.shapes or map(_shape, _RECIPE_SHAPES if case == "recipe" else _SHAPES):
+            for row in race.race(*race.contenders(device, peers, case), case, shape, args.rounds, args.seconds):
+                rows.append(row)
+                print(_line(row), file=table, flush=True)
+    summary = []
+    for case, name in dict.fromkeys((row["case"], row["name"]) for row in rows):
+        ratios = [row["ratio"] for row in rows if (row["case"], row["name"]) == (case, name)]
+        summary.append({"case": case, "name": name, "mean": statistics.geometric_mean(ratios), "worst": min(ratios)})
+    print(
+        "",
+        *("{case}, {name}: mean ratio {mean:.2f}, worst {worst:.2f}".format(**s) for s in summary),
+        sep="\n",
+        file=table,
+    )
+    if args.json:
+        about = {"device": str(device), "details": device.describe(), "versions": versions}
+        text = json.dumps({**about, "results": rows, "summary": summary}, indent=2)
+        print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
+    if args.plot:
+        _draw(rows, device.name, args.plot)
+    return 0

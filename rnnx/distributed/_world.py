@@ -1,0 +1,172 @@
+"""The ranks of a job, and what they do together."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib
+import math
+import sys
+import time
+import traceback
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from rnnx._core import Tensor, random
+from rnnx.backends.array import Array, DType, dense_strides
+from rnnx.backends.expr import COPY
+from rnnx.backends.protocol import Device
+from rnnx.distributed import _launch
+from rnnx.nn import Module
+
+_BUFFER_ELEMENTS = 1 << 24  # to a message, unless one tensor has more
+_ENDING = "end its program"
+
+
+def _fingerprint(tensors: dict[str, Any]) -> str:
+    layout = [(name, tensor.shape, tensor.dtype.name) for name, tensor in tensors.items()]
+    size = sum(math.prod(shape) for _, shape, _ in layout)
+    return f"{size:,} numbers in {len(layout)} tensors (layout {zlib.crc32(repr(layout).encode()):08x})"
+
+
+def _buffers(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of one dtype that travel as one message. They depend on nothing that may differ between ranks."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        run, size = list[Tensor](), 0
+        for tensor in tensors:
+            if tensor.dtype == dtype:
+                if run and size + tensor._array.size > _BUFFER_ELEMENTS:
+                    yield run
+                    run, size = [], 0
+                run.append(tensor)
+                size += tensor._array.size
+        yield run
+
+
+def _parts(flat: Array, tensors: Sequence[Tensor]) -> Iterator[Array]:
+    start = 0
+    for tensor in tensors:
+        yield flat.view(tensor.shape, dense_strides(tensor.shape), start)
+        start += tensor._array.size
+
+
+def _on(device: Device, array: Array) -> Array:
+    return array if array.device is device else device.upload(array.device.download(array))
+
+
+def _joined(tensors: Sequence[Tensor], values: Sequence[Tensor | None], dtype: DType) -> Any:
+    """The values side by side on the host, with zeros for None. That takes one copy from the device."""
+    device = tensors[0].device
+    flat = device.empty((sum(tensor._array.size for tensor in tensors),), dtype)
+    sources = [0 if value is None else _on(device, value._array) for value in values]
+    device.map_many(COPY, [([s], [part]) for s, part in zip(sources, _parts(flat, tensors), strict=True)], dtype)
+    return device.download(flat)
+
+
+class World:
+    """The ranks of a job, from `init()`. Every rank must make the same calls, in the same order."""
+
+    def __init__(self, communicator: Any) -> None:
+        self._communicator = communicator
+        self.rank: int = 0 if communicator is None else communicator.rank
+        self.size: int = 1 if communicator is None else communicator.size
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size})"
+
+    def _exchange(self, purpose: str, value: Any = None) -> list[Any]:
+        """Every rank's value. All that ranks do together starts here, so one that strays or leaves is noticed."""
+        if self._communicator is None:
+            return [value]
+        purposes, values = zip(*self._communicator.allgather((purpose, value)), strict=True)
+        for rank, theirs in enumerate(purposes):
+            if theirs != purpose:
+                raise ValueError(
+                    f"Rank {self.rank} came to {purpose}, but rank {rank} to {theirs}. Every rank must make the same "
+                    "calls: one that has run out of data can call average_gradients with weight=0."
+                )
+        return list(values)
+
+    def _agree(self, what: str, value: Any) -> None:
+        self._check_same(what, self._exchange(f"compare {what}", value))
+
+    @staticmethod
+    def _check_same(what: str, values: Sequence[Any]) -> None:
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise ValueError(
+                    f"Every rank needs the same {what}, but rank 0 has {values[0]} and rank {rank} {value}."
+                )
+
+    def _from_first(self, purpose: str, value: Any) -> Any:
+        self._exchange(purpose)
+        return value if self._communicator is None else self._communicator.bcast(value)
+
+    def _abort(self, message: str, status: int = 1) -> NoReturn:
+        """Ends every rank, wherever it is."""
+        with contextlib.suppress(OSError):
+            print(f"rank {self.rank}: {message}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+        time.sleep(0.2)  # a launcher drops the output that it has not passed on by the time of the abort
+        self._communicator.Abort(status)
+        raise SystemExit(status)
+
+    def _leave(self) -> None:
+        if not importlib.import_module("mpi4py.MPI").Is_finalized():
+            try:
+                self._exchange(_ENDING)
+            except ValueError as error:
+                self._abort(str(error))
+
+    def broadcast(self, model: Module) -> None:
+        """Give every rank the parameters and buffers of rank 0."""
+        if self._communicator is None:
+            return
+        named = model._saved_tensors()
+        self._agree("model", _fingerprint(named))
+        for tensors in _buffers(list(dict.fromkeys(named.values()))):
+            values = _joined(tensors, tensors if self.rank == 0 else [None] * len(tensors), tensors[0].dtype)
+            self._communicator.Bcast(values)
+            if self.rank:
+                for tensor, part in zip(tensors, _parts(tensors[0].device.upload(values), tensors), strict=True):
+                    tensor.copy_(Tensor._wrap(part))
+
+    def average_gradients(self, model: Module, weight: float = 1) -> None:
+        """Set each gradient to its mean over the ranks, each counted `weight` times.
+
+        With a loss that is a mean over live positions, and their number as `weight`, that is the gradient of the whole
+        batch. A missing gradient counts as zeros, and stays None only where every rank lacks it.
+        """
+        weight = float(weight)
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"weight must be a number of at least 0, such as mask.sum(); got {weight}.")
+        if self._communicator is None:
+            return
+        named = dict(model.named_parameters())
+        own = _fingerprint(named), weight, bytes(parameter.grad is not None for parameter in named.values())
+        models, weights, present = zip(*self._exchange("average gradients", own), strict=True)
+        self._check_same("model", models)
+        wanted = [parameter for parameter, *flags in zip(named.values(), *present, strict=True) if any(flags)]
+        for tensors in _buffers(wanted):
+            # A rank without a live position adds nothing, even if its gradients are NaN.
+            values = _joined(tensors, [tensor.grad if weight else None for tensor in tensors], tensors[0].dtype)
+            values *= weight and weight / sum(weights)
+            self._communicator.Allreduce(importlib.import_module("mpi4py.MPI").IN_PLACE, values)
+            for tensor, part in zip(tensors, _parts(tensors[0].device.upload(values), tensors), strict=True):
+                tensor._grad = Tensor._wrap(_on(tensor.device, part))
+
+
+@functools.cache
+def init() -> World:
+    """Join the job that mpiexec or srun started; without one, a world of one. Call it before making any tensor.
+
+    Each rank then takes its own device and cores, and its own dropout. An uncaught exception ends every rank.
+    """
+    world = World(_launch.communicator())
+    if world.size > 1:
+        random.set_rank(world.rank)
+        sys.excepthook = lambda *error: world._abort("".join(traceback.format_exception(*error)))
+        atexit.register(world._leave)
+    return world
