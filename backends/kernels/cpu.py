@@ -14,8 +14,8 @@ _TILE_ROWS = 6  # as in cpu_tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
 _BLOCK_DEPTH = 256
 _PACK_DEPTH = 64
-_ELEMENTS_TO_A_CORE = 1 << 15  # less pointwise work is not worth waking a core for
-_PRODUCTS_TO_A_CORE = 1 << 19  # likewise for multiplications
+_ELEMENTS_TO_A_CORE = 1 << 16  # less pointwise work is not worth waking a core for
+_PRODUCTS_TO_A_CORE = 1 << 21  # likewise for multiplications
 
 
 class CpuSchedule:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _BLOCK_ROWS = 96  # whose products are still in the cache when their tail reads them
 _FLAG_INTS = 32  # two cache lines, which some processors fetch together
 _BYTES_TO_A_MEMBER = 64 << 10  # of weights; with fewer, waiting for each other costs more than it saves
+_COST_TO_A_CORE = 1 << 21  # multiplications; fewer take less time than waking it
+_TAIL_COST = 100  # of a unit's pointwise work, in multiplications
 _ROWS_TO_A_PASS = 3  # with fewer, a core waits for weights even from its own cache
 _ROWS_TO_A_STREAM = 48  # with as many, it no longer waits for them from anywhere
 
@@ -34,6 +36,9 @@ class CpuLoop:
         self.joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
         divisible = [(s, p) for s, p in self.products if not any(store.reduce for store in s.stores)]
         self.weight_bytes = sum(p.left.width * p.gates * stage.units for stage, p in divisible) * dtype.itemsize
+        self.position_cost = sum(
+            s.units * (_TAIL_COST + sum(p.left.width * p.gates for p in s.products)) for s in stages
+        )
 
         text = LoopSource(loop, dtype)
         parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(len(self.products)))]
@@ -76,15 +81,15 @@ class CpuLoop:
             finish=finish,
         )
 
-    def members(self, rows: float) -> int:
+    def members(self, rows: float, cores: int) -> int:
         """The size of a team, for `rows` live at an average step: the least that keeps its cores busy."""
         limits = self.device.limits
         most = self.weight_bytes // _BYTES_TO_A_MEMBER if limits.coherent else 1
         chosen = 1
-        for members in range(1, min(most, limits.cores) + 1):
-            if limits.cores % members == 0:
+        for members in range(1, min(most, cores) + 1):
+            if cores % members == 0:
                 chosen, fits = members, self.weight_bytes / members <= 0.75 * limits.cache_bytes
-                if rows * members / limits.cores >= (_ROWS_TO_A_PASS if fits else _ROWS_TO_A_STREAM):
+                if rows * members / cores >= (_ROWS_TO_A_PASS if fits else _ROWS_TO_A_STREAM):
                     break
         return chosen
 
@@ -106,8 +111,9 @@ class CpuLoop:
             matrix = weights[weight]
             shape, strides = (1, matrix.shape[0], gates * stage.units), (0, *matrix.strides)
             buffers.append(self.schedule.pack(matrix.view(shape, strides, column * strides[2]), gates).storage.data)
-        members = self.members(steps.total / length)
-        teams, bounds = self._bounds(steps, device.limits.cores // members)
+        cores = max(1, min(device.limits.cores, steps.total * self.position_cost // _COST_TO_A_CORE))
+        members = self.members(steps.total / length, cores)
+        teams, bounds = self._bounds(steps, cores // members)
         flags = device.full((teams * members, _FLAG_INTS), 0, INT32).storage.data if members > 1 else bounds
         scratch = device.allocate(teams * members * _BLOCK_ROWS * self.gates_row, self.dtype)
         first, direction = (length - 1, -1) if self.loop.backward else (0, 1)

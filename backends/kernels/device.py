@@ -93,6 +93,13 @@ def _sorted_out(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], lis
     return arrays, numbers
 
 
+def _flat_stride(x: Operand, dtype: DType) -> int | None:
+    """As `many_source` takes it, or -1 for an array that it does not."""
+    if not isinstance(x, Array):
+        return None
+    return -1 if x.dtype != dtype else 1 if x.contiguous else -1 if any(x.strides) else 0
+
+
 class KernelDevice(Device):
     """A subclass brings memory, `build`, `limits` and `schedule`."""
 
@@ -199,22 +206,21 @@ class KernelDevice(Device):
         kernel(*arguments)
 
     def map_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
-        together: dict[tuple[Any, ...], list[list[Array]]] = {}  # by their numbers
+        together: dict[tuple[Any, ...], list[list[Array]]] = {}  # by their inputs' strides and their numbers
         for inputs, outputs in jobs:
-            arrays = [x for x in (*inputs, *outputs) if type(x) is Array]
-            if dtype.kind != "f" or len(jobs) == 1 or not all(x.dtype == dtype and x.contiguous for x in arrays):
+            strides = [_flat_stride(x, dtype) for x in (*inputs, *outputs)]
+            if dtype.kind != "f" or -1 in strides or 0 in strides[len(inputs) :]:
                 self.map(program, inputs, outputs, dtype)
-            elif 0 not in arrays[0].shape:
-                together.setdefault(tuple([None if type(x) is Array else x for x in inputs]), []).append(arrays)
-        for given, sets in together.items():
-            kinds = tuple([x is not None for x in given])
+            elif 0 not in outputs[0].shape:
+                arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
+                together.setdefault((tuple(strides[: len(inputs)]), *numbers), []).append(arrays)
+        for (kinds, *numbers), sets in together.items():
             kernel = self._many_kernel(program, kinds, dtype)
-            numbers = _sorted_out([x for x in given if x is not None], dtype)[1]
             for first in range(0, len(sets), SETS):
                 self._run_sets(kernel, numbers, sets[first : first + SETS])
 
-    def _many_kernel(self, program: Program, numbers: tuple[bool, ...], dtype: DType) -> Kernel:
-        key = (program, numbers, dtype)
+    def _many_kernel(self, program: Program, strides: tuple[int | None, ...], dtype: DType) -> Kernel:
+        key = (program, strides, dtype)
         return self.kernel(key, lambda: self.compile("map_many", many_source(*key), dtype))
 
     def _run_sets(self, kernel: Kernel, numbers: list[float], sets: list[list[Array]]) -> None:

@@ -43,9 +43,10 @@ def map_source(
     return fill("map", parameters=",\n".join(parameters), locate=locate, body=body)
 
 
-def many_source(program: Program, numbers: Sequence[bool], dtype: DType) -> str:
-    """`numbers` says which inputs are not arrays. The kernel takes those, and then for each of SETS sets its first
-    task, its size, and each array's buffer and offset."""
+def many_source(program: Program, strides: Sequence[int | None], dtype: DType) -> str:
+    """An input is dense (1), one element broadcast (0) or a number (None). The kernel takes the numbers, and then for
+    each of SETS sets its first task, its size, and each array's buffer and offset."""
+    numbers = [stride is None for stride in strides]
     arrays = [*(f"in{i}" for i, number in enumerate(numbers) if not number), *(f"out{i}" for i in range(len(program)))]
     parameters, choose = [f"const real in{i}" for i, number in enumerate(numbers) if number], []
     for k in range(SETS):
@@ -53,7 +54,7 @@ def many_source(program: Program, numbers: Sequence[bool], dtype: DType) -> str:
         parameters += [f"GLOBAL real *{name}_{k}, const int {name}_{k}_offset" for name in arrays]
         pointers = "".join(f", {name} = {name}_{k} + {name}_{k}_offset" for name in arrays)
         choose.append(f"{f'if (task >= first{k}) ' if k else ''}size = size{k}, before = first{k}{pointers};")
-    loads = [f"K(in{i})" if number else f"load(in{i} + i, n)" for i, number in enumerate(numbers)]
+    loads = [{None: f"K(in{i})", 0: f"K(*in{i})", 1: f"load(in{i} + i, n)"}[stride] for i, stride in enumerate(strides)]
     body, results = statements(program, loads, dtype)
     body += [f"store({result}, out{i} + i, n);" for i, result in enumerate(results)]
     declare = f"GLOBAL real {', '.join('*' + name for name in arrays)};"

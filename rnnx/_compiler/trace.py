@@ -75,7 +75,7 @@ class Symbolic(Tensor):
 
     def __init__(self, trace: Trace, parts: Expr | Parts, shape: Shape, dtype: DType) -> None:
         self._trace, self._parts, self._shape, self._dtype = trace, parts, shape, dtype
-        self._grad = self._origin = self._varies_in = None
+        self._grad = self._lookup = self._origin = self._varies_in = None
         self._requires_grad = False
 
     @property

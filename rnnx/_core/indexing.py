@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rnnx._core import compute
 from rnnx._core import tensor as _tensor
 from rnnx._core.autograd import record
-from rnnx._core.context import traceable
+from rnnx._core.context import context, traceable
 from rnnx._core.convert import as_tensor, axis_of, broadcast_shapes, check_range, integers, on_host
 from rnnx._core.shapes import narrowed, permuted, reshaped
 from rnnx.backends.array import Array
@@ -20,6 +20,8 @@ from rnnx.backends.errors import RangeError
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
     from rnnx._core.tensor import Tensor
+
+_LEAST_REPEATS = 4  # of an average row of a table, from which a Lookup pays
 
 
 def take(x: Tensor, index: NDArray[np.integer], frozen: int | None = None, ids: Any = None) -> Tensor:
@@ -41,6 +43,23 @@ def take(x: Tensor, index: NDArray[np.integer], frozen: int | None = None, ids: 
     return record(compute.reshape(output, (*index.shape, *shape[1:])), sources, backward)
 
 
+def _condition(rows: Tensor, table: Tensor, ids: Any) -> list[Any]:
+    tensors = [t for t in (rows, table, ids) if isinstance(t, _tensor.Tensor)]
+    return [context.grad_enabled, *((t._array, t._array.storage.version.writes, t._requires_grad) for t in tensors)]
+
+
+class Lookup(NamedTuple):
+    """How a tensor was read from a small table. A product with it can then be one with the table, looked up."""
+
+    table: Tensor
+    rows: NDArray[np.integer]
+    ids: Any
+    condition: list[Any]
+
+    def holds_for(self, result: Tensor) -> bool:
+        return self.condition == _condition(result, self.table, self.ids)
+
+
 @traceable
 def lookup(table: Tensor, ids: TensorLike, frozen: int | None) -> Tensor:
     """The rows of an embedding."""
@@ -48,7 +67,10 @@ def lookup(table: Tensor, ids: TensorLike, frozen: int | None) -> Tensor:
     check_range(
         index, 0, len(table), f"A token id for an Embedding of {len(table)}", "Enlarge the table, or mask that step."
     )
-    return take(table, index, frozen, ids)
+    rows = take(table, index, frozen, ids)
+    if frozen is None and index.size >= _LEAST_REPEATS * len(table):
+        rows._lookup = Lookup(table, index.copy(), ids, _condition(rows, table, ids))
+    return rows
 
 
 def _wrapped(index: NDArray[np.int64], size: int) -> NDArray[np.int64]:

@@ -9,6 +9,7 @@ from rnnx._core import compute
 from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import traceable
 from rnnx._core.convert import as_tensors, broadcast_shapes
+from rnnx._core.indexing import take
 from rnnx._core.shapes import expanded, permuted, reshaped
 from rnnx.backends.array import Array
 from rnnx.backends.errors import DTypeError
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 @traceable
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """(..., k) @ (k, n) + (n,), as one product over all the leading axes."""
+    found = x._lookup
+    if found is not None and x.ndim == found.rows.ndim + 1 and found.holds_for(x):
+        return take(affine(found.table, weight, bias), found.rows, ids=found.ids)
     shape, matrix = x.shape, weight._array
     left = compute.reshape(x._array, (math.prod(shape[:-1]), shape[-1]))
     output = compute.matmul(left, matrix, None if bias is None else x.device.dense(bias._array))

@@ -44,12 +44,13 @@ def _moved(array: Array, device: Device, dtype: DType) -> Array:
 class Tensor:
     """An array on a device that can record how it was computed. Make one with `rnnx.tensor`."""
 
-    __slots__ = ("__weakref__", "_array", "_grad", "_origin", "_requires_grad", "_varies_in")
+    __slots__ = ("__weakref__", "_array", "_grad", "_lookup", "_origin", "_requires_grad", "_varies_in")
     __array_ufunc__ = None  # so that `ndarray * tensor` comes here, and keeps the graph
     _trace: Any = None  # set on the symbolic tensors that trace a cell
 
     _array: Array
     _grad: Tensor | None
+    _lookup: indexing.Lookup | None
     _origin: tuple[autograd.Node, int] | None  # None for a leaf
     _requires_grad: bool
     _varies_in: CellScope | None  # the running cell on whose input or state this tensor depends
@@ -59,7 +60,7 @@ class Tensor:
 
     def _become(self, array: Array) -> None:
         self._array = array
-        self._grad = self._origin = self._varies_in = None
+        self._grad = self._lookup = self._origin = self._varies_in = None
         self._requires_grad = False
 
     @classmethod

@@ -4,6 +4,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
+from rnnx.backends.kernels import cpu_loop
 from rnnx.backends.kernels.cpu import CpuSchedule
 from rnnx.backends.kernels.cpu_loop import CpuLoop
 from tests import workload
@@ -25,7 +26,8 @@ def assert_trains_like_numpy(device, **sizes):
 @pytest.mark.parametrize("sizes", [{"hidden": 150, "rows": 1, "steps": 40}, {"hidden": 37, "rows": 203}])
 def test_teams_agree_with_numpy_even_with_more_members_than_cores(device, monkeypatch, cores, members, sizes):
     monkeypatch.setattr(device, "limits", device.limits._replace(cores=cores))
-    monkeypatch.setattr(CpuLoop, "members", lambda self, rows: members)
+    monkeypatch.setattr(CpuLoop, "members", lambda *args: members)
+    monkeypatch.setattr(cpu_loop, "_COST_TO_A_CORE", 1)
     assert_trains_like_numpy(device, **sizes)
 
 
@@ -36,6 +38,7 @@ def test_units_are_shared_out_for_few_rows_or_large_weights(device, monkeypatch,
     chosen, choose = [], CpuLoop.members
     monkeypatch.setattr(device, "limits", device.limits._replace(cores=cores, cache_bytes=1 << 20))
     monkeypatch.setattr(CpuLoop, "members", lambda *args: chosen.append(choose(*args)) or 1)
+    monkeypatch.setattr(cpu_loop, "_COST_TO_A_CORE", 1)
     nn.LSTM(3, hidden)(normal(2, rows, 3))
     assert chosen == [members]
 

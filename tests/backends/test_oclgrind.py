@@ -12,7 +12,9 @@ from tests.helpers import environment, need
 # The pool rounds sizes up, which would hide an access just past an array's end.
 START = """
 import numpy as np, rnnx
+from rnnx.backends.kernels import cpu, cpu_loop
 from tests import helpers, workload
+cpu._ELEMENTS_TO_A_CORE = cpu._PRODUCTS_TO_A_CORE = cpu_loop._COST_TO_A_CORE = 50  # so that even this work is shared
 device = rnnx.device()
 device.allocate = lambda size, dtype: device._cl.Buffer(device._context, 1, max(1, size) * dtype.itemsize)
 """
@@ -49,7 +51,7 @@ def test_training_has_no_race_and_no_stray_access(schedule, options, sizes):
 
 def test_teams_of_cores_make_no_stray_access():
     """On one thread, since the race detector does not know that atomic flags order what groups do."""
-    teams = "from rnnx.backends.kernels.cpu_loop import CpuLoop; CpuLoop.members = lambda self, rows: 2"
+    teams = "cpu_loop.CpuLoop.members = lambda *args: 2"
     result = oclgrind(teams + TRAIN.format(sizes={"rows": 3}), "cpu", "--compute-units", "4", "--num-threads", "1")
     assert result.stdout == "agreed\n" and "Invalid" not in result.stderr
 

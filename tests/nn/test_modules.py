@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import numpy as np
@@ -130,3 +131,26 @@ def test_modes_freezing_and_clearing_reach_every_member():
     assert all(parameter.grad is None for parameter in model.parameters())
     with pytest.raises(TypeError, match="would stop learning"):
         model.embedding.weight = rnnx.ones(5, 3)
+
+
+def test_a_product_with_repeated_embeddings_is_taken_on_the_table(device, monkeypatch):
+    ids, heights, matmul = np.arange(40).reshape(20, 2) % 3, [], device.matmul
+    embedding, linear = nn.Embedding(3, 5), nn.Linear(5, 4)
+    leaves = [embedding.weight, *linear.parameters()]
+    want = [y := linear(embedding(ids) * 1), gradients(y, leaves)]
+    monkeypatch.setattr(device, "matmul", lambda a, *rest: heights.append(a.shape[1]) or matmul(a, *rest))
+    assert_close([y := linear(embedding(ids)), gradients(y, leaves)], want)
+    assert max(heights) < 40
+
+
+@pytest.mark.parametrize("change", ["table", "rows", "graph"])
+def test_that_short_way_is_never_stale(change):
+    embedding, linear = nn.Embedding(3, 5), nn.Linear(5, 4)
+    with rnnx.no_grad() if change == "graph" else contextlib.nullcontext():
+        rows = embedding(np.arange(40) % 3)
+    if change != "graph":
+        {"table": embedding.weight, "rows": rows}[change].copy_(1)
+    assert_close(y := linear(rows), linear(rows.numpy()))
+    if change == "graph":
+        y.sum().backward()
+        assert embedding.weight.grad is None
