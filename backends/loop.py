@@ -90,6 +90,10 @@ class Steps:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def lengths(self) -> NDArray[np.integer]:
+        """How many steps each row is live for."""
+        return np.searchsorted(-self.counts, -np.arange(self.rows))
+
     def first_rows(self, at: At) -> NDArray[np.integer]:
         """The place of row 0 in a slot, for each step."""
         if at is At.STEP:

@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 import rnnx
+from rnnx.backends.kernels.device import KernelDevice
 
 DOUBLE = bool(os.environ.get("RNNX_TEST_DOUBLE"))
 GPU_SCHEDULE = "opencl:pocl+gpu"  # PoCL as RNNX_CL_SCHEDULE=gpu would have it
@@ -24,6 +25,15 @@ def reopened(device, **settings):
     if device.backend == "cuda":
         return type(device)(int(device._spec.partition(":")[2]), **settings)
     return type(device)(device._handle, device._spec, **settings)
+
+
+def with_limits(device, **limits):
+    """A second instance that has built nothing yet, as if the device had these limits."""
+    other = reopened(device, **({"cudnn": False} if device.backend == "cuda" else {}))
+    KernelDevice.__init__(other)
+    other.limits = other.limits._replace(**limits)
+    other.schedule = type(device.schedule)(other)
+    return other
 
 
 def _name(device):

@@ -37,8 +37,7 @@ def sources(device, **sizes):
         found.append((name, text))
         return lambda *arguments: None
 
-    device.build, device._kernels = build, {}
-    device._planned_map.cache_clear()
+    device.build = build
     device.top = lambda x, k, top=device.top: device.upload(np.zeros(top(x, k).shape, np.int64))  # valid indices
     with rnnx.use(device):
         train(**sizes)

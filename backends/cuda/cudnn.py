@@ -137,7 +137,7 @@ class CudnnLayer:
         self.identity = f"{cudnn.device.identity}|cuDNN {cudnn.version}|{cudnn.tf32}"
         self.tolerance = 1e-2 if cudnn.tf32 else 1e-4
         self._positions, self._rows = steps.total, int(steps.counts[0])
-        lengths = np.searchsorted(-steps.counts, -np.arange(self._rows))
+        lengths = steps.lengths()[: self._rows]
         self._lengths = cudnn.device.ints(lengths)
         sizes, on_host = ("RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED", len(steps), self._rows), ints(lengths.tolist())
         self._x, self._y = (

@@ -17,8 +17,9 @@ from rnnx.backends.cuda import driver
 from rnnx.backends.cuda.cublas import Cublas
 from rnnx.backends.cuda.cudnn import Cudnn
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.kernels.device import Blas, Kernel, KernelDevice, Limits
+from rnnx.backends.kernels.device import Blas, KernelDevice
 from rnnx.backends.kernels.gpu import GpuSchedule
+from rnnx.backends.kernels.launch import Kernel, Limits
 from rnnx.backends.layer import Layer, StandardCell
 from rnnx.backends.loop import Steps
 

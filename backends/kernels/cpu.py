@@ -7,7 +7,8 @@ import functools
 from rnnx.backends.array import Array, DType
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.cpu_loop import CpuLoop
-from rnnx.backends.kernels.device import Kernel, KernelDevice, ceil_div
+from rnnx.backends.kernels.device import KernelDevice
+from rnnx.backends.kernels.launch import Kernel, ceil_div
 from rnnx.backends.loop import Loop
 
 _TILE_ROWS = 6  # as in cpu_tile.cl

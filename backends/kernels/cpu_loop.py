@@ -9,7 +9,7 @@ import numpy as np
 
 from rnnx.backends.array import INT32, Array, DType
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.device import ceil_div
+from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
 from rnnx.backends.loop import Loop, Steps
 
@@ -97,7 +97,7 @@ class CpuLoop:
         """Cuts the rows into at most `teams` runs of about equal work."""
         key = (self.schedule, teams)
         if key not in steps.built:
-            lengths = np.searchsorted(-steps.counts, -np.arange(steps.rows))
+            lengths = steps.lengths()
             work = np.cumsum(lengths) - lengths / 2
             bounds = sorted({*np.searchsorted(work, np.arange(teams) * steps.total / teams).tolist(), steps.rows})
             steps.built[key] = len(bounds) - 1, self.device.ints(bounds)

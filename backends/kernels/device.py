@@ -3,45 +3,23 @@
 from __future__ import annotations
 
 import abc
-import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape, collapse
+from rnnx.backends.array import FLOAT32, INT32, INT64, Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.pointwise import LEAST_RANK, SETS, many_source, map_source
+from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, ceil_div
+from rnnx.backends.kernels.maps import Maps
 from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
 from rnnx.backends.protocol import Device, Groups, Job, Operand, dropout_scale
 
-MAX_ELEMENTS = 2**31 - 2**25  # kernels index with ints, which may overshoot by a tile or a grid
-LOOP_CAP = 65_535
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _LONGEST_GROUP = 256  # rows that one work-item sums
-
-
-class Limits(NamedTuple):
-    cores: int
-    vector_bytes: int
-    group_size: int
-    local_bytes: int
-    allocation_bytes: int
-    parameter_bytes: int
-    loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
-    has_grid_barrier: bool = False  # sync_grid(), in a kernel built with WHOLE_GRID
-    coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
-    cache_bytes: int = 512 << 10  # that a CPU's core has to itself
-
-
-class Kernel(Protocol):
-    def __call__(self, groups: int, *arguments: object) -> None:
-        """Queue `groups` work-groups."""
 
 
 class Schedule(Protocol):
@@ -75,31 +53,6 @@ class Blas(Protocol):
     def __call__(self, a: Array, b: Array, out: Array, add: bool) -> None: ...
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _sorted_out(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], list[float]]:
-    """The arrays, and the numbers as a kernel that computes in `dtype` takes them."""
-    arrays, numbers = [], []
-    for x in operands:
-        if type(x) is Array:
-            arrays.append(x)
-        elif dtype.kind == "f" and -_LARGEST_FLOAT32 < x < _LARGEST_FLOAT32:
-            numbers.append(float(x))
-        else:
-            with np.errstate(over="ignore"):
-                numbers.append(dtype.type(x).item())
-    return arrays, numbers
-
-
-def _flat_stride(x: Operand, dtype: DType) -> int | None:
-    """As `many_source` takes it, or -1 for an array that it does not."""
-    if not isinstance(x, Array):
-        return None
-    return -1 if x.dtype != dtype else 1 if x.contiguous else -1 if any(x.strides) else 0
-
-
 class KernelDevice(Device):
     """A subclass brings memory, `build`, `limits` and `schedule`."""
 
@@ -109,7 +62,7 @@ class KernelDevice(Device):
 
     def __init__(self) -> None:
         self._kernels: dict[Hashable, Kernel] = {}
-        self._planned_map = functools.lru_cache(maxsize=4096)(self._plan_map)
+        self._maps = Maps(self)
 
     @abc.abstractmethod
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
@@ -167,75 +120,11 @@ class KernelDevice(Device):
         """A buffer of 32-bit integers."""
         return self.upload(np.asarray(values, INT32)).storage.data
 
-    def _map_kernel(
-        self, program: Program, inputs: tuple[DType | None, ...], outputs: tuple[DType, ...], dtype: DType, rank: int
-    ) -> Kernel:
-        kinds = {dtype, *outputs, *(kind for kind in inputs if kind is not None)}
-        dtype = INT32 if dtype == BOOL else dtype
-        defines = {"LANES": 1} if len(kinds) > 1 else {}
-        if FLOAT64 in kinds:
-            defines["NEEDS_DOUBLE"] = 1
-        return self.compile("map", map_source(program, inputs, outputs, dtype, rank), dtype, **defines)
-
-    def _plan_map(
-        self, program: Program, dtype: DType, shape: Shape, inputs: int, *arrays: tuple[DType, Shape] | None
-    ) -> tuple[Kernel, tuple[int, ...], list[tuple[int, ...]]]:
-        """For each input's and output's dtype and strides: the kernel, its first arguments, and each array's last."""
-        sizes, strides = collapse(shape, [array[1] for array in arrays if array])
-        sizes, strides = (sizes, strides) if sizes else ([1], [[1]] * len(strides))
-        padding = max(0, LEAST_RANK - len(sizes))
-        kinds = tuple(array and array[0] for array in arrays[:inputs])
-        signature = (program, kinds, tuple(array[0] for array in arrays[inputs:] if array), dtype, len(sizes) + padding)
-        kernel = self.kernel(signature, lambda: self._map_kernel(*signature))
-        total, span = math.prod(shape), self.schedule.span
-        tasks = total // sizes[-1] * ceil_div(sizes[-1], span)
-        groups, share = self.schedule.spread(tasks, total)
-        first = (groups, tasks, share, span, *reversed(sizes), *[1] * padding)
-        return kernel, first, [(*reversed(own), *[0] * padding) for own in strides]
-
     def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
-        shape = outputs[0].shape
-        if 0 in shape:
-            return
-        arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
-        layouts = [(x.dtype, x.strides) if type(x) is Array else None for x in (*inputs, *outputs)]
-        kernel, first, strides = self._planned_map(program, dtype, shape, len(inputs), *layouts)
-        arguments: list[Any] = [*first, *numbers]
-        for array, own in zip(arrays, strides, strict=True):
-            arguments += (array.storage.data, array.offset, *own)
-        kernel(*arguments)
+        self._maps.run(program, inputs, outputs, dtype)
 
     def map_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
-        together: dict[tuple[Any, ...], list[list[Array]]] = {}  # by their inputs' strides and their numbers
-        for inputs, outputs in jobs:
-            strides = [_flat_stride(x, dtype) for x in (*inputs, *outputs)]
-            if dtype.kind != "f" or -1 in strides or 0 in strides[len(inputs) :]:
-                self.map(program, inputs, outputs, dtype)
-            elif 0 not in outputs[0].shape:
-                arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
-                together.setdefault((tuple(strides[: len(inputs)]), *numbers), []).append(arrays)
-        for (kinds, *numbers), sets in together.items():
-            kernel = self._many_kernel(program, kinds, dtype)
-            for first in range(0, len(sets), SETS):
-                self._run_sets(kernel, numbers, sets[first : first + SETS])
-
-    def _many_kernel(self, program: Program, strides: tuple[int | None, ...], dtype: DType) -> Kernel:
-        key = (program, strides, dtype)
-        return self.kernel(key, lambda: self.compile("map_many", many_source(*key), dtype))
-
-    def _run_sets(self, kernel: Kernel, numbers: list[float], sets: list[list[Array]]) -> None:
-        span, tasks, total = self.schedule.span, 0, 0
-        arguments: list[object] = [span, *numbers]
-        for arrays in sets:
-            size = arrays[0].size
-            if total + size > MAX_ELEMENTS:  # their tasks could not be numbered together
-                for alone in sets:
-                    self._run_sets(kernel, numbers, [alone])
-                return
-            pointers = [part for array in arrays for part in (array.storage.data, array.offset)]
-            arguments += (tasks, size, *pointers)
-            tasks, total = tasks + ceil_div(size, span), total + size
-        self.run_tasks(kernel, tasks, total, *arguments, *(tasks, 0, *pointers) * (SETS - len(sets)))
+        self._maps.run_many(program, jobs, dtype)
 
     def reduce(self, reduction: str, x: Array) -> Array:
         outer, size, inner = x.shape

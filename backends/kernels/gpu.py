@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from rnnx.backends.array import Array, DType
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.kernels.device import KernelDevice, ceil_div
+from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.gpu_loop import GpuLoop
 from rnnx.backends.kernels.gpu_matmul import MOST_GROUPS, GpuMatmul
+from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.loop import Loop
 
 _LEAST_GROUP = 16

@@ -9,8 +9,9 @@ from rnnx.backends.array import Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import arg
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.device import LOOP_CAP, Kernel, KernelDevice, ceil_div
+from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.gpu_matmul import launches
+from rnnx.backends.kernels.launch import LOOP_CAP, Kernel, ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
 from rnnx.backends.loop import At, Loop, Ref, Stage, Steps, Store
 

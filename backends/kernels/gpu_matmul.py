@@ -13,7 +13,8 @@ from rnnx.backends import cache
 from rnnx.backends.array import FLOAT32, Array
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.device import Blas, KernelDevice, ceil_div
+from rnnx.backends.kernels.device import Blas, KernelDevice
+from rnnx.backends.kernels.launch import ceil_div
 
 MOST_GROUPS = 65_535
 # A desktop's watchdog ends a kernel that runs for seconds. The weakest GPUs do this many in a fifth of one.

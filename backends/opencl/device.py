@@ -18,8 +18,9 @@ from rnnx.backends import cache, placement
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.device import Blas, Kernel, KernelDevice, Limits, Schedule
+from rnnx.backends.kernels.device import Blas, KernelDevice, Schedule
 from rnnx.backends.kernels.gpu import GpuSchedule
+from rnnx.backends.kernels.launch import Kernel, Limits
 from rnnx.backends.opencl import clblast, drivers, probe
 
 _QUEUE_DEPTH = 256  # commands in flight, past which the host waits for the older half

@@ -13,7 +13,8 @@ from rnnx.backends import cache
 from rnnx.backends.array import FLOAT32, FLOAT64, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.device import LOOP_CAP, KernelDevice
+from rnnx.backends.kernels.device import KernelDevice
+from rnnx.backends.kernels.launch import LOOP_CAP
 
 # Every function that math.cl asks a driver for, each of which it can also compute itself.
 FUNCTIONS: dict[str, Any] = {

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import Array, DType, Shape
+from rnnx.backends.array import Array, DType, Shape, dense_strides
 from rnnx.backends.expr import Program
 from rnnx.backends.protocol import Device, Groups, Job, Operand
 
@@ -41,6 +42,21 @@ def update_many(program: Program, jobs: Sequence[Job]) -> None:
             output.storage.touch()
     for (device, dtype), own in together.items():
         device.map_many(program, own, dtype)
+
+
+def parts(flat: Array, shapes: Sequence[Shape]) -> list[Array]:
+    """Views of these shapes, which lie one after another in a dense array."""
+    starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+    return [flat.view(shape, dense_strides(shape), start) for shape, start in zip(shapes, starts, strict=False)]
+
+
+def side_by_side(
+    program: Program, sources: Sequence[Operand], shapes: Sequence[Shape], device: Device, dtype: DType
+) -> Array:
+    """A program of one argument on each source, with the results as the `parts` of one vector."""
+    flat = device.empty((sum(map(math.prod, shapes)),), dtype)
+    device.map_many(program, [([x], [part]) for x, part in zip(sources, parts(flat, shapes), strict=True)], dtype)
+    return flat
 
 
 def reshape(x: Array, shape: Shape) -> Array:

@@ -14,10 +14,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from rnnx._core import Tensor, random
-from rnnx.backends.array import Array, DType, dense_strides
+from rnnx._core import Tensor, compute, random
 from rnnx.backends.expr import COPY
-from rnnx.backends.protocol import Device
 from rnnx.distributed import _launch
 from rnnx.nn import Module
 
@@ -45,24 +43,17 @@ def _buffers(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield run
 
 
-def _parts(flat: Array, tensors: Sequence[Tensor]) -> Iterator[Array]:
-    start = 0
-    for tensor in tensors:
-        yield flat.view(tensor.shape, dense_strides(tensor.shape), start)
-        start += tensor._array.size
-
-
-def _on(device: Device, array: Array) -> Array:
-    return array if array.device is device else device.upload(array.device.download(array))
-
-
-def _joined(tensors: Sequence[Tensor], values: Sequence[Tensor | None], dtype: DType) -> Any:
+def _joined(tensors: Sequence[Tensor], values: Sequence[Tensor | None]) -> Any:
     """The values side by side on the host, with zeros for None. That takes one copy from the device."""
-    device = tensors[0].device
-    flat = device.empty((sum(tensor._array.size for tensor in tensors),), dtype)
-    sources = [0 if value is None else _on(device, value._array) for value in values]
-    device.map_many(COPY, [([s], [part]) for s, part in zip(sources, _parts(flat, tensors), strict=True)], dtype)
-    return device.download(flat)
+    device, shapes = tensors[0].device, [tensor.shape for tensor in tensors]
+    sources = [0 if value is None else value.detach().to(device)._array for value in values]
+    return device.download(compute.side_by_side(COPY, sources, shapes, device, tensors[0].dtype))
+
+
+def _split(tensors: Sequence[Tensor], joined: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor with its part of what `_joined` gave, on its own device."""
+    parts = compute.parts(tensors[0].device.upload(joined), [tensor.shape for tensor in tensors])
+    return ((tensor, Tensor._wrap(part).to(tensor.device)) for tensor, part in zip(tensors, parts, strict=True))
 
 
 class World:
@@ -127,11 +118,11 @@ class World:
         named = model._saved_tensors()
         self._agree("model", _fingerprint(named))
         for tensors in _buffers(list(dict.fromkeys(named.values()))):
-            values = _joined(tensors, tensors if self.rank == 0 else [None] * len(tensors), tensors[0].dtype)
+            values = _joined(tensors, tensors if self.rank == 0 else [None] * len(tensors))
             self._communicator.Bcast(values)
             if self.rank:
-                for tensor, part in zip(tensors, _parts(tensors[0].device.upload(values), tensors), strict=True):
-                    tensor.copy_(Tensor._wrap(part))
+                for tensor, part in _split(tensors, values):
+                    tensor.copy_(part)
 
     def average_gradients(self, model: Module, weight: float = 1) -> None:
         """Set each gradient to its mean over the ranks, each counted `weight` times.
@@ -151,11 +142,11 @@ class World:
         wanted = [parameter for parameter, *flags in zip(named.values(), *present, strict=True) if any(flags)]
         for tensors in _buffers(wanted):
             # A rank without a live position adds nothing, even if its gradients are NaN.
-            values = _joined(tensors, [tensor.grad if weight else None for tensor in tensors], tensors[0].dtype)
+            values = _joined(tensors, [tensor.grad if weight else None for tensor in tensors])
             values *= weight and weight / sum(weights)
             self._communicator.Allreduce(importlib.import_module("mpi4py.MPI").IN_PLACE, values)
-            for tensor, part in zip(tensors, _parts(tensors[0].device.upload(values), tensors), strict=True):
-                tensor._grad = Tensor._wrap(_on(tensor.device, part))
+            for tensor, part in _split(tensors, values):
+                tensor._grad = part
 
 
 @functools.cache

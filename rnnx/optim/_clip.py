@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable
 
 from rnnx._core import Tensor, compute
 from rnnx._core.creation import zeros
 from rnnx._core.shapes import stack
-from rnnx.backends.array import Array, DType, dense_strides
+from rnnx.backends.array import Array, DType
 from rnnx.backends.expr import call, program
 from rnnx.backends.protocol import Device
 
@@ -25,11 +24,8 @@ def _norm(arrays: list[Array], order: float) -> Tensor:
     if len(arrays) > 1 and sum(array.size for array in arrays) > _MOST_SIDE_BY_SIDE:
         halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
         return _norm([stack([_norm(half, order) for half in halves])._array], order)
-    *starts, total = itertools.accumulate((array.size for array in arrays), initial=0)
-    flat = device.empty((total,), dtype)
-    jobs = [([g], [flat.view(g.shape, dense_strides(g.shape), start)]) for g, start in zip(arrays, starts, strict=True)]
-    device.map_many(_SQUARE if order == 2 else _SIZE, jobs, dtype)
-    sizes = Tensor._wrap(flat)
+    shapes = [array.shape for array in arrays]
+    sizes = Tensor._wrap(compute.side_by_side(_SQUARE if order == 2 else _SIZE, arrays, shapes, device, dtype))
     if math.isinf(order):
         return sizes.amax()
     return (sizes if order == 2 else sizes**order).sum() ** (1 / order)

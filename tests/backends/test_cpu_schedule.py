@@ -5,11 +5,10 @@ import pytest
 import rnnx
 from rnnx import nn
 from rnnx.backends.kernels import cpu_loop
-from rnnx.backends.kernels.cpu import CpuSchedule
 from rnnx.backends.kernels.cpu_loop import CpuLoop
 from tests import workload
 from tests.helpers import assert_close, normal
-from tests.targets import reopened
+from tests.targets import with_limits
 
 pytestmark = pytest.mark.on("opencl:pocl")
 
@@ -44,8 +43,4 @@ def test_units_are_shared_out_for_few_rows_or_large_weights(device, monkeypatch,
 
 
 def test_vectors_of_eight_floats(device):
-    narrow = reopened(device)
-    narrow.limits, narrow._kernels = narrow.limits._replace(vector_bytes=32), {}
-    narrow._planned_map.cache_clear()
-    narrow.schedule = CpuSchedule(narrow)
-    assert_trains_like_numpy(narrow, layer_norm=False)
+    assert_trains_like_numpy(with_limits(device, vector_bytes=32), layer_norm=False)

@@ -7,10 +7,9 @@ import torch
 import rnnx
 from rnnx import nn
 from rnnx.backends.kernels import gpu_matmul
-from rnnx.backends.kernels.gpu import GpuSchedule
 from tests import workload
 from tests.helpers import assert_close, gradients, need, normal
-from tests.targets import CUDA_ALONE, GPU_SCHEDULE, SOFTWARE_GPUS, reopened
+from tests.targets import CUDA_ALONE, GPU_SCHEDULE, SOFTWARE_GPUS, reopened, with_limits
 
 EVERY_GPU = pytest.mark.on(*SOFTWARE_GPUS, GPU_SCHEDULE, CUDA_ALONE)
 
@@ -56,10 +55,8 @@ def test_long_sequences_and_wide_cells(device, kind, steps, hidden):
 
 @pytest.mark.on(GPU_SCHEDULE)
 def test_small_work_groups_and_little_local_memory(device, monkeypatch):
-    small = reopened(device, schedule="gpu")
-    small.limits, small._kernels = small.limits._replace(group_size=64, local_bytes=4096), {}
-    small._planned_map.cache_clear()
-    small.schedule, build = GpuSchedule(small), small.build
+    small = with_limits(device, group_size=64, local_bytes=4096)
+    build = small.build
 
     def checked(name, text, types, group):
         assert group <= 64

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from rnnx.backends.array import FLOAT32
-from rnnx.backends.kernels.gpu import GpuSchedule
 from tests import workload
 from tests.helpers import need
-from tests.targets import GPU_SCHEDULE, reopened
+from tests.targets import GPU_SCHEDULE, with_limits
 
 CARDS = {
     "aruba": ("r600--", "cayman"),
@@ -23,9 +22,7 @@ CARDS = {
 
 @functools.cache
 def kernels(device):
-    radeon = reopened(device, schedule="gpu")
-    radeon.limits = radeon.limits._replace(group_size=256, local_bytes=32768)
-    radeon.schedule = GpuSchedule(radeon)
+    radeon = with_limits(device, group_size=256, local_bytes=32768)
     found = workload.sources(radeon, hidden=19) + workload.sources(radeon, hidden=130)
     a, b = (radeon.empty((1, 2, 2), FLOAT32) for _ in range(2))
     radeon.build = lambda name, text, *_: found.append((name, text)) or (lambda *_: None)

@@ -9,14 +9,14 @@ import rnnx
 from tests import workload
 from tests.cuda import shim
 from tests.helpers import assert_close
-from tests.targets import CUDA_ALONE, found, reopened
+from tests.targets import CUDA_ALONE, found, with_limits
 
 pytestmark = pytest.mark.double
 
 
 @functools.cache
 def kernels():
-    device = reopened(found()[CUDA_ALONE].device, cudnn=False)
+    device = with_limits(found()[CUDA_ALONE].device)
     return list(dict.fromkeys(workload.sources(device, hidden=19) + workload.sources(device, hidden=130)))
 
 

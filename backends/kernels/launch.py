@@ -1,0 +1,30 @@
+"""What bounds a launch of a kernel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+MAX_ELEMENTS = 2**31 - 2**25  # kernels index with ints, which may overshoot by a tile or a grid
+LOOP_CAP = 65_535
+
+
+class Limits(NamedTuple):
+    cores: int
+    vector_bytes: int
+    group_size: int
+    local_bytes: int
+    allocation_bytes: int
+    parameter_bytes: int
+    loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
+    has_grid_barrier: bool = False  # sync_grid(), in a kernel built with WHOLE_GRID
+    coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
+    cache_bytes: int = 512 << 10  # that a CPU's core has to itself
+
+
+class Kernel(Protocol):
+    def __call__(self, groups: int, *arguments: object) -> None:
+        """Queue `groups` work-groups."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

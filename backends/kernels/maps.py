@@ -1,0 +1,118 @@
+"""Launches pointwise programs. Most launches are these, so what can be is worked out once for each shape."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rnnx.backends.array import BOOL, FLOAT64, INT32, Array, DType, Shape, collapse
+from rnnx.backends.expr import Program
+from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, ceil_div
+from rnnx.backends.kernels.pointwise import LEAST_RANK, SETS, many_source, map_source
+from rnnx.backends.protocol import Job, Operand
+
+if TYPE_CHECKING:
+    from rnnx.backends.kernels.device import KernelDevice
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def _sorted_out(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], list[float]]:
+    """The arrays, and the numbers as a kernel that computes in `dtype` takes them."""
+    arrays, numbers = [], []
+    for x in operands:
+        if type(x) is Array:
+            arrays.append(x)
+        elif dtype.kind == "f" and -_LARGEST_FLOAT32 < x < _LARGEST_FLOAT32:
+            numbers.append(float(x))
+        else:
+            with np.errstate(over="ignore"):
+                numbers.append(dtype.type(x).item())
+    return arrays, numbers
+
+
+def _flat_stride(x: Operand, dtype: DType) -> int | None:
+    """As `many_source` takes it, or -1 for an array that it does not."""
+    if not isinstance(x, Array):
+        return None
+    return -1 if x.dtype != dtype else 1 if x.contiguous else -1 if any(x.strides) else 0
+
+
+class Maps:
+    def __init__(self, device: KernelDevice) -> None:
+        self.device = device
+        self._planned = functools.lru_cache(maxsize=4096)(self._plan)
+
+    def _kernel(
+        self, program: Program, inputs: tuple[DType | None, ...], outputs: tuple[DType, ...], dtype: DType, rank: int
+    ) -> Kernel:
+        kinds = {dtype, *outputs, *(kind for kind in inputs if kind is not None)}
+        dtype = INT32 if dtype == BOOL else dtype
+        defines = {"LANES": 1} if len(kinds) > 1 else {}
+        if FLOAT64 in kinds:
+            defines["NEEDS_DOUBLE"] = 1
+        return self.device.compile("map", map_source(program, inputs, outputs, dtype, rank), dtype, **defines)
+
+    def _plan(
+        self, program: Program, dtype: DType, shape: Shape, inputs: int, *arrays: tuple[DType, Shape] | None
+    ) -> tuple[Kernel, tuple[int, ...], list[tuple[int, ...]]]:
+        """For each input's and output's dtype and strides: the kernel, its first arguments, and each array's last."""
+        sizes, strides = collapse(shape, [array[1] for array in arrays if array])
+        sizes, strides = (sizes, strides) if sizes else ([1], [[1]] * len(strides))
+        padding = max(0, LEAST_RANK - len(sizes))
+        kinds = tuple(array and array[0] for array in arrays[:inputs])
+        signature = (program, kinds, tuple(array[0] for array in arrays[inputs:] if array), dtype, len(sizes) + padding)
+        kernel = self.device.kernel(signature, lambda: self._kernel(*signature))
+        total, span = math.prod(shape), self.device.schedule.span
+        tasks = total // sizes[-1] * ceil_div(sizes[-1], span)
+        groups, share = self.device.schedule.spread(tasks, total)
+        first = (groups, tasks, share, span, *reversed(sizes), *[1] * padding)
+        return kernel, first, [(*reversed(own), *[0] * padding) for own in strides]
+
+    def run(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
+        shape = outputs[0].shape
+        if 0 in shape:
+            return
+        arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
+        layouts = [(x.dtype, x.strides) if type(x) is Array else None for x in (*inputs, *outputs)]
+        kernel, first, strides = self._planned(program, dtype, shape, len(inputs), *layouts)
+        arguments: list[Any] = [*first, *numbers]
+        for array, own in zip(arrays, strides, strict=True):
+            arguments += (array.storage.data, array.offset, *own)
+        kernel(*arguments)
+
+    def run_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
+        together: dict[tuple[Any, ...], list[list[Array]]] = {}  # by their inputs' strides and their numbers
+        for inputs, outputs in jobs:
+            strides = [_flat_stride(x, dtype) for x in (*inputs, *outputs)]
+            if dtype.kind != "f" or -1 in strides or 0 in strides[len(inputs) :]:
+                self.run(program, inputs, outputs, dtype)
+            elif 0 not in outputs[0].shape:
+                arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
+                together.setdefault((tuple(strides[: len(inputs)]), *numbers), []).append(arrays)
+        for (kinds, *numbers), sets in together.items():
+            kernel = self._many_kernel(program, kinds, dtype)
+            for first in range(0, len(sets), SETS):
+                self._run_sets(kernel, numbers, sets[first : first + SETS])
+
+    def _many_kernel(self, program: Program, strides: tuple[int | None, ...], dtype: DType) -> Kernel:
+        key = (program, strides, dtype)
+        return self.device.kernel(key, lambda: self.device.compile("map_many", many_source(*key), dtype))
+
+    def _run_sets(self, kernel: Kernel, numbers: list[float], sets: list[list[Array]]) -> None:
+        span, tasks, total = self.device.schedule.span, 0, 0
+        arguments: list[object] = [span, *numbers]
+        for arrays in sets:
+            size = arrays[0].size
+            if total + size > MAX_ELEMENTS:  # their tasks could not be numbered together
+                for alone in sets:
+                    self._run_sets(kernel, numbers, [alone])
+                return
+            pointers = [part for array in arrays for part in (array.storage.data, array.offset)]
+            arguments += (tasks, size, *pointers)
+            tasks, total = tasks + ceil_div(size, span), total + size
+        self.device.run_tasks(kernel, tasks, total, *arguments, *(tasks, 0, *pointers) * (SETS - len(sets)))
