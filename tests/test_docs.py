@@ -1,0 +1,37 @@
+import re
+
+import pytest
+
+import rnnx
+from tests.helpers import ROOT, library
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(snippets(page))
+    for name in re.findall(r"^import (\w+)", code, re.MULTILINE):
+        library(name)
+    exec(compile(code, page, "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs" / "interface.md").read_text()
+    modules = (rnnx, rnnx.nn, rnnx.optim, rnnx.data, rnnx.interop, rnnx.distributed)
+    assert [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
