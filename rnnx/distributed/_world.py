@@ -136,6 +136,8 @@ class World:
         if self._communicator is None:
             return
         named = dict(model.named_parameters())
+        for device in {parameter.device for parameter in named.values()}:
+            device.synchronize()  # MPI spins while it waits, which would take the cores from a device that shares them
         own = _fingerprint(named), weight, bytes(parameter.grad is not None for parameter in named.values())
         models, weights, present = zip(*self._exchange("average gradients", own), strict=True)
         self._check_same("model", models)
