@@ -62,11 +62,15 @@ def _draw(rows: list[Row], title: str, path: Path) -> None:
     drawn = plot.figure(8, 1.2 + 0.22 * len(rows))
     axes, ratios = drawn.subplots(), [row["ratio"] for row in rows]
     colours = ["#2b7bba" if ratio >= 1 else "#d1495b" for ratio in ratios]
-    axes.bar_label(axes.barh(range(len(rows)), ratios, color=colours), fmt="%.2f", padding=3, fontsize=8)
+    bars = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3, fontsize=8)
+    axes.set_xscale("log", base=2)  # so that a loss looks as large as the same win
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xlim(min(*ratios, 1) / 1.5, max(*ratios, 1) * 1.5)
     labels = [f"{row['case']} {row['shape']}, {row['path']} / {row['fastest_peer']}" for row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(0.08, 0.01)
+    axes.margins(y=0.01)
     axes.invert_yaxis()
     axes.set_xlabel("the fastest peer's time over rnnx's: above 1, rnnx is ahead")
     drawn.suptitle(title, fontsize=10)

@@ -58,6 +58,8 @@ import inspect, json, pkgutil, re, sys
 
 def parameters(path):
     found = pkgutil.resolve_name(path)
+    if path.endswith("__"):  # a Cython operator has no signature to read
+        return []
     written = re.match(r"\s*[\w.]+\((.*)\)", found.__doc__ or "")  # Cython puts a signature in the docstring
     if written:
         parts = re.sub(r"\(.*?\)|\[.*?\]", "", written[1]).split(",")
@@ -79,7 +81,7 @@ def test_the_double_has_only_what_cupy_has():
     result = python("-c", REAL_PARAMETERS, *ours)
     assert result.returncode == 0, result.stderr
     for (path, member), real in zip(ours.items(), json.loads(result.stdout), strict=True):
-        if callable(member) and not path.endswith("__"):  # a Cython operator has no signature to read
+        if callable(member) and not path.endswith("__"):
             own, real = inspect.signature(member).parameters, [name for name in real if name != "self"]
             placed = [name for name, p in own.items() if p.kind is not p.KEYWORD_ONLY and name != "self"]
             assert placed == real[: len(placed)] and set(own) <= {"self", *real}, path
