@@ -48,7 +48,7 @@ def main() -> None:
     if len(args.paths) not in (0, 2):
         parser.error("give two files, or none")
     try:
-        (train, labels), (test, answers) = map(read, args.paths) if args.paths else (invent(60, rng), invent(60, rng))
+        (train, labels), (test, answers) = map(read, args.paths) if args.paths else (invent(200, rng), invent(100, rng))
     except (OSError, ValueError, ImportError) as error:
         parser.error(f"the files could not be read: {error}")
     mean, spread = np.nanmean(np.concatenate(train), 0), np.nanstd(np.concatenate(train), 0) + 1e-8

@@ -35,7 +35,7 @@ def bigram_perplexity(train: np.ndarray, windows: data.Streams, size: int, disco
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", type=Path, metavar="TEXT")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, help="(default: 4, or 25 for the short built-in text)")
     args = parser.parse_args()
     try:
         text = args.path.read_text("utf-8-sig") if args.path else topics["specialnames"][:30_000]
@@ -53,7 +53,7 @@ def main() -> None:
     embedding, output = nn.Embedding(size, 128), nn.Linear(128, size)
     embedding.weight = output.weight
     model = nn.Sequencer(embedding, nn.Dropout(0.2), nn.LSTMCell(128, 128), nn.Dropout(0.2), output).remember()
-    adam, updates = optim.Adam(model.parameters()), args.epochs * len(train)
+    adam, updates = optim.Adam(model.parameters()), (args.epochs or (4 if args.path else 25)) * len(train)
     for update in track(range(updates), "training"):
         if update % len(train) == 0:
             model.forget()

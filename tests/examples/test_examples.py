@@ -24,7 +24,7 @@ def scores(monkeypatch, capsys, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name, option, count", [("tagger", "--epochs", 4), ("classifier", "--epochs", 40)])
+@pytest.mark.parametrize("name, option, count", [("tagger", "--epochs", 4), ("classifier", "--epochs", 15)])
 def test_accuracy_is_above_the_baseline(scores, name, option, count):
     ours, baseline = scores(name, option, count)
     assert ours > max(0.9, baseline)
@@ -35,9 +35,9 @@ def test_the_forecaster_beats_the_last_value_and_draws(scores, tmp_path):
     assert ours < baseline and (tmp_path / "forecast.png").exists()
 
 
-def test_the_word_model_beats_guessing(scores):
-    ours, bigram = scores("words", "--epochs", 3)
-    assert 10 < bigram < 100 and ours < 200
+def test_the_word_model_beats_a_bigram(scores):
+    ours, bigram = scores("words")
+    assert 10 < ours < bigram < 100
 
 
 def test_the_translator_learns_pairs_from_a_file(scores, tmp_path):
