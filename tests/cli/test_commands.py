@@ -17,7 +17,7 @@ from rnnx._cli.training import Training
 from rnnx.backends import registry
 from rnnx.backends.protocol import Listing
 from tests.helpers import assert_close, environment, library, need, python, standard_path
-from tests.targets import SOFTWARE_GPUS, found
+from tests.targets import SOFTWARE_GPUS, found, reopened
 
 SMALL = "--hidden 24 --layers 1 --embedding 8 --batch 6 --steps 12 --lr 0.02"
 SENTENCE = "the quick brown fox jumps over the lazy dog.\n"
@@ -94,6 +94,9 @@ def test_a_run_killed_at_20_random_moments_ends_like_an_unbroken_one(cli):
     for delay in np.random.default_rng(0).uniform(0, 0.05, 20):
         with subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
             assert b"loss" in process.stderr.readline()
+            saved = Path("parts").read_bytes()
+            while Path("parts").read_bytes() == saved and process.poll() is None:  # so that every run gets on
+                time.sleep(0.005)
             time.sleep(delay)
             process.kill()
     batches = _files.read("parts").extra["training"]["updates"] + 3
@@ -198,3 +201,12 @@ def test_the_check_passes_a_good_device_and_fails_a_wrong_one(cli, opencl, monke
     assert "check: passed" in cli("devices --check")
     monkeypatch.setattr(opencl, "dropout_mask", lambda key, *rest, real=opencl.dropout_mask: real(0, *rest))
     assert main(["devices", "--check"]) == 1 and "check: FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.on("opencl:pocl")
+def test_a_new_batch_size_or_length_builds_nothing(device, cli, monkeypatch):
+    with rnnx.use(reopened(device)) as fresh:
+        cli("train text --batches 2 --batch 30")
+        monkeypatch.setattr(fresh, "build", None)
+        for batch, steps in [(1, 300), (2, 1), (1, 1), (7, 13)]:
+            cli(f"train text --batches 2 --batch {batch} --steps {steps}")
