@@ -6,6 +6,8 @@ It reads the .ts files of the UEA and UCR archives, with the aeon package. Witho
 """
 
 import argparse
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from rich.progress import track
@@ -19,7 +21,12 @@ Examples = tuple[list[np.ndarray], np.ndarray]  # (steps, features) for each seq
 def read(path: str) -> Examples:
     from aeon.datasets import load_from_ts_file
 
-    sequences, labels = load_from_ts_file(path)
+    with tempfile.TemporaryDirectory() as folder:  # aeon's reader would take a blank line for a sequence
+        tidy = Path(folder, "tidy.ts")
+        tidy.write_text("\n".join(filter(str.strip, Path(path).read_text("utf-8-sig").splitlines())), "utf-8")
+        sequences, labels = load_from_ts_file(str(tidy))
+    if not len(sequences):
+        raise ValueError(f"{path} holds no sequence")
     return [sequence.T for sequence in sequences], labels
 
 

@@ -21,6 +21,12 @@ STYLES = ["%d %B %Y", "%B %d, %Y", "%a %d %b %Y", "%d.%m.%Y", "%m/%d/%Y", "%A, %
 END = "\n"  # which also starts the decoder
 
 
+def read(path: str) -> list[tuple[str, str]]:
+    table = pd.read_csv(path, sep="\t", header=None, dtype=str, na_filter=False, quoting=csv.QUOTE_NONE)
+    filled = table.ne("")
+    return [(source, target) for source, target in table.loc[filled.any(axis=1), filled.any()].to_numpy()]
+
+
 def invent(count: int, rng: np.random.Generator) -> list[tuple[str, str]]:
     days = [datetime.date(1950, 1, 1) + datetime.timedelta(int(n)) for n in rng.permutation(36500)[:count]]
     return [(f"{day:{rng.choice(STYLES)}}".lower().removeprefix("0"), day.isoformat()) for day in days]
@@ -42,8 +48,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=2000)
     args, rng = parser.parse_args(), np.random.default_rng(0)
     try:
-        options = {"sep": "\t", "header": None, "dtype": str, "na_filter": False, "quoting": csv.QUOTE_NONE}
-        pairs = [(a, b) for a, b in pd.read_csv(args.path, **options).to_numpy()] if args.path else invent(20_000, rng)
+        pairs = read(args.path) if args.path else invent(20_000, rng)
     except (OSError, ValueError) as error:
         parser.error(f"the pairs must be UTF-8 text, with one tab to a line: {error}")
     if len(pairs) < 10:

@@ -42,7 +42,7 @@ def test_the_word_model_beats_a_bigram(scores):
 
 def test_the_translator_learns_pairs_from_a_file(scores, tmp_path):
     words = ["".join(np.random.default_rng(n).choice(list("abc"), 1 + n % 2)) for n in range(200)]
-    (tmp_path / "pairs").write_text("".join(f"{word}\t{word[::-1].upper()}\n" for word in words))
+    (tmp_path / "pairs").write_text("".join(f"{word}\t{word[::-1].upper()}\t\n" for word in words))
     ours, baseline = scores("dates", "pairs", "--updates", 60)
     assert ours == 1 > baseline
 
@@ -55,6 +55,6 @@ def test_the_tagger_and_the_classifier_read_their_fields_formats(scores, tmp_pat
     )
     assert scores("tagger", "a.conllu", "a.conllu") == [1, 1]
     header = "problemName a|timeStamps false|missing false|univariate false|dimensions 2|equalLength false"
-    rows = "@classLabel true x y\n@data\n1,2,3:0,0,1:x\n5,1:7,9:y\n"
+    rows = "@classLabel true x y\n@data\n1,2,3:0,0,1:x\n5,1:7,9:y\n \n\n"
     (tmp_path / "a.ts").write_text("".join(f"@{line}\n" for line in header.split("|")) + rows)
     assert scores("classifier", "a.ts", "a.ts") == [1, 1]
