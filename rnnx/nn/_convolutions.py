@@ -1,0 +1,181 @@
+"""Convolutions with PyTorch's arguments and its axes: (batch, channels, ...)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from rnnx._core import Tensor
+from rnnx._core.convert import as_tensors
+from rnnx._core.convolution import Window, convolve
+from rnnx.backends.array import Shape
+from rnnx.backends.errors import DTypeError
+from rnnx.backends.registry import DeviceSpec
+from rnnx.nn._checks import check_sizes
+from rnnx.nn._layers import blank, fill_uniform
+from rnnx.nn._module import Module
+from rnnx.nn._padding import pad
+
+if TYPE_CHECKING:
+    from rnnx._core.convert import TensorLike
+
+Sizes = int | Sequence[int]  # one for all the axes, or one for each
+
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+_AXES = {1: "steps", 2: "height, width"}
+
+
+def _for_each_axis(what: str, name: str, value: Any, rank: int, least: int = 1) -> Shape:
+    given = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(given) not in (1, rank) or not all(isinstance(size, Integral) and int(size) >= least for size in given):
+        raise ValueError(
+            f"{what}'s {name} must be an integer of at least {least}, or one for each of ({_AXES[rank]}); "
+            f"got {value!r}."
+        )
+    return tuple(map(int, given)) * (rank // len(given))
+
+
+def margins(what: str, padding: Sizes | str, kernel: Shape, stride: Shape, dilation: Shape) -> list[tuple[int, int]]:
+    """The padding before and after each axis."""
+    if not isinstance(padding, str):
+        return [(count, count) for count in _for_each_axis(what, "padding", padding, len(kernel), least=0)]
+    if padding not in ("same", "valid"):
+        raise ValueError(f"{what}'s padding must be a number, 'same' or 'valid'; got {padding!r}.")
+    if padding == "same" and max(stride) > 1:
+        raise ValueError(f"{what}'s padding='same' needs a stride of 1; got {stride}. Give the padding as a number.")
+    totals = [(taps - 1) * gap if padding == "same" else 0 for taps, gap in zip(kernel, dilation, strict=True)]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def _check_operands(what: str, rank: int, groups: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    dtypes = [operand.dtype for operand in (x, weight, bias) if operand is not None]
+    if len(set(dtypes)) > 1 or x.dtype.kind != "f":
+        raise DTypeError(
+            f"{what} needs floats of one dtype; got {', '.join(map(str, dtypes))}. Convert one with .to(dtype=...), "
+            "and send token ids through an nn.Embedding."
+        )
+    if weight.ndim != rank + 2 or 0 in weight.shape:
+        raise ValueError(f"{what} needs a weight of (outputs, channels / groups, {_AXES[rank]}); got {weight.shape}.")
+    if not isinstance(groups, Integral) or groups < 1 or len(weight) % groups:
+        raise ValueError(f"{what}'s groups must divide its {len(weight)} outputs; got {groups!r}.")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"{what} needs a bias for each output, {weight.shape[:1]}; got shape {bias.shape}.")
+    channels = weight.shape[1] * groups
+    if x.ndim not in (rank + 1, rank + 2) or x.shape[-rank - 1] != channels:
+        raise ValueError(
+            f"{what} expects an input of shape (batch, {channels}, {_AXES[rank]}), with or without the batch; got "
+            f"{x.shape}. The channels come before the {_AXES[rank]}: move them there with permute."
+        )
+
+
+def _convolution(
+    what: str,
+    rank: int,
+    operands: tuple[TensorLike, TensorLike, TensorLike | None],
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    mode: str = "zeros",
+) -> Tensor:
+    x, weight, *rest = as_tensors([operand for operand in operands if operand is not None], what)
+    bias = rest[0] if rest else None
+    _check_operands(what, rank, groups, x, weight, bias)
+    strides, gaps = _for_each_axis(what, "stride", stride, rank), _for_each_axis(what, "dilation", dilation, rank)
+    kernel, given = weight.shape[2:], x.shape
+    around = margins(what, padding, kernel, strides, gaps)
+    if mode != "zeros":
+        x, around = pad(x, [count for pair in reversed(around) for count in pair], mode), [(0, 0)] * rank
+    settings = zip(x.shape[-rank:], kernel, strides, gaps, around, strict=True)
+    windows = [Window(size, taps, step, gap, *pair) for size, taps, step, gap, pair in settings]
+    if any(window.places < 1 for window in windows):
+        raise ValueError(
+            f"{what}'s kernel spans {tuple(window.reach for window in windows)}, which is more than the padded "
+            f"({_AXES[rank]}) of an input of shape {given}. Give it a longer input, or more padding."
+        )
+    if x.ndim == rank + 1:
+        return convolve(x[None], weight, bias, windows, groups).squeeze(0)
+    return convolve(x, weight, bias, windows, groups)
+
+
+def conv1d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """What `nn.Conv1d` computes, with a weight of (outputs, channels / groups, kernel)."""
+    return _convolution("conv1d", 1, (input, weight, bias), stride, padding, dilation, groups)
+
+
+class Convolution(Module):
+    _rank: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: DeviceSpec = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        name, rank = type(self).__name__, self._rank
+        check_sizes(self, in_channels=in_channels, out_channels=out_channels, groups=groups)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"{name}'s groups must divide its {in_channels} inputs and its {out_channels} outputs; got {groups}."
+            )
+        if padding_mode not in _PADDING_MODES:
+            raise ValueError(f"{name}'s padding_mode must be one of {', '.join(_PADDING_MODES)}; got {padding_mode!r}.")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = _for_each_axis(name, "kernel_size", kernel_size, rank)
+        self.stride = _for_each_axis(name, "stride", stride, rank)
+        self.dilation = _for_each_axis(name, "dilation", dilation, rank)
+        around = margins(name, padding, self.kernel_size, self.stride, self.dilation)
+        self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in around)
+        self.padding_mode = padding_mode
+        self.weight = blank(out_channels, in_channels // groups, *self.kernel_size, device=device, dtype=dtype)
+        self.bias = blank(out_channels, device=device, dtype=dtype) if bias else None
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for _, parameter in self._own_parameters():
+            fill_uniform(parameter, math.prod(self.weight.shape[1:]))
+
+    def _settings(self) -> str:
+        ones, zeros = (1,) * self._rank, (0,) * self._rank
+        defaults = {"stride": ones, "padding": zeros, "dilation": ones, "groups": 1, "padding_mode": "zeros"}
+        shown = self._shown(self.in_channels, self.out_channels, self.kernel_size, **defaults)
+        return shown + ", bias=False" * (self.bias is None)
+
+    def forward(self, x: Any) -> Tensor:
+        settings = (self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
+        return _convolution(type(self).__name__, self._rank, (x, self.weight, self.bias), *settings)
+
+
+class Conv1d(Convolution):
+    """(batch, in_channels, steps) -> (batch, out_channels, new steps).
+
+    There are (steps + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1 of those.
+    """
+
+    _rank = 1
+
+
+class Conv2d(Convolution):
+    """(batch, in_channels, height, width) -> (batch, out_channels, ...), along each axis as `Conv1d`."""
+
+    _rank = 2
