@@ -29,10 +29,6 @@ Operand = Array | float  # a number is an argument of the kernel, not a part of 
 Job = tuple[Sequence[Operand], Sequence[Array]]  # the inputs and the outputs of a pointwise program
 
 
-def dropout_scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
-
-
 class Device(abc.ABC):
     """A place where tensors live and operations run."""
 
@@ -124,12 +120,10 @@ class Device(abc.ABC):
         """The columns of each dense row's k largest or smallest values, as int64. NaN is largest; ties go by column."""
 
     @abc.abstractmethod
-    def dropout_mask(
-        self, key: Callable[[], int], ids: NDArray[np.integer], width: int, p: float, dtype: DType
-    ) -> Array:
-        """(len(ids), width): 0 with chance p, else `dropout_scale(p)`.
+    def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
+        """(len(ids), width): multiples of 2^-24 that are uniform in [0, 1).
 
-        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/dropout.cl.
+        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/uniform_noise.cl.
         """
 
     @abc.abstractmethod

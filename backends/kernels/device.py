@@ -19,7 +19,7 @@ from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, ceil_div
 from rnnx.backends.kernels.maps import Maps
 from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
-from rnnx.backends.protocol import Device, Job, Operand, dropout_scale
+from rnnx.backends.protocol import Device, Job, Operand
 
 
 class Schedule(Protocol):
@@ -168,23 +168,13 @@ class KernelDevice(Device):
     def top(self, x: Array, k: int, largest: bool = True) -> Array:
         return indices.top(self, x, k, largest)
 
-    def dropout_mask(
-        self, key: Callable[[], int], ids: NDArray[np.integer], width: int, p: float, dtype: DType
-    ) -> Array:
-        kernel, mask = self.file_kernel("dropout", dtype, LANES=1), self.empty((len(ids), width), dtype)
+    def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
+        kernel, noise = self.file_kernel("uniform_noise", dtype, LANES=1), self.empty((len(ids), width), dtype)
         halves = recording.fed(self, lambda: np.array([key()], "<u8").view("<i4"))
         span = self.schedule.span
-        arguments = (
-            span,
-            width,
-            halves.storage.data,
-            round(p * 2**24),
-            dropout_scale(p),
-            self.ints(ids),
-            mask.storage.data,
-        )
-        self.run_tasks(kernel, len(ids) * ceil_div(width, span), mask.size, *arguments)
-        return mask
+        tasks = len(ids) * ceil_div(width, span)
+        self.run_tasks(kernel, tasks, noise.size, span, width, halves.storage.data, self.ints(ids), noise.storage.data)
+        return noise
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
         buffers = len(loop.widths) + 3 * sum(len(stage.products) for stage in loop.stages)  # a weight has strides

@@ -16,7 +16,7 @@ from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ids import Bounds, Groups
 from rnnx.backends.loop import Loop, Steps
 from rnnx.backends.numpy import interpreter
-from rnnx.backends.protocol import Device, Operand, dropout_scale
+from rnnx.backends.protocol import Device, Operand
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,7 +47,7 @@ def _view(array: Array) -> NDArray[Any]:
 
 
 def _mix(x: Any) -> Any:
-    """The same as `mix_bits` in kernels_cl/dropout.cl."""
+    """The same as `mix_bits` in kernels_cl/uniform_noise.cl."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     x ^= x >> 16
@@ -145,13 +145,11 @@ class NumpyDevice(Device):
         return self._adopt((x.shape[1] - 1 - order).astype(INT64))
 
     @_like_a_device
-    def dropout_mask(
-        self, key: Callable[[], int], ids: NDArray[np.integer], width: int, p: float, dtype: DType
-    ) -> Array:
+    def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
         rows = ids.astype(np.uint32)[:, None]
         first, second = _mix(rows + np.uint32(key() & 0xFFFFFFFF)), _mix(rows ^ np.uint32(key() >> 32))
         bits = _mix(_mix(first + np.arange(width, dtype=np.uint32)) ^ second)
-        return self._adopt(((bits >> 8) >= round(p * 2**24)).astype(dtype) * dtype.type(dropout_scale(p)))
+        return self._adopt((bits >> 8).astype(dtype) * dtype.type(2**-24))
 
     @_like_a_device
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:

@@ -7,7 +7,7 @@ Beside the pointwise functions, which broadcast a node of width 1, its operation
     vector    i            captured tensor i, the same for all rows
     rows      i            captured tensor i, with a row for each row of the batch
     scalar    i            the i-th Python number, which is passed at run time
-    mask      i            the i-th dropout mask
+    noise     i            the i-th uniform noise, of which dropout and the random functions are made
     embed     (i, frozen)  the rows of captured tensor i that its argument, the input, names
     product   Weight       its argument times a captured matrix
     slice     start        some of its argument's features

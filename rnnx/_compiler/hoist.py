@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx._compiler.trace import Trace
-from rnnx._core import Tensor, indexing, products, reductions, shapes
+from rnnx._core import Tensor, indexing, products, random, reductions, shapes
 from rnnx._core.pointwise import pointwise
 from rnnx.backends.array import INT64, DType
 from rnnx.backends.expr import Expr, Program, nodes, walk
 
 # Pointwise work on these stays in the loop, where it is fused and costs no pass over memory.
-_HOISTED = ("input", "rows", "mask", "embed", "product", "pick", "integer")
+_HOISTED = ("input", "rows", "noise", "embed", "product", "pick", "integer")
 
 
 @functools.lru_cache(maxsize=512)
@@ -63,10 +63,10 @@ def compute(
                 return tensors[node.attr].reshape(1, -1).expand(shape)
             case "rows":
                 return indexing.take(tensors[node.attr].reshape(trace.batch, node.width), positions % trace.batch)
-            case "mask":
-                key, p, per_step = trace.masks[node.attr]
+            case "noise":
+                key, per_step = trace.noises[node.attr]
                 ids = positions if per_step else positions % trace.batch
-                return Tensor._wrap(trace.device.dropout_mask(key, ids, node.width, p, trace.dtype))
+                return random.noise(trace.device, key, shape, trace.dtype, ids)
             case "embed":
                 table, frozen = node.attr
                 return shapes.reshaped(indexing.lookup(tensors[table], inputs[node.args[0].attr], frozen), shape)

@@ -72,7 +72,7 @@ class Trace:
         self.batch, self.dtype, self.device = batch, dtype, device
         self.tensors: list[Tensor] = []
         self.scalars: list[float] = []
-        self.masks: list[tuple[random.Key, float, bool]] = []  # key, p, and whether it changes at each step
+        self.noises: list[tuple[random.Key, bool]] = []  # a key, and whether the noise changes at each step
         self._site_key = site_key
         self._sites = itertools.count()
         self.failure: Untraceable | None = None  # which the cell's own code may have caught
@@ -320,12 +320,12 @@ class Trace:
         row = Expr("embed", (ids.row,), (self._capture(table), frozen), math.prod(shape[1:]))
         return self.symbolic(_split(row, shape), shape, table.dtype)
 
-    def dropout_mask(self, x: Tensor, p: float, per_step: bool) -> Tensor:
+    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
         key = self._site_key(next(self._sites))
-        if not isinstance(x, Symbolic):
-            return random.keyed_mask(x, p, key)
-        self.masks.append((key, p, per_step))
-        return self.leaf("mask", len(self.masks) - 1, x.shape, x.dtype)
+        if of is not None and not isinstance(of, Symbolic):
+            return random.noise(of.device, key, shape, dtype)
+        self.noises.append((key, per_step))
+        return self.leaf("noise", len(self.noises) - 1, shape, dtype)
 
     def side_effect(self, what: str) -> None:
         raise Untraceable(what)

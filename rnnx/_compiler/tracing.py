@@ -22,7 +22,7 @@ class Traced(NamedTuple):
 
     def equals(self, other: Traced) -> bool:
         a, b = self.trace, other.trace
-        if (self.graph, a.scalars, a.masks, len(a.tensors)) != (other.graph, b.scalars, b.masks, len(b.tensors)):
+        if (self.graph, a.scalars, a.noises, len(a.tensors)) != (other.graph, b.scalars, b.noises, len(b.tensors)):
             return False
         return all(x is y or np.array_equal(x, y) for x, y in zip(a.tensors, b.tensors, strict=True))
 

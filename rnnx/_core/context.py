@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
     from rnnx._core.mirror import Origin
     from rnnx._core.tensor import Tensor
-    from rnnx.backends.array import Storage
+    from rnnx.backends.array import DType, Shape, Storage
+    from rnnx.backends.protocol import Device
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +25,15 @@ R = TypeVar("R")
 class CellScope(Protocol):
     """Surrounds a cell's `forward`, as it is traced or run step by step."""
 
-    def dropout_mask(self, x: Tensor, p: float, per_step: bool) -> Tensor: ...
+    batch: int
+    dtype: DType
+    device: Device
+
+    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
+        """Noise in [0, 1), with a row for each of the batch's. It is new at each step, or else held for the call.
+
+        Dropout names the tensor that it is `of`. If that is a weight, which no step changes, so is its noise.
+        """
 
     def side_effect(self, what: str) -> None:
         """The cell is about to do something that must happen at every step."""

@@ -14,15 +14,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rnnx._core import compute
-from rnnx._core.context import context, side_effect
+from rnnx._core.context import context, side_effect, traced_as
 from rnnx._core.tensor import Tensor
 from rnnx.backends import recording
+from rnnx.backends.array import DType, Shape
+from rnnx.backends.expr import program, where
+from rnnx.backends.protocol import Device
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
 _MASK = 2**64 - 1
+_KEPT = program(lambda uniform, least, scale: where(uniform >= least, scale, 0))
 
 
 @dataclass
@@ -76,7 +80,7 @@ def next_key() -> int:
 
 @dataclass(frozen=True)
 class Key:
-    """Of a dropout mask. Calling it gives its number, which is another in each replay of a recording."""
+    """Of noise that a device makes. Calling it gives its number, which is another in each replay of a recording."""
 
     drawn: Sequence[int] = (0,)  # one number
     path: tuple[int, ...] = ()
@@ -88,12 +92,13 @@ class Key:
         return functools.reduce(derive, self.path, self.drawn[0])
 
 
-def dropout_key() -> Key:
+def noise_key(by_rank: bool = True) -> Key:
+    """The ranks of a distributed job get the same one unless it is `by_rank`."""
     drawn = [0]
 
     def draw() -> None:
         key = next_key()
-        drawn[0] = derive(~key & _MASK, _rank) if _rank else key
+        drawn[0] = derive(~key & _MASK, _rank) if _rank and by_rank else key
 
     recording.repeated(draw)
     return Key(drawn)
@@ -105,17 +110,30 @@ def generator() -> np.random.Generator:
     return np.random.default_rng(next_key())
 
 
-def keyed_mask(x: Tensor, p: float, key: Key, ids: NDArray[np.integer] | None = None) -> Tensor:
-    """A dropout mask for x. `ids` tell the rows of its first axis apart; by default they count up."""
+def noise(device: Device, key: Key, shape: Shape, dtype: DType, ids: NDArray[np.integer] | None = None) -> Tensor:
+    """Uniform in [0, 1). `ids` tell the rows of the first axis apart; by default the last axis's rows count up."""
     if ids is None:
-        ids, width = np.arange(math.prod(x.shape[:-1])), math.prod(x.shape[-1:])
+        ids, width = np.arange(math.prod(shape[:-1])), math.prod(shape[-1:])
     else:
-        width = math.prod(x.shape[1:])
-    return Tensor._wrap(compute.reshape(x.device.dropout_mask(key, ids, width, p, x.dtype), x.shape))
+        width = math.prod(shape[1:])
+    return Tensor._wrap(compute.reshape(device.uniform(key, ids, width, dtype), shape))
+
+
+def _kept_in_a_cell(uniform: Tensor, least: float, scale: float) -> Tensor:
+    return (uniform >= least).to(dtype=uniform.dtype) * scale
+
+
+@traced_as(_kept_in_a_cell)
+def _kept(uniform: Tensor, least: float, scale: float) -> Tensor:
+    (mask,) = compute.run(_KEPT, [uniform._array, least, scale], uniform.shape, uniform.dtype)
+    return Tensor._wrap(mask)
 
 
 def dropout_mask(x: Tensor, p: float, per_step: bool = True) -> Tensor:
     """Shaped like x: 0 with chance p, else 1 / (1 - p). In a cell, `per_step=False` holds it for the whole call."""
-    if context.cell is not None:
-        return context.cell.dropout_mask(x, p, per_step)
-    return keyed_mask(x, p, dropout_key())
+    if context.cell is None:
+        uniform = noise(x.device, noise_key(), x.shape, x.dtype)
+    else:
+        uniform = context.cell.uniform(x.shape, x.dtype, per_step, of=x)
+    least = round(p * 2**24) / 2**24  # exact in either precision
+    return _kept(uniform, least, 1 / (1 - p) if p < 1 else 0.0)

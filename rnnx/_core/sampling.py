@@ -1,4 +1,7 @@
-"""Random tensors. The noise comes from the host's generator, so that one seed draws alike on every backend."""
+"""Random tensors. One seed draws alike on every backend.
+
+Most are made of the device's uniform noise. In a cell, that is noise for each row and step, which fuses.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rnnx._core import ids, random
-from rnnx._core.context import side_effect
+from rnnx._core.context import CellScope, context, side_effect
 from rnnx._core.convert import as_floats, as_tensor, to_dtype
 from rnnx._core.creation import like, shape_of, zeros
+from rnnx._core.ordering import largest
 from rnnx._core.pointwise import where
 from rnnx._core.shapes import cat
 from rnnx._core.tensor import Tensor
 from rnnx.backends import recording, registry
-from rnnx.backends.array import FLOAT32, INT64, DType
+from rnnx.backends.array import FLOAT32, INT64, DType, Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.ids import Bounds
 from rnnx.backends.registry import DeviceSpec
@@ -39,25 +43,50 @@ def _float_dtype(dtype: DTypeLike | None, what: str) -> DType:
     return kind
 
 
-def _require(holds: Tensor, rule: str) -> None:
-    """Checked on the device, as an id is, so that nothing waits. The error comes at the next read."""
-    ids.locate((~holds).sum()._array, Bounds(rule, 1))
+def _require(holds: Callable[[], Tensor], rule: str) -> None:
+    """Checked on the device, as an id is, so that nothing waits. The error comes at the next read.
+
+    A cell checks nothing: a fused loop cannot raise, and a plain one also computes rows that are masked.
+    """
+    if context.cell is None:
+        ids.locate((~holds()).sum()._array, Bounds(rule, 1))
+
+
+def _cell_with_rows(shape: Shape, device: DeviceSpec) -> CellScope | None:
+    """The running cell, if a tensor of this shape has a row for each of its rows."""
+    cell = context.cell
+    if cell is None or shape[:1] != (cell.batch,):
+        return None
+    return cell if device is None or registry.device(device) is cell.device else None
+
+
+def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpec) -> Tensor:
+    if cell := _cell_with_rows(shape, device):
+        return cell.uniform(shape, cell.dtype if dtype is None else _float_dtype(dtype, what))
+    side_effect(f"it draws from {what} a tensor whose first axis is not the batch")
+    kind, key = _float_dtype(dtype, what), random.noise_key(by_rank=False)  # they may be initial weights
+    return random.noise(registry.device(device), key, (math.prod(shape),), kind).reshape(shape)
 
 
 def randn(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
     """A tensor of standard normal numbers, which `manual_seed` makes repeatable."""
-    shape, kind = shape_of(size), _float_dtype(dtype, "randn")
-    return _drawn("randn", lambda source: source.standard_normal(shape), kind, device).requires_grad_(requires_grad)
+    shape = shape_of(size)
+    if _cell_with_rows(shape, device):  # by Box and Muller's transform
+        radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
+        normal = radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
+    else:
+        normal = _drawn("randn", lambda source: source.standard_normal(shape), _float_dtype(dtype, "randn"), device)
+    return normal.requires_grad_() if requires_grad else normal
 
 
 def rand(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
     """A tensor of numbers that are uniform in [0, 1)."""
-    shape, kind = shape_of(size), _float_dtype(dtype, "rand")
-    return _drawn("rand", lambda source: source.random(shape, kind), kind, device).requires_grad_(requires_grad)
+    uniform = _uniform("rand", shape_of(size), dtype, device)
+    return uniform.requires_grad_() if requires_grad else uniform
 
 
 def randn_like(
@@ -105,18 +134,17 @@ def randperm(n: int, *, dtype: DTypeLike | None = None, device: DeviceSpec = Non
 
 def bernoulli(x: TensorLike, p: float | None = None) -> Tensor:
     """1 with the chance x, and otherwise 0. Given `p`, that is the chance, and x gives only the shape."""
-    side_effect("it draws from bernoulli")
     x = as_tensor(x)
     chances = as_floats(x if p is None else as_tensor(p, x))
-    _require((chances >= 0) & (chances <= 1), "bernoulli needs chances from 0 to 1; got {id} outside that.")
+    _require(lambda: (chances >= 0) & (chances <= 1), "bernoulli needs chances from 0 to 1; got {id} outside that.")
     return (rand_like(x, dtype=chances.dtype) < chances).to(dtype=x.dtype)
 
 
 def _by_racing(weights: Tensor, count: int) -> Tensor:
     """Without replacement: each class arrives after an exponential time, whose rate is its weight."""
-    shape = weights.shape
-    speeds = _drawn("multinomial", lambda source: 1 / source.standard_exponential(shape), weights.dtype, weights.device)
-    return where(weights > 0, weights * speeds, -1).topk(count).indices
+    times = -rand_like(weights).log()  # never zero, so that a tiny weight cannot win by rounding
+    speeds = where(weights > 0, weights / times, -1)
+    return (largest(speeds, 1, keepdim=True) if count == 1 else speeds.topk(count)).indices
 
 
 def _by_halving(weights: Tensor, count: int) -> Tensor:
@@ -138,7 +166,6 @@ def _by_halving(weights: Tensor, count: int) -> Tensor:
 
 def multinomial(x: TensorLike, num_samples: int, replacement: bool = False) -> Tensor:
     """Indices into a vector of weights, or into each row of a matrix of them, drawn in proportion to those."""
-    side_effect("it draws from multinomial")
     x = as_floats(x).detach()
     if x.ndim not in (1, 2) or not x.shape[-1]:
         raise ValueError(f"multinomial needs weights of shape (classes,) or (rows, classes); got {x.shape}.")
@@ -150,6 +177,6 @@ def multinomial(x: TensorLike, num_samples: int, replacement: bool = False) -> T
     weights = x.reshape(-1, x.shape[-1])
     top = weights.amax(1, keepdim=True)
     rule = "multinomial needs finite weights that are not negative, with a positive one in each row."
-    _require((weights >= 0) & (top > 0) & (top < math.inf), rule)
+    _require(lambda: (weights >= 0) & (top > 0) & (top < math.inf), rule)
     draw = _by_halving if replacement and num_samples > 1 else _by_racing
     return draw(weights / top, num_samples).reshape(*x.shape[:-1], num_samples)

@@ -67,8 +67,8 @@ class _Call:
         self._traced: Traced | str | None = None if options.fuse else "fusing is turned off"
 
     def _site_key(self, site: int) -> random.Key:
-        if self._key is None:  # only a cell that drops out advances the random state
-            self._key = random.dropout_key()
+        if self._key is None:  # only a cell that draws advances the random state
+            self._key = random.noise_key()
         return self._key.under(site)
 
     def _new_trace(self) -> Trace:
@@ -119,7 +119,7 @@ class _Call:
 def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:
     """A user's cell is traced at every call. If that gives what it gave before, all that follows may be replayed."""
     graph, trace, _ = found
-    if context.grad_enabled or not layout.whole or trace.masks or math.prod(inputs.first(x).shape) > MOST_ELEMENTS:
+    if context.grad_enabled or not layout.whole or trace.noises or math.prod(inputs.first(x).shape) > MOST_ELEMENTS:
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
     places = [

@@ -16,29 +16,33 @@ from rnnx._core.pointwise import where
 from rnnx._core.shapes import cat
 from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index, Layout
+from rnnx.backends.array import DType, Shape
 
 Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
 
 
 class _Scope:
-    """Gives each dropout of a step the mask that the fused path gives it."""
+    """Gives each draw of a step the noise that the fused path gives it."""
 
-    def __init__(self, site_key: Callable[[int], random.Key], positions: Index) -> None:
+    def __init__(self, site_key: Callable[[int], random.Key], positions: Index, state: Tensor) -> None:
         self._site_key, self._positions, self._sites = site_key, positions, 0
+        self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
 
     def enter(self, tensor: Tensor) -> Tensor:
         inside = record(tensor._array, [tensor], lambda g: [g])
         inside._varies_in = self
         return inside
 
-    def dropout_mask(self, x: Tensor, p: float, per_step: bool) -> Tensor:
-        key = self._site_key(self._sites)
+    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
+        key, ids = self._site_key(self._sites), None
         self._sites += 1
-        if x._varies_in is not self:  # a weight, say: one mask for the whole call
-            return random.keyed_mask(x, p, key)
-        if x.shape[:1] != self._positions.shape:
-            return random.keyed_mask(x, p, key.under(int(self._positions[0])) if per_step else key)
-        return random.keyed_mask(x, p, key, self._positions if per_step else np.arange(len(x)))
+        if of is not None and of._varies_in is not self:
+            return random.noise(of.device, key, shape, dtype)
+        if shape[:1] == (self.batch,):
+            ids = self._positions if per_step else np.arange(self.batch)
+        elif per_step:
+            key = key.under(int(self._positions[0]))
+        return self.enter(random.noise(self.device if of is None else of.device, key, shape, dtype, ids))
 
     def side_effect(self, what: str) -> None:
         """Here it does happen at every step."""
@@ -59,7 +63,7 @@ def run(
     for t, live in enumerate(layout.live):
         states = _zeroed(states, layout.cuts[t])
         if live.any():
-            scope = _Scope(site_key, layout.grid[t])
+            scope = _Scope(site_key, layout.grid[t], states[0])
             with setting(context, "cell", scope):
                 new = step(each(scope.enter, each(itemgetter(t), x)), [scope.enter(state) for state in states])
             states = new if live.all() else [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]

@@ -68,6 +68,8 @@ class _Exporter:
             results: Sequence[Tensor] = call(given, trace)
             if not all(isinstance(result, Tensor) and result.dtype == trace.dtype for result in results):
                 raise Untraceable("it does not return floats")
+            if trace.noises:
+                raise Untraceable("it draws random numbers, even in eval mode")
             return results
 
         graph, trace, results = traced(module, lambda: Trace(_TRACED_BATCH, self.g.dtype, self.device), step)

@@ -45,7 +45,7 @@ def build(card, text):
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_builds_without_calls_or_spills(device, card):
-    assert {"gpu_loop", "gpu_matmul", "map", "reduce", "take", "dropout"} <= {name for name, _ in kernels(device)}
+    assert {"gpu_loop", "gpu_matmul", "map", "reduce", "take", "uniform_noise"} <= {name for name, _ in kernels(device)}
     for name, text in kernels(device):
         result = build(card, text)
         assert result.returncode == 0 and not result.stderr, f"{name}: {result.stderr[:300]}"

@@ -288,7 +288,7 @@ def test_devices_gives_the_cure_for_a_driver_without_devices():
 def test_the_check_passes_a_good_device_and_fails_a_wrong_one(cli, opencl, monkeypatch, capsys):
     monkeypatch.setattr(registry, "listings", lambda: [Listing("opencl:0", "a card", opencl, [])])
     assert "check: passed" in cli("devices --check")
-    monkeypatch.setattr(opencl, "dropout_mask", lambda key, *rest, real=opencl.dropout_mask: real(int, *rest))
+    monkeypatch.setattr(opencl, "uniform", lambda key, *rest, real=opencl.uniform: real(int, *rest))
     assert main(["devices", "--check"]) == 1 and "check: FAILED" in capsys.readouterr().out
 
 

@@ -5,7 +5,8 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, normal, paths
+from rnnx._core import sampling
+from tests.helpers import assert_close, library, normal, paths, stepwise, with_core
 
 WEIGHTS = np.float32([[1, 0, 3, 4, 2], [0, 0, 5, 5, 0]])
 
@@ -74,13 +75,66 @@ def test_impossible_chances_are_an_error_at_the_next_read(weights):
         rnnx.bernoulli(rnnx.tensor(weights) - 0.5).tolist()
 
 
-@pytest.mark.parametrize("draw", [rnnx.rand_like, lambda h: rnnx.bernoulli(h * 0 + 0.5), lambda h: h.clone().normal_()])
-def test_a_cell_that_draws_does_so_at_every_step(draw):
-    class Noisy(nn.Cell):
-        def forward(self, x, h):
-            return draw(h)
+class Noisy(nn.Cell):
+    def __init__(self, draw):
+        super().__init__(state_size=40)
+        self.draw = draw
 
-    model, x = nn.Sequencer(Noisy(40)), normal(2, 1, 1)
-    with pytest.warns(UserWarning, match="step by step.*draws from"):
-        y = model(x)[0].numpy()
-    assert (y[0] != y[1]).any() and paths(model, x) == ["stepwise"]
+    def forward(self, x, h):
+        return self.draw(h)
+
+
+IN_A_CELL = {  # a draw, with its mean and deviation
+    "rand_like": (rnnx.rand_like, 0.5, 12**-0.5),
+    "rand": (lambda h: rnnx.rand(len(h), 2, 20).flatten(1), 0.5, 12**-0.5),
+    "randn_like": (rnnx.randn_like, 0, 1),
+    "randn": (lambda h: rnnx.randn(h.shape) + rnnx.randn(h.shape, device=h.device), 0, 2**0.5),
+    "bernoulli": (lambda h: rnnx.bernoulli(h * 0 + 0.2), 0.2, 0.4),
+    "bernoulli of constants": (lambda h: rnnx.full(h.shape, 0.2).bernoulli(), 0.2, 0.4),
+    "multinomial": (lambda h: h * 0 + (h[:, :5] * 0 + WEIGHTS[0]).multinomial(1), 2.6, 1.24**0.5),
+    "dropout of noise": (lambda h: nn.functional.dropout(rnnx.rand_like(h)), 0.5, (5 / 12) ** 0.5),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_CELL)
+def test_a_cell_draws_afresh_for_each_row_and_step(name):
+    draw, mean, std = IN_A_CELL[name]
+    y = nn.Sequencer(Noisy(draw))(np.zeros((200, 200, 1)))[0].numpy()
+    np.testing.assert_allclose([y.mean(), y.std(0).mean(), y.std(1).mean()], [mean, std, std], atol=0.02)
+
+
+@pytest.mark.parametrize("name", with_core(IN_A_CELL, ["multinomial"]))
+def test_a_cell_draws_alike_on_both_paths_and_under_any_mask(device, name):
+    model, x = nn.BiSequencer(Noisy(IN_A_CELL[name][0])), normal(5, 3, 1)
+    live = normal(5, 3) > -0.5
+
+    def run(**masks):
+        rnnx.manual_seed(3)
+        return model(x, **masks)[0].numpy()
+
+    with rnnx.use("numpy"), stepwise():
+        want = run()
+    assert paths(model, x) == ["fused", "fused"]
+    assert_close(run(mask=live, reset=normal(5, 3, seed=1) > 0.5), want * live[..., None], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda h: h * 0 + rnnx.rand(40), lambda h: h * 0 + rnnx.randn(40), lambda h: h.clone().normal_()]
+)
+def test_other_draws_happen_at_every_step_of_a_plain_loop(draw):
+    with pytest.warns(UserWarning, match="step by step.*(draws from|writes a tensor)"):
+        y = nn.Sequencer(Noisy(draw))(normal(2, 1, 1))[0].numpy()
+    assert (y[0] != y[1]).all()
+
+
+def test_a_cell_that_draws_is_not_exported(tmp_path):
+    library("onnx")
+    with pytest.raises(ValueError, match="Noisy cannot be written as ONNX, because it draws random numbers"):
+        rnnx.interop.to_onnx(nn.Sequencer(Noisy(rnnx.rand_like)), tmp_path / "model.onnx", example=normal(2, 1, 1))
+
+
+def test_a_weight_that_is_next_to_nothing_is_never_drawn(monkeypatch):
+    """Not even by the generator's first and last numbers."""
+    for edge in (0, 1 - 2**-24):
+        monkeypatch.setattr(sampling, "rand_like", lambda weights, edge=edge: rnnx.tensor([[edge, 0.5]]))
+        assert rnnx.multinomial([1e-12, 1.0], 1).item() == 1

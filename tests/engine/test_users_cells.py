@@ -288,13 +288,6 @@ def test_a_cell_that_cannot_be_traced_runs_stepwise_and_warns_once(device, equat
     assert state is not None
 
 
-def test_noise_is_drawn_at_every_step():
-    model = nn.Sequencer(Equation(lambda m, x, h: 0 * h + rnnx.randn(h.shape)))
-    with pytest.warns(UserWarning, match="randn"):
-        y = model(normal(2, 3, 3))[0].numpy()
-    assert (y[0] != y[1]).all()
-
-
 def test_a_dead_row_cannot_poison_the_stepwise_gradient():
     model, x = nn.Sequencer(Equation(lambda m, x, h: m.wx(x.abs().log()) + h)), normal(3, 2, 3)
     with stepwise():
