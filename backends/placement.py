@@ -35,12 +35,21 @@ def core_count() -> int:
     return cores
 
 
-def processor_name() -> str:
+def _described(field: str) -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
-            if line.startswith("model name"):
+            if line.startswith(field):
                 return line.partition(":")[2].strip()
-    return platform.machine()
+    return ""
+
+
+def processor_name() -> str:
+    return _described("model name") or platform.machine()
+
+
+def processor_flags() -> list[str]:
+    """An x86's sets of instructions, as Linux names them."""
+    return _described("flags").split()
 
 
 def core_cache_bytes() -> int:

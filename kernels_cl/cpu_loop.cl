@@ -5,11 +5,17 @@
 // barrier. Where the weights outgrow a core's cache, or the rows are few, a team has several members: each takes a
 // part of the units, and so of the weights, and they wait for each other after every stage.
 
-// gates[:, first : end vectors] = left (rows, depth) @ packed
-APART void multiply(GLOBAL const real *left, const int left_row, const int rows, const int depth,
+// gates[:, first : end vectors] = left (rows, depth) @ packed. `pairs` has rows like those of `gates`.
+APART void multiply(GLOBAL const real *left, int left_row, const int rows, int depth,
                     GLOBAL const V *packed, const int first, const int end, const int downward,
-                    GLOBAL real *gates, const int gates_row)
+                    GLOBAL real *gates, const int gates_row, GLOBAL real *pairs)
 {
+#if TERMS == 2
+    pair_rows(left, left_row, rows, depth, pairs, gates_row);
+    left = pairs;
+    left_row = gates_row;
+    depth = CEIL_DIV(depth, 2);
+#endif
     const int block = depth <= BLOCK_DEPTH ? depth : CEIL_DIV(depth, CEIL_DIV(depth, BLOCK_DEPTH));
     const int first_panel = first / TILE_VECTORS, last_panel = (end - 1) / TILE_VECTORS;
     Tile t;

@@ -2,9 +2,9 @@
 // the second-level cache, BLOCK_DEPTH rows at a time, while strips of a pass through the first.
 
 KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, const int task_panels,
-                  const int m, const int n, const int depth,
-                  const int first_k, const int end_k,        // this launch's part of the depth
-                  GLOBAL const real *a, const int a_offset,  // (batch, m, depth)
+                  const int m, const int n, const int terms,
+                  const int first_k, const int end_k,        // this launch's part of the depth, in words
+                  GLOBAL const real *a, const int a_offset,  // (batch, m, terms)
                   const int a_batch, const int a_row, const int a_step,
                   GLOBAL const V *b, const int b_batch,      // from cpu_pack.cl
                   GLOBAL const real *bias, const int bias_offset, const int has_bias,
@@ -14,9 +14,9 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
     GLOBAL real *const strip = scratch + ITEM * (STRIP_ROWS * BLOCK_DEPTH + TILE_ROWS * PANEL);
     GLOBAL real *const edge = strip + STRIP_ROWS * BLOCK_DEPTH;
     const int panels = CEIL_DIV(n, PANEL), across = CEIL_DIV(panels, task_panels), down = CEIL_DIV(m, task_rows);
-    const int block = CEIL_DIV(end_k - first_k, CEIL_DIV(end_k - first_k, BLOCK_DEPTH));
+    const int depth = CEIL_DIV(terms, TERMS), block = CEIL_DIV(end_k - first_k, CEIL_DIV(end_k - first_k, BLOCK_DEPTH));
     // Where a is transposed, a tile would touch a new cache line at every step. Copy its strip close together.
-    const int copy = a_step != 1 && depth > 1;
+    const int copy = a_step != 1 && terms > 1;
 
     FOR_EACH_TASK(own_task) {
         const int task = first_task + own_task, batch = task / across / down;
@@ -25,7 +25,7 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
         for (int k = first_k; k < end_k; k += block) {
             for (int top = first_row; top < end_row; top += STRIP_ROWS) {
                 const int height = MIN(STRIP_ROWS, end_row - top);
-                GLOBAL const real *from = a + a_offset + batch * a_batch + top * a_row + k * a_step;
+                GLOBAL const real *from = a + a_offset + batch * a_batch + top * a_row + k * TERMS * a_step;
                 Tile t;
                 t.depth = MIN(block, end_k - k);
                 t.a_row = copy ? 1 : a_row;
@@ -33,12 +33,19 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
                 if (copy) {
                     for (int i = 0; i < t.depth; ++i) {
                         for (int r = 0; r < height; r += LANES) {
-                            const V v = load_strided(from + i * a_step + r * a_row, a_row, MIN(LANES, height - r));
+                            const int n = MIN(LANES, height - r);
+                            const V v = load_words(from + r * a_row, a_step, a_row, i, terms - k * TERMS, n);
                             store(v, strip + i * STRIP_ROWS + r, LANES);
                         }
                     }
                     from = strip;
                 }
+#if TERMS == 2
+                else {
+                    pair_rows(from, a_row, height, MIN(2 * t.depth, terms - 2 * k), strip, t.a_row = BLOCK_DEPTH);
+                    from = strip;
+                }
+#endif
                 for (int r = 0, rows; r < height; r += rows) {
                     rows = tile_height(height - r);
                     t.a = from + r * t.a_row;

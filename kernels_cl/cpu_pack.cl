@@ -1,4 +1,4 @@
-// Lays out the right factor of a product as cpu_tile.cl reads it: panels of TILE_VECTORS vectors by `depth`.
+// Lays out the right factor of a product as cpu_tile.cl reads it: panels of TILE_VECTORS vectors by `depth` words.
 //
 // The columns are `gates` runs of `units`. Vector v holds LANES units of gate v % gates, so the gates of a unit
 // lie together. Lanes past the last unit are zero. A task is PACK_DEPTH rows of one vector.
@@ -18,12 +18,12 @@ INLINE void transpose(V *block)
 #endif
 
 KERNEL cpu_pack(TASK_PARAMETERS,
-                GLOBAL const real *b, const int offset,  // (batch, depth, gates * units)
+                GLOBAL const real *b, const int offset,  // (batch, terms, gates * units)
                 const int batch_stride, const int row_stride, const int column_stride,
-                const int depth, const int gates, const int units,
+                const int terms, const int gates, const int units,
                 GLOBAL V *packed)                        // (batch, panels, depth, TILE_VECTORS)
 {
-    const int panels = CEIL_DIV(gates * CEIL_DIV(units, LANES), TILE_VECTORS);
+    const int depth = CEIL_DIV(terms, TERMS), panels = CEIL_DIV(gates * CEIL_DIV(units, LANES), TILE_VECTORS);
     const int vectors = panels * TILE_VECTORS, blocks = CEIL_DIV(depth, PACK_DEPTH);
     FOR_EACH_TASK(task) {
         // Neighbouring tasks follow the source's short stride.
@@ -38,13 +38,13 @@ KERNEL cpu_pack(TASK_PARAMETERS,
         }
         GLOBAL const real *from = b + offset + batch * batch_stride + (v % gates * units + unit) * column_stride;
 #if LANES > 1
-        for (; row_stride == 1 && n == LANES && k + LANES <= end; k += LANES) {
+        for (; row_stride == 1 && n == LANES && (k + LANES) * TERMS <= MIN(end * TERMS, terms); k += LANES) {
             V block[LANES];
-            UNROLL for (int i = 0; i < LANES; ++i) block[i] = load(from + i * column_stride + k, LANES);
+            UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_run(from + i * column_stride + k * TERMS, TERMS * LANES);
             transpose(block);
             UNROLL for (int i = 0; i < LANES; ++i) to[(k + i) * TILE_VECTORS] = block[i];
         }
 #endif
-        for (; k < end; ++k) to[k * TILE_VECTORS] = load_strided(from + k * row_stride, column_stride, n);
+        for (; k < end; ++k) to[k * TILE_VECTORS] = load_words(from, row_stride, column_stride, k, terms, n);
     }
 }

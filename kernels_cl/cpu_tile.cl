@@ -1,4 +1,5 @@
 // The inner kernel of every product on a CPU: up to TILE_ROWS x TILE_VECTORS accumulators, held in registers.
+// Its factors, and its depth, are in the words of cpu_pairs.cl.
 
 #define TILE_ROWS 6
 #define PANEL (TILE_VECTORS * LANES)
@@ -27,9 +28,9 @@ void (*rnnx_tile)(const Tile *t, int rows, int vectors);  // the host points it 
 #define ROW(r) MIN(r, last_row)
 #define DECLARE_SUM(r, v) V sum##r##v = K(0);
 #define START_SUM(r, v) if (USED(r, v)) sum##r##v = WHOLE(t.start + ROW(r) * t.start_row + v * LANES);
-#define ADD_TO_SUM(r, v) if (USED(r, v)) sum##r##v += K(a[ROW(r) * a_row]) * b[v];
+#define ADD_TO_SUM(r, v) if (USED(r, v)) ADD_PRODUCTS(sum##r##v, K(a[ROW(r) * a_row]), b[v]);
 #define ADD_TO_SPARE(r, v) \
-    if (r >= 3 && USED(r - 3, v)) sum##r##v += K(a[ROW(r - 3) * a_row + t.a_step]) * b[TILE_VECTORS + v];
+    if (r >= 3 && USED(r - 3, v)) ADD_PRODUCTS(sum##r##v, K(a[ROW(r - 3) * a_row + t.a_step]), b[TILE_VECTORS + v]);
 #define ADD_SPARE(v) sum0##v += sum3##v, sum1##v += sum4##v;
 #define STORE_SUM(r, v) if (USED(r, v)) WHOLE(t.c + ROW(r) * t.c_row + v * LANES) = sum##r##v;
 

@@ -122,3 +122,19 @@ def environment(**changes):
 def python(*args, cwd=None, input=None, **variables):
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=cwd, input=input, env=environment(**variables), capture_output=True, text=True)
+
+
+@contextlib.contextmanager
+def at_precision(level):
+    before = rnnx.get_float32_matmul_precision()
+    rnnx.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        rnnx.set_float32_matmul_precision(before)
+
+
+def as_bfloat16(values):
+    """Rounded to 8 significant bits, with ties to even, in float64."""
+    fraction, exponent = np.frexp(np.asarray(values, float))
+    return np.ldexp(np.rint(fraction * 256), exponent - 8)

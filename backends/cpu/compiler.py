@@ -25,6 +25,7 @@ INSTALL_ADVICE = (
     "Install gcc or clang (`apt install gcc`, or on macOS `xcode-select --install`), or without root "
     "`pip install ziglang` (rnnx's `cc` extra). CC names the one to use."
 )
+_BFLOAT16_PAIRS = {"__AVX512BF16__": "X86", "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": "ARM"}
 _KIND = "libraries"  # of cache entry
 _FLAGS = ("-std=gnu11", "-O2", "-g0", "-w", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-ftree-vectorize")
 
@@ -73,6 +74,7 @@ class Compiler:
             self.macros = self._aim_at_this_processor()
         self.vector_bytes = 64 if "__AVX512F__" in self.macros else 32 if "__AVX2__" in self.macros else 16
         self.vector_registers = 32 if self.vector_bytes == 64 or "__aarch64__" in self.macros else 16
+        self.bfloat16_pairs = next((kind for macro, kind in _BFLOAT16_PAIRS.items() if macro in self.macros), "")
         if self.vector_bytes == 64:
             self.flags.append("-mprefer-vector-width=512")
         self.version = ("" if "__clang__" in self.macros else "gcc ") + self.macros.get("__VERSION__", "").strip('"')

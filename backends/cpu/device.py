@@ -46,6 +46,7 @@ class CpuDevice(KernelDevice):
             coherent=True,
             cache_bytes=placement.core_cache_bytes(),
             vector_registers=compiler.vector_registers,
+            bfloat16_pairs=compiler.bfloat16_pairs,
             wake_cost=1 << 16,  # a helper that is spinning starts within a microsecond
             wake_elements=1 << 13,
         )

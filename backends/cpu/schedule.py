@@ -23,7 +23,7 @@ class NativeSchedule(CpuSchedule):
 
     def __init__(self, device: CpuDevice) -> None:
         super().__init__(device)
-        self._tiles: dict[DType, int] = {}  # their addresses
+        self._tiles: dict[tuple[DType, int], int] = {}  # their addresses, by the terms to a word
 
     def cores_for(self, work: int, least: int) -> int:
         # Helpers are called one by one, so the time is like work / cores + cores * least / 2.
@@ -31,13 +31,14 @@ class NativeSchedule(CpuSchedule):
         cores = self.device.limits.cores
         return cores if best >= cores else 1 << (best.bit_length() - 1)  # a power of two divides into teams
 
-    def with_tile(self, name: str, body: str, dtype: DType, **defines: object) -> Kernel:
+    def with_tile(self, name: str, body: str, dtype: DType, terms: int = 1, **defines: object) -> Kernel:
         """All kernels share one build of the tile, which would be most of each one's time to build."""
-        kernel = super().with_tile(name, body, dtype, TILE_IS_LINKED=1, **defines)
-        if dtype not in self._tiles:
-            settings = {"LANES": self.lanes(dtype), **self.defines}
-            text = source.assemble("cpu", source.read("cpu_tile") + _EXPORT, dtype, settings, libraries=["vector"])
-            self._tiles[dtype] = self.device.load("tile", text).address_of("shared_tile")
+        kernel = super().with_tile(name, body, dtype, terms, TILE_IS_LINKED=1, **defines)
+        if (dtype, terms) not in self._tiles:
+            settings = {"LANES": self.lanes(dtype), **self.product_defines(terms)}
+            tile = source.read("cpu_pairs") + source.read("cpu_tile") + _EXPORT
+            text = source.assemble("cpu", tile, dtype, settings, libraries=["vector"])
+            self._tiles[dtype, terms] = self.device.load("tile", text).address_of("shared_tile")
         native: NativeKernel = inspect.unwrap(kernel)
-        native.library.set_pointer("rnnx_tile", self._tiles[dtype])
+        native.library.set_pointer("rnnx_tile", self._tiles[dtype, terms])
         return kernel

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+from rnnx.backends import precision
 from rnnx.backends.array import Array, DType
 from rnnx.backends.derived import derived
-from rnnx.backends.kernels import source
+from rnnx.backends.kernels import cpu_pairs, source
 from rnnx.backends.kernels.cpu_loop import ROWS_TO_A_PASS, CpuLoop
 from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.launch import Kernel, ceil_div
@@ -17,6 +19,7 @@ _TILE_ROWS = 6  # as in cpu_tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
 _BLOCK_DEPTH = 256
 _PACK_DEPTH = 64
+_TERMS = {precision.HIGHEST: 1, precision.MEDIUM: 2}  # to a word of a factor: see kernels_cl/cpu_pairs.cl
 
 
 class _Product(NamedTuple):
@@ -60,24 +63,43 @@ class CpuSchedule:
         share = ceil_div(tasks, self.cores_for(elements, self.device.limits.wake_elements))
         return ceil_div(tasks, share), share
 
-    def pack(self, b: Array, gates: int = 1) -> Array:
-        """(batch, depth, gates * units) as panels. A parameter keeps its panels until it is next written."""
-        return derived([b], ("panels", gates), lambda: self._packed(b, gates))
+    @functools.cached_property
+    def _gains_by_pairs(self) -> bool:
+        return cpu_pairs.are_quicker(self)
 
-    def _packed(self, b: Array, gates: int) -> Array:
+    def precision(self, allowed: str) -> str:
+        return allowed if allowed == precision.MEDIUM and self._gains_by_pairs else precision.HIGHEST
+
+    def product_defines(self, terms: int) -> dict[str, int]:
+        instructions = {f"PAIRS_ON_{self.device.limits.bfloat16_pairs}": 1} if terms > 1 else {}
+        return {**self.defines, "TERMS": terms, **instructions}
+
+    def pack(self, b: Array, gates: int = 1, terms: int = 1) -> Array:
+        """(batch, depth, gates * units) as panels. A parameter keeps its panels until it is next written."""
+        return derived([b], ("panels", gates, terms), lambda: self._packed(b, gates, terms))
+
+    def _packed(self, b: Array, gates: int, terms: int) -> Array:
         (batch, depth, columns), lanes = b.shape, self.lanes(b.dtype)
-        units = columns // gates
+        units, words = columns // gates, ceil_div(depth, terms)
         vectors = ceil_div(gates * ceil_div(units, lanes), self.tile_vectors) * self.tile_vectors
-        packed = self.device.empty((batch, depth * vectors, lanes), b.dtype)
-        kernel = self.device.file_kernel("cpu_pack", b.dtype, **self.defines)
-        tasks = batch * vectors * ceil_div(depth, _PACK_DEPTH)
+        packed = self.device.empty((batch, words * vectors, lanes), b.dtype)
+        kernel = self._product_kernel("cpu_pack", b.dtype, terms, self._with_pairs)
+        tasks = batch * vectors * ceil_div(words, _PACK_DEPTH)
         arguments = (b.storage.data, b.offset, *b.strides, depth, gates, units, packed.storage.data)
         self.device.run_tasks(kernel, tasks, b.size, *arguments)
         return packed
 
-    def with_tile(self, name: str, body: str, dtype: DType, **defines: object) -> Kernel:
+    def _with_pairs(self, name: str, body: str, dtype: DType, terms: int, **defines: object) -> Kernel:
+        return self.device.compile(
+            name, source.read("cpu_pairs") + body, dtype, **self.product_defines(terms), **defines
+        )
+
+    def _product_kernel(self, name: str, dtype: DType, terms: int, build: Callable[..., Kernel]) -> Kernel:
+        return self.device.kernel((name, dtype, terms), lambda: build(name, source.read(name), dtype, terms))
+
+    def with_tile(self, name: str, body: str, dtype: DType, terms: int = 1, **defines: object) -> Kernel:
         """Build a kernel that calls the `tile` of cpu_tile.cl."""
-        return self.device.compile(name, source.read("cpu_tile") + body, dtype, **self.defines, **defines)
+        return self._with_pairs(name, source.read("cpu_tile") + body, dtype, terms, **defines)
 
     def _cut_product(self, batch: int, m: int, n: int, depth: int, dtype: DType, cores: int) -> tuple[int, int]:
         """The rows and the panels of a task."""
@@ -91,9 +113,9 @@ class CpuSchedule:
             across = min(panels, ceil_div(across, cores) * cores)
         return ceil_div(m, down), ceil_div(panels, across)
 
-    def _plan_product(self, batch: int, m: int, n: int, depth: int, dtype: DType) -> _Product:
-        panel = self.tile_vectors * self.lanes(dtype)
-        cores = self.cores_for(batch * max(m, ROWS_TO_A_PASS) * n * depth, self.device.limits.wake_cost)
+    def _plan_product(self, batch: int, m: int, n: int, inner: int, dtype: DType, terms: int, most: int) -> _Product:
+        panel, depth = self.tile_vectors * self.lanes(dtype), ceil_div(inner, terms)
+        cores = min(most, self.cores_for(batch * max(m, ROWS_TO_A_PASS) * n * depth, self.device.limits.wake_cost))
         task_rows, task_panels = self._cut_product(batch, m, n, depth, dtype, cores)
         tasks = batch * ceil_div(m, task_rows) * ceil_div(n, task_panels * panel)
 
@@ -104,20 +126,22 @@ class CpuSchedule:
         for first_task in range(0, tasks, launch_tasks):
             count = min(launch_tasks, tasks - first_task)
             share = ceil_div(count, cores)
-            work = (ceil_div(count, share), count, share, first_task, task_rows, task_panels, m, n, depth)
+            work = (ceil_div(count, share), count, share, first_task, task_rows, task_panels, m, n, inner)
             launches += [(*work, k, min(k + launch_depth, depth)) for k in range(0, depth, launch_depth)]
 
-        kernel = self.device.kernel(
-            ("cpu_matmul", dtype), lambda: self.with_tile("cpu_matmul", source.read("cpu_matmul"), dtype)
-        )
+        kernel = self._product_kernel("cpu_matmul", dtype, terms, self.with_tile)
         return _Product(kernel, cores * (_STRIP_ROWS * _BLOCK_DEPTH + _TILE_ROWS * panel), launches)
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
+        terms = _TERMS[self.precision(precision.allowed(a.dtype, b))]
+        return self.multiply(a, b, bias, terms, self.device.limits.cores)
+
+    def multiply(self, a: Array, b: Array, bias: Array | None, terms: int, most_cores: int = 1) -> Array:
         device, dtype = self.device, a.dtype
         (batch, m, depth), n = a.shape, b.shape[2]
         shared = b.strides[0] == 0
-        packed = self.pack(b.narrow(0, 0, 1) if shared and batch > 1 else b)
-        kernel, scratch_size, launches = self._planned(batch, m, n, depth, dtype)
+        packed = self.pack(b.narrow(0, 0, 1) if shared and batch > 1 else b, terms=terms)
+        kernel, scratch_size, launches = self._planned(batch, m, n, depth, dtype, terms, most_cores)
         out, scratch = device.empty((batch, m, n), dtype), device.allocate(scratch_size, dtype)
         left = (a.storage.data, a.offset, *a.strides)
         right = (packed.storage.data, 0 if shared else packed.shape[1])
@@ -126,5 +150,5 @@ class CpuSchedule:
             kernel(*work, *left, *right, *added, out.storage.data, scratch)
         return out
 
-    def build_loop(self, loop: Loop, dtype: DType) -> CpuLoop:
-        return CpuLoop(self, loop, dtype)
+    def build_loop(self, loop: Loop, dtype: DType, level: str) -> CpuLoop:
+        return CpuLoop(self, loop, dtype, _TERMS[level])

@@ -27,16 +27,20 @@ _LEAST_ROWS = 16  # a step of fewer may take as long, where its weights come fro
 
 
 class CpuLoop:
-    def __init__(self, schedule: CpuSchedule, loop: Loop, dtype: DType) -> None:
+    def __init__(self, schedule: CpuSchedule, loop: Loop, dtype: DType, terms: int) -> None:
         self.schedule, self.device, self.loop, self.dtype = schedule, schedule.device, loop, dtype
         stages, lanes = loop.stages, schedule.lanes(dtype)
         self.products = [(stage, product) for stage in stages for product in stage.products]
         self.gates_row = max(sum(p.gates for p in s.products) * ceil_div(s.units, lanes) * lanes for s in stages)
+        self.terms, self.pairs_column = terms, self.gates_row
+        if self.terms > 1:  # a row's rounded left factor follows its products
+            self.gates_row += max((ceil_div(p.left.width, 2 * lanes) * lanes for _, p in self.products), default=0)
         if self.gates_row * dtype.itemsize % 1024 == 0:  # a tile's rows would evict each other from the cache
             self.gates_row += lanes
         self.joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
         divisible = [(s, p) for s, p in self.products if not any(store.reduce for store in s.stores)]
         self.weight_bytes = sum(p.left.width * p.gates * stage.units for stage, p in divisible) * dtype.itemsize
+        self.weight_bytes //= self.terms
         self.position_cost = sum(
             s.units * (_TAIL_COST + sum(p.left.width * p.gates for p in s.products)) for s in stages
         )
@@ -47,7 +51,7 @@ class CpuLoop:
         parts = [self._stage_source(number, text) for number in range(len(stages))]
         body = source.fill("cpu_loop", parameters=",\n".join(parameters), arguments=names, stages=parts)
         defines = {"STAGES": len(stages), "BLOCK_ROWS": _BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
-        self.kernel = schedule.with_tile("cpu_loop", body, dtype, **defines)
+        self.kernel = schedule.with_tile("cpu_loop", body, dtype, self.terms, **defines)
         self.dims = self.device.ints(text.dims)
 
     def _stage_source(self, number: int, text: LoopSource) -> str:
@@ -59,7 +63,7 @@ class CpuLoop:
             products.append(
                 f"multiply({text.address(left, 'first_row')}, {text.row_stride(left)}, end_row - first_row, "
                 f"{text.dim(left.width)}, weight{first_weight + i}, {count} * first, {count} * end, step[PING], "
-                f"{results}, gates_row);"
+                f"{results}, gates_row, gates + {text.dim(self.pairs_column)});"
             )
             locate.append(f"GLOBAL const real *const product{i} = {results} + (row - first_row) * gates_row;")
             gates += [f"load(product{i} + unit * {count} + {gate} * LANES, LANES)" for gate in range(count)]
@@ -108,7 +112,8 @@ class CpuLoop:
         for stage, (_, weight, column, gates) in self.products:
             matrix = weights[weight]
             shape, strides = (1, matrix.shape[0], gates * stage.units), (0, *matrix.strides)
-            buffers.append(self.schedule.pack(matrix.view(shape, strides, column * strides[2]), gates).storage.data)
+            packed = self.schedule.pack(matrix.view(shape, strides, column * strides[2]), gates, self.terms)
+            buffers.append(packed.storage.data)
         cost = max(steps.total, length * ROWS_TO_A_PASS) * self.position_cost
         cores = self.schedule.cores_for(cost, device.limits.wake_cost)
         members = self.members(steps.total / length, cores)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import recording
+from rnnx.backends import precision, recording
 from rnnx.backends.array import FLOAT32, INT32, Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
@@ -20,6 +20,8 @@ from rnnx.backends.kernels.maps import Maps
 from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
 from rnnx.backends.protocol import Device, Job, Operand
+
+RunLoop = Callable[[Steps, Sequence[Array], Sequence[Array]], None]
 
 
 class Schedule(Protocol):
@@ -38,10 +40,13 @@ class Schedule(Protocol):
     def spread(self, tasks: int, elements: int) -> tuple[int, int]:
         """(work-groups, tasks to a work-item), for tasks that touch `elements` in all."""
 
+    def precision(self, allowed: str) -> str:
+        """That of its products: the one that is allowed, or a higher one where that would gain nothing."""
+
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array: ...
 
-    def build_loop(self, loop: Loop, dtype: DType) -> Callable[[Steps, Sequence[Array], Sequence[Array]], None]:
-        """What runs the loop on (steps, slots, weights). Raises DeviceError if the device cannot."""
+    def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
+        """What runs the loop on (steps, slots, weights), at that precision. Raises DeviceError if the device cannot."""
 
 
 class Blas(Protocol):
@@ -181,14 +186,24 @@ class KernelDevice(Device):
         most = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
         if buffers > most:
             return f"the cell needs {buffers} buffers in one kernel, and this device allows {most}"
-        if (self, dtype) not in loop.built:
-            try:
-                loop.built[self, dtype] = self.schedule.build_loop(loop, dtype)
-            except DeviceError as error:
-                loop.built[self, dtype] = str(error)
-        built = loop.built[self, dtype]
+        built = self._built(loop, dtype)
         return built if isinstance(built, str) else None
+
+    def _built(self, loop: Loop, dtype: DType, weights: Sequence[Array] = ()) -> RunLoop | str:
+        """What runs the loop at the present precision, or why nothing can."""
+        level = self.schedule.precision(precision.allowed(dtype, *weights))
+        key = (self, dtype, level)
+        if key not in loop.built:
+            try:
+                loop.built[key] = self.schedule.build_loop(loop, dtype, level)
+            except DeviceError as error:
+                loop.built[key] = str(error)
+        built: RunLoop | str = loop.built[key]
+        return built
 
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         if steps.total:
-            loop.built[self, slots[0].dtype](steps, slots, weights)
+            built = self._built(loop, slots[0].dtype, weights)
+            if isinstance(built, str):  # the precision has changed since `declines`
+                raise DeviceError(built)
+            built(steps, slots, weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rnnx.backends import precision
 from rnnx.backends.array import Array, DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels.device import KernelDevice
@@ -38,8 +39,11 @@ class GpuSchedule:
         groups = min(ceil_div(tasks, self.group), MOST_GROUPS)
         return groups, ceil_div(tasks, groups * self.group)
 
+    def precision(self, allowed: str) -> str:
+        return precision.HIGHEST
+
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         return self._matmul(a, b, bias)
 
-    def build_loop(self, loop: Loop, dtype: DType) -> GpuLoop:
+    def build_loop(self, loop: Loop, dtype: DType, level: str) -> GpuLoop:
         return GpuLoop(Job(self.device, loop, dtype), self.preferred)

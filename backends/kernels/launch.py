@@ -21,6 +21,7 @@ class Limits(NamedTuple):
     coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
     cache_bytes: int = 512 << 10  # that a CPU's core has to itself
     vector_registers: int = 16  # of a CPU, at least
+    bfloat16_pairs: str = ""  # whose dot products of them a CPU has, as kernels_cl/cpu_pairs.cl names it
     wake_cost: int = 1 << 21  # the multiplications that are worth handing to another core of a CPU
     wake_elements: int = 1 << 16  # likewise, the elements of pointwise work
 

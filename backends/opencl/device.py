@@ -56,6 +56,8 @@ class OpenCLDevice(KernelDevice):
             coherent=is_cpu,
             cache_bytes=placement.core_cache_bytes(),
         )
+        if is_cpu and self.limits.vector_bytes == 64 and "avx512_bf16" in placement.processor_flags():
+            self.limits = self.limits._replace(bfloat16_pairs="X86")
         self._context = cl.Context([handle])
         self._queue = cl.CommandQueue(self._context)
         # Mesa starts nothing until a flush, and a GPU's watchdog times all that one flush hands over.

@@ -11,6 +11,7 @@ from rnnx._capture.attempt import Attempt, Entry
 from rnnx._capture.watcher import Key
 from rnnx._core import Tensor
 from rnnx._core.context import context
+from rnnx.backends import precision
 from rnnx.backends.recording import Refusal, active
 from rnnx.backends.registry import chosen
 
@@ -48,7 +49,7 @@ class Replayer:
         if active.recorder is not None or context.cell is not None or not context.replays:
             return self._plainly(function, arguments, None)
         grad_enabled = context.grad_enabled
-        description, data = [name, grad_enabled, chosen()], list[Any]()
+        description, data = [name, grad_enabled, chosen(), precision.level], list[Any]()
         trees.describe(arguments, grad_enabled, description, data)
         if not self._lock.acquire(self.waits):
             return self._plainly(function, arguments, None)

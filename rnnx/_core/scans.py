@@ -15,6 +15,7 @@ from rnnx._core.convert import as_tensor, axis_of
 from rnnx._core.pointwise import where
 from rnnx._core.shapes import cat, clone, narrowed
 from rnnx._core.tensor import Tensor
+from rnnx.backends import precision
 from rnnx.backends.array import INT64, Array
 from rnnx.backends.expr import ADD
 
@@ -44,6 +45,7 @@ def _accumulated_in_a_row(x: Tensor, axis: int) -> Tensor:
     if axis < x.ndim - 1:
         return cat(list(itertools.accumulate(narrowed(x, axis, place, 1) for place in range(size))), axis)
     triangle = as_tensor(np.tri(size, dtype=x.dtype).T, x)
+    precision.keep_exact(triangle._array)
     too_high, too_low = ~(x < math.inf), ~(x > -math.inf)  # NaN is both
     highs, lows = (flags.to(dtype=x.dtype) @ triangle for flags in (too_high, too_low))
     infinities = where(highs > 0, math.inf, highs) - where(lows > 0, math.inf, lows)
