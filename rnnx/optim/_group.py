@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from rnnx.backends import recording
+
+_rescheduling: weakref.WeakSet[recording.Recorder] = weakref.WeakSet()
+
+
+def rescheduled(step: Callable[[], None]) -> None:
+    """Runs a scheduler's step, now and before every replay. The optimiser's numbers are fed, and so follow it."""
+    with recording.unrecorded():
+        step()
+    if recording.active.recorder is not None:
+        recording.active.recorder.feeds.append((None, step))
+        _rescheduling.add(recording.active.recorder)
 
 
 class Group(dict[str, Any]):
@@ -12,6 +25,8 @@ class Group(dict[str, Any]):
         value = super().__getitem__(name)
         if recording.active.recorder is not None:  # the function's own Python depends on it
             recording.active.recorder.guards.append(lambda: self.get(name) is value)
+            if recording.active.recorder in _rescheduling and name in ("lr", "momentum", "betas"):
+                recording.refuse("it reads a setting that its scheduler has changed")
         return value
 
     def __setitem__(self, name: str, value: Any) -> None:

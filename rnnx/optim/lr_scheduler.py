@@ -1,0 +1,239 @@
+"""Learning rate schedulers, with PyTorch's arguments and numbers. Each group of parameters keeps its own rate.
+
+Those that scale the rate which they find can be combined on one optimiser. `LambdaLR` and `OneCycleLR` overwrite it.
+"""
+
+from __future__ import annotations
+
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsFloat
+
+from rnnx.backends import recording
+from rnnx.optim._group import Group
+from rnnx.optim._optimizer import Optimizer
+from rnnx.optim._scheduler import LRScheduler, Scheduler
+
+__all__ = ["CosineAnnealingLR", "ExponentialLR", "LambdaLR", "OneCycleLR", "ReduceLROnPlateau", "StepLR"]
+
+Factor = Callable[[int], float]
+
+
+class LambdaLR(LRScheduler):
+    """The first rate times `lr_lambda(steps so far)`. It may be a list, with a function for each group."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1) -> None:
+        Scheduler.__init__(self, optimizer)
+        self.lr_lambdas = self._for_each_group("lr_lambda", lr_lambda)
+        self._check("lr_lambda", lr_lambda, all(map(callable, self.lr_lambdas)), "a function of the number of steps")
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        groups = zip(self._groups(), self.base_lrs, self.lr_lambdas, strict=True)
+        return [first * factor(self.last_epoch) for _, first, factor in groups]
+
+    def _saved(self) -> dict[str, Any]:
+        """A function is not saved. An object that is called like one has its attributes saved."""
+        held = [None if isinstance(f, types.FunctionType | types.MethodType) else f for f in self.lr_lambdas]
+        return super()._saved() | {"lr_lambdas": [getattr(factor, "__dict__", None) for factor in held]}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for factor, attributes in zip(self.lr_lambdas, state.pop("lr_lambdas"), strict=True):
+            if attributes:
+                vars(factor).update(attributes)
+        super()._restore(state)
+        self._set_rates(self._last_lr)  # the constructor may have overwritten the optimiser's loaded ones
+
+
+class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        self._check("gamma", gamma, gamma >= 0, "at least 0")
+        self.step_size, self.gamma = self._count("step_size", step_size), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        is_due = self.last_epoch and self.last_epoch % self.step_size == 0
+        return [rate * self.gamma if is_due else rate for rate in self._rates()]
+
+
+class ExponentialLR(LRScheduler):
+    """Multiplies the rate by `gamma` at every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self._check("gamma", gamma, gamma >= 0, "at least 0")
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [rate * self.gamma if self._step_count > 1 else rate for rate in self._rates()]
+
+
+def _falling_cosine(progress: float) -> float:
+    """From 1 at 0 to 0 at 1."""
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+class CosineAnnealingLR(LRScheduler):
+    """Half a cosine from the first rate down to `eta_min` in `T_max` steps. After those it rises again."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:  # noqa: N803
+        self._check("T_max", T_max, T_max > 0, "more than 0")
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self._step_count == 1:
+            return self._rates()
+        before, now = (_falling_cosine(step / self.T_max) for step in (self.last_epoch - 1, self.last_epoch))
+        if before:
+            return [self.eta_min + (rate - self.eta_min) * now / before for rate in self._rates()]
+        # At the bottom there is nothing left to scale.
+        pairs = zip(self._groups(), self.base_lrs, strict=True)
+        return [group["lr"] + (first - self.eta_min) * now for group, first in pairs]
+
+
+class OneCycleLR(LRScheduler):
+    """Up from `max_lr / div_factor` to `max_lr`, and down to almost nothing (Smith and Topin, 2017). Step it after
+    every batch. The momentum, or Adam's first beta, goes the opposite way."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        Scheduler.__init__(self, optimizer)
+        if total_steps is None and epochs is None:
+            raise ValueError("OneCycleLR needs total_steps, or else epochs and steps_per_epoch; got neither.")
+        if total_steps is None:
+            total_steps = self._count("epochs", epochs) * self._count("steps_per_epoch", steps_per_epoch)
+        self._check("pct_start", pct_start, 0 <= pct_start <= 1, "from 0 to 1")
+        self._check("anneal_strategy", anneal_strategy, anneal_strategy in ("cos", "linear"), "'cos' or 'linear'")
+        self.total_steps, self.cycle_momentum = self._count("total_steps", total_steps), cycle_momentum
+        self._anneal_func_type = anneal_strategy
+
+        peak, last = pct_start * total_steps - 1, total_steps - 1
+        start, top = ("initial_lr", "max_momentum"), ("max_lr", "base_momentum")
+        self._schedule_phases = [_phase(start, top, peak), *[_phase(top, start, 2 * peak)] * three_phase]
+        self._schedule_phases.append(_phase(start if three_phase else top, ("min_lr", "max_momentum"), last))
+
+        momenta = {"base_momentum": base_momentum, "max_momentum": max_momentum} if cycle_momentum else {}
+        bounds = {name: self._for_each_group(name, value) for name, value in {"max_lr": max_lr, **momenta}.items()}
+        for number, group in enumerate(optimizer.param_groups if last_epoch == -1 else ()):
+            group.update({name: values[number] for name, values in bounds.items()})
+            group["initial_lr"] = group["max_lr"] / div_factor
+            group["min_lr"] = group["initial_lr"] / final_div_factor
+        super().__init__(optimizer, last_epoch)
+
+    def _annealed(self, group: Group, what: str) -> float:
+        """The "lr" or the "momentum" at this step."""
+        first = 0.0
+        for phase in self._schedule_phases:
+            if self.last_epoch <= phase["end_step"] or phase is self._schedule_phases[-1]:
+                break
+            first = phase["end_step"]
+        span = phase["end_step"] - first
+        progress = (self.last_epoch - first) / span if span else 1.0
+        left = _falling_cosine(progress) if self._anneal_func_type == "cos" else 1 - progress
+        start, end = group[phase[f"start_{what}"]], group[phase[f"end_{what}"]]
+        return float(end + (start - end) * left)
+
+    def get_lr(self) -> list[float]:
+        return [self._annealed(group, "lr") for group in self._groups()]
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        super()._set_rates(rates)
+        for group in self.optimizer.param_groups if self.cycle_momentum else ():
+            momentum = self._annealed(group, "momentum")
+            group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
+
+    def step(self) -> None:
+        if self.last_epoch >= self.total_steps:
+            raise ValueError(
+                f"This OneCycleLR has taken all of its {self.total_steps} steps. Give it the number of batches in the "
+                "whole run as total_steps."
+            )
+        if recording.active.recorder is not None:
+            recording.active.recorder.guards.append(lambda: self.last_epoch < self.total_steps)
+            if any(0 in (g.get("base_momentum"), g.get("max_momentum")) for g in self.optimizer.param_groups):
+                recording.refuse("its scheduler turns the momentum off and on")
+        super().step()
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        self._set_rates(self._last_lr)  # the constructor may have overwritten the optimiser's loaded ones
+
+
+def _phase(start: tuple[str, str], end: tuple[str, str], end_step: float) -> dict[str, Any]:
+    """Either end names a group's rate and its momentum."""
+    rates, momenta = {"start_lr": start[0], "end_lr": end[0]}, {"start_momentum": start[1], "end_momentum": end[1]}
+    return {"end_step": end_step, **rates, **momenta}
+
+
+class ReduceLROnPlateau(Scheduler):
+    """Multiplies the rate by `factor` once more than `patience` scores in a row have not been the best so far."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(optimizer)
+        self._check("mode", mode, mode in ("min", "max"), "'min' or 'max'")
+        self._check("threshold_mode", threshold_mode, threshold_mode in ("rel", "abs"), "'rel' or 'abs'")
+        self._check("factor", factor, factor < 1, "less than 1")
+        self.mode, self.threshold, self.threshold_mode = mode, threshold, threshold_mode
+        self.factor, self.patience, self.cooldown, self.eps = factor, patience, cooldown, eps
+        self.min_lrs = self._for_each_group("min_lr", min_lr)
+        self.default_min_lr = None if isinstance(min_lr, (list, tuple)) else min_lr
+        self.best = math.inf if mode == "min" else -math.inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+
+    def _is_best(self, score: float) -> bool:
+        better = -self.threshold if self.mode == "min" else self.threshold
+        bar = self.best * (1 + better) if self.threshold_mode == "rel" else self.best + better
+        return score < bar if self.mode == "min" else score > bar
+
+    def _reduced(self) -> list[float]:
+        if self.default_min_lr is not None:
+            self.min_lrs = self._for_each_group("min_lr", self.default_min_lr)
+        floors, rates = self._for_each_group("min_lr", self.min_lrs), self._rates()
+        lowered = [max(rate * self.factor, floor) for rate, floor in zip(rates, floors, strict=True)]
+        return [new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)]
+
+    def step(self, metrics: SupportsFloat) -> None:
+        """Take a score, such as the validation loss: a number, or a tensor of one."""
+        recording.refuse("it gives a score to a scheduler")
+        score = float(metrics)
+        self.last_epoch += 1
+        self.num_bad_epochs += 1
+        if self._is_best(score):
+            self.best, self.num_bad_epochs = score, 0
+        if self.cooldown_counter > 0:
+            self.cooldown_counter -= 1
+            self.num_bad_epochs = 0
+        if self.num_bad_epochs > self.patience:
+            self._set_rates(self._reduced())
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+        self._last_lr = self._rates()

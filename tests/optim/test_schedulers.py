@@ -1,0 +1,209 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import rnnx
+from rnnx import nn, optim
+from rnnx.optim import lr_scheduler
+from tests.helpers import assert_close, normal
+
+pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
+
+STEPS = 24
+SCORES = [5, 4, 4, 4.1, 3.9999, 4, 4, 3, 3.5, 6, 7, 3.2, np.nan, 3.3, 3, 3, 8, 9, 9, 9, 2, 9, 9, 9]
+CASES = [
+    ("LambdaLR", {"lr_lambda": lambda step: min(1, (step + 1) / 5)}),
+    ("LambdaLR", {"lr_lambda": [lambda step: 0.9**step, lambda step: 1 / (1 + step)]}),
+    ("StepLR", {"step_size": 5, "gamma": 0.5}),
+    ("ExponentialLR", {"gamma": 0.9}),
+    ("CosineAnnealingLR", {"T_max": 7, "eta_min": 0.002}),
+    ("CosineAnnealingLR", {"T_max": STEPS}),
+    ("OneCycleLR", {"max_lr": [0.1, 0.3], "total_steps": STEPS}),
+    (
+        "OneCycleLR",
+        {"max_lr": 0.2, "epochs": 5, "steps_per_epoch": 5, "three_phase": True, "max_momentum": [0.9, 0.99]},
+    ),
+    ("OneCycleLR", {"max_lr": 0.2, "total_steps": 31, "anneal_strategy": "linear", "cycle_momentum": False}),
+    ("ReduceLROnPlateau", {"patience": 1, "factor": 0.5, "cooldown": 2, "min_lr": [0.004, 0]}),
+    ("ReduceLROnPlateau", {"mode": "max", "patience": 2, "threshold": 1.5, "threshold_mode": "abs", "eps": 1e-3}),
+]
+each_case = pytest.mark.parametrize("name, options", CASES)
+
+
+def build(library, kind="Adam"):
+    model = library.nn.Linear(3, 2)
+    model.load_state_dict({"weight": library.tensor(normal(2, 3)), "bias": library.tensor(normal(2))})
+    groups = [{"params": [model.weight], "lr": 0.01}, {"params": [model.bias]}]
+    return model, getattr(library.optim, kind)(groups, lr=0.05)
+
+
+def train(model, optimizer, schedulers, steps):
+    """Returns each step's rates and momenta."""
+    seen = []
+    for step in steps:
+        optimizer.zero_grad()
+        sum(((p - step / 10) ** 2).sum() for p in model.parameters()).backward()
+        optimizer.step()
+        for scheduler in schedulers:
+            scheduler.step(*[SCORES[step]] * ("Plateau" in type(scheduler).__name__))
+        groups = optimizer.param_groups
+        assert schedulers[-1].get_last_lr() == [group["lr"] for group in groups]
+        seen.append([(group["lr"], group["betas"][0] if "betas" in group else group["momentum"]) for group in groups])
+    return np.array(seen)
+
+
+def run(library, cases, steps, kind="Adam"):
+    model, optimizer = build(library, kind)
+    schedulers = [getattr(library.optim.lr_scheduler, name)(optimizer, **options) for name, options in cases]
+    return train(model, optimizer, schedulers, range(steps)), model, optimizer, schedulers
+
+
+def assert_same_rates(got, want):
+    np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-15)
+
+
+@each_case
+@pytest.mark.parametrize("kind", ["Adam", "SGD"])
+def test_rates_weights_and_state_are_pytorchs(name, options, kind):
+    (got, model, _, (ours,)), (want, reference, _, (theirs,)) = (
+        run(library, [(name, options)], STEPS, kind) for library in (rnnx, torch)
+    )
+    assert_same_rates(got, want)
+    assert len(np.unique(got[:, 0, 0])) > 1
+    assert_close(list(model.parameters()), list(reference.parameters()))
+    state, expected = ours.state_dict(), theirs.state_dict()
+    assert_same_rates(state.pop("_last_lr"), expected["_last_lr"])
+    assert state == {key: expected[key] for key in state}
+
+
+def test_schedulers_combine_as_in_pytorch():
+    cases = [CASES[2], CASES[3], CASES[5], CASES[9]]
+    assert_same_rates(run(rnnx, cases, STEPS)[0], run(torch, cases, STEPS)[0])
+
+
+@each_case
+@pytest.mark.parametrize("order", ["scheduler first", "optimiser first", "no optimiser"])
+def test_a_schedule_goes_on_from_a_file(name, options, order, tmp_path):
+    want, *_ = run(rnnx, [(name, options)], STEPS)
+    _, model, optimizer, (scheduler,) = run(rnnx, [(name, options)], 9)
+    rnnx.save(tmp_path / "run", model, optimizer, {"scheduler": scheduler.state_dict()})
+    left = [(group["lr"], group["betas"][0]) for group in optimizer.param_groups]
+
+    model, optimizer = build(rnnx)
+    if order == "optimiser first":
+        rnnx.load(tmp_path / "run", model, optimizer)
+    scheduler = getattr(lr_scheduler, name)(optimizer, **options)
+    extra = rnnx.load(tmp_path / "run", model, optimizer if order == "scheduler first" else None)
+    scheduler.load_state_dict(extra["scheduler"])
+    assert [(group["lr"], group["betas"][0]) for group in optimizer.param_groups] == left
+    assert_same_rates(train(model, optimizer, [scheduler], range(9, STEPS)), want[9:])
+
+
+@each_case
+def test_a_schedule_goes_on_from_pytorchs_state(name, options):
+    _, reference, theirs, (scheduled,) = run(torch, [(name, options)], 9)
+    _, model, optimizer, (scheduler,) = run(rnnx, [(name, options)], 0)
+    optimizer.load_state_dict(theirs.state_dict())
+    scheduler.load_state_dict(scheduled.state_dict())
+    rest = range(9, STEPS)
+    assert_same_rates(train(model, optimizer, [scheduler], rest), train(reference, theirs, [scheduled], rest))
+
+
+@pytest.mark.parametrize("name, options", CASES[:-2])
+def test_last_epoch_resumes_as_in_pytorch(name, options):
+    def resumed(library):
+        _, model, optimizer, _ = run(library, [(name, options)], 9)
+        scheduler = getattr(library.optim.lr_scheduler, name)(optimizer, **options, last_epoch=8)
+        return train(model, optimizer, [scheduler], range(9, STEPS))
+
+    assert_same_rates(resumed(rnnx), resumed(torch))
+
+
+class Halving:
+    every = 1
+
+    def __call__(self, step):
+        return 0.5 ** (step // self.every)
+
+
+def test_a_callable_object_keeps_its_attributes_and_a_scheduler_pickles():
+    factor = Halving()
+    factor.every = 3
+    *_, (first,) = run(rnnx, [("LambdaLR", {"lr_lambda": factor})], 5)
+    *_, (second,) = run(rnnx, [("LambdaLR", {"lr_lambda": Halving()})], 0)
+    second.load_state_dict(first.state_dict())
+    for scheduler in (second, pickle.loads(pickle.dumps(first))):
+        scheduler.step()
+        assert scheduler.get_last_lr() == [0.01 / 4, 0.05 / 4]
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_captured_update_follows_its_scheduler_without_recording_again(device, inside):
+    def trained(wrap):
+        (model, optimizer), runs = build(rnnx), []
+        scheduler = lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=8)
+
+        @wrap
+        def update(x):
+            runs.append(1)
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+            if inside:
+                scheduler.step()
+
+        def both(step):
+            update(normal(4, 3, seed=step))
+            if not inside:
+                scheduler.step()
+
+        for step in range(8):
+            both(step)
+        replayed = len(runs) <= 2
+        with pytest.raises(ValueError, match="all of its 8 steps"):
+            both(8)
+        return list(model.parameters()), replayed
+
+    got, replayed = trained(rnnx.capture)
+    assert_close(got, trained(lambda function: function)[0], 1e-6)
+    assert replayed == (device.backend != "numpy")
+
+
+@pytest.mark.on("cpu")
+def test_a_captured_function_that_reads_the_rate_it_scheduled_gets_the_new_one(device):
+    model, optimizer = build(rnnx)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scaled = rnnx.capture(lambda: scheduler.step() or model.bias.detach() * optimizer.lr)
+    with pytest.warns(UserWarning, match="reads a setting that its scheduler has changed"):
+        got = [scaled() for _ in range(3)]
+    assert_close(got, [model.bias * 0.01 * 0.5**n for n in (1, 2, 3)], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda o: lr_scheduler.StepLR(o, 0), "step_size must be an integer of at least 1; got 0"),
+        (lambda o: lr_scheduler.StepLR(o, 2, last_epoch=3), "Load the optimiser's state first"),
+        (lambda o: lr_scheduler.LambdaLR(o, 0.5), "must be a function"),
+        (lambda o: lr_scheduler.OneCycleLR(o, 0.1), "needs total_steps"),
+        (lambda o: lr_scheduler.OneCycleLR(o, [0.1] * 3, 10), "each of the 2 parameter groups; got 3"),
+        (lambda o: lr_scheduler.ReduceLROnPlateau(o, "lowest"), "'min' or 'max'; got 'lowest'"),
+        (lambda o: lr_scheduler.StepLR(o, 2).load_state_dict({"gamma": 1}), "unchanged: it has no step_size"),
+        (lambda o: lr_scheduler.StepLR(build(torch)[1], 2), "optimiser of rnnx.optim first; got a torch"),
+    ],
+)
+def test_a_wrong_argument_is_named(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make(build(rnnx)[1])
+
+
+def test_a_group_added_later_is_scaled_or_else_refused():
+    optimizer = optim.SGD(nn.Linear(2, 2).parameters(), 1)
+    scaling, absolute = lr_scheduler.ExponentialLR(optimizer, 0.5), lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    optimizer.add_param_group({"params": nn.Linear(2, 2).parameters(), "lr": 4})
+    scaling.step()
+    assert scaling.get_last_lr() == [0.5, 2]
+    with pytest.raises(ValueError, match="after the last add_param_group"):
+        absolute.step()
