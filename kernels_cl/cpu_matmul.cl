@@ -1,6 +1,36 @@
 // c = a @ b + bias on a CPU. A task is `task_rows` rows by `task_panels` panels of c, whose slice of b stays in
 // the second-level cache, BLOCK_DEPTH rows at a time, while strips of a pass through the first.
 
+#if defined(__x86_64__) || defined(__aarch64__)
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
+#else
+#define PREFETCH(p)
+#endif
+#define AHEAD 6  // words by which a copy asks for its source in advance, since no processor foresees so long a stride
+
+// `rows` by `depth` words of a, whose rows have `terms` left, as strips of (depth, STRIP_ROWS).
+APART void copy_strips(GLOBAL const real *a, const int a_row, const int a_step, const int rows, const int depth,
+                       const int terms, GLOBAL real *strips)
+{
+    const int whole_rows = a_row == 1 ? rows - rows % STRIP_ROWS : 0;
+    for (int k = 0; k < depth; ++k) {
+        GLOBAL real *to = strips + k * STRIP_ROWS;
+        int top = 0;
+        for (; top < whole_rows && (k + 1) * TERMS <= terms; top += STRIP_ROWS, to += depth * STRIP_ROWS) {
+            GLOBAL const real *const from = a + k * TERMS * a_step + top;
+            UNROLL for (int r = 0; r < STRIP_ROWS; r += LANES) {
+                UNROLL for (int i = 0; i < TERMS; ++i) PREFETCH(from + (long)(AHEAD * TERMS + i) * a_step + r);
+                WHOLE(to + r) = load_words(from + r, a_step, 1, 0, TERMS, LANES);
+            }
+        }
+        for (; top < rows; top += STRIP_ROWS, to += depth * STRIP_ROWS) {
+            for (int r = 0; r < MIN(STRIP_ROWS, rows - top); r += LANES) {
+                WHOLE(to + r) = load_words(a + (top + r) * a_row, a_step, a_row, k, terms, MIN(LANES, rows - top - r));
+            }
+        }
+    }
+}
+
 KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, const int task_panels,
                   const int m, const int n, const int terms,
                   const int first_k, const int end_k,        // this launch's part of the depth, in words
@@ -9,10 +39,10 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
                   GLOBAL const V *b, const int b_batch,      // from cpu_pack.cl
                   GLOBAL const real *bias, const int bias_offset, const int has_bias,
                   GLOBAL real *c,                            // (batch, m, n)
-                  GLOBAL real *scratch)                      // a strip and a tile for each work-item
+                  GLOBAL real *scratch)                      // strips and a tile for each work-item
 {
-    GLOBAL real *const strip = scratch + ITEM * (STRIP_ROWS * BLOCK_DEPTH + TILE_ROWS * PANEL);
-    GLOBAL real *const edge = strip + STRIP_ROWS * BLOCK_DEPTH;
+    GLOBAL real *const strip = scratch + ITEM * (COPY_ROWS * BLOCK_DEPTH + TILE_ROWS * PANEL);
+    GLOBAL real *const edge = strip + COPY_ROWS * BLOCK_DEPTH;
     const int panels = CEIL_DIV(n, PANEL), across = CEIL_DIV(panels, task_panels), down = CEIL_DIV(m, task_rows);
     const int depth = CEIL_DIV(terms, TERMS), block = CEIL_DIV(end_k - first_k, CEIL_DIV(end_k - first_k, BLOCK_DEPTH));
     // Where a is transposed, a tile would touch a new cache line at every step. Copy its strip close together.
@@ -31,19 +61,15 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
                 t.a_row = copy ? 1 : a_row;
                 t.a_step = copy ? STRIP_ROWS : 1;
                 if (copy) {
-                    for (int i = 0; i < t.depth; ++i) {
-                        for (int r = 0; r < height; r += LANES) {
-                            const int n = MIN(LANES, height - r);
-                            const V v = load_words(from + r * a_row, a_step, a_row, i, terms - k * TERMS, n);
-                            store(v, strip + i * STRIP_ROWS + r, LANES);
-                        }
-                    }
-                    from = strip;
+                    const int place = (top - first_row) % COPY_ROWS, rows = MIN(COPY_ROWS, end_row - top);
+                    if (!place) copy_strips(from, a_row, a_step, rows, t.depth, terms - k * TERMS, strip);
+                    from = strip + place * t.depth;
                 }
 #if TERMS == 2
-                else {
-                    pair_rows(from, a_row, height, MIN(2 * t.depth, terms - 2 * k), strip, t.a_row = BLOCK_DEPTH);
+                if (!copy) {
+                    pair_rows(from, a_row, height, MIN(2 * t.depth, terms - 2 * k), strip, BLOCK_DEPTH);
                     from = strip;
+                    t.a_row = BLOCK_DEPTH;
                 }
 #endif
                 for (int r = 0, rows; r < height; r += rows) {

@@ -17,6 +17,7 @@ from rnnx.backends.loop import Loop
 
 _TILE_ROWS = 6  # as in cpu_tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
+_COPY_ROWS = 2 * _STRIP_ROWS  # of a transposed factor, that are copied at once
 _BLOCK_DEPTH = 256
 _PACK_DEPTH = 64
 _TERMS = {precision.HIGHEST: 1, precision.MEDIUM: 2}  # to a word of a factor: see kernels_cl/cpu_pairs.cl
@@ -44,6 +45,7 @@ class CpuSchedule:
         self.defines = {
             "TILE_VECTORS": self.tile_vectors,
             "STRIP_ROWS": _STRIP_ROWS,
+            "COPY_ROWS": _COPY_ROWS,
             "BLOCK_DEPTH": _BLOCK_DEPTH,
             "PACK_DEPTH": _PACK_DEPTH,
         }
@@ -130,7 +132,7 @@ class CpuSchedule:
             launches += [(*work, k, min(k + launch_depth, depth)) for k in range(0, depth, launch_depth)]
 
         kernel = self._product_kernel("cpu_matmul", dtype, terms, self.with_tile)
-        return _Product(kernel, cores * (_STRIP_ROWS * _BLOCK_DEPTH + _TILE_ROWS * panel), launches)
+        return _Product(kernel, cores * (_COPY_ROWS * _BLOCK_DEPTH + _TILE_ROWS * panel), launches)
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         terms = _TERMS[self.precision(precision.allowed(a.dtype, b))]
