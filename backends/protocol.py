@@ -144,6 +144,11 @@ class Device(abc.ABC):
         """What runs a recording again. The outputs are dense. It is used by one thread at a time."""
         return recording.one_by_one(self, commands, inputs, outputs)
 
+    @property
+    def window_bytes(self) -> int:
+        """How much of a long sequence's intermediate values to hold at once: what a processor's last cache keeps."""
+        return 8 << 20
+
     def held_bytes(self) -> int | None:
         """The most that its pool has held, for a device with memory of its own."""
         return None

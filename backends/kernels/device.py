@@ -78,6 +78,11 @@ class KernelDevice(Device):
         """A library for large products."""
         return None
 
+    @property
+    def window_bytes(self) -> int:
+        # No window would stay in a GPU's cache, and each costs launches and loads the weights onto the chip again.
+        return super().window_bytes if self.limits.coherent else min(128 << 20, self.limits.allocation_bytes // 4)
+
     def prove(self) -> None:
         """Even with everything cached, a device has to run a kernel before it is trusted."""
         if self.download(self.full((3,), 2.0, FLOAT32)).tolist() != [2.0] * 3:

@@ -119,7 +119,7 @@ def has_live_graph(tensor: Tensor) -> bool:
     return bool(seen)
 
 
-class _Sum:
+class GradientSum:
     """The gradient of one tensor, as it arrives in parts."""
 
     __slots__ = ("dense", "patches")
@@ -133,6 +133,8 @@ class _Sum:
             self.patches.append(part)
         elif self.dense is None:
             self.dense = part
+        elif len(part.shape) == 2 and not part.contiguous and part.mT.contiguous:  # as a weight's is, under `.T`
+            self.dense = compute.run(ADD, [self.dense.mT, part.mT], part.mT.shape, part.dtype)[0].mT
         else:
             (self.dense,) = compute.run(ADD, [self.dense, part], part.shape, part.dtype)
 
@@ -164,24 +166,23 @@ def backward(root: Tensor, grad: TensorLike | None = None, retain_graph: bool = 
     _propagate(root, seed, retain_graph)
 
 
-def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:
-    """No `.grad` changes until the whole pass has succeeded."""
-    first_new_storage = next_serial()
-    leaves: dict[int, tuple[Tensor, _Sum]] = {}
-    waiting: dict[int, tuple[Node, list[_Sum]]] = {}
+def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool) -> dict[int, tuple[Tensor, GradientSum]]:
+    """What reaches each leaf, by its id, from tensors with these gradients."""
+    leaves: dict[int, tuple[Tensor, GradientSum]] = {}
+    waiting: dict[int, tuple[Node, list[GradientSum]]] = {}
     latest_first: list[int] = []  # a node's consumers were all recorded after it
 
     def send(edge: tuple[Node, int] | Tensor, part: Array | Patch) -> None:
         if not isinstance(edge, tuple):
-            leaves.setdefault(id(edge), (edge, _Sum()))[1].add(part)
+            leaves.setdefault(id(edge), (edge, GradientSum()))[1].add(part)
             return
         node, place = edge
         if node.serial not in waiting:
-            waiting[node.serial] = node, [_Sum() for _ in range(node.outputs)]
+            waiting[node.serial] = node, [GradientSum() for _ in range(node.outputs)]
             heapq.heappush(latest_first, -node.serial)
         waiting[node.serial][1][place].add(part)
 
-    def visit(node: Node, sums: list[_Sum]) -> None:
+    def visit(node: Node, sums: list[GradientSum]) -> None:
         if watching := watcher():
             watching.note_node(node.serial)
         totals = [s.total() for s in sums]
@@ -195,10 +196,24 @@ def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:
         if not retain_graph:
             node.backward, node.edges = None, []
 
-    send(root._origin or root, gradient)
+    for root, gradient in seeds:
+        send(root._origin or root, gradient)
     while latest_first:
         visit(*waiting.pop(-heapq.heappop(latest_first)))
+    return leaves
 
+
+def gradients_of(roots: Sequence[Tensor], seeds: Sequence[Array | None]) -> Callable[[Tensor | None], Array | None]:
+    """A backward pass that changes no `.grad`. The result gives a leaf's gradient, if it has one."""
+    pairs = zip(roots, seeds, strict=True)
+    leaves = _flow([(root, seed) for root, seed in pairs if seed is not None and root._requires_grad], False)
+    return lambda leaf: leaves[id(leaf)][1].total() if id(leaf) in leaves else None
+
+
+def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:
+    """No `.grad` changes until the whole pass has succeeded."""
+    first_new_storage = next_serial()
+    leaves = _flow([(root, gradient)], retain_graph)
     claimed: set[Storage] = set()
     for leaf, parts in leaves.values():
         if (before := leaf.grad) is not None:

@@ -109,6 +109,17 @@ def lookup(table: Tensor, ids: TensorLike, frozen: int | None) -> Tensor:
     return result
 
 
+def rows_between(x: Tensor, first: int, end: int) -> Tensor:
+    """`x[first:end]` as a new leaf, which still knows the small table that it was read from, if it needs no graph."""
+    part, found = record(x._array.narrow(0, first, end - first), [x], None), x._lookup
+    if found is None or context.grad_enabled or found.rows.shape != x.shape[:1] or not found.holds_for(x):
+        return part
+    if end - first >= _LEAST_REPEATS * len(found.table):
+        rows = Rows(x.device.whole(found.rows.index.narrow(0, first, end - first)), (end - first,), found.rows.count)
+        part._lookup = found._replace(rows=rows, condition=_condition(part, found.table))
+    return part
+
+
 def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     """Classes (...) -> (..., num_classes) of int64. By default the largest class is read from the device."""
     classes = as_tensor(tensor)

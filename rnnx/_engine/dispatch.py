@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import math
 import threading
 import traceback
@@ -15,12 +18,12 @@ from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace, state_leaves
 from rnnx._compiler.tracing import Traced, traced
 from rnnx._core import Tensor, random
-from rnnx._core.context import context, side_effect
+from rnnx._core.context import context, setting, side_effect
 from rnnx._core.creation import zeros
 from rnnx._core.frames import users_level, with_users_line
-from rnnx._engine import fused, inputs, library, stacked, stepwise
+from rnnx._engine import fused, inputs, library, stacked, stepwise, windows
 from rnnx._engine.inputs import Inputs
-from rnnx._engine.layout import Layout
+from rnnx._engine.layout import Layout, Window
 from rnnx._engine.stacked import Results, States
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.protocol import Device
@@ -37,6 +40,7 @@ class Outcome(NamedTuple):
 
 class _Options(threading.local):
     fuse = True  # tests turn it off, for a second opinion
+    recompute = False  # inside a module that has it set
     outcomes: list[Outcome] | None = None  # `explain` collects them here
 
 
@@ -47,6 +51,11 @@ _warned: weakref.WeakSet[object] = weakref.WeakSet()
 def report(owner: object, path: str, reason: str) -> None:
     if options.outcomes is not None:
         options.outcomes.append(Outcome(owner, path, reason))
+
+
+def recomputing(asked: bool) -> setting:
+    """Inside it, if `asked`, cells keep states only at intervals and compute the rest again in the backward pass."""
+    return setting(options, "recompute", asked or options.recompute)
 
 
 class _Form(NamedTuple):
@@ -91,14 +100,18 @@ class _Call:
         found = self.traced()
         if isinstance(found, str):
             return self._stepwise(found, x, layout, states)
+        try:
+            return windows.run(functools.partial(self.at_once, found), [found], x, layout, states, options.recompute)
+        except Untraceable as error:
+            return self._stepwise(_reason(error), x, layout, states)
+
+    def at_once(self, found: Traced, x: Any, layout: Layout, states: States) -> Results:
+        """On a library or fused, or else it raises Untraceable."""
         layer = "no library takes a dict of inputs" if isinstance(x, dict) else library.find([found], layout)
         if not isinstance(layer, str):
             report(self._owner, layer.path, _FASTEST)
             return layer.run(x, layout, states)
-        try:
-            results = _run_fused(self._owner, found, x, layout, states)
-        except Untraceable as error:
-            return self._stepwise(_reason(error), x, layout, states)
+        results = _run_fused(self._owner, found, x, layout, states)
         report(self._owner, "fused", layer)
         return results
 
@@ -119,7 +132,8 @@ class _Call:
 def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:
     """A user's cell is traced at every call. If that gives what it gave before, all that follows may be replayed."""
     graph, trace, _ = found
-    if context.grad_enabled or not layout.whole or trace.noises or math.prod(inputs.first(x).shape) > MOST_ELEMENTS:
+    is_short = math.prod(inputs.first(x).shape) <= MOST_ELEMENTS and not isinstance(layout, Window)
+    if context.grad_enabled or not (layout.whole and is_short) or trace.noises:
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
     places = [
@@ -172,11 +186,29 @@ def run_stack(
         for number, steps in enumerate(layers)
         for step in steps
     ]
-    layer = library.find((call.traced() for call in calls), layout, directions) if len(calls) > 1 else "one cell"
     starts = layout.gates.starts(states)
-    if isinstance(layer, str):
-        y, finals = stacked.cell_by_cell(calls, directions, x, layout, starts)
-    else:
-        report(owner, layer.path, _FASTEST)
-        y, finals = layer.run(x, layout, starts)
+    y, finals = _run_cells(owner, calls, directions, x, layout, starts)
     return y, layout.gates.finals(finals, starts)
+
+
+def _run_cells(
+    owner: object, calls: Sequence[_Call], directions: int, x: Tensor, layout: Layout, states: States
+) -> Results:
+    """Layers that all go one way share their windows, so that no output but the last is ever whole."""
+
+    def run(cells: Sequence[windows.Body], whole_stack: bool, x: Tensor, layout: Layout, states: States) -> Results:
+        layer = library.find((call.traced() for call in calls), layout, directions) if whole_stack else "cell by cell"
+        if isinstance(layer, str):
+            return stacked.cell_by_cell(cells, directions, x, layout, states)
+        report(owner, layer.path, _FASTEST)
+        return layer.run(x, layout, states)
+
+    if len(calls) > 1 and directions == 1:
+        traces: list[Any] = list(
+            itertools.takewhile(lambda found: not isinstance(found, str), (call.traced() for call in calls))
+        )
+        if len(traces) == len(calls):
+            cells = [functools.partial(call.at_once, found) for call, found in zip(calls, traces, strict=True)]
+            with contextlib.suppress(Untraceable):
+                return windows.run(functools.partial(run, cells, True), traces, x, layout, states, options.recompute)
+    return run(calls, directions == 2 and not (options.recompute and context.grad_enabled), x, layout, states)

@@ -143,3 +143,27 @@ class Layout:
         """(N, ...) -> (steps, batch, ...), with zeros at dead steps."""
         rows = Layout.plain(self.length, self.batch).adopt(y, self)
         return inputs.each(lambda part: reshaped(part, (self.length, self.batch, *part.shape[1:])), rows)
+
+
+class Window(Layout):
+    """Some neighbouring steps of a layout, for what runs on pieces alone: it has no masks and no reverse.
+
+    Its batch is the pieces that reach it, or for the first window all of them. Its positions are still the caller's.
+
+    first, end  of its rows among the layout's
+    going_on    how many pieces, the first ones, reach the next window
+    """
+
+    def __init__(self, layout: Layout, first_step: int, end_step: int) -> None:
+        steps = layout.steps
+        counts = steps.counts[first_step:end_step]
+        self.length, self.batch = len(counts), int(counts[0]) if first_step else steps.rows
+        self.whole, self.reverse = layout.whole, layout.reverse
+        # Equal windows share their steps, and so the tables that a device makes of those.
+        self.steps = Layout.plain(self.length, self.batch).steps if self.whole else Steps(counts, self.batch)
+        self.first = int(steps.starts[first_step])
+        self.end = self.first + self.steps.total
+        self.going_on = int(steps.counts[end_step]) if end_step < len(steps) else 0
+        self.positions = layout.positions[self.first : self.end]
+        self.lengths = np.minimum(layout.lengths[: self.batch] - first_step, self.length)
+        self.given = self.final = np.arange(self.batch)

@@ -27,6 +27,7 @@ class RecurrentLayer(SequenceModule):
     """It has a cell for each layer and direction, but holds their weights and options itself, as PyTorch names them."""
 
     _cell_type: ClassVar[type[Any]]
+    recompute = False
     input_size: int
     hidden_size: int
     state_size: Any
@@ -42,12 +43,13 @@ class RecurrentLayer(SequenceModule):
         dropout: float,
         bidirectional: bool,
         mask_zero: bool,
+        recompute: bool,
         **options: Any,
     ) -> None:
         check_sizes(self, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
         check_chances(self, dropout=dropout)
         self.num_layers, self.dropout, self.bidirectional = num_layers, dropout, bidirectional
-        self.batch_first, self.mask_zero = batch_first, mask_zero
+        self.batch_first, self.mask_zero, self.recompute = batch_first, mask_zero, recompute
         self._own_cells: dict[str, BuiltInCell] = {}  # by the suffix of their weights' names
         width = input_size
         for layer in range(num_layers):
@@ -63,7 +65,9 @@ class RecurrentLayer(SequenceModule):
 
     def _settings(self) -> str:
         own = {"num_layers": 1, "batch_first": False, "dropout": 0, "bidirectional": False, "mask_zero": False}
-        return self._shown(self.input_size, self.hidden_size, **own, **self._cell_type._option_defaults)
+        return self._shown(
+            self.input_size, self.hidden_size, **own, **self._cell_type._option_defaults, recompute=False
+        )
 
     def _initialise(self) -> None:
         initialise(self, self.hidden_size)
@@ -112,6 +116,10 @@ class RecurrentLayer(SequenceModule):
         return None if state is None else self._checked(state, (batch,))
 
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
+        with dispatch.recomputing(self.recompute):
+            return self._layers(x, layout, state)
+
+    def _layers(self, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
         self._check_input(x)
         layers = [list(map(self._cell, self._suffixes(layer))) for layer in range(self.num_layers)]
         for cell in itertools.chain(*layers):
@@ -191,6 +199,7 @@ class LSTM(RecurrentLayer):
         weight_dropout: float = 0.0,
         zoneout: float = 0.0,
         mask_zero: bool = False,
+        recompute: bool = False,
     ) -> None:
         super().__init__(
             input_size,
@@ -211,6 +220,7 @@ class LSTM(RecurrentLayer):
             weight_dropout=weight_dropout,
             zoneout=zoneout,
             mask_zero=mask_zero,
+            recompute=recompute,
         )
 
 
@@ -246,6 +256,7 @@ class GRU(RecurrentLayer):
         weight_dropout: float = 0.0,
         zoneout: float = 0.0,
         mask_zero: bool = False,
+        recompute: bool = False,
     ) -> None:
         super().__init__(
             input_size,
@@ -265,6 +276,7 @@ class GRU(RecurrentLayer):
             weight_dropout=weight_dropout,
             zoneout=zoneout,
             mask_zero=mask_zero,
+            recompute=recompute,
         )
 
 
@@ -295,6 +307,7 @@ class RNN(RecurrentLayer):
         weight_dropout: float = 0.0,
         zoneout: float = 0.0,
         mask_zero: bool = False,
+        recompute: bool = False,
     ) -> None:
         super().__init__(
             input_size,
@@ -313,4 +326,5 @@ class RNN(RecurrentLayer):
             weight_dropout=weight_dropout,
             zoneout=zoneout,
             mask_zero=mask_zero,
+            recompute=recompute,
         )

@@ -1,0 +1,179 @@
+"""Windows over time give what one pass over the whole sequence gives, and hold far less."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import rnnx
+from rnnx import nn, optim
+from rnnx._engine import dispatch, windows
+from tests.engine.test_masks import Draw
+from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, with_core
+
+
+@pytest.fixture
+def cut(monkeypatch):
+    """Sets the positions to a window, and returns the list of the windows that are made."""
+    made = []
+
+    class Noted(windows.Window):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            made.append(self)
+
+    def to(positions):
+        monkeypatch.setattr(windows, "_LEAST_POSITIONS", positions)
+        monkeypatch.setattr(windows, "_numbers_to_a_position", lambda graph: 1 << 40)
+        monkeypatch.setattr(windows, "Window", Noted)
+        return made
+
+    return to
+
+
+def inferred(run):
+    rnnx.manual_seed(0)
+    with rnnx.no_grad():
+        return run()
+
+
+def check_draw(seed, cut, standard=False):
+    with stepwise(), rnnx.use("numpy"):
+        twin = Draw(seed, standard)
+        want = twin.results(twin.run)
+    draw = Draw(seed, standard)
+    cut(1 + seed % 7)
+    with dispatch.recomputing(True):
+        assert set(paths(draw.model, draw.turned(draw.x), **draw.flags)) <= fast_paths()
+        assert_close(draw.results(draw.run), want)
+    assert_close(inferred(draw.run), want[0])
+
+
+@pytest.mark.parametrize("seed", with_core([1, 2, 4], [2]))
+def test_any_model_mask_and_dropout(device, cut, seed):
+    check_draw(seed, cut)
+
+
+@pytest.mark.parametrize("seed", range(8, 100))
+def test_many_more_draws_on_numpy(cut, seed):
+    check_draw(seed, cut)
+
+
+@pytest.mark.double
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_library_runs_in_windows_too(device, cut, seed):
+    check_draw(seed, cut, standard=True)
+
+
+class Noisy(nn.Cell):
+    """It has a dict for an input, a context, an output of its own, and a state that nothing else reads."""
+
+    def __init__(self):
+        super().__init__(state_size=(4, 4), output_size=6)
+        self.words, self.inner, self.aside = nn.Embedding(5, 4), nn.Linear(11, 4), nn.Linear(4, 4)
+
+    def forward(self, x, state, context):
+        h = self.inner(rnnx.cat([self.words(x["word"]), x["sound"], state[0]], -1)) * context["gain"]
+        h = (h + 0.1 * rnnx.randn_like(h)).tanh()
+        return rnnx.cat([h, context["tag"] * h.sum(-1, keepdim=True)], -1), (h, self.aside(h))
+
+
+@pytest.mark.parametrize("flags", [{}, {"lengths": [9, 0, 4], "reset": np.arange(27).reshape(9, 3) % 7 == 0}])
+def test_dicts_contexts_and_random_draws(device, cut, flags):
+    model = nn.BiSequencer(Noisy())
+    sound, gain, tag = (rnnx.tensor(normal(*shape), requires_grad=True) for shape in [(9, 3, 3), (3, 4), (3, 2)])
+    x = {"word": np.arange(27).reshape(9, 3) % 5, "sound": sound}
+
+    def run():
+        rnnx.manual_seed(0)
+        return model(x, context={"gain": gain, "tag": tag}, **flags)
+
+    def results():
+        outputs = run()
+        return [outputs, gradients(outputs, [sound, gain, tag, *model.parameters()]), rnnx.rand(3)]
+
+    with stepwise():
+        want = results()
+    made = cut(4)
+    with dispatch.recomputing(True):
+        assert_close(results(), want)
+        model.zero_grad()
+        run()[0].sum().backward()
+    assert len(made) > 8
+    assert model.fwd.aside.weight.grad is None
+    assert_close(inferred(run), want[0])
+
+
+def test_a_loss_on_the_final_state_alone_and_a_graph_that_is_used_twice(cut):
+    layer, x = nn.LSTM(3, 4, 2), rnnx.tensor(normal(9, 3, 3), requires_grad=True)
+    leaves = [x, *layer.parameters()]
+    want = gradients(layer(x, lengths=[2, 9, 5])[1][1], leaves)
+    layer.recompute, made = True, cut(4)
+    c = layer(x, lengths=[2, 9, 5])[1][1]
+    c.sum().backward(retain_graph=True)
+    assert_close(gradients(c, leaves), want)
+    assert len(made) == 4
+
+
+def test_a_weight_that_is_written_before_the_backward_pass_is_refused():
+    layer = nn.GRU(3, 4, recompute=True)
+    y = layer(normal(5, 2, 3))[0]
+    layer.weight_hh_l0.copy_(0)
+    with pytest.raises(RuntimeError, match="written in place"):
+        y.sum().backward()
+
+
+def test_a_cell_whose_backward_loop_is_declined_goes_stepwise(cut, monkeypatch):
+    layer, x = nn.GRU(3, 4, 2, recompute=True), normal(9, 2, 3)
+    want = gradients(layer(x), list(layer.parameters()))
+    cut(4)
+    monkeypatch.setattr(rnnx.device(), "declines", lambda loop, dtype: "it is backward" if loop.backward else None)
+    with pytest.warns(UserWarning, match="it is backward"):
+        assert_close(gradients(layer(x), list(layer.parameters())), want)
+
+
+def test_tokens_are_still_multiplied_as_a_table(cut, monkeypatch):
+    model, tokens = nn.Sequencer(nn.Embedding(3, 4), nn.GRU(4, 5)), np.arange(60).reshape(20, 3) % 3
+    want, made, device, heights = model(tokens), cut(15), rnnx.device(), []
+    matmul = device.matmul
+    monkeypatch.setattr(device, "matmul", lambda a, *others: heights.append(a.shape[1]) or matmul(a, *others))
+    assert_close(inferred(lambda: model(tokens)), want)
+    assert heights == [3] * len(made) == [3] * 4
+
+
+def test_a_captured_update(device, cut):
+    def losses(wrap, **options):
+        rnnx.manual_seed(0)
+        layer = nn.LSTM(3, 4, 2, zoneout=0.2, **options)
+        sgd = optim.SGD(layer.parameters(), lr=0.1)
+
+        @wrap
+        def update(x):
+            sgd.zero_grad()
+            loss = layer(x)[0].square().sum()
+            loss.backward()
+            sgd.step()
+            return loss
+
+        return [update(normal(9, 2, 3, seed=seed)) for seed in range(5)], list(layer.parameters())
+
+    want, made = losses(lambda plain: plain), cut(6)
+    assert_close(losses(rnnx.capture, recompute=True), want)
+    assert len(made) < 5 * 3 if device._can_replay else len(made) == 5 * 3
+
+
+@pytest.mark.parametrize(("learns", "most"), [(False, 1.5), (True, 4)])
+def test_little_is_held_beside_the_output(cut, learns, most):
+    layer, x = nn.LSTM(64, 64, 2, recompute=True), rnnx.tensor(normal(400, 32, 64), requires_grad=learns)
+    layer.requires_grad_(learns)
+    cut(320)
+    tracemalloc.start()
+    try:
+        outputs = layer(x)
+        if learns:
+            outputs[0].sum().backward()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 1 < peak / (4 * flatten(outputs)[0].numel()) < most
