@@ -1,12 +1,9 @@
-"""Five cells that rnnx has never heard of. Each is its equations, and each runs fused.
+"""Cells whose state is a few vectors, and whose output is the first of them."""
 
-Run this file to train them all on a small task: recall the sum of two marked numbers in a sequence.
-"""
-
-import numpy as np
+import math
 
 import rnnx
-from rnnx import Tensor, nn, optim
+from rnnx import Tensor, nn
 
 
 class MinGRU(nn.Cell):
@@ -44,7 +41,7 @@ class SLSTM(nn.Cell):
     def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         h, c, n, m = state
         i, f, z, o = (self.wx(x) + self.wh(h)).chunk(4, -1)
-        f = rnnx.where(n > 0, f + m, -np.inf)  # before the first step there is nothing to keep
+        f = rnnx.where(n > 0, f + m, -math.inf)  # before the first step there is nothing to keep
         m = rnnx.maximum(f, i)
         i, f = (i - m).exp(), (f - m).exp()
         c, n = f * c + i * z.tanh(), f * n + i
@@ -80,34 +77,3 @@ class MuFuRu(nn.Cell):
         v = self.value(rnnx.cat([x, self.reset(both).sigmoid() * s], -1)).tanh()
         ways = rnnx.stack([s, v, rnnx.maximum(s, v), rnnx.minimum(s, v), s * v, (s - v).abs() / 2, 0 * s], 1)
         return (self.choice(both).reshape(ways.shape).softmax(1) * ways).sum(1)
-
-
-CELLS = (MinGRU, IndRNN, SLSTM, MinimalGated, MuFuRu)
-
-
-def adding_problem(rng: np.random.Generator, steps: int = 20, batch: int = 32) -> tuple[np.ndarray, np.ndarray]:
-    numbers = rng.uniform(-1, 1, (steps, batch))
-    marks = rng.permuted(np.tile(np.arange(steps)[:, None] < 2, batch), axis=0)
-    return np.stack([numbers, marks], -1), (numbers * marks).sum(0)[:, None]
-
-
-def main(updates: int = 600, steps: int = 20) -> None:
-    rnnx.manual_seed(0)
-    rng = np.random.default_rng(0)
-    print(f"Mean squared error on {rnnx.device()}. Always answering 0 gives 0.667.")
-    for kind in CELLS:
-        model = nn.Sequencer(kind(2, 32), nn.Linear(32, 1))
-        adam = optim.Adam(model.parameters(), lr=1e-2)
-        for _ in range(updates):
-            x, target = adding_problem(rng, steps)
-            adam.zero_grad()
-            nn.mse_loss(model(x)[0][-1], target).backward()
-            optim.clip_grad_norm_(model.parameters(), 1)
-            adam.step()
-        x, target = adding_problem(rng, steps, batch=500)
-        (record,) = rnnx.explain(model, x)
-        print(f"{kind.__name__:13}{record.path:9}{nn.mse_loss(model(x)[0][-1], target):.3f}")
-
-
-if __name__ == "__main__":
-    main()
