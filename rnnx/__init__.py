@@ -71,6 +71,7 @@ from rnnx._core.shapes import (
     transpose,
     unsqueeze,
 )
+from rnnx._core.spellings import add, div, index_select, mm, mul, sub
 from rnnx._core.statistics import logsumexp, norm, std, var
 from rnnx._files import load, save
 from rnnx.backends import array as _array
@@ -90,16 +91,17 @@ max, min = _ordering.largest, _ordering.smallest
 bool, pow, round = _array.BOOL, _pointwise.power, _arithmetic.rounded
 
 __all__ = [
-    "DeviceError", "Function", "Tensor", "abs", "allclose", "amax", "amin", "arange", "argmax", "argmin", "argsort",
-    "atan", "autograd", "bernoulli", "bmm", "capture", "cat", "ceil", "chunk", "clamp", "clip", "clone", "contiguous",
-    "cos", "cumsum", "data", "device", "devices", "diag", "distributed", "einsum", "enable_grad", "erf", "exp",
-    "expand", "explain", "expm1", "eye", "flatten", "flip", "float32", "float64", "floor", "from_dlpack", "from_numpy",
-    "full", "full_like", "gather", "get_float32_matmul_precision", "get_rng_state", "int32", "int64", "interop",
-    "isfinite", "isnan", "lerp", "lgamma", "linspace", "load", "log", "log1p", "log_softmax", "logaddexp", "logsumexp",
-    "long", "manual_seed", "masked_fill", "matmul", "maximum", "mean", "minimum", "multinomial", "nan_to_num", "nn",
-    "no_grad", "norm", "ones", "ones_like", "optim", "outer", "permute", "rand", "rand_like", "randint", "randn",
-    "randn_like", "randperm", "reciprocal", "relu", "repeat", "repeat_interleave", "reshape", "roll", "rsqrt", "save",
-    "set_float32_matmul_precision", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "softplus", "sort", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "sum", "synchronize", "t", "tanh", "tensor", "topk", "transpose",
-    "tril", "triu", "unbind", "unsqueeze", "use", "var", "view", "where", "zeros", "zeros_like",
+    "DeviceError", "Function", "Tensor", "abs", "add", "allclose", "amax", "amin", "arange", "argmax", "argmin",
+    "argsort", "atan", "autograd", "bernoulli", "bmm", "capture", "cat", "ceil", "chunk", "clamp", "clip", "clone",
+    "contiguous", "cos", "cumsum", "data", "device", "devices", "diag", "distributed", "div", "einsum", "enable_grad",
+    "erf", "exp", "expand", "explain", "expm1", "eye", "flatten", "flip", "float32", "float64", "floor", "from_dlpack",
+    "from_numpy", "full", "full_like", "gather", "get_float32_matmul_precision", "get_rng_state", "index_select",
+    "int32", "int64", "interop", "isfinite", "isnan", "lerp", "lgamma", "linspace", "load", "log", "log1p",
+    "log_softmax", "logaddexp", "logsumexp", "long", "manual_seed", "masked_fill", "matmul", "maximum", "mean",
+    "minimum", "mm", "mul", "multinomial", "nan_to_num", "nn", "no_grad", "norm", "ones", "ones_like", "optim", "outer",
+    "permute", "rand", "rand_like", "randint", "randn", "randn_like", "randperm", "reciprocal", "relu", "repeat",
+    "repeat_interleave", "reshape", "roll", "rsqrt", "save", "set_float32_matmul_precision", "set_rng_state", "sigmoid",
+    "sign", "sin", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum",
+    "synchronize", "t", "tanh", "tensor", "topk", "transpose", "tril", "triu", "unbind", "unsqueeze", "use", "var",
+    "view", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -20,6 +20,7 @@ from rnnx._core import (
     sampling,
     scans,
     shapes,
+    spellings,
     statistics,
     transfer,
     writes,
@@ -239,6 +240,20 @@ class Methods:
     tril = arranging.tril
     triu = arranging.triu
     unbind = arranging.unbind
+
+    lt, le, gt, ge = __lt__, __le__, __gt__, __ge__
+    eq, ne = _operator("eq"), _operator("ne")
+    neg = __neg__
+    maximum, minimum = pointwise.maximum, pointwise.minimum
+    add, sub, mul, div, mm = spellings.add, spellings.sub, spellings.mul, spellings.div, spellings.mm
+    clamp_min, clamp_max = spellings.clamp_min, spellings.clamp_max
+    logical_not = spellings.logical_not
+    index_select = spellings.index_select
+    mT = property(spellings.matrices_transposed)  # noqa: N815 (PyTorch's name)
+    unflatten = spellings.unflatten
+    reshape_as = view_as = spellings.reshape_as
+    expand_as, type_as = spellings.expand_as, spellings.type_as
+    new_full, new_ones, new_zeros = spellings.new_full, spellings.new_ones, spellings.new_zeros
 
     bernoulli = sampling.bernoulli
     multinomial = sampling.multinomial

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rnnx._core import Tensor, pointwise, products
-from rnnx._core.convert import as_floats, as_tensor, as_tensors, axis_of, sizes_of
+from rnnx._core.convert import as_floats, as_tensor, as_tensors, axis_of, broadcast_shapes, sizes_of
 from rnnx._core.indexing import lookup, one_hot
 from rnnx._core.pointwise import where
 from rnnx.nn import _activations, _layers
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
 
 __all__ = [
-    "conv1d", "dropout", "elu", "embedding", "gelu", "glu", "hardtanh", "layer_norm", "leaky_relu", "linear",
-    "log_softmax", "logsigmoid", "normalize", "one_hot", "pad", "relu", "selu", "silu", "softmax", "softplus",
+    "conv1d", "cosine_similarity", "dropout", "elu", "embedding", "gelu", "glu", "hardtanh", "layer_norm", "leaky_relu",
+    "linear", "log_softmax", "logsigmoid", "normalize", "one_hot", "pad", "relu", "selu", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 _LOSSES = ("cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits")
@@ -117,6 +117,13 @@ def normalize(input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, e
     """x over its p-norm along `dim`, or over eps if that is larger."""
     x = as_floats(input)
     return x / x.norm(p, dim, keepdim=True).clip(min=eps)
+
+
+def cosine_similarity(x1: TensorLike, x2: TensorLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`. The two broadcast, and a length counts as at least `eps`."""
+    a, b = as_tensors([x1, x2], "cosine_similarity")
+    shape = broadcast_shapes([a.shape, b.shape], "cosine_similarity")
+    return (normalize(a.expand(shape), dim=dim, eps=eps) * normalize(b.expand(shape), dim=dim, eps=eps)).sum(dim)
 
 
 def layer_norm(

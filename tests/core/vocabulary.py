@@ -133,6 +133,18 @@ FUSED = {
     ],
     "GroupNorm": lambda m, x: (layer(m, "GroupNorm", 2, 8)(x), layer(m, "GroupNorm", 2, 4, eps=0.1)(columns(x))),
     "RMSNorm": lambda m, x: (layer(m, "RMSNorm", 8)(x), layer(m, "RMSNorm", (2, 4), 0.1, False)(heads(x))),
+    "operators by name": lambda m, x: (m.add(x, x.sin(), alpha=2), x.sub(1, alpha=3), m.mul(x, 2), x.div(3).neg()),
+    "comparisons by name": lambda m, x: (x.lt(0), x.le(x), x.gt(0.5), x.ge(-x), x.eq(x.relu()), x.ne(x.relu())),
+    "bounds": lambda m, x: (x.clamp_min(0.1), x.clamp_max(max=0.1), x.maximum(-x), x.minimum(x.tanh())),
+    "logical_not": lambda m, x: (x.relu().logical_not(), (x > 0).logical_not().type_as(x)),
+    "mm": lambda m, x: (m.mm(x, fixed(m, 8, 2)), x.mm(mat2=fixed(m, 8, 1))),
+    "as another": lambda m, x: (x.view_as(heads(x)), heads(x).reshape_as(x), x[:, :1].expand_as(x)),
+    "unflatten": lambda m, x: (x.unflatten(1, (2, -1)), heads(x).unflatten(dim=-2, sizes=[1, 2])),
+    "new": lambda m, x: (x + x.new_zeros(8), x * x.new_ones((1, 8), dtype=m.long), x + x.new_full((8,), 2)),
+    "cosine_similarity": lambda m, x: (
+        fn(m).cosine_similarity(x, fixed(m, 8)),
+        fn(m).cosine_similarity(heads(x), x[:, None, :4], dim=-1),
+    ),
     "Identity": lambda m, x: m.nn.Identity(3, bias=False)(x),
 }
 
@@ -157,6 +169,8 @@ STEPWISE = {
     "more shapes": lambda m, x: (x.repeat(2, 1, 1), x.roll(5), x.repeat_interleave(2), *x.split(2), *x.unbind()),
     "counts": lambda m, x: x.repeat_interleave(m.tensor([2, 0, 1]), dim=0),
     "diag": lambda m, x: (m.diag(x), x.diag(6), x.diag(-1), x[0].diag(), m.diag(x[1], diagonal=-2), x[2].diag(1)),
+    "mT": lambda m, x: (x.mT, heads(x).mT),
+    "index_select": lambda m, x: (m.index_select(x, 0, m.tensor([2, 2])), x.index_select(dim=-1, index=m.tensor(5))),
     "long": lambda m, x: ((x * 5).long() // 2, (x * 5).long() % -3),
     "embedding": lambda m, x: fn(m).embedding(m.tensor([[2, 0, 2]]), x, padding_idx=-3),
     "one_hot": lambda m, x: (fn(m).one_hot(x.argmax(1), num_classes=9), fn(m).one_hot(x.argmin(1))),

@@ -302,7 +302,7 @@ def test_a_cells_own_call_is_not_bypassed():
     assert_close(fused(cell, x), looped(cell, x))
 
 
-@pytest.mark.parametrize("name, nearest", [("sigmod", "sigmoid"), ("mm", "matmul")])
+@pytest.mark.parametrize("name, nearest", [("sigmod", "sigmoid"), ("double", "to")])
 def test_a_missing_method_is_named_as_a_tensors(name, nearest):
     with pytest.raises(AttributeError, match=f"^'Tensor' object has no attribute '{name}'. Did you mean '{nearest}'"):
         nn.Sequencer(Equation(lambda m, x, h: getattr(h, name)()))(normal(2, 2, 1))

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from examples import cells
+from examples.cells import __main__ as cells
 from tests.helpers import ROOT, library
 
 library("pandas"), library("conllu")
@@ -34,7 +34,7 @@ def test_accuracy_is_above_the_baseline(scores, name, option, count):
 def test_each_of_the_cells_learns_fused(capsys):
     cells.main(updates=120, steps=4)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [path for _, path, _ in rows] == ["fused"] * 5
+    assert [path for _, path, _ in rows] == ["fused"] * len(cells.KINDS)
     assert all(float(error) < 0.2 for _, _, error in rows), rows
 
 

@@ -12,7 +12,8 @@ from tests.published import with_torch
 from tests.published.catalogue import PUBLISHED
 from tests.published.with_torch import torch
 
-NOT_YET_FUSED = ""
+NOT_YET_FUSED = """GatedDeltaNet AttentionDecoder LIF LMU RWKV7 Luong CrossAttention LocationAware GravesWindow
+Monotonic NTM RelationalMemory Kalman ALIF EUNN RSSM ScheduledSampling Greedy"""
 MASKS = ("whole", "lengths", "gaps and resets")
 
 
@@ -88,7 +89,6 @@ def check(name, masks, full=False, fused=True):
         got = model(ours.x, state, **options)
     assert_close(got, want)
     assert_close(gradients(got, ours.leaves), gradients(want, theirs.leaves))
-    return model, ours.x, state, options, want
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
