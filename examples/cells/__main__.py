@@ -24,7 +24,7 @@ def main(updates: int = 600, steps: int = 20) -> None:
     rng = np.random.default_rng(0)
     print(f"Mean squared error on {rnnx.device()}. Always answering 0 gives 0.667.")
     for kind in KINDS:
-        model = nn.Sequencer(kind(2, 32), nn.Linear(32, 1))
+        model = nn.Sequencer(nn.Linear(2, 16), nn.ReLU(), kind(16, 32), nn.Linear(32, 1))
         adam = optim.Adam(model.parameters(), lr=1e-2)
         for _ in range(updates):
             x, target = adding_problem(rng, steps)
