@@ -9,6 +9,7 @@ An index is a whole vector of row numbers, in which -1 stands for no row. It com
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from rnnx.backends import recording
 from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import COPY, Program
+from rnnx.backends.foreign import Neighbour
 from rnnx.backends.ids import Bounds, Faults, Groups
 from rnnx.backends.layer import Layer, Stack
 from rnnx.backends.loop import Loop, Steps
@@ -40,6 +42,7 @@ class Device(abc.ABC):
     _can_replay = False  # whether all its work passes through `recording`
     _index_dtype: DType = INT32
     _torch_name: str | None = "cpu"  # the same hardware as PyTorch names it, if it has a name for it
+    _dlpack_place: tuple[int, int] | None = None  # of its memory, if other libraries can share that
     _variants: Mapping[str, Mapping[str, str]] = {}  # other paths worth timing, and the variables that choose them
 
     def __repr__(self) -> str:
@@ -148,6 +151,18 @@ class Device(abc.ABC):
     def window_bytes(self) -> int:
         """How much of a long sequence's intermediate values to hold at once: what a processor's last cache keeps."""
         return 8 << 20
+
+    def borrow(self, foreign: Any) -> Array:
+        """A view of any library's array at `_dlpack_place`. It keeps that memory alive."""
+        raise NotImplementedError
+
+    def lend(self, array: Array) -> Any:
+        """A view of an array's memory that has `__dlpack__`, on a device that has a `_dlpack_place`."""
+        raise NotImplementedError
+
+    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, this thread's work takes turns with another library's, and does not compete with it."""
+        return contextlib.nullcontext()
 
     def held_bytes(self) -> int | None:
         """The most that its pool has held, for a device with memory of its own."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from importlib import resources
@@ -14,10 +15,12 @@ from rnnx.backends import placement
 from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
 from rnnx.backends.cpu import launches
 from rnnx.backends.cpu.compiler import Compiler, Library
-from rnnx.backends.cpu.memory import Buffer, Pool
+from rnnx.backends.cpu.memory import Buffer, Pool, borrow, lend
 from rnnx.backends.cpu.replay import NativeReplay
 from rnnx.backends.cpu.schedule import NativeSchedule
+from rnnx.backends.cpu.team import on_team_of
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
+from rnnx.backends.foreign import HOST_MEMORY, Neighbour
 from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.launch import Kernel, Limits
 from rnnx.backends.recording import Input, Replay
@@ -28,6 +31,7 @@ _SMALL_BYTES = 4096  # up to which a call in Python costs more than copying the 
 class CpuDevice(KernelDevice):
     backend = "cpu"
     _spec = "cpu"
+    _dlpack_place = (HOST_MEMORY, 0)
 
     def __init__(self, compiler: Compiler) -> None:
         """Raises DeviceError unless the compiler builds a kernel that runs."""
@@ -55,6 +59,7 @@ class CpuDevice(KernelDevice):
         pool = resources.files("rnnx.backends.cpu").joinpath("pool.c").read_text("utf-8")
         runtime = compiler.load(f"#define CORES {self.limits.cores}\n{pool}")
         self.run: launches.Run = runtime.procedure("run")
+        self._use_team = runtime.procedure("use_team")
         self.copy_bytes = runtime.address_of("copy_bytes")
         self.prove()
 
@@ -94,6 +99,15 @@ class CpuDevice(KernelDevice):
             None if array.strides is dense_strides(shape) else [stride * dtype.itemsize for stride in array.strides]
         )
         return np.ndarray(shape, dtype, array.storage.data.memory, array.offset * dtype.itemsize, strides).copy()
+
+    def borrow(self, foreign: Any) -> Array:
+        return borrow(self, np.from_dlpack(foreign))
+
+    def lend(self, array: Array) -> NDArray[Any]:
+        return lend(array)
+
+    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+        return on_team_of(neighbour, self._use_team)
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""

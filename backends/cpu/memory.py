@@ -6,8 +6,14 @@ import collections
 import contextlib
 import ctypes
 import weakref
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import Array
+from rnnx.backends.foreign import borrowed, bytes_around
+from rnnx.backends.protocol import Device
 
 ALIGNMENT = 64  # of the widest vector, and of a cache line
 _SPARE_BYTES = 32 << 20
@@ -25,6 +31,35 @@ class Buffer:
 
     def __index__(self) -> int:
         return self.address
+
+
+def borrow(device: Device, host: NDArray[Any]) -> Array:
+    address = host.ctypes.data
+    return borrowed(
+        device,
+        host,
+        address,
+        ALIGNMENT,
+        lambda shift, size: Buffer(address + shift, bytes_around(host, shift, size).data),
+    )
+
+
+class _Loan:
+    """NumPy holds on to this, and so to the buffer. Its `memory` alone would not keep a block from the pool."""
+
+    def __init__(self, array: Array) -> None:
+        self._buffer, item = array.storage.data, array.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (self._buffer.address + array.offset * item, False),
+            "shape": array.shape,
+            "strides": tuple(stride * item for stride in array.strides),
+            "typestr": array.dtype.str,
+        }
+
+
+def lend(array: Array) -> NDArray[Any]:
+    return np.asarray(_Loan(array))
 
 
 class Pool:

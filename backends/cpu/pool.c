@@ -162,13 +162,44 @@ static void run_together(const Launch *launch)
     }
 }
 
+// Another library's threads, which look for work long after its last operation. Helpers would compete with them for the
+// cores, so they do the work instead. The functions are those of its OpenMP runtime.
+typedef struct {
+    void (*parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+    int (*thread_count)(void);
+    int threads;
+} Team;
+
+static _Thread_local const Team *team;
+
+// For this thread's launches, until it is called again. Null brings the helpers back.
+void use_team(const Team *other) { team = other; }
+
+typedef struct {
+    const Team *team;
+    const Launch *launch;
+} Errand;
+
+static void run_errand(void *data)
+{
+    const Errand *errand = data;
+    const uint64_t mode = float_mode();
+    set_float_mode(mode | FLUSH_SUBNORMALS);
+    run_share(errand->launch, errand->team->thread_number(), errand->team->thread_count());
+    set_float_mode(mode);
+}
+
 // Runs `count` launches that lie one after another, each to its end before the next.
 void run(const Launch *launch, int count)
 {
     const uint64_t mode = float_mode();
     set_float_mode(mode | FLUSH_SUBNORMALS);
     for (; count > 0; --count) {
-        if (launch->groups > 1 && !atomic_flag_test_and_set_explicit(&in_use, memory_order_acquire)) {
+        if (launch->groups > 1 && team) {
+            // All of them, even for fewer groups: a runtime ends the threads that a smaller team leaves out.
+            team->parallel(run_errand, &(Errand){team, launch}, team->threads, 0);
+        } else if (launch->groups > 1 && !atomic_flag_test_and_set_explicit(&in_use, memory_order_acquire)) {
             run_together(launch);
             atomic_flag_clear_explicit(&in_use, memory_order_release);
         } else {

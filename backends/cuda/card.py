@@ -37,16 +37,67 @@ class _Upload(NamedTuple):
     size_bytes: int
 
 
+class _Choice(threading.local):
+    stream: Any = None  # instead of the default one
+
+
+class _Handle(NamedTuple):
+    """Another library's stream, as CUDA's stream protocol has it."""
+
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
 class Card:
-    """All work goes to `stream`, which is the default one but during a capture."""
+    """All work goes to `stream`. It runs in the order in which it was queued, even where that moves to another stream,
+    so memory, workspaces and barriers' counters can serve all streams alike."""
 
     def __init__(self, number: int, title: str) -> None:
         self._cupy, self._number, self._title = driver.cupy(), number, title
-        self.stream = self._cupy.cuda.Stream.null
+        self._choice = _Choice()
+        self._latest = self._cupy.cuda.Stream.null  # the stream that was last given work
+        self._capturing: Any = None
+        self._followers: list[Callable[[int], None]] = []
         self._lock = threading.RLock()  # cuDNN's handle and workspace are shared by all threads
         self._uploads: collections.deque[_Upload] = collections.deque()
         self._staged_bytes = 0
         atexit.register(self._leave)
+
+    @property
+    def stream(self) -> Any:
+        """For a thread in which the card is active."""
+        return self._capturing or self._choice.stream or self._cupy.cuda.Stream.null
+
+    def _foreign_stream(self, address: int) -> Any:
+        cuda = self._cupy.cuda
+        if hasattr(cuda.Stream, "from_external"):  # since CuPy 14
+            return cuda.Stream.from_external(_Handle(address))
+        return cuda.ExternalStream(address, self._number)
+
+    @contextlib.contextmanager
+    def on_stream(self, address: int) -> Iterator[None]:
+        """This thread's work goes to another library's stream."""
+        with self.active("take another library's stream"):
+            before, self._choice.stream = self._choice.stream, self._foreign_stream(address) if address else None
+        try:
+            yield
+        finally:
+            self._choice.stream = before
+
+    def tell_of_streams(self, follower: Callable[[int], None]) -> None:
+        """For a library that keeps a stream of its own: it is told the address now, and whenever that changes."""
+        follower(self._latest.ptr)
+        self._followers.append(follower)
+
+    def _keep_order(self) -> None:
+        stream = self.stream
+        if stream.ptr != self._latest.ptr and not self._capturing:
+            stream.wait_event(self._latest.record())
+            self._latest = stream
+            for follower in self._followers:
+                follower(stream.ptr)
 
     @contextlib.contextmanager
     def active(self, doing: str) -> Iterator[None]:
@@ -63,6 +114,7 @@ class Card:
                 cuda.runtime.setDevice(self._number)
             try:
                 with self._lock, self.stream:
+                    self._keep_order()
                     yield
             finally:
                 if before not in (None, self._number):
@@ -79,7 +131,7 @@ class Card:
     def capture(self, launch: Callable[[], None]) -> Any:
         """A graph of the kernels that `launch` queues, which do not run. The default stream cannot capture."""
         with self.active("capture a graph"):
-            usual, self.stream = self.stream, self._cupy.cuda.Stream(non_blocking=True)
+            self._capturing = self._cupy.cuda.Stream(non_blocking=True)
             try:
                 self.stream.begin_capture()
                 try:
@@ -87,7 +139,7 @@ class Card:
                 finally:
                     graph = self.stream.end_capture()
             finally:
-                self.stream = usual
+                self._capturing = None
         return graph
 
     def _pending(self, event: Any) -> bool:

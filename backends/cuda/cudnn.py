@@ -36,7 +36,7 @@ class Cudnn:
         self.tolerance = 1e-2 if tf32 else 1e-4
         with device.active("start cuDNN"):
             call("Create", byref(self.handle))
-            call("SetStream", self.handle, device.card.stream.ptr)
+            device.card.tell_of_streams(functools.partial(call, "SetStream", self.handle))
             self.no_dropout = Descriptor("Dropout", "SetDropoutDescriptor", self.handle, 0.0, None, 0, 0)
         self._workspace: tuple[int, Any] = (0, None)
         self.network = functools.lru_cache(maxsize=256)(functools.partial(Network, self))

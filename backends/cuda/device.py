@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +18,14 @@ from rnnx.backends.cuda.cublas import Cublas
 from rnnx.backends.cuda.cudnn import Cudnn
 from rnnx.backends.cuda.replay import Replay
 from rnnx.backends.errors import DeviceError
+from rnnx.backends.foreign import CUDA_MEMORY, Neighbour, borrowed
 from rnnx.backends.kernels.device import Blas, KernelDevice
 from rnnx.backends.kernels.gpu import GpuSchedule
 from rnnx.backends.kernels.launch import Kernel, Limits
 from rnnx.backends.layer import Layer, Stack
 from rnnx.backends.loop import Steps
+
+_ALIGNMENT = 256  # of every allocation that CUDA makes
 
 
 class CudaDevice(KernelDevice):
@@ -36,6 +40,7 @@ class CudaDevice(KernelDevice):
         self._spec, self.name = f"cuda:{number}", driver.cards()[number]
         self._torch_name, self._variants = self._spec, {"fused": {"RNNX_CUDNN": "0"}} if cudnn else {}
         self._cudnn_wanted, self._tf32 = cudnn, tf32
+        self._dlpack_place = (CUDA_MEMORY, number)
         self.card = Card(number, repr(self))
         self.active = self.card.active
         with self.active("report its limits"):
@@ -85,6 +90,19 @@ class CudaDevice(KernelDevice):
         if result.size:
             self.card.copy_out(pointer(self.dense(array)), result)
         return result
+
+    def borrow(self, foreign: Any) -> Array:
+        with self.active("take another library's array"):
+            ndarray = self.cupy.from_dlpack(foreign)
+        return borrowed(self, ndarray, ndarray.data.ptr, _ALIGNMENT, lambda shift, size: ndarray.data + shift)
+
+    def lend(self, array: Array) -> Any:
+        strides = tuple(stride * array.dtype.itemsize for stride in array.strides)
+        with self.active("share an array"):
+            return self.cupy.ndarray(array.shape, array.dtype, pointer(array), strides)
+
+    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+        return self.card.on_stream(neighbour.stream)
 
     def synchronize(self) -> None:
         self.card.finish()

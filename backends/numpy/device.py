@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rnnx.backends.array import INT64, Array, DType, Storage, dense_strides
 from rnnx.backends.errors import OutOfMemoryError
 from rnnx.backends.expr import Program
+from rnnx.backends.foreign import HOST_MEMORY, borrowed, bytes_around
 from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ids import Bounds, Groups
 from rnnx.backends.loop import Loop, Steps
@@ -58,10 +59,18 @@ class NumpyDevice(Device):
     backend = _spec = "numpy"
     name = "NumPy on the CPU"
     _index_dtype = INT64
+    _dlpack_place = (HOST_MEMORY, 0)
 
     def _adopt(self, result: NDArray[Any]) -> Array:
         storage = Storage(self, np.ascontiguousarray(result).reshape(-1), result.size)
         return Array(storage, result.dtype, result.shape, dense_strides(result.shape))
+
+    def borrow(self, foreign: Any) -> Array:
+        host = np.from_dlpack(foreign)
+        return borrowed(self, host, host.ctypes.data, host.itemsize, functools.partial(bytes_around, host))
+
+    def lend(self, array: Array) -> NDArray[Any]:
+        return _view(array)
 
     def describe(self) -> list[str]:
         return [f"NumPy {np.__version__}"]

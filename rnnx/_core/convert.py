@@ -52,7 +52,8 @@ def _readable(foreign: Any) -> Any:
     if getattr(foreign, "requires_grad", False) and context.grad_enabled:
         warnings.warn(
             "This PyTorch tensor requires a gradient, but rnnx takes only its values, so whatever computed it will not "
-            "learn. Pass tensor.detach() if that is meant.",
+            "learn. To run a cell inside a PyTorch model, use rnnx.interop.fuse. Pass tensor.detach() if no gradient "
+            "is meant.",
             stacklevel=users_level(),
         )
     values = foreign.detach().cpu()

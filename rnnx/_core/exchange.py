@@ -1,4 +1,8 @@
-"""Arrays from and for other libraries. Both ways they are copies."""
+"""Arrays from and for other libraries.
+
+DLPack shares floats. A parameter, an integer or a boolean is copied instead: rnnx keeps packed weights and the host's
+mirrors beside those, which a write by the other library would leave stale.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx._core.convert import upload
+from rnnx._core.convert import DTYPES, upload
 from rnnx._core.tensor import Tensor
-from rnnx.backends import registry
-from rnnx.backends.array import FLOAT32, FLOAT64
+from rnnx.backends import recording, registry
+from rnnx.backends.array import FLOAT32, FLOAT64, Array
+from rnnx.backends.errors import DTypeError
+from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY
+from rnnx.backends.protocol import Device
 
-_HOST = (1, 0)  # DLPack's kDLCPU
+_HOST = (HOST_MEMORY, 0)
 
 
 def from_numpy(ndarray: NDArray[Any]) -> Tensor:
@@ -22,29 +29,56 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     return Tensor._wrap(upload(ndarray, registry.device(), floats=FLOAT64 if ndarray.dtype == FLOAT64 else FLOAT32))
 
 
+def _from_host(host: NDArray[Any], device: Device) -> Tensor:
+    if device._dlpack_place == _HOST and host.dtype in (FLOAT32, FLOAT64) and host.flags.behaved:
+        return Tensor._wrap(device.borrow(host))
+    return from_numpy(host)
+
+
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A copy, on the default device, of any library's array in the host's memory."""
+    """Any library's array. One on an NVIDIA card stays there, and one on the host goes to the default device.
+
+    It shares the memory of floats wherever that device can.
+    """
     if not hasattr(ext_tensor, "__dlpack_device__"):
         raise TypeError(
             f"from_dlpack takes an array that has __dlpack__, not a capsule; got {type(ext_tensor).__name__}."
         )
-    if ext_tensor.__dlpack_device__()[0] != _HOST[0]:
-        raise BufferError(
-            "from_dlpack takes only arrays in the host's memory. Move this one there first, as by .cpu()."
-        )
-    return from_numpy(np.from_dlpack(ext_tensor))
+    kind, number = ext_tensor.__dlpack_device__()
+    if kind == HOST_MEMORY:
+        return _from_host(np.from_dlpack(ext_tensor), registry.device())
+    if kind != CUDA_MEMORY:
+        raise BufferError("from_dlpack takes arrays on the host or on an NVIDIA card. Move this one, as by .cpu().")
+    array = registry.device(f"cuda:{number}").borrow(ext_tensor)
+    if array.dtype not in DTYPES:
+        raise DTypeError(f"On a card, from_dlpack takes {', '.join(map(str, DTYPES))}; got {array.dtype}. Convert it.")
+    return Tensor._wrap(array if array.dtype.kind == "f" else array.device.copy(array))
 
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
-    if x.device._torch_name != "cpu":
-        raise BufferError(f"__dlpack__ serves only tensors on a CPU; this one is on {x.device}. Use .cpu() first.")
-    return _HOST
+    if x.device._dlpack_place is None and x.device._torch_name != "cpu":
+        raise BufferError(f"__dlpack__ serves CPUs and CUDA; this tensor is on {x.device}. Use .cpu() first.")
+    return x.device._dlpack_place or _HOST
+
+
+def lent(array: Array) -> Any:
+    """For another library's `from_dlpack`. PyTorch has no negative strides."""
+    return array.device.lend(array.device.copy(array) if min(array.strides, default=0) < 0 else array)
 
 
 def dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
     dlpack_device(x)
-    if copy is False:
-        raise BufferError("__dlpack__ gives only copies; got copy=False.")
     if x.requires_grad:
         raise BufferError("__dlpack__ cannot pass on a gradient. Use .detach() first.")
-    return x.numpy().__dlpack__(**options)
+    array, device = x._array, x.device
+    shares = device._dlpack_place and array.dtype.kind == "f" and array.storage.derived is None
+    if copy is False and not (shares and min(array.strides, default=0) >= 0):
+        raise BufferError(
+            "__dlpack__ shares only floats that are neither a parameter's nor flipped, on NumPy, cpu or CUDA; got "
+            "copy=False. Allow a copy."
+        )
+    if device._dlpack_place is None:
+        return x.numpy().__dlpack__(**options)
+    recording.refuse("it hands a tensor to another library")
+    device.raise_fault()
+    return lent(array if shares and not copy else device.copy(array)).__dlpack__(**options)
