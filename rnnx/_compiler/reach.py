@@ -8,7 +8,7 @@ import functools
 import sys
 import traceback
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rnnx._core import Tensor
@@ -16,9 +16,10 @@ from rnnx._core.frames import is_ours
 
 MOST_ITEMS = 256  # of a container that is looked into
 _MOST_OBJECTS = 4096
-_INERT = (type(None), bool, int, float, str, bytes, Tensor)
-_LIBRARIES = frozenset({"rnnx", "numpy", *sys.stdlib_module_names})
-_CALLED_UNNAMED = ("forward", "__call__")
+_INERT: tuple[type, ...] = (type(None), bool, int, float, str, bytes, Tensor)
+_LIBRARIES = {"rnnx", "numpy", *sys.stdlib_module_names}
+_STATELESS = {"rnnx", "math"}
+_CALLED_UNNAMED = {"forward", "__call__"}
 
 
 class Reached(NamedTuple):
@@ -37,6 +38,16 @@ def _is_library(module_name: str | None) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
+def add_library(name: str, tensor_type: type, attributes: Iterable[str]) -> None:
+    """Another framework, whose code is not searched. Its modules keep their members under these attributes."""
+    global _INERT
+    _INERT += (tensor_type,)
+    _LIBRARIES.add(name)
+    _STATELESS.add(name)
+    _CALLED_UNNAMED.update(attributes)
+    _is_library.cache_clear()
+
+
 def _is_inert(value: Any) -> bool:
     """Whether there is nothing in it to change, and nothing to reach through it. Every trace asks this many times."""
     if isinstance(value, _INERT):
@@ -47,7 +58,7 @@ def _is_inert(value: Any) -> bool:
         return _is_library(value.__module__)
     if type(value) is tuple:
         return len(value) > MOST_ITEMS or all(map(_is_inert, value))
-    return type(value) is types.ModuleType and value.__name__.partition(".")[0] in ("rnnx", "math")
+    return type(value) is types.ModuleType and value.__name__.partition(".")[0] in _STATELESS
 
 
 class Reach:

@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
 class _Options(threading.local):
     fuse = True  # tests turn it off, for a second opinion
     recompute = False  # inside a module that has it set
+    falls_back = True  # off for a caller with a plain loop of its own, which gets the Untraceable instead
     outcomes: list[Outcome] | None = None  # `explain` collects them here
 
 
@@ -152,6 +153,9 @@ def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: 
 
 
 def _reason(error: Untraceable) -> str:
+    """For running step by step."""
+    if not options.falls_back:
+        raise error
     return with_users_line(str(error), traceback.extract_tb(error.__traceback__)[1:])
 
 

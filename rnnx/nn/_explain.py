@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rnnx._compiler.effects import Snapshot
@@ -21,6 +21,8 @@ from rnnx.nn._module import Module
 from rnnx.nn._recurrent import RecurrentLayer
 
 _FASTEST_FIRST = ("cudnn", "fused", "stepwise")
+# For another framework's class of modules, what `_restored` is for ours.
+FOREIGN_MODULES: dict[type, Callable[[Any], contextlib.AbstractContextManager[dict[int, str]]]] = {}
 
 
 class Record(NamedTuple):
@@ -79,15 +81,18 @@ def _unusual_options(module: object) -> str:
 
 
 @contextlib.contextmanager
-def _restored(model: Module) -> Iterator[None]:
-    """Undoes what a call may change: the random state, attributes, buffers, and the objects that its code reaches."""
+def _restored(model: Module) -> Iterator[dict[int, str]]:
+    """Undoes what a call may change: the random state, attributes, buffers, and the objects that its code reaches.
+
+    It gives each module's name by its id.
+    """
     snapshot, modules = Snapshot(model), [module for _, module in model._named_modules()]
     attributes = [dict(vars(module)) for module in modules]
     buffers = [getattr(module, name) for module in modules for name in module._buffers]
     copies = [(t, t._array.storage.version.writes, t.numpy()) for t in buffers if t is not None]
     try:
         with setting(random.state, "draws", random.state.draws):
-            yield
+            yield {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}
     finally:
         snapshot.undo()
         for module, before in zip(modules, attributes, strict=True):
@@ -98,17 +103,18 @@ def _restored(model: Module) -> Iterator[None]:
                 tensor.copy_(values)
 
 
-def explain(model: Module, *args: Any, **kwargs: Any) -> Explanation:
+def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
     """Calls `model(*args, **kwargs)`, changing nothing, and returns a record for each recurrent module that ran.
 
     A record has `.name`, `.path` ("cudnn", "fused" or "stepwise") and `.reason`: why no faster path was taken.
     """
-    if not isinstance(model, Module):
+    kinds = {Module: _restored, **FOREIGN_MODULES}
+    restored = next((way for kind, way in kinds.items() if isinstance(model, kind)), None)
+    if restored is None:
         raise TypeError(f"explain needs an nn.Module, then the arguments of a call; got {type(model).__name__}.")
     outcomes: list[dispatch.Outcome] = []
-    names = {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}
     records: dict[int, Record] = {}
-    with _restored(model):
+    with restored(model) as names:
         with setting(dispatch.options, "outcomes", outcomes), setting(context, "replays", False):
             model(*args, **kwargs)
         for owner, path, reason in outcomes:

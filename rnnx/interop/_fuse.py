@@ -1,0 +1,40 @@
+"""`fuse`. PyTorch is imported only when it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rnnx.backends.registry import DeviceSpec
+
+
+def fuse(
+    module: Any,
+    state_size: int | Sequence[int | Sequence[int]] | None = None,
+    *,
+    output_size: int | None = None,
+    batch_first: bool | None = None,
+    reverse: bool = False,
+    device: DeviceSpec = None,
+) -> Any:
+    """A `torch.nn.Module` that runs a PyTorch cell over whole sequences, fused, under PyTorch's autograd.
+
+        layer = rnnx.interop.fuse(MyCell(64, 256), state_size=(256, 256))
+        y, state = layer(x, reset=done)
+
+    module       one whose `forward(x, state)` follows the contract of `nn.Cell`; or PyTorch's LSTMCell, GRUCell,
+                 RNNCell, LSTM, GRU or RNN, which need no `state_size`. It stays the owner of its parameters
+    state_size   an int for one (batch, size) tensor, or a tuple with a size or a shape for each of several
+    output_size  if `forward` returns (output, state)
+    batch_first  by default False, or what PyTorch's layer has
+    reverse      run from the last step to the first
+    device       such as "opencl:radeon", to copy the tensors there and back. By default it runs in their own memory
+    """
+    if not any(base.__module__ == "torch.nn.modules.module" for base in type(module).__mro__):
+        raise TypeError(
+            f"fuse takes a torch.nn.Module; got {type(module).__name__}. Wrap a function in a module. One of rnnx's "
+            "own cells is fused by nn.Sequencer."
+        )
+    from rnnx.interop._torch.layer import Fused
+
+    return Fused(module, state_size, output_size, batch_first, reverse, device)

@@ -1,0 +1,1 @@
+"""What `interop.fuse` is made of. Unlike the rest of rnnx, it imports PyTorch."""

@@ -1,0 +1,164 @@
+"""One call's tensors on their way from PyTorch to rnnx and back, and the one node that PyTorch's autograd sees."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rnnx._compiler.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx._core.autograd import record
+from rnnx._core.context import context, setting
+from rnnx._core.exchange import lent
+from rnnx._core.frames import users_level
+from rnnx.backends import registry
+from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.foreign import Neighbour
+from rnnx.backends.protocol import Device
+
+OUR_DTYPES = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32, torch.float64: FLOAT64}
+THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
+
+
+@functools.cache
+def native_device(place: torch.device) -> Device | str:
+    """The device that can work in PyTorch's memory at `place`, or why there is none."""
+    if place.type == "cuda" and not torch.version.hip:
+        try:
+            return registry.device(str(place))
+        except DeviceError as error:
+            return f"rnnx cannot use {place}: {error}"
+    if place.type != "cpu":
+        return f"rnnx cannot work in the memory of {place}. To copy to an OpenCL device, give fuse a device"
+    try:
+        return registry.device("cpu")
+    except DeviceError as error:
+        warnings.warn(f"fuse runs on NumPy, which is slow. {error}", stacklevel=users_level())
+        return registry.device("numpy")
+
+
+def stream_of(place: torch.device) -> int:
+    return int(torch.cuda.current_stream(place).cuda_stream) if place.type == "cuda" else 0
+
+
+class Crossing:
+    """Nothing is kept from one call to the next, so no write to a parameter can go unseen."""
+
+    def __init__(self, place: torch.device, dtype: torch.dtype, device: Device, widens: bool) -> None:
+        """`place` is where PyTorch's tensors are, and `device` where rnnx computes. `widens` admits half precision."""
+        self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
+        self._shares = device._dlpack_place is not None and device in (native_device(place), self._numpy(place))
+        self._entered: dict[int, tuple[torch.Tensor, Tensor]] = {}
+
+    @staticmethod
+    def _numpy(place: torch.device) -> Device | None:
+        return registry.device("numpy") if place.type == "cpu" else None
+
+    def beside(self) -> contextlib.AbstractContextManager[None]:
+        return self.device.beside(Neighbour(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
+
+    @property
+    def entered(self) -> list[torch.Tensor]:
+        return [theirs for theirs, _ in self._entered.values()]
+
+    def _usable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Without its graph, and in a dtype and a place that rnnx can take."""
+        tensor = tensor.detach()
+        if tensor.is_floating_point() and (not tensor.ndim or (self._widens and tensor.element_size() < 4)):
+            tensor = tensor.to(self.dtype)  # as in PyTorch, a tensor without axes widens nothing
+        elif tensor.dtype in (torch.uint8, torch.int8, torch.int16):
+            tensor = tensor.int()
+        if tensor.dtype not in OUR_DTYPES or tensor.layout != torch.strided:
+            raise Untraceable(f"it uses a tensor of {tensor.dtype} and {tensor.layout}")
+        if tensor.device != self.place and tensor.ndim:
+            raise Untraceable(f"it uses a tensor on {tensor.device}, and its input is on {self.place}")
+        return tensor.to(self.place).resolve_neg()
+
+    def array(self, tensor: torch.Tensor) -> Array:
+        tensor = self._usable(tensor)
+        return self.device.borrow(tensor) if self._shares else self.device.upload(tensor.cpu().numpy())
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        if self._shares and array.size:
+            return torch.from_dlpack(lent(array))
+        return torch.from_numpy(self.device.read(array)).to(self.place)
+
+    def enter(self, tensor: torch.Tensor) -> Tensor:
+        """A leaf, whose gradient will go back to PyTorch."""
+        if id(tensor) not in self._entered:
+            ours = Tensor._wrap(self.array(tensor))
+            ours._requires_grad = tensor.requires_grad
+            self._entered[id(tensor)] = tensor, ours
+        return self._entered[id(tensor)][1]
+
+    def leave(self, results: Sequence[Tensor], first_is_saved: bool) -> Sequence[torch.Tensor]:
+        """If the backward pass may read the first result, the caller gets a copy, which it may then change in place."""
+        self.device.raise_fault() if self.place.type == "cpu" else None  # on a card, that would wait
+        arrays = [result._array for result in results]
+        if not any(result.requires_grad for result in results):
+            return [self.tensor(array) for array in arrays]
+        if first_is_saved and self._shares:
+            arrays[0] = self.device.copy(arrays[0])
+        theirs, leaves = zip(*self._entered.values(), strict=True)
+        self._entered = {}
+        outputs: Sequence[torch.Tensor] = _Node.apply(_Graph(self, leaves, results), arrays, *theirs)
+        return outputs
+
+
+class _Graph:
+    """rnnx's own graph of the call."""
+
+    def __init__(self, crossing: Crossing, leaves: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        self.crossing, self._leaves, self._results = crossing, leaves, results
+
+    def gradients(self, of_results: Sequence[torch.Tensor | None], again: bool) -> list[torch.Tensor | None]:
+        crossing = self.crossing
+        with crossing.beside(), setting(context, "grad_enabled", True):
+            seeds = [None if gradient is None else crossing.array(gradient) for gradient in of_results]
+            root = record(self._results[0]._array, self._results, lambda _: seeds)
+            root.backward(root.detach(), retain_graph=again)
+            found = [leaf.grad for leaf in self._leaves]
+            for leaf in self._leaves:
+                leaf.grad = None
+            return [None if gradient is None else crossing.tensor(gradient._array) for gradient in found]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, arrays: Sequence[Array], *entered: torch.Tensor) -> Any:
+        ctx.graph = graph
+        ctx.save_for_backward(*entered)  # so that PyTorch refuses a pass after a write in place, or a second pass
+        ctx.set_materialize_grads(False)
+        return tuple(map(graph.crossing.tensor, arrays))
+
+    @staticmethod
+    def backward(ctx: Any, *of_results: torch.Tensor | None) -> Any:
+        entered, again = ctx.saved_tensors, torch._C._autograd._get_current_graph_task_keep_graph()
+        found = ctx.graph.gradients(of_results, again)
+        if not again:
+            ctx.graph = None
+        found = [g if g is None else g.to(tensor.device) for g, tensor in zip(found, entered, strict=True)]
+        if torch.is_grad_enabled():  # create_graph=True
+            found = [g if g is None else _Final.apply([g], *entered, *of_results) for g in found]
+        return None, None, *found
+
+
+class _Final(torch.autograd.Function):
+    """A gradient, which depends on `sources` in a way that is not recorded."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: list[torch.Tensor], *sources: torch.Tensor | None) -> torch.Tensor:
+        return gradient[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(
+            "A fused layer has no gradient of a gradient (a double backward). For this term of the loss, loop over "
+            "the layer's step(), which is PyTorch's own."
+        )

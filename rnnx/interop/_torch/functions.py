@@ -1,0 +1,119 @@
+"""A `torch.autograd.Function` inside a cell, as an `rnnx.Function`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import handle_torch_function
+
+from rnnx._compiler.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx._core.context import context, setting
+from rnnx._core.function import Function
+from rnnx.interop._torch.stand_in import StandIn
+
+if TYPE_CHECKING:
+    from rnnx.interop._torch.translator import Translator
+
+# PyTorch tells nobody of `apply`, and a user's code may have bound it long ago. But it ends in `super().apply`.
+_BASE: Any = torch.autograd.Function.__mro__[1]
+_lock = threading.Lock()
+_traces = 0
+
+
+def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(argument, StandIn) for argument in (*args, *kwargs.values())):
+        return super(_BASE, cls).apply(*args, **kwargs)
+    if kwargs:
+        args = inspect.signature(cls.forward).bind(None, *args, **kwargs).args[1:]
+    return handle_torch_function(apply, (), cls, *args)
+
+
+@contextlib.contextmanager
+def noticed() -> Iterator[None]:
+    """While any thread is inside, a Function of stand-ins reaches its translator. PyTorch is then left as it was."""
+    global _traces
+    with _lock:
+        if not _traces:
+            _BASE.apply = classmethod(apply)
+        _traces += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _traces -= 1
+            if not _traces:
+                del _BASE.apply
+
+
+class _Context:
+    """The `ctx` that the user's two methods share."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.constants: tuple[Any, ...] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = self.saved_variables = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """There is no forward mode."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Zeros serve wherever None would."""
+
+    def mark_non_differentiable(self, *outputs: Any) -> None:
+        self.constants = outputs
+
+    def mark_dirty(self, *inputs: Any) -> None:
+        raise Untraceable("its autograd.Function writes to an input")
+
+
+def translated(translator: Translator, cls: Any, *args: Any) -> Any:
+    ctx = _Context(tuple(isinstance(a, StandIn) or getattr(a, "requires_grad", False) for a in args))
+    constant: list[bool] = []
+
+    @contextlib.contextmanager
+    def inside() -> Iterator[None]:
+        with noticed(), torch.no_grad(), setting(translator, "records", False), translator:
+            yield
+
+    def ours(result: Any) -> Any:
+        return tuple(map(translator.ours, result)) if isinstance(result, tuple) else translator.ours(result)
+
+    def forward(_: Any, *values: Any) -> Any:
+        given = [translator.stand_in(v) if isinstance(a, StandIn) else a for a, v in zip(args, values, strict=True)]
+        with inside():
+            if cls.setup_context is _BASE.setup_context:
+                result = cls.forward(ctx, *given)
+            else:
+                result = cls.forward(*given)
+                cls.setup_context(ctx, tuple(given), result)
+        if any(isinstance(value, StandIn) and value.memory.writes for value in given):
+            ctx.mark_dirty()
+        outputs = result if isinstance(result, tuple) else [result]
+        constant[:] = [any(output is marked for marked in ctx.constants) for output in outputs]
+        return ours(result)
+
+    def backward(_: Any, *gradients: Tensor) -> Any:
+        given = [translator.stand_in(gradient) for gradient in gradients]
+        method = cls.vjp if cls.backward is _BASE.backward else cls.backward
+        with inside():
+            result = method(ctx, *given)
+        found = ours(result if isinstance(result, tuple) else (result,))
+        return found[: len(args)] if all(extra is None for extra in found[len(args) :]) else found
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(cls.__name__, (Function,), methods)
+    values = [translator.ours(a) if isinstance(a, torch.Tensor) else a for a in args]
+    with setting(context, "grad_enabled", torch.is_grad_enabled()):
+        result = function.apply(*values)
+    outputs = result if isinstance(result, tuple) else [result]
+    outputs = [translator.stand_in(y.detach() if fixed else y) for y, fixed in zip(outputs, constant, strict=True)]
+    return tuple(outputs) if isinstance(result, tuple) else outputs[0]

@@ -1,0 +1,282 @@
+"""The module that `fuse` returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from rnnx._compiler.symbolic import Untraceable
+from rnnx._core.context import setting
+from rnnx._core.frames import users_level
+from rnnx._engine import dispatch, inputs
+from rnnx._engine.layout import Layout
+from rnnx.backends import registry
+from rnnx.backends.array import Shape
+from rnnx.backends.registry import DeviceSpec
+from rnnx.interop._torch import checks, explanation, fused, plain, stacks
+from rnnx.interop._torch.checks import Precision
+from rnnx.interop._torch.crossing import Crossing, native_device
+from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.nn._cell import Cell
+from rnnx.nn._masks import Grid
+
+__all__ = ["Fused", "explanation"]  # importing the second teaches `rnnx.explain` of PyTorch's modules
+
+_LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
+_warned: weakref.WeakSet[Fused] = weakref.WeakSet()
+
+RunCell = Callable[[Recurrence, Any, bool, States], Results]
+
+
+def _state_size(module: torch.nn.Module, given: Any, output_size: int | None) -> Any:
+    name = type(module).__name__
+    if isinstance(module, torch.nn.RNNBase):
+        if not any(type(module).forward is layer.forward for layer in _LAYERS):
+            raise ValueError(f"{name} has its own forward over whole sequences. Fuse a cell that takes one step of it.")
+        sizes = tuple(size for (size,) in stacks.state_shapes(module))
+        own: Any = sizes if len(sizes) > 1 else sizes[0]
+        if given not in (None, own) or output_size is not None:
+            raise ValueError(f"This {name} has a state_size of {own} and no output_size. Leave both out.")
+        return own
+    if given is not None:
+        return given
+    if isinstance(module, torch.nn.RNNCellBase):
+        return (module.hidden_size,) * 2 if isinstance(module, torch.nn.LSTMCell) else module.hidden_size
+    raise ValueError(
+        f"fuse needs the state_size of a {name}: an int if its state is one (batch, size) tensor, or else a tuple with "
+        "a size or a shape for each tensor."
+    )
+
+
+def _only_torch_can_run(module: torch.nn.Module) -> str | None:
+    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return "it is called under torch.jit.trace or torch.func"
+    return (
+        "its lazy parameters are yet to be made" if any(map(torch.nn.parameter.is_lazy, module.parameters())) else None
+    )
+
+
+class Fused(torch.nn.Module):
+    """Runs `module`, a PyTorch cell or recurrent layer, over whole sequences. See `rnnx.interop.fuse`."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        state_size: Any,
+        output_size: int | None,
+        batch_first: bool | None,
+        reverse: bool,
+        device: DeviceSpec,
+    ) -> None:
+        super().__init__()
+        if isinstance(module, Fused):
+            raise ValueError("This module is fused already. To fuse it with other settings, pass its .module.")
+        self.module, self.training = module, module.training
+        sizes = Cell(_state_size(module, state_size, output_size), output_size)  # which checks them
+        self.state_size, self.output_size, self._shapes = sizes.state_size, output_size, tuple(sizes._state_shapes)
+        self.batch_first = self._is_stack and bool(module.batch_first) if batch_first is None else batch_first
+        self.reverse, self._runs_on = reverse, None if device is None else registry.device(device)
+        self._takes_context = not self._is_stack and "context" in inspect.signature(module.forward).parameters
+        self.register_load_state_dict_post_hook(Fused._name_keys_as_given)
+
+    @property
+    def _is_stack(self) -> bool:
+        return isinstance(self.module, torch.nn.RNNBase)
+
+    @property
+    def _name(self) -> str:
+        return f"The fused {type(self.module).__name__}"
+
+    def extra_repr(self) -> str:
+        options = {name: getattr(self, name) for name in ("state_size", "output_size", "batch_first", "reverse")}
+        options["device"] = self._runs_on and self._runs_on._spec
+        return ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
+
+    def __getattr__(self, name: str) -> Any:
+        """The module's public attributes, such as `hidden_size`, are this one's too."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Under the module's own keys, as are those that it loads."""
+        return self.module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._loads_under = prefix
+        own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state_dict.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in own.items()})
+
+    def _name_keys_as_given(self, mismatch: Any) -> None:
+        inner = f"{self._loads_under}module."
+        for keys in mismatch:
+            keys[:] = [self._loads_under + key.removeprefix(inner) if key.startswith(inner) else key for key in keys]
+
+    def _context(self, context: Any, batch: int) -> dict[Any, torch.Tensor]:
+        if context is None:
+            return {}
+        if not self._takes_context:
+            raise ValueError(f"{self._name} got a context, but its forward has no parameter of that name.")
+        if checks.tensors(self._name, "a context", context, ["batch"]) != (batch,):
+            raise ValueError(
+                f"{self._name} expects a context with the batch, of {batch}, as its first axis; got shape "
+                f"{tuple(inputs.first(context).shape)}. Transpose it, even without batch_first."
+            )
+        return inputs.named(context)
+
+    def _check_features(self, x: Any) -> None:
+        if self._is_stack and (isinstance(x, dict) or x.ndim != 3 or x.shape[-1] != self.module.input_size):
+            got = f"a dict of {list(x)}" if isinstance(x, dict) else f"steps of shape {tuple(x.shape[1:])}"
+            raise ValueError(
+                f"{self._name} expects a tensor with steps of shape (batch, {self.module.input_size}); got {got}. "
+                "Features go on the last axis."
+            )
+
+    def _checked(self, x: Inputs, state: Any, context: Any, batch: int) -> tuple[States, Precision]:
+        cells: Shape = (stacks.cell_count(self.module),) if self._is_stack else ()
+        shapes = [(*cells, batch, *shape) for shape in self._shapes]
+        states = checks.state_parts(self._name, state, shapes, not isinstance(self.state_size, tuple))
+        given = [
+            *(("the input", part) for part in inputs.named(x).values()),
+            *(("the state", part) for part in states if part is not None),
+            *(("the context", part) for part in self._context(context, batch).values()),
+            *self.module.named_parameters(),
+        ]
+        return states, checks.precision(self._name, given)
+
+    def _run(self, run_cell: RunCell, x: Any, states: States, context: Any, precision: Precision) -> tuple[Any, Any]:
+        single = not isinstance(self.state_size, tuple)
+        with contextlib.ExitStack() as stack:
+            if precision.autocast:
+                stack.enter_context(torch.autocast(inputs.first(x).device.type, enabled=False))
+                x, context = (inputs.each(precision.widened, given) for given in (x, context))
+                states = [precision.widened(state) for state in states]
+            if self._is_stack:
+                y, finals = stacks.run(self.module, run_cell, x, states)
+            else:
+                function = self.module if context is None else functools.partial(self.module, context=context)
+                recurrence = Recurrence(type(self.module).__name__, function, self._shapes, single, self.output_size)
+                y, finals = run_cell(recurrence, x, False, states)
+        return y, finals[0] if single else tuple(finals)
+
+    @contextlib.contextmanager
+    def _reporting_as_itself(self) -> Iterator[None]:
+        outcomes = dispatch.options.outcomes
+        inner: list[dispatch.Outcome] | None = None if outcomes is None else []
+        with setting(dispatch.options, "outcomes", inner):
+            yield
+        for outcome in inner or ():
+            dispatch.report(self, outcome.path, outcome.reason)
+
+    def _over(self, recurrence: Recurrence, x: Inputs, layout: Layout, states: States, precision: Precision) -> Results:
+        """Fused, or else by PyTorch's own loop."""
+        place = inputs.first(x).device
+        device = self._runs_on or native_device(place)
+        reason = device if isinstance(device, str) else _only_torch_can_run(self.module)
+        if reason is None and not isinstance(device, str):
+            try:
+                with self._reporting_as_itself():
+                    crossing = Crossing(place, precision.dtype, device, precision.autocast)
+                    return fused.run(recurrence, x, layout, states, crossing)
+            except Untraceable as error:
+                reason = fused.reason_for(error)
+        results = plain.loop(recurrence, x, layout, states, precision.dtype)
+        dispatch.report(self, "stepwise", str(reason))
+        if dispatch.options.outcomes is None and self not in _warned:
+            _warned.add(self)
+            message = f"{recurrence.name} runs step by step in PyTorch, which is slow, because {reason}"
+            warnings.warn(message, stacklevel=users_level())
+        return results
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        x: Any,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        context: Any = None,
+    ) -> tuple[torch.Tensor, Any]:
+        """x (steps, batch, ...), or a dict of such tensors -> the outputs (steps, batch, ...) and the final state.
+
+        lengths  (batch,): right padding, in any order; 0 is allowed
+        mask     (steps, batch): at a False step the output is zero, the state passes through, and x is never read
+        reset    (steps, batch): at a True step a new sequence starts, from a zero state
+        context  (batch, ...), or a dict of such tensors, for a `forward` that has a parameter of that name
+        """
+        if self._is_stack and getattr(x, "ndim", None) == 2:
+            return self._unbatched(x, state, lengths, mask, reset)
+        checks.tensors(self._name, "an input", x, ["batch", "steps"] if self.batch_first else ["steps", "batch"])
+        if self.batch_first:
+            x = inputs.each(lambda part: part.transpose(0, 1), x)
+        length, batch = inputs.first(x).shape[:2]
+        layout = Layout.plain(length, batch)
+        if not (lengths is None and mask is None and reset is None):
+            layout = Layout(Grid(self._name, self.batch_first, length, batch).masks(lengths, mask, reset))
+        y, state = self._sequence(x, layout, state, context)
+        return y.transpose(0, 1) if self.batch_first else y, state
+
+    def _sequence(self, x: Any, layout: Layout, state: Any, context: Any) -> tuple[torch.Tensor, Any]:
+        self._check_features(x)
+        states, precision = self._checked(x, state, context, layout.batch)
+
+        def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
+            return self._over(
+                recurrence, x, layout.reversed if is_reverse != self.reverse else layout, states, precision
+            )
+
+        return self._run(run_cell, x, states, context, precision)
+
+    def _unbatched(self, x: torch.Tensor, state: Any, lengths: Any, mask: Any, reset: Any) -> tuple[torch.Tensor, Any]:
+        def each(function: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
+            return tuple(each(function, s) for s in state) if isinstance(state, Sequence) else function(state)
+
+        axis = int(not self.batch_first)
+        y, state = self.forward(
+            x.unsqueeze(axis),
+            each(lambda part: part.unsqueeze(1) if isinstance(part, torch.Tensor) else part, state),
+            lengths=None if lengths is None else torch.as_tensor(lengths).reshape(-1),
+            mask=None if mask is None else torch.as_tensor(mask).unsqueeze(axis),
+            reset=None if reset is None else torch.as_tensor(reset).unsqueeze(axis),
+        )
+        return y.squeeze(axis), each(lambda part: part.squeeze(1), state)
+
+    @torch.compiler.disable
+    def step(
+        self, x: Any, state: Any = None, mask: Any = None, reset: Any = None, *, context: Any = None
+    ) -> tuple[torch.Tensor, Any]:
+        """One step: x (batch, ...) -> its output and the next state. There is no loop to fuse, so PyTorch takes it.
+
+        mask   (batch,): in a False row the output is zero, the state passes through, and x is never read
+        reset  (batch,): a True row starts from a zero state
+        """
+        if self.reverse or (self._is_stack and self.module.bidirectional):
+            raise ValueError(
+                f"{self._name} runs in reverse or is bidirectional, so it cannot take one step: it starts at the end "
+                "of the sequence. Call it on whole sequences."
+            )
+        (batch,) = checks.tensors(self._name, "a step's input", x, ["batch"])
+        live = checks.step_flags(self._name, "mask", mask, inputs.first(x))
+        fresh = checks.step_flags(self._name, "reset", reset, inputs.first(x))
+        if self._is_stack:
+            self._check_features(inputs.each(lambda part: part[None], x))
+        states, precision = self._checked(x, state, context, batch)
+
+        def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
+            starts = plain.filled(recurrence, x, states, batch, precision.dtype)
+            return plain.step(recurrence, x, starts, None if live is None else ~live, fresh)
+
+        dispatch.report(self, "stepwise", "PyTorch takes a single step itself")
+        return self._run(run_cell, x, states, context, precision)

@@ -1,0 +1,166 @@
+"""The one table of PyTorch's names, and what each is in rnnx."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+import rnnx
+from rnnx import Tensor
+from rnnx._compiler.symbolic import Untraceable
+from rnnx.interop._torch import layers, spellings
+from rnnx.nn import functional as our_functional
+
+# The kinds of operation that need more than their equal.
+ABOUT = "tells of a tensor's form, which PyTorch knows of a stand-in too"
+LIKE = "makes a constant of a tensor's form"
+CONVERSION = "changes the dtype or the device"
+VIEW = "shares its argument's memory"
+RANDOM = "draws, so it differs from step to step whatever its arguments"
+
+_KINDS = {
+    ABOUT: """size dim ndim ndimension shape dtype device layout numel nelement element_size __len__ __hash__ is_cuda
+        is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex get_device _set_grad_enabled""",
+    LIKE: """zeros_like ones_like full_like empty_like new new_zeros new_ones new_full new_empty new_tensor
+        result_type""",
+    CONVERSION: "to type type_as float double half bfloat16 long int bool cpu cuda as_tensor",
+    VIEW: """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes swapdims permute
+        movedim moveaxis t T mT expand expand_as broadcast_to __getitem__ chunk unsafe_chunk split split_with_sizes
+        tensor_split unbind narrow select detach data contiguous __pos__""",
+}
+_DRAWS = re.compile(
+    r"^rand|dropout|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet|gumbel|rrelu"
+)
+
+# Spelled alike, and with the same arguments.
+_SAME = """abs all amax amin any argmax argmin argsort atan bmm cat ceil chunk clamp clip clone contiguous cos cumsum
+    diag erf exp expand expm1 flatten flip floor gather isfinite isnan lerp lgamma log log1p logaddexp logsumexp
+    masked_fill matmul max maximum mean min minimum nan_to_num norm outer permute pow reciprocal relu repeat
+    repeat_interleave reshape roll round rsqrt sigmoid sign sin sort split sqrt square squeeze stack std sum t tanh topk
+    transpose tril triu unbind unsqueeze var view where bernoulli multinomial rand rand_like randn randn_like"""
+_SAME_FUNCTIONAL = """conv1d elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize one_hot selu silu
+    softplus"""
+_SYNONYMS = {
+    "abs": "absolute __abs__",
+    "add": "__add__ __iadd__",
+    "atan": "arctan",
+    "atan2": "arctan2",
+    "cat": "concat concatenate",
+    "chunk": "unsafe_chunk",
+    "div": "divide true_divide __div__ __truediv__ __idiv__ __itruediv__",
+    "eq": "__eq__",
+    "expand": "broadcast_to",
+    "floor_divide": "__floordiv__ __ifloordiv__",
+    "ge": "greater_equal __ge__",
+    "gt": "greater __gt__",
+    "le": "less_equal __le__",
+    "logical_and": "bitwise_and __and__ __rand__ __iand__",
+    "logical_not": "bitwise_not __invert__",
+    "logical_or": "bitwise_or __or__ __ror__ __ior__",
+    "logical_xor": "bitwise_xor __xor__ __rxor__ __ixor__",
+    "logsigmoid": "log_sigmoid",
+    "lt": "less __lt__",
+    "matmul": "mm mv __matmul__",
+    "movedim": "moveaxis",
+    "mul": "multiply __mul__ __imul__",
+    "ne": "not_equal __ne__",
+    "neg": "negative __neg__",
+    "pow": "__pow__ __ipow__",
+    "remainder": "__mod__ __imod__",
+    "sigmoid": "expit",
+    "sign": "sgn",
+    "split": "split_with_sizes",
+    "sub": "subtract __sub__ __isub__",
+    "transpose": "swapaxes swapdims",
+    "trunc": "fix",
+    "view_as": "reshape_as",
+}
+
+# A name serves wherever PyTorch has it: as a function, as a method, and with a trailing _ in place.
+EQUALS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(rnnx, name) for name in _SAME.split()},
+    **{name: getattr(our_functional, name) for name in _SAME_FUNCTIONAL.split()},
+    **{name: getattr(operator, name) for name in ("mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"__r{name}__": getattr(Tensor, f"__r{name}__") for name in ("add", "sub", "mul", "pow", "matmul", "mod")},
+    "__rdiv__": Tensor.__rtruediv__,
+    "__rtruediv__": Tensor.__rtruediv__,
+    "__rfloordiv__": Tensor.__rfloordiv__,
+    "__getitem__": operator.getitem,
+    "__pos__": operator.pos,
+    "__setitem__": spellings.with_item,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "T": operator.attrgetter("T"),
+    "data": operator.methodcaller("detach"),
+    "detach": operator.methodcaller("detach"),
+    **spellings.BY_NAME,
+    **layers.BY_NAME,
+}
+EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other in others.split()}
+
+# Where one name has other arguments in another place.
+_EXCEPTIONS: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.where: lambda x, condition, other: rnnx.where(condition, x, other),
+    torch.Tensor.split: Tensor.split,
+    torch.Tensor.normal_: lambda x, mean=0.0, std=1.0: mean + std * rnnx.randn_like(x),
+    torch.Tensor.bernoulli_: lambda x, p=0.5: rnnx.rand_like(x) < p,
+    torch.embedding: lambda weight, ids: our_functional.embedding(ids, weight),
+    torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: rnnx.norm(x, ord, dim, keepdim),
+    torch.linalg.norm: spellings.linalg_norm,
+    torch.layer_norm: lambda x, shape, weight=None, bias=None, eps=1e-5, cudnn_enable=True: our_functional.layer_norm(
+        x, shape, weight, bias, eps
+    ),
+    functional.softmax: our_functional.softmax,
+    functional.log_softmax: our_functional.log_softmax,
+    functional.batch_norm: layers.batch_norm,
+}
+
+_OUR_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_WITHOUT_EFFECT = ("_stacklevel", "memory_format", "layout", "pin_memory", "non_blocking")
+_PLACES = (torch, torch.Tensor, functional, torch.special, torch._C._nn)
+
+
+class Operation(NamedTuple):
+    name: str
+    equal: Callable[..., Any] | None
+    kind: str = ""
+    in_place: bool = False
+
+
+@functools.lru_cache(maxsize=2048)
+def operation(func: Any) -> Operation:
+    name = getattr(func, "__name__", str(func))
+    is_property = name == "__get__"
+    if is_property:
+        name = getattr(func.__self__, "__name__", name)
+    name = name.removeprefix("special_")
+    in_place = bool(re.fullmatch(r".*[^_]_|__set(item)?__|__i(?!nt|nvert|ndex|ter)\w+__", name))
+    plain = name if name.endswith("__") else name.removesuffix("_")
+    kind = RANDOM if _DRAWS.search(name) else next((k for k, names in _KINDS.items() if plain in names.split()), "")
+    # Another library's function may share a name with one of PyTorch's.
+    is_torchs = is_property or any(getattr(place, name, None) is func for place in _PLACES) or _is_builtin(func)
+    equal = _EXCEPTIONS.get(func) or (EQUALS.get(plain) if is_torchs else None)
+    return Operation(name, equal, kind if is_torchs or kind == RANDOM else "", in_place)
+
+
+def _is_builtin(func: Any) -> bool:
+    """Such as those that a method written in Python stands before."""
+    return getattr(func, "__objclass__", None) is torch._C.TensorBase or str(
+        getattr(func, "__module__", None)
+    ).startswith(("torch._tensor", "torch._C", "torch.functional"))
+
+
+def our_options(kwargs: dict[str, Any], place: torch.device) -> dict[str, Any]:
+    if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != place.type:
+        raise Untraceable("it makes a tensor on another device")
+    return {
+        _OUR_KEYWORDS.get(name, name): value
+        for name, value in kwargs.items()
+        if name not in (*_WITHOUT_EFFECT, "device") and not (name in ("out", "generator", "dtype") and value is None)
+    }

@@ -1,0 +1,85 @@
+"""Steps that PyTorch takes itself: a single one, or the loop over a cell that cannot be fused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from rnnx._engine import inputs
+from rnnx._engine.layout import Flags, Layout
+from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.nn._state import describe
+
+_MISFITS = (RuntimeError, ValueError, TypeError, AttributeError, IndexError)  # what a state of another form causes
+
+
+def _where(rows: torch.Tensor, chosen: Any, other: torch.Tensor) -> torch.Tensor:
+    return torch.where(rows.view(-1, *[1] * (other.ndim - 1)), chosen, other)
+
+
+def _without_dead_rows(x: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
+    """A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0."""
+    first_live = dead.byte().argmin(0, keepdim=True)
+    return _where(dead, _where(dead, x.new_zeros(()), x.detach())[first_live], x)
+
+
+def _called(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor]) -> Results:
+    batch = len(states[0])
+    try:  # on copies, since a cell may work in place
+        returned = recurrence.function(inputs.each(torch.clone, x), recurrence.packed([s.clone() for s in states]))
+    except _MISFITS as error:
+        if type(error) not in _MISFITS:
+            raise
+        raise ValueError(
+            f"{recurrence.name}.forward(x, state) failed on an input of shape {inputs.each(describe, x)} and a state "
+            f"that is {recurrence.state_in_words(batch)}: {error}. Check fuse's state_size, and the input's features."
+        ) from error
+    return recurrence.results(returned, batch, states[0].dtype)
+
+
+def filled(recurrence: Recurrence, x: Inputs, states: States, batch: int, dtype: torch.dtype) -> list[torch.Tensor]:
+    return [
+        inputs.first(x).new_zeros(batch, *shape, dtype=dtype) if state is None else state
+        for state, shape in zip(states, recurrence.shapes, strict=True)
+    ]
+
+
+def _zeroed(states: Sequence[torch.Tensor], rows: torch.Tensor | None) -> Sequence[torch.Tensor]:
+    return states if rows is None else [_where(rows, 0, state) for state in states]
+
+
+def step(
+    recurrence: Recurrence,
+    x: Inputs,
+    states: Sequence[torch.Tensor],
+    dead: torch.Tensor | None,
+    reset: torch.Tensor | None,
+) -> Results:
+    states = _zeroed(states, reset)
+    if dead is None or not len(dead):
+        return _called(recurrence, x, states)
+    output, new = _called(recurrence, inputs.each(lambda part: _without_dead_rows(part, dead), x), states)
+    return _where(dead, 0, output), [_where(dead, *pair) for pair in zip(states, new, strict=True)]
+
+
+def loop(recurrence: Recurrence, x: Inputs, layout: Layout, given: States, dtype: torch.dtype) -> Results:
+    states: Sequence[torch.Tensor] = filled(recurrence, x, given, layout.batch, dtype)
+    nothing = states[0].new_zeros(layout.batch, *recurrence.output_shape)
+
+    def by_step(flags: Flags) -> list[torch.Tensor | None]:
+        on_device = torch.tensor(flags.copy(), device=nothing.device)
+        return [rows if some else None for rows, some in zip(on_device, flags.any(1), strict=True)]
+
+    order = slice(None, None, -1 if layout.reverse else 1)
+    steps, dead, cuts = inputs.each(lambda part: part.unbind()[order], x), by_step(~layout.live), by_step(layout.cuts)
+    outputs = []
+    for t, live in enumerate(layout.live):
+        if live.any():
+            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, dead[t], cuts[t])
+        else:
+            output, states = nothing, _zeroed(states, cuts[t])
+        outputs.append(output)
+    return torch.stack(outputs[order]) if outputs else nothing[None][:0], _zeroed(states, cuts[-1])

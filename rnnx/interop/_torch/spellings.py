@@ -1,0 +1,230 @@
+"""PyTorch's tensor operations that rnnx lacks or calls with other arguments, each spelled in those that it has."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import rnnx
+from rnnx import Tensor, where
+from rnnx._compiler.symbolic import Untraceable
+from rnnx._core.convert import broadcast_shapes
+from rnnx.backends.array import BOOL, DType
+
+
+def cast(x: Tensor, dtype: DType | None) -> Tensor:
+    return x.bool() if dtype is not None and dtype == BOOL else x.to(dtype=dtype)
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if isinstance(factor, (int, float)) and factor == 1 else x * factor
+
+
+def _trunc(x: Tensor) -> Tensor:
+    return where(x < 0, x.ceil(), x.floor())
+
+
+def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc":
+        return cast(_trunc(x / other), (x * other).dtype)
+    return x // other if rounding_mode == "floor" else x / other
+
+
+def _added_product(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product: Tensor = _scaled(left @ right, alpha)
+    return product + _scaled(x, beta) if beta else product
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The smaller over the larger, which keeps the quotient and its gradient finite."""
+    steep, turn = y.abs() > x.abs(), where(y < 0, rnnx.full_like(y, -math.pi), math.pi)
+    larger = where(steep, y, x)
+    angle = (where(steep, x, y) / where(larger == 0, 1, larger)).atan()
+    return where(steep, turn / 2 - angle, where(x < 0, angle + turn, angle))
+
+
+def _asinh(x: Tensor) -> Tensor:
+    size = where(x < 0, -x, x)
+    value = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
+    return where(x < 0, -value, value)
+
+
+def _logit(x: Tensor, eps: float | None = None) -> Tensor:
+    x = x if eps is None else x.clamp(eps, 1 - eps)
+    return (x / (1 - x)).log()
+
+
+def _prod(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    product: Tensor = functools.reduce(operator.mul, x.split(1, dim))
+    return product if keepdim else product.squeeze(dim)
+
+
+def _cumprod(x: Tensor, dim: int) -> Tensor:
+    products: list[Tensor] = []
+    for part in x.split(1, dim):
+        products.append(products[-1] * part if products else part)
+    return rnnx.cat(products, dim)
+
+
+def _with_mean(
+    spread: Any, x: Tensor, dim: Any, unbiased: bool | None = None, keepdim: bool = False, **options: Any
+) -> tuple[Tensor, Tensor]:
+    return spread(x, dim, unbiased, keepdim, **options), x.mean(dim, keepdim)
+
+
+def linalg_norm(x: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Tensor:
+    if ord is not None and not isinstance(dim, int):
+        raise Untraceable("it takes a matrix's norm")
+    return x.norm(2 if ord is None else ord, dim, keepdim)
+
+
+def _sliced(x: Tensor, dim: int, key: Any) -> Tensor:
+    return x[(*[slice(None)] * (dim % x.ndim), key)]
+
+
+def _narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    start += x.shape[dim] if start < 0 else 0
+    return _sliced(x, dim, slice(start, start + length))
+
+
+def _tensor_split(x: Tensor, sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    if isinstance(sections, int):
+        size, longer = divmod(x.shape[dim], sections)
+        return x.split([size + (k < longer) for k in range(sections)], dim)
+    return tuple(_sliced(x, dim, slice(*ends)) for ends in zip([0, *sections], [*sections, None], strict=True))
+
+
+def _unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    return x.reshape(*x.shape[: dim % x.ndim], *sizes, *x.shape[dim % x.ndim + 1 :])
+
+
+def _movedim(x: Tensor, source: int, destination: int) -> Tensor:
+    axes = list(range(x.ndim))
+    axes.insert(destination % x.ndim, axes.pop(source))
+    return x.permute(axes)
+
+
+def _tile(x: Tensor, *dims: Any) -> Tensor:
+    counts = dims[0] if isinstance(dims[0], Sequence) else dims
+    return x.repeat(*[1] * (x.ndim - len(counts)), *counts)
+
+
+def _diag_embed(x: Tensor) -> Tensor:
+    return where(rnnx.eye(x.shape[-1], device=x.device) != 0, x.unsqueeze(-1), 0)
+
+
+def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = broadcast_shapes([tensor.shape for tensor in tensors], "broadcast_tensors")
+    return tuple(tensor.expand(shape) for tensor in tensors)
+
+
+def _einsum(equation: str, *operands: Any) -> Tensor:
+    return rnnx.einsum(equation, *(operands[0] if isinstance(operands[0], Sequence) else operands))
+
+
+def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dtype: Any = None) -> Any:
+    return mean + std * (rnnx.randn_like(mean + std) if size is None else rnnx.randn(size, dtype=dtype))
+
+
+def _copy(x: Tensor, value: Any) -> Tensor:
+    return cast(value, x.dtype).expand(x.shape) if isinstance(value, Tensor) else rnnx.full_like(x, value)
+
+
+def is_basic(key: Any) -> bool:
+    """Whether an index has only integers, slices without a step, and `...`."""
+    entries = key if isinstance(key, tuple) else (key,)
+    return all(e is ... or type(e) is int or (isinstance(e, slice) and e.step in (None, 1)) for e in entries)
+
+
+def _spliced(x: Tensor, spans: Sequence[range], value: Tensor, axis: int = 0) -> Tensor:
+    if axis == x.ndim:
+        return value
+    span = spans[axis]
+    parts = [_sliced(x, axis, slice(span.start))] if span.start else []
+    parts.append(_spliced(_sliced(x, axis, slice(span.start, span.stop)), spans, value, axis + 1))
+    parts += [_sliced(x, axis, slice(span.stop, None))] if span.stop < x.shape[axis] else []
+    return rnnx.cat(parts, axis) if len(parts) > 1 else parts[0]
+
+
+def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
+    """What x is after `x[key] = value`."""
+    if isinstance(key, Tensor) and key.dtype == BOOL and not getattr(value, "ndim", 0):
+        return cast(where(key.reshape(*key.shape, *[1] * (x.ndim - key.ndim)), value, x), x.dtype)
+    if not is_basic(key):
+        raise Untraceable("it assigns by an index that is neither a slice nor a mask with one number")
+    entries = list(key) if isinstance(key, tuple) else [key]
+    place = entries.index(...) if ... in entries else len(entries)
+    entries[place : place + 1] = [slice(None)] * (x.ndim - len(entries) + (... in entries))
+    picked = [range(size)[entry] for size, entry in zip(x.shape, entries, strict=True)]
+    spans = [range(entry, entry + 1) if isinstance(entry, int) else entry for entry in picked]
+    return _spliced(x, spans, _copy(x[key], value).reshape([len(span) for span in spans]))
+
+
+def _with_dtype(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *args, dtype=None, **kwargs: function(cast(x, dtype), *args, **kwargs)
+
+
+BY_NAME: dict[str, Callable[..., Any]] = {
+    "add": lambda x, other, *, alpha=1: x + _scaled(other, alpha),
+    "sub": lambda x, other, *, alpha=1: x - _scaled(other, alpha),
+    "rsub": lambda x, other, *, alpha=1: other - _scaled(x, alpha),
+    "mul": lambda x, other: x * other,
+    "div": _div,
+    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 * tensor2, value),
+    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 / tensor2, value),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _added_product),
+    "fmod": lambda x, other: x - _div(x, other, rounding_mode="trunc") * other,
+    "trunc": _trunc,
+    "frac": lambda x: x - _trunc(x),
+    "clamp_min": lambda x, min: x.clamp(min=min),
+    "clamp_max": lambda x, max: x.clamp(max=max),
+    "heaviside": lambda x, values: where(x == 0, values, cast(x > 0, x.dtype)).detach(),
+    "isinf": lambda x: x.abs() == math.inf,
+    "logical_and": lambda x, other: (x != 0) & (other != 0),
+    "logical_or": lambda x, other: (x != 0) | (other != 0),
+    "logical_xor": lambda x, other: (x != 0) != (other != 0),
+    "logical_not": lambda x: x == 0,
+    "tan": lambda x: x.sin() / x.cos(),
+    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "asin": lambda x: 2 * (x / (1 + ((1 - x) * (1 + x)).sqrt())).atan(),
+    "acos": lambda x: 2 * ((1 - x) / (1 + x)).sqrt().atan(),
+    "asinh": _asinh,
+    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
+    "atan2": _atan2,
+    "hypot": lambda x, other: (x * x + other * other).sqrt(),
+    "exp2": lambda x: (x * math.log(2)).exp(),
+    "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "logit": _logit,
+    "erfc": lambda x: 1 - x.erf(),
+    **{name: _with_dtype(getattr(rnnx, name)) for name in ("sum", "mean", "cumsum", "norm", "softmax", "log_softmax")},
+    "prod": _prod,
+    "cumprod": _cumprod,
+    "var_mean": functools.partial(_with_mean, rnnx.var),
+    "std_mean": functools.partial(_with_mean, rnnx.std),
+    "einsum": _einsum,
+    "linalg_vecdot": lambda x, y, *, dim=-1: (x * y).sum(dim),
+    "mT": lambda x: x.transpose(-1, -2),
+    "narrow": _narrow,
+    "select": lambda x, dim, index: _sliced(x, dim, index),
+    "index_select": lambda x, dim, index: _sliced(x, dim, index),
+    "tensor_split": _tensor_split,
+    "unflatten": _unflatten,
+    "movedim": _movedim,
+    "tile": _tile,
+    "diag_embed": _diag_embed,
+    "hstack": lambda tensors: rnnx.cat(tensors, int(tensors[0].ndim > 1)),
+    "view_as": lambda x, other: x.reshape(other.shape),
+    "expand_as": lambda x, other: x.expand(other.shape),
+    "broadcast_tensors": _broadcast_tensors,
+    "copy": _copy,
+    "fill": _copy,
+    "zero": rnnx.zeros_like,
+    "normal": _normal,
+    "uniform": lambda x, low=0.0, to=1.0: low + (to - low) * rnnx.rand_like(x),
+    "exponential": lambda x, lambd=1.0: -(-rnnx.rand_like(x)).log1p() / lambd,
+}

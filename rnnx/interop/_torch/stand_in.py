@@ -1,0 +1,42 @@
+"""What a PyTorch cell is traced on: tensors of PyTorch's that have no values, and stand for symbolic ones of rnnx's."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from rnnx._compiler.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx.interop._torch.crossing import THEIR_DTYPES
+
+
+class Memory:
+    """What PyTorch would have a tensor and its views share. A write through one of them outdates the others."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner, self.writes = owner, 0
+
+
+class StandIn(torch.Tensor):
+    value: Tensor
+    memory: Memory
+    seen: int  # the writes to its memory that `value` includes
+    part_of: tuple[StandIn, Any] | None  # what it was sliced from, and by which key
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+        raise Untraceable(f"it reaches {func} from compiled code, or uses a tensor that it kept from a fused call")
+
+    @classmethod
+    def of(cls, value: Tensor, place: torch.device, memory: Memory) -> StandIn:
+        made: StandIn = torch.Tensor._make_wrapper_subclass(
+            cls, value.shape, dtype=THEIR_DTYPES[value.dtype], device=place
+        )
+        made.value, made.memory, made.seen, made.part_of = value, memory, memory.writes, None
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"symbolic tensor(shape={self.value.shape}, dtype={self.value.dtype})"

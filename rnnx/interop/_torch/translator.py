@@ -1,0 +1,188 @@
+"""Follows a PyTorch cell's `forward` while rnnx traces it.
+
+An operation on a stand-in is done by its equal in rnnx. Any other is PyTorch's own, and is done once for all the steps,
+so it must neither draw random numbers nor write to anything that lasts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rnnx._compiler.symbolic import Untraceable
+from rnnx._core import Tensor, random
+from rnnx._core.context import context, setting
+from rnnx.interop._torch import functions, names, spellings
+from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
+from rnnx.interop._torch.names import Operation
+from rnnx.interop._torch.stand_in import Memory, StandIn
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Through tuples, lists and dicts."""
+    if isinstance(value, (tuple, list)):
+        parts = [mapped(function, part) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else parts if type(value) is list else tuple(parts)
+    if isinstance(value, dict):
+        return {key: mapped(function, part) for key, part in value.items()}
+    return function(value)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr()) if tensor.layout == torch.strided else id(tensor)
+
+
+def _blank(value: Any) -> Any:
+    return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if isinstance(value, StandIn) else value
+
+
+class Translator(TorchFunctionMode):
+    """For one run of `forward`."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        super().__init__()
+        self._crossing = crossing
+        self._done: list[tuple[Any, Any]] = []  # the arguments and the results of what PyTorch has done
+        # PyTorch's temporaries into which a stand-in was written, by their memory, and what each has become.
+        self._overwritten: dict[int, tuple[torch.Tensor, StandIn]] = {}
+        self.records = torch.is_grad_enabled()
+
+    def stand_in(self, value: Any, memory: Memory | None = None) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return StandIn.of(value, self._crossing.place, memory or Memory(self))
+
+    def _as_written(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not isinstance(value, StandIn) and _address(value) in self._overwritten:
+            written, stand_in = self._overwritten[_address(value)]
+            if written is not value:
+                raise Untraceable("it reads a tensor after writing in place to another view of it")
+            return stand_in
+        return value
+
+    def ours(self, value: Any) -> Any:
+        """A tensor, a dtype or a device as rnnx has it."""
+        value = self._as_written(value) if self._overwritten else value
+        if isinstance(value, StandIn):
+            if value.memory.owner is not self:
+                raise Untraceable("it keeps a tensor from one step to the next, outside its state")
+            if value.seen != value.memory.writes:
+                raise Untraceable("it reads a tensor after writing in place to another view of it")
+            return value.value
+        if isinstance(value, torch.Tensor):
+            return self._crossing.enter(value)
+        if isinstance(value, torch.dtype):
+            if value not in OUR_DTYPES:
+                raise Untraceable(f"it computes in {value}")
+            return OUR_DTYPES[value]
+        return value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, operation = kwargs or {}, names.operation(func)
+        if operation.kind == names.ABOUT:
+            return func(*args, **kwargs)
+        if self._overwritten:
+            args, kwargs = mapped(self._as_written, (args, kwargs))
+        if func is functions.apply:
+            return functions.translated(self, *args)
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        if operation.kind == names.RANDOM and kwargs.get("training", True):
+            with self._seeded_by_torch():
+                return self._by_rnnx(operation, args, kwargs)
+        if not any(isinstance(tensor, StandIn) for tensor in _tensors((args, kwargs))):
+            return self._by_torch(func, operation, args, kwargs)
+        if operation.kind == names.LIKE or (operation.kind == names.CONVERSION and not isinstance(args[0], StandIn)):
+            return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
+        if operation.kind == names.CONVERSION:
+            return self._converted(args[0], func(*mapped(_blank, args), **mapped(_blank, kwargs)))
+        return self._by_rnnx(operation, args, kwargs)
+
+    def _is_temporary(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory was first met as a result."""
+        for arguments, results in self._done:
+            for made, tensors in enumerate((arguments, results)):
+                if _address(tensor) in map(_address, _tensors(tensors)):
+                    return bool(made)
+        return False
+
+    def _check_writable(self, tensor: torch.Tensor) -> None:
+        if not self._is_temporary(tensor):
+            raise Untraceable("it writes in place to a tensor that outlasts the step")
+
+    def _by_torch(self, func: Any, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+        in_place = operation.in_place or kwargs.get("inplace")
+        for target in _tensors([args[0] if in_place else None, kwargs.get("out")]):
+            self._check_writable(target)
+            if _address(target) in map(_address, self._crossing.entered):
+                raise Untraceable("it writes in place to a tensor that it has already used")
+        result = func(*args, **kwargs)
+        self._done.append(((args, kwargs), result))
+        return result
+
+    @contextlib.contextmanager
+    def _seeded_by_torch(self) -> Iterator[None]:
+        """So that `torch.manual_seed` decides what a fused cell draws."""
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        with setting(random.state, "seed", seed), setting(random.state, "draws", 0):
+            yield
+
+    def _converted(self, x: StandIn, like: Any) -> Any:
+        if not isinstance(like, torch.Tensor):  # as from x.type()
+            return like
+        if like.device != x.device:
+            raise Untraceable("it moves a tensor to another device")
+        if like.dtype == x.dtype:
+            return x
+        return self._by_rnnx(Operation("to", spellings.cast), (x, like.dtype), {})
+
+    def _by_rnnx(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operation.equal is None:
+            raise Untraceable(f"it uses {operation.name}, which has no fused form")
+        in_place = kwargs.pop("inplace", False) or operation.in_place
+        options = names.our_options(kwargs, self._crossing.place)
+        with setting(context, "grad_enabled", torch.is_grad_enabled()):
+            result = operation.equal(*mapped(self.ours, args), **mapped(self.ours, options))
+        first = args[0] if args else None
+        if in_place:
+            written = self._write(first, result)
+            return None if operation.name == "__setitem__" else written
+        if operation.kind not in (names.VIEW, names.RANDOM) or not isinstance(first, StandIn):
+            return mapped(self.stand_in, result)
+        if operation.kind == names.RANDOM:  # a dropout that does nothing returns its input
+            return first if result is first.value else mapped(self.stand_in, result)
+        views = mapped(lambda view: self.stand_in(view, first.memory), result)
+        if operation.name == "__getitem__" and spellings.is_basic(args[1]):
+            views.part_of = first, args[1]
+        return views
+
+    def _write(self, target: Any, value: Tensor) -> StandIn:
+        if self.records and not torch.is_grad_enabled():
+            raise Untraceable("it writes in place under no_grad")
+        if value.shape != target.shape or (value.dtype.kind == "f" and not target.is_floating_point()):
+            raise Untraceable("it writes in place a result that does not fit")
+        value = spellings.cast(value, self.ours(target.dtype))
+        if not isinstance(target, StandIn):
+            self._check_writable(target)
+            stand_in: StandIn = self.stand_in(value)
+            self._overwritten[_address(target)] = target, stand_in
+            return stand_in
+        if target.part_of is None:
+            target.memory.writes += 1
+        else:
+            whole, key = target.part_of
+            self._write(whole, spellings.with_item(self.ours(whole), key, value))
+        target.value, target.seen = value, target.memory.writes
+        return target
