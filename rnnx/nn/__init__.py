@@ -1,9 +1,10 @@
 """Modules, cells and losses."""
 
-from rnnx.nn import functional
+from rnnx.nn import functional, init
+from rnnx.nn._causal import CausalConv
 from rnnx.nn._cell import Cell
 from rnnx.nn._cells import GRUCell, LSTMCell, RNNCell
-from rnnx.nn._containers import ModuleList, Sequential
+from rnnx.nn._containers import ModuleDict, ModuleList, ParameterList, Sequential
 from rnnx.nn._convolutions import Conv1d, Conv2d
 from rnnx.nn._layers import (
     GELU,
@@ -20,16 +21,17 @@ from rnnx.nn._layers import (
     SiLU,
     Tanh,
 )
+from rnnx.nn._locked_dropout import LockedDropout
 from rnnx.nn._losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss, nll_loss
 from rnnx.nn._module import Module, Parameter
 from rnnx.nn._recurrent import GRU, LSTM, RNN
-from rnnx.nn._sequencer import BiSequencer, Sequencer
+from rnnx.nn._sequencer import BiSequencer, Residual, Sequencer
 from rnnx.nn._state import detach_state, select_state
 
 __all__ = [
-    "GELU", "GRU", "LSTM", "RNN", "BiSequencer", "Cell", "Conv1d", "Conv2d", "Dropout", "Embedding", "GRUCell",
-    "GroupNorm", "Identity", "LSTMCell", "LayerNorm", "Linear", "LogSoftmax", "Module", "ModuleList", "Parameter",
-    "RMSNorm", "RNNCell", "ReLU", "Sequencer", "Sequential", "SiLU", "Sigmoid", "Tanh",
-    "binary_cross_entropy_with_logits", "cross_entropy", "detach_state", "functional", "mse_loss", "nll_loss",
-    "select_state",
+    "GELU", "GRU", "LSTM", "RNN", "BiSequencer", "CausalConv", "Cell", "Conv1d", "Conv2d", "Dropout", "Embedding",
+    "GRUCell", "GroupNorm", "Identity", "LSTMCell", "LayerNorm", "Linear", "LockedDropout", "LogSoftmax", "Module",
+    "ModuleDict", "ModuleList", "Parameter", "ParameterList", "RMSNorm", "RNNCell", "ReLU", "Residual", "Sequencer",
+    "Sequential", "SiLU", "Sigmoid", "Tanh", "binary_cross_entropy_with_logits", "cross_entropy", "detach_state",
+    "functional", "init", "mse_loss", "nll_loss", "select_state",
 ]  # fmt: skip

@@ -20,10 +20,11 @@ from rnnx._engine.layout import Layout
 from rnnx.backends.array import FLOAT32, DType, Shape
 from rnnx.nn import _state
 from rnnx.nn._checks import as_input, check_sizes
+from rnnx.nn._member import Member, Writer
 from rnnx.nn._module import Module
 
 
-class Cell(Module):
+class Cell(Module, Member):
     """One step of a recurrence. `forward(x, state)` returns the next state, whose first tensor is the output.
 
     With an int `state_size` the state is one (batch, size) tensor; with a tuple, a tuple of them. An entry of that
@@ -98,7 +99,6 @@ class Cell(Module):
         return like_tensor.dtype
 
     def _start(self, state: Any, batch: int) -> Any:
-        """A given state, checked."""
         if state is None:
             return None
         shapes = [(batch, width) for width in self._widths]
@@ -128,7 +128,7 @@ class Cell(Module):
         shaped = [
             reshaped(state, (len(state), *shape)) for state, shape in zip(states, self._state_shapes, strict=True)
         ]
-        new = result = self.forward(x, self._packed(shaped), *args, **kwargs)
+        new = result = self._through_hooks(self.forward, x, self._packed(shaped), *args, **kwargs)
         outputs = []
         if self._output_width is not None:
             output, new = result if isinstance(result, (tuple, list)) and len(result) == 2 else (None, None)
@@ -175,8 +175,13 @@ class Cell(Module):
         result = self(x, self._packed(states[apart:]), **kwargs)
         return _state.tensors_in(result)
 
-    def _run(self, x: Inputs, layout: Layout, state: Any) -> tuple[Tensor, Any]:
-        """All the steps of x, which is laid out by `layout`, from a state that `_start` has checked."""
+    def _as_member(self) -> Member:
+        return self
+
+    def _write(self, writer: Writer, x: Any) -> Any:
+        return writer.cell(self, x)
+
+    def _run(self, x: Inputs, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Tensor, Any]:
         step: Any = self._step_as_called
         if layout.context is not None and self._takes_context():
             step = functools.partial(step, context=layout.context)

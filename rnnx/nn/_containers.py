@@ -1,13 +1,23 @@
-"""Modules that hold other modules in order."""
+"""Modules that hold other modules in order or by name, or that hold parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._core.frames import is_ours
+from rnnx.nn._member import Chain, HookedChain, Member
 from rnnx.nn._module import Module
+from rnnx.nn._parameter import Parameter
+
+
+def _check_module(holder: Module, module: object) -> None:
+    if not isinstance(module, Module):
+        raise TypeError(
+            f"{type(holder).__name__} holds modules; got {type(module).__name__}. Pass an instance, as in nn.Tanh(), "
+            "and unpack a list with *."
+        )
 
 
 class Numbered(Module):
@@ -17,11 +27,7 @@ class Numbered(Module):
         return [child for name, child in self._children() if name.isdecimal()]
 
     def _put(self, place: int, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(
-                f"{type(self).__name__} holds modules; got {type(module).__name__}. Pass an instance, as in nn.Tanh(), "
-                "and unpack a list with *."
-            )
+        _check_module(self, module)
         setattr(self, str(place), module)
 
     def _extend(self, modules: Iterable[Module]) -> None:
@@ -68,6 +74,11 @@ class Sequential(Numbered):
             x = module(x)
         return x
 
+    def _as_member(self) -> Member:
+        if self._has_own_forward():
+            return super()._as_member()
+        return HookedChain(self, self._members()) if self._forward_hooks else Chain(self._members())
+
     def _refuse_state(self, taker: Module) -> None:
         """Only a module of the user's own can know what to do with a recurrent one's pair."""
         recurrent = [module for _, module in self._named_modules() if module._is_recurrent]
@@ -76,3 +87,98 @@ class Sequential(Numbered):
                 f"{type(recurrent[0]).__name__} returns its state too, which a Sequential cannot pass on to "
                 f"{type(taker).__name__}. Use nn.Sequencer with the same members, as in y, state = model(x)."
             )
+
+
+class ModuleDict(Module):
+    """A dict whose modules belong to the module that holds it. It keeps their order."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or {})
+
+    def _by_key(self) -> dict[str, Module]:
+        return dict(self._children())
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        if not isinstance(key, str):
+            raise TypeError(f"A ModuleDict's keys are strings; got {key!r}.")
+        if not key or "." in key or (hasattr(self, key) and key not in self):
+            raise KeyError(f"A ModuleDict's key is a name with no dot, and not one of its attributes; got {key!r}.")
+        _check_module(self, module)
+        setattr(self, key, module)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._by_key()[key]
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __len__(self) -> int:
+        return len(self._by_key())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_key())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._by_key()
+
+    def keys(self) -> KeysView[str]:
+        return self._by_key().keys()
+
+    def values(self) -> ValuesView[Module]:
+        return self._by_key().values()
+
+    def items(self) -> ItemsView[str, Module]:
+        return self._by_key().items()
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module
+
+    def pop(self, key: str) -> Any:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def clear(self) -> None:
+        for key in self:
+            self.pop(key)
+
+
+class ParameterList(Module):
+    """A list whose parameters belong to the module that holds it. Any other tensor or array becomes one."""
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+    def _items(self) -> list[Parameter]:
+        return [parameter for name, parameter in self._own_parameters() if name.isdecimal()]
+
+    def _put(self, place: int, value: Any) -> None:
+        if isinstance(value, Module):
+            raise TypeError(f"ParameterList holds tensors; got {type(value).__name__}. Use an nn.ModuleList.")
+        setattr(self, str(place), value if isinstance(value, Parameter) else Parameter(value))
+
+    def _settings(self) -> str:
+        return self._shown(*(parameter.shape for parameter in self))
+
+    def append(self, value: Any) -> ParameterList:
+        return self.extend([value])
+
+    def extend(self, values: Iterable[Any]) -> ParameterList:
+        if isinstance(values, Tensor):
+            raise TypeError("ParameterList takes a list of tensors; got a single one. Put it in brackets.")
+        for place, value in enumerate(list(values), len(self)):
+            self._put(place, value)
+        return self
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return iter(self._items())
+
+    def __getitem__(self, index: Any) -> Any:
+        return ParameterList(self._items()[index]) if isinstance(index, slice) else self._items()[index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._put(range(len(self))[index], value)

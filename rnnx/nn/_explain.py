@@ -86,10 +86,10 @@ def _restored(model: Module) -> Iterator[dict[int, str]]:
 
     It gives each module's name by its id.
     """
-    snapshot, modules = Snapshot(model), [module for _, module in model._named_modules()]
+    modules = [module for _, module in model._named_modules()]
+    snapshot = Snapshot((model, *(hook.function for module in modules for hook in module._forward_hooks)))
     attributes = [dict(vars(module)) for module in modules]
-    buffers = [getattr(module, name) for module in modules for name in module._buffers]
-    copies = [(t, t._array.storage.version.writes, t.numpy()) for t in buffers if t is not None]
+    copies = [(t, t._array.storage.version.writes, t.numpy()) for t in model._held_buffers()]
     try:
         with setting(random.state, "draws", random.state.draws):
             yield {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}

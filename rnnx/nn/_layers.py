@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rnnx._core import Tensor, random
-from rnnx._core.convert import as_floats, as_tensor, as_tensors
+from rnnx._core.convert import as_floats, as_tensor, as_tensors, detached
 from rnnx._core.creation import zeros
 from rnnx._core.indexing import lookup
 from rnnx._core.products import linear
@@ -96,12 +96,22 @@ class Embedding(Module):
         *,
         device: DeviceSpec = None,
         dtype: DTypeLike | None = None,
+        _weight: Parameter | None = None,
     ) -> None:
         check_sizes(self, num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_row(padding_idx, num_embeddings)
-        self.weight = blank(num_embeddings, embedding_dim, device=device, dtype=dtype)
-        self._initialise()
+        self.weight = blank(num_embeddings, embedding_dim, device=device, dtype=dtype) if _weight is None else _weight
+        if _weight is None:
+            self._initialise()
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None) -> Embedding:
+        """With a copy of a (num_embeddings, embedding_dim) table, which learns only with `freeze=False`."""
+        table = as_floats(as_tensor(detached(embeddings)))
+        if table.ndim != 2:
+            raise ValueError(f"from_pretrained needs a table with a row for each id; got shape {table.shape}.")
+        return cls(len(table), table.shape[1], padding_idx, _weight=Parameter(table, requires_grad=not freeze))
 
     def _initialise(self) -> None:
         values = random.generator().standard_normal(self.weight.shape)

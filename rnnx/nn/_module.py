@@ -1,11 +1,11 @@
-"""Modules and their parameters."""
+"""The base of all modules."""
 
 from __future__ import annotations
 
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
@@ -20,51 +20,17 @@ from rnnx._core.frames import is_ours
 from rnnx._core.transfer import destination
 from rnnx._engine import dispatch
 from rnnx.backends import recording
-from rnnx.backends.array import Array
 from rnnx.backends.registry import DeviceSpec
 from rnnx.nn._copies import Arguments, deep_copy
+from rnnx.nn._hooks import Hook, RemovableHandle
 from rnnx.nn._keys import prefix_advice
+from rnnx.nn._member import Member, Plain
+from rnnx.nn._parameter import Parameter
+
+__all__ = ["Module", "Parameter"]  # older pickles look for both here
 
 M = TypeVar("M", bound="Module")
-
-
-def _in_place(operator: Callable[[Tensor, Any], Tensor]) -> Callable[[Parameter, Any], Tensor]:
-    """Under no_grad, `p -= step` is an update. Elsewhere it makes a new tensor, as it does for any other."""
-
-    def method(self: Parameter, other: Any) -> Tensor:
-        result = operator(self, other)
-        if context.grad_enabled or not isinstance(result, Tensor):
-            return result
-        if result.shape == self.shape:
-            return self.copy_(result)
-        warnings.warn(
-            f"A parameter of shape {self.shape} cannot hold a result of shape {result.shape}, so it is unchanged and "
-            "this makes a new tensor. If that is meant, write y = p + x.",
-            stacklevel=2,
-        )
-        return result
-
-    return method
-
-
-class Parameter(Tensor):
-    """A copy of `data` that a module learns. Set it as an attribute, and `parameters()` lists it."""
-
-    __slots__ = ()
-
-    def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        array = as_tensor(detached(data))._array
-        self._become(array.device.copy(array) if isinstance(data, Tensor) else array)
-        self.requires_grad_(requires_grad)
-
-    def _become(self, array: Array) -> None:
-        super()._become(array)
-        array.storage.derived = {}  # worth packing once for all the products until the next update
-
-    __iadd__ = _in_place(Tensor.__add__)
-    __isub__ = _in_place(Tensor.__sub__)
-    __imul__ = _in_place(Tensor.__mul__)
-    __itruediv__ = _in_place(Tensor.__truediv__)
+T = TypeVar("T")
 
 
 class _Visits(threading.local):
@@ -72,6 +38,14 @@ class _Visits(threading.local):
 
 
 _visits = _Visits()
+
+
+def _each_once(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+    seen = set()
+    for name, value in named:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
 
 
 class Mismatch(NamedTuple):
@@ -85,7 +59,8 @@ class Module(Watched):
     training = True
     _buffers: Mapping[str, bool] = {}  # whether each is saved
     _arguments: Arguments | None = None  # only of a class whose constructor is the user's own
-    _is_recurrent = False
+    _forward_hooks: tuple[Hook, ...] = ()
+    _is_recurrent = False  # it knows of time
     _needs_features = False  # it works along the last axis, which must so not be the rows'
 
     def __new__(cls: type[M], *args: Any, **kwargs: Any) -> M:
@@ -119,11 +94,43 @@ class Module(Watched):
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_hooks:
+            return self._through_hooks(self.forward, *args, **kwargs)
         return self.forward(*args, **kwargs)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after each `forward`. A result other than None replaces the output.
+
+        A hook on a cell, or on a module inside one, sees every step, so that cell runs step by step.
+        """
+        if not callable(hook):
+            raise TypeError(f"A forward hook is a function of (module, args, output); got {hook!r}.")
+        entry, others = Hook(hook, with_kwargs), self._forward_hooks
+        self._forward_hooks = (entry, *others) if prepend else (*others, entry)
+        return RemovableHandle(self, entry)
+
+    def _through_hooks(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hooks = self._forward_hooks
+        if hooks:
+            side_effect(f"a forward hook on {type(self).__name__} must see every step")
+            recording.refuse(f"a forward hook on {type(self).__name__} must see every call")
+        output = forward(*args, **kwargs)
+        for hook in hooks:
+            output = hook.applied(self, args, kwargs, output)
+        return output
+
+    def _has_own_forward(self) -> bool:
+        return not (is_ours(type(self).__call__) and is_ours(type(self).forward)) or "forward" in vars(self)
 
     def _is_unchanged(self) -> bool:
         """Whether a call runs only the built-in `forward`, for which an engine may so stand in."""
-        return is_ours(type(self).__call__) and is_ours(type(self).forward) and "forward" not in vars(self)
+        return not (self._forward_hooks or self._has_own_forward())
+
+    def _as_member(self) -> Member:
+        """What runs this module over time in a Sequencer."""
+        return Plain(self)
 
     def _hides_python(self) -> bool:
         for _, module in self._named_modules():
@@ -177,6 +184,34 @@ class Module(Watched):
             if child is not self and child not in above:
                 yield from child._named_modules(f"{prefix}{name}.", (*above, self))
 
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules that are its attributes. A shared one comes once, under its first name."""
+        return _each_once(self._children())
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in _each_once(self._children()))
+
+    def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all under it, depth first. A shared one comes once, under its first name."""
+        return _each_once((name[:-1], module) for name, module in self._named_modules(prefix and f"{prefix}."))
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in _each_once(self._named_modules()))
+
+    def apply(self: M, fn: Callable[[Module], object]) -> M:
+        """Call `fn` on every module under this one, members before their holders, and last on this one."""
+        self._visit_members(lambda child: Module.apply(child, fn))
+        fn(self)
+        return self
+
+    def _held_buffers(self) -> Iterator[Tensor]:
+        held = ((name, getattr(module, name)) for _, module in self._named_modules() for name in module._buffers)
+        return (tensor for _, tensor in _each_once(held) if tensor is not None)
+
+    def buffers(self) -> Iterator[Tensor]:
+        """Those of `register_buffer`, here and in all the modules under this one."""
+        return self._held_buffers()
+
     def _own_parameters(self) -> list[tuple[str, Parameter]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, Parameter)]
 
@@ -189,12 +224,8 @@ class Module(Watched):
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """A tied parameter comes once, under its first name."""
-        seen = set()
-        for prefix, module in self._named_modules():
-            for name, parameter in module._own_parameters():
-                if id(parameter) not in seen:
-                    seen.add(id(parameter))
-                    yield prefix + name, parameter
+        modules = self._named_modules()
+        return _each_once((prefix + name, p) for prefix, module in modules for name, p in module._own_parameters())
 
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
@@ -246,7 +277,7 @@ class Module(Watched):
     def _visit_members(self, visit: Callable[[Module], object]) -> None:
         """For methods that reach every member through that member's own version of them."""
         with setting(_visits, "modules", (*_visits.modules, self)):
-            for _, child in self._children():
+            for _, child in _each_once(self._children()):
                 if not any(child is module for module in _visits.modules):
                     visit(child)
 
@@ -273,8 +304,7 @@ class Module(Watched):
         """Move in place: parameters stay the same objects, so ties and optimisers hold. `dtype` is for floats."""
         target, kind = destination(device, dtype)
         modules = [module for _, module in self._named_modules()]
-        buffers = [getattr(module, name) for module in modules for name in module._buffers]
-        tensors = [tensor for tensor in (*self.parameters(), *buffers) if tensor is not None]
+        tensors = [*self.parameters(), *self._held_buffers()]
         before = [tensor._array for tensor in tensors]
         moved = [tensor.detach().to(target, kind if tensor.dtype.kind == "f" else None) for tensor in tensors]
         for tensor, new in zip(tensors, moved, strict=True):

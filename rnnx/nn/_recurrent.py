@@ -20,6 +20,7 @@ from rnnx.nn._activations import Activation
 from rnnx.nn._cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, initialise
 from rnnx.nn._checks import as_input, check_chances, check_sizes
 from rnnx.nn._layers import dropout
+from rnnx.nn._member import Writer
 from rnnx.nn._sequence import SequenceModule
 
 
@@ -87,6 +88,12 @@ class RecurrentLayer(SequenceModule):
 
     def _looks_ahead(self) -> bool:
         return self.bidirectional
+
+    def _write(self, writer: Writer, x: Any) -> Any:
+        return writer.layer(self, x)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing, since weights are packed whenever they need to be. Programs from PyTorch call it."""
 
     def _is_unbatched(self, x: Any) -> bool:
         return not isinstance(x, dict) and bool(x.ndim == 2)

@@ -9,14 +9,16 @@ import numpy as np
 
 from rnnx._core import Tensor
 from rnnx._core.context import context as current
-from rnnx._core.context import watcher
+from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import as_tensor, booleans
 from rnnx._engine import inputs
 from rnnx._engine.gates import Gates
 from rnnx._engine.layout import Layout
 from rnnx.nn._checks import as_input
 from rnnx.nn._masks import Grid, axes_in_words, is_zero, step_flags
+from rnnx.nn._member import Member
 from rnnx.nn._module import Module
+from rnnx.nn._stand_ins import Hooked, Overridden
 from rnnx.nn._state import detach_state, map_state
 
 S = TypeVar("S", bound="SequenceModule")
@@ -25,7 +27,7 @@ _REMEMBER_MODES = ("both", "train", "eval", "neither")
 _MASKS = ("lengths", "mask", "reset")
 
 
-class SequenceModule(Module):
+class SequenceModule(Module, Member):
     """A subclass checks a state in `_check_state`, and computes on laid-out data in `_compute`."""
 
     _is_recurrent = True
@@ -41,9 +43,10 @@ class SequenceModule(Module):
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
         raise NotImplementedError
 
-    def _looks_ahead(self) -> bool:
-        """Whether an output depends on later steps."""
-        raise NotImplementedError
+    def _as_member(self) -> Member:
+        if self._has_own_forward():
+            return Overridden(self)
+        return Hooked(self) if self._forward_hooks else self
 
     def _check_input(self, x: Any) -> None:
         shapes = {key: part.shape for key, part in inputs.named(x).items()}
@@ -103,7 +106,6 @@ class SequenceModule(Module):
         return self._check_state(state, batch)
 
     def _run(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Tensor, Any]:
-        """`zeros_masked` says that this module, or one around it, has already applied mask_zero."""
         own = layout
         if self.mask_zero and not zeros_masked:
             zero = np.zeros(layout.length * layout.batch, bool)
@@ -147,6 +149,7 @@ class SequenceModule(Module):
         reset    (steps, batch): at a True step a new sequence starts, from a zero state
         context  (batch, ...), or a dict of such arrays, for each cell whose `forward` has a parameter of that name
         """
+        side_effect("it runs a whole sequence inside one step")
         x = as_input(x)
         self._check_input(x)
         if self.batch_first:
@@ -163,6 +166,8 @@ class SequenceModule(Module):
         return inputs.each(lambda part: part.transpose(0, 1), y) if self.batch_first else y, state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_hooks:
+            return self._through_hooks(self.forward, *args, **kwargs)
         is_array = args and isinstance(args[0], (Tensor, np.ndarray, dict))
         if current.grad_enabled or not is_array or any(kwargs.get(name) is not None for name in _MASKS):
             return self.forward(*args, **kwargs)

@@ -27,6 +27,7 @@ def twin_of(original: Module) -> Module:
     """A copy with fresh weights. A user's module draws them by running its constructor again."""
     twin = copy.deepcopy(original)
     for _, module in reversed(list(twin._named_modules())):
+        vars(module).pop("_forward_hooks", None)  # which no handle could remove
         if isinstance(module, SequenceModule):
             module.forget()
         if module._has_own_constructor():

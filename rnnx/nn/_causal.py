@@ -1,0 +1,135 @@
+"""A convolution over the steps so far."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rnnx._core import Tensor
+from rnnx._core.context import context as current
+from rnnx._core.creation import zeros
+from rnnx._core.indexing import take
+from rnnx._core.products import linear
+from rnnx._core.shapes import cat
+from rnnx._engine.layout import Layout
+from rnnx.backends.errors import DTypeError
+from rnnx.nn import _state
+from rnnx.nn._checks import check_sizes
+from rnnx.nn._convolutions import conv1d
+from rnnx.nn._layers import blank, fill_uniform
+from rnnx.nn._member import Writer
+from rnnx.nn._sequence import SequenceModule
+
+
+class CausalConv(SequenceModule):
+    """`Conv1d`'s weights, over a step and the `kernel - 1` live steps before it in its piece.
+
+    (steps, batch, inputs) -> (steps, batch, outputs). The state is those earlier steps, oldest first, as
+    (batch, (kernel - 1) * inputs). So `step`, and a sequence in chunks, equal one call.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, groups: int = 1, bias: bool = True, *, batch_first: bool = False
+    ) -> None:
+        check_sizes(self, inputs=inputs, outputs=outputs, kernel=kernel, groups=groups)
+        if inputs % groups or outputs % groups:
+            raise ValueError(
+                f"CausalConv's groups must divide its {inputs} inputs and its {outputs} outputs; got {groups}."
+            )
+        self.input_size, self.output_size, self.state_size = inputs, outputs, (kernel - 1) * inputs
+        self.kernel, self.groups, self.batch_first = kernel, groups, batch_first
+        self.weight = blank(outputs, inputs // groups, kernel, device=None, dtype=None)
+        self.bias = blank(outputs, device=None, dtype=None) if bias else None
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for _, parameter in self._own_parameters():
+            fill_uniform(parameter, self.input_size // self.groups * self.kernel)
+
+    def _settings(self) -> str:
+        shown = self._shown(self.input_size, self.output_size, self.kernel, groups=1, batch_first=False)
+        return shown + ", bias=False" * (self.bias is None)
+
+    def _check_state(self, state: Any, batch: int) -> Any:
+        return _state.checked(
+            self, state, [(batch, self.state_size)], True, "(batch, (kernel - 1) * inputs)", self.weight
+        )
+
+    def _check_rows(self, x: Any) -> None:
+        if isinstance(x, dict):
+            raise ValueError(f"CausalConv takes one array; got a dict of {list(x)}. Join them in a module before it.")
+        if x.dtype.kind != "f":
+            raise DTypeError(f"CausalConv expects floats; got {x.dtype}. Send token ids through an nn.Embedding.")
+        if x.shape[1:] != (self.input_size,):
+            raise ValueError(
+                f"CausalConv expects an input of shape ({self._axes}, inputs = {self.input_size}); got one whose "
+                f"further axes are {x.shape[1:]}. Features go on the last axis, unlike a Conv1d's."
+            )
+        _state.check_like(x, self.weight, "CausalConv's input")
+
+    def _convolved(self, lines: Tensor) -> Tensor:
+        """(steps, lines, inputs) -> (steps - kernel + 1, lines, outputs)"""
+        y: Tensor = conv1d(lines.permute(1, 2, 0), self.weight, self.bias, groups=self.groups).permute(2, 0, 1)
+        return y
+
+    def _over_rows(self, x: Tensor, layout: Layout, earlier: Tensor) -> tuple[Tensor, Tensor]:
+        steps = cat([earlier.transpose(0, 1), x.reshape(layout.length, layout.batch, self.input_size)])
+        return self._convolved(steps).reshape(len(x), self.output_size), steps[layout.length :].transpose(0, 1)
+
+    def _over_pieces(self, x: Tensor, layout: Layout, earlier: Tensor) -> tuple[Tensor, Tensor]:
+        """The pieces are laid end to end in one line, each after the steps that it starts from."""
+        steps, reach, lags = layout.steps, self.kernel - 1, np.arange(self.kernel - 1)
+        spans = layout.lengths + reach
+        offsets = np.cumsum(spans) - spans
+        step_of = np.repeat(np.arange(len(steps.counts)), steps.counts)
+        windows = offsets[np.arange(len(x)) - steps.starts[step_of]] + step_of  # where each position's begins
+
+        sources = np.full(max(spans.sum(), self.kernel), -1)  # among the rows of x, and then those of `earlier`
+        sources[windows + reach] = np.arange(len(x))
+        is_given = layout.given >= 0
+        sources[offsets[is_given, None] + lags] = len(x) + layout.given[is_given, None] * reach + lags
+        line = take(cat([x, earlier.reshape(layout.batch * reach, self.input_size)]), sources)
+
+        ends = np.append(offsets + layout.lengths, 0)[layout.final, None] + lags
+        return take(self._convolved(line[:, None])[:, 0], windows), take(
+            line, np.where(layout.final[:, None] < 0, -1, ends)
+        )
+
+    def _or_zeros(self, state: Tensor | None, batch: int) -> Tensor:
+        return (
+            zeros(batch, self.state_size, dtype=self.weight.dtype, device=self.weight.device)
+            if state is None
+            else state
+        )
+
+    def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
+        self._check_rows(x)
+        starts = layout.gates.starts([state])
+        earlier = self._or_zeros(starts[0], layout.batch).reshape(layout.batch, self.kernel - 1, self.input_size)
+        y, last = (self._over_rows if layout.whole and len(x) else self._over_pieces)(x, layout, earlier)
+        # A copy, since a view would keep the whole sequence alive.
+        (final,) = layout.gates.finals([last.clone().reshape(layout.batch, self.state_size)], starts)
+        return y, final
+
+    def _row_by_row(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step, in operations that can be traced."""
+        window = cat([state, x], -1) if self.state_size else x
+        if self.groups == self.input_size == self.output_size:
+            y: Any = sum(tap * self.weight[:, 0, k] for k, tap in enumerate(window.chunk(self.kernel, -1)))
+        else:
+            in_group = np.arange(self.output_size)[:, None] * self.groups // self.output_size == np.arange(self.groups)
+            blocks = self.weight.transpose(1, 2)[:, :, None] * self._input(in_group[:, None, :, None].astype(float))
+            y = linear(window, blocks.reshape(self.output_size, -1))
+        return y if self.bias is None else y + self.bias, window[:, self.input_size :] if self.state_size else state
+
+    def _take_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
+        """Inside a cell, it is a part of that cell's fused step."""
+        is_plain = mask is None and reset is None and context is None and self._is_unchanged() and not self._remembers
+        if current.cell is None or not is_plain:
+            return super()._take_step(x, state, mask, reset, context)
+        self._check_rows(x)
+        return self._row_by_row(x, self._or_zeros(self._check_state(state, len(x)), len(x)))
+
+    def _write(self, writer: Writer, x: Any) -> Any:
+        return writer.masked(writer.causal_conv(self, x))

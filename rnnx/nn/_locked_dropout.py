@@ -1,0 +1,62 @@
+"""Dropout that is the same at every step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rnnx._core import Tensor
+from rnnx._core.context import context as current
+from rnnx._core.creation import ones
+from rnnx._core.indexing import take
+from rnnx._engine import inputs
+from rnnx._engine.layout import Layout
+from rnnx.backends.errors import DTypeError
+from rnnx.nn._checks import check_chances
+from rnnx.nn._layers import dropout
+from rnnx.nn._member import Writer
+from rnnx.nn._sequence import SequenceModule
+from rnnx.nn._state import describe
+
+
+class LockedDropout(SequenceModule):
+    """In training, `Dropout` with one mask for each row and call (Gal and Ghahramani, 2016).
+
+    It returns (y, None), and takes no place in a Sequencer's state.
+    """
+
+    def __init__(self, p: float, *, batch_first: bool = False) -> None:
+        check_chances(self, p=p)
+        self.p, self.batch_first = p, batch_first
+
+    def _settings(self) -> str:
+        return self._shown(self.p, batch_first=False)
+
+    def _entry_count(self) -> int:
+        return 0
+
+    def _check_state(self, state: Any, batch: int) -> None:
+        if state is not None:
+            raise ValueError(f"LockedDropout has no state; got {describe(state)}. Pass None, and masks by keyword.")
+
+    def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
+        if not (self.training and self.p):
+            return x, None
+
+        def dropped(part: Tensor) -> Tensor:
+            if part.dtype.kind != "f":
+                raise DTypeError(f"LockedDropout needs floats; got {part.dtype}. Put it after the Embedding.")
+            mask = dropout(ones(layout.batch, *part.shape[1:], dtype=part.dtype, device=part.device), self.p)
+            if not layout.whole:
+                return part * take(mask, layout.positions % layout.batch)
+            return (part.reshape(layout.length, *mask.shape) * mask).reshape(part.shape)
+
+        return inputs.each(dropped, x), None
+
+    def forward(self, x: Any, state: Any = None, **options: Any) -> tuple[Tensor, Any]:
+        """As any sequence module's. Inside a cell x is one step, and the mask holds for the cell's whole call."""
+        if current.cell is not None:
+            return dropout(self._input(x), self.p if self.training else 0, per_step=False), None
+        return super().forward(x, state, **options)
+
+    def _write(self, writer: Writer, x: Any) -> Any:
+        return writer.masked(x)

@@ -1,0 +1,82 @@
+"""Members that stand in for a sequence module whose call runs some Python of the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rnnx._core import Tensor
+from rnnx._engine import inputs
+from rnnx._engine.layout import Layout
+from rnnx.nn._member import Member, Writer
+from rnnx.nn._state import describe
+
+if TYPE_CHECKING:
+    from rnnx.nn._sequence import SequenceModule
+
+
+class _StandIn(Member):
+    """It shows that Python whole sequences, in the module's own axes, and in the order in which they are run."""
+
+    def __init__(self, module: SequenceModule) -> None:
+        self.module = module
+
+    def _entry_count(self) -> int:
+        return self.module._entry_count()
+
+    def _from_entries(self, entries: Sequence[Any]) -> Any:
+        return self.module._from_entries(entries)
+
+    def _to_entries(self, state: Any) -> list[Any]:
+        return self.module._to_entries(state)
+
+    def _looks_ahead(self) -> bool:
+        return self.module._looks_ahead()
+
+    def _swapped(self, part: Tensor) -> Tensor:
+        return part.transpose(0, 1) if self.module.batch_first else part
+
+    def _shown(self, x: Any, layout: Layout) -> Any:
+        return inputs.each(lambda part: self._swapped(part.flip(0) if layout.reverse else part), layout.unpack(x))
+
+    def _taken_back(self, y: Any, layout: Layout) -> Any:
+        y = inputs.each(self._swapped, y)
+        return layout.pack(inputs.each(lambda part: part.flip(0), y) if layout.reverse else y)
+
+
+class Overridden(_StandIn):
+    """One with its own `forward` is called as a user would call it, and checks its state itself."""
+
+    def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
+        module = self.module
+        flags = {} if layout.whole else {"mask": layout.live, "reset": layout.cuts[:-1]}
+        options: dict[str, Any] = {name: value.T if module.batch_first else value for name, value in flags.items()}
+        if layout.context is not None and any(member._takes_context() for _, member in module._named_modules()):
+            options["context"] = layout.context
+        y, state = module(self._shown(x, layout), state, **options)
+        return self._taken_back(y, layout), state
+
+    def _write(self, writer: Writer, x: Any) -> Any:
+        raise writer.refusal(self.module, "it has its own forward")
+
+
+class Hooked(_StandIn):
+    """One with forward hooks runs as it would without them, so that looking changes nothing."""
+
+    def _start(self, state: Any, batch: int) -> Any:
+        return state, self.module._start(state, batch)
+
+    def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
+        module, (given, started) = self.module, state
+        y, final = module._run(x, layout, started, zeros_masked)
+        shown = self._shown(y, layout), final
+        result = module._through_hooks(lambda x, state: shown, self._shown(x, layout), given)
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise ValueError(
+                f"A forward hook on {type(module).__name__} must return None, or the outputs and the state; got "
+                f"{describe(result)}."
+            )
+        return self._taken_back(result[0], layout), result[1]
+
+    def _write(self, writer: Writer, x: Any) -> Any:
+        raise writer.refusal(self.module, "it has a forward hook")
