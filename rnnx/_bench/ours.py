@@ -6,7 +6,8 @@ from typing import Any
 
 import rnnx
 from rnnx import Tensor, nn, optim
-from rnnx._bench.problem import MAX_NORM, VOCABULARY, Problem, Work, custom_step
+from rnnx._bench.cases import Work
+from rnnx._bench.problem import MAX_NORM, VOCABULARY, Problem, custom_step
 
 
 class _Custom(nn.Cell):

@@ -1,42 +1,18 @@
-"""What every contender computes."""
+"""What every contender computes in the family of layers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx._bench.cases import TIMED_RATE, Sizes, Work
 
-class Case(NamedTuple):
-    about: str
-    shapes: Sequence[str]
-
-
-_LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")
-_STREAMS = ("100x1x1x16x1", "100x1x128x128x1", "100x1x64x128x2", "100x1x256x256x3", "100x16x64x256x1")
-_SMALL = ("30x1x40x100x2", "20x8x8x32x1", "10x32x16x64x2")
-CASES = {
-    "lstm": Case("a training step: forward, the gradients of the input and the weights, and SGD", _LARGE),
-    "gru": Case("the same, for a GRU", _LARGE),
-    "custom": Case("the same, for a cell that no library has built in", _LARGE),
-    "ragged": Case("the same, for a bidirectional LSTM on rows of unequal length", _LARGE),
-    "infer": Case("an LSTM, forward only", _LARGE),
-    "recipe": Case(
-        "an update of the character model: embedding, LSTM, output, loss, clipping and Adam", ["50x50x64x128x2"]
-    ),
-    "step": Case("a stream through an LSTM and a linear output, a frame to a call, from NumPy to NumPy", _STREAMS),
-    "captured": Case("the same, through rnnx.capture", _STREAMS),
-    "update": Case("a small update of that model with its loss, clipping and Adam, through rnnx.capture", _SMALL),
-}
 VOCABULARY = 65
 MAX_NORM = {"recipe": 5.0, "update": 1.0}  # of the cases that clip their gradients and take Adam
-TIMED_RATE = 1e-9  # every update writes the weights, and leaves them much as they were
-
-# One repetition at a learning rate, which has finished when it returns.
-Work = Callable[[float], Sequence[Any]]
 
 
 class Shape(NamedTuple):
@@ -54,7 +30,8 @@ class Problem:
     """The data and the weights, which go by PyTorch's names. The custom cell is an LSTM with one gate for input and
     forgetting, a peephole on that gate, and softsign for its candidate."""
 
-    def __init__(self, case: str, shape: Shape) -> None:
+    def __init__(self, case: str, sizes: Sizes) -> None:
+        shape = Shape(*sizes)
         self.case, self.shape, self._rng = case, shape, np.random.default_rng(1)
         self.sides, self.gates = 1 + (case == "ragged"), 3 if case in ("gru", "custom") else 4
         self.lengths = self._rng.integers(1, shape.steps + 1, shape.batch) if case == "ragged" else None
@@ -62,6 +39,10 @@ class Problem:
         self.trains = not self.streams and case != "infer"
         # Of a linear output after the layers, or 0 for none.
         self.outputs = VOCABULARY if case == "recipe" else shape.inputs if self.streams or case == "update" else 0
+
+    def tiny(self) -> Problem:
+        """Of the same kind, so that it loads the same libraries and builds the same kernels."""
+        return Problem(self.case, (2, 2, 3, 5, self.shape.layers))
 
     def _random(self, *shape: int, scale: float = 1) -> NDArray[np.float32]:
         values = self._rng.random(shape, np.float32)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._bench.problem import MAX_NORM, Problem, Work, custom_step
+from rnnx._bench.cases import Work
+from rnnx._bench.problem import MAX_NORM, Problem, custom_step
 
 jax: Any = importlib.import_module("jax")
 jnp, sigmoid = jax.numpy, jax.nn.sigmoid

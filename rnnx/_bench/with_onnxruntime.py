@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._bench.problem import Problem, Work
+from rnnx._bench.cases import Work
+from rnnx._bench.problem import Problem
 from rnnx.backends import placement
 from rnnx.backends.array import FLOAT32
 from rnnx.interop._common import reordered

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from rnnx._bench.problem import MAX_NORM, VOCABULARY, Problem, Work, custom_step
+from rnnx._bench.cases import Work
+from rnnx._bench.problem import MAX_NORM, VOCABULARY, Problem, custom_step
 
 torch: Any = importlib.import_module("torch")
 

@@ -18,9 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import rnnx
-from rnnx._bench import ours
-from rnnx._bench.peers import PEERS
-from rnnx._bench.problem import TIMED_RATE, Problem, Shape, Work
+from rnnx._bench import cases
+from rnnx._bench.cases import PEERS, TIMED_RATE, Sizes
 from rnnx._core.convert import host_array
 from rnnx._engine import dispatch
 
@@ -52,12 +51,6 @@ def _idle_bytes() -> int | None:
     return _host_bytes("VmRSS")
 
 
-def _prepare(contender: Contender, problem: Problem) -> tuple[Work, str]:
-    if contender.name in PEERS:
-        return PEERS[contender.name].prepare(problem, contender.device), ""
-    return ours.prepare(problem)
-
-
 def _peak_bytes(contender: Contender, idle: int | None) -> int | None:
     if contender.name == "torch" and contender.device != "cpu":
         return int(sys.modules["torch"].cuda.max_memory_reserved(contender.device))
@@ -67,15 +60,16 @@ def _peak_bytes(contender: Contender, idle: int | None) -> int | None:
     return None if peak is None or idle is None else max(0, peak - idle)
 
 
-def _serve(contender: Contender, case: str, shape: Shape, pipe: Connection) -> None:
+def _serve(contender: Contender, case: str, shape: Sizes, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     os.environ.update(contender.variables, RNNX_BACKEND="numpy" if contender.name in PEERS else contender.device)
     dispatch.options.fuse = contender.fuse
     try:
         # Idle is after a tiny problem of the same kind, which loads the libraries and builds the kernels.
-        _prepare(contender, Problem(case, Shape(2, 2, 3, 5, shape.layers)))[0](TIMED_RATE)
-        idle, problem = _idle_bytes(), Problem(case, shape)
-        work, path = _prepare(contender, problem)
+        problem = cases.problem(case, shape)
+        cases.prepare(contender.name, problem.tiny(), contender.device)[0](TIMED_RATE)
+        idle = _idle_bytes()
+        work, path = cases.prepare(contender.name, problem, contender.device)
         results = problem.checked(work)
         pipe.send((path, _peak_bytes(contender, idle), [host_array(result) for result in results]))
         del results
@@ -93,7 +87,7 @@ def _serve(contender: Contender, case: str, shape: Shape, pipe: Connection) -> N
 
 
 class Worker:
-    def __init__(self, contender: Contender, case: str, shape: Shape) -> None:
+    def __init__(self, contender: Contender, case: str, shape: Sizes) -> None:
         context, self.name, self.times = multiprocessing.get_context("spawn"), contender.name, list[float]()
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(contender, case, shape, theirs), daemon=True)

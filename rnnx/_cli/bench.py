@@ -13,24 +13,34 @@ from typing import Any
 
 import rnnx
 from rnnx._bench import race
-from rnnx._bench.problem import CASES, Shape
+from rnnx._bench.cases import CASES, Sizes
 from rnnx._cli import plot
 from rnnx._cli.arguments import COUNT, number
 from rnnx._cli.destination import check_apart, check_writable
 from rnnx._files import write_atomically
 
-_LINE = "{:8} {:17} {:9} {:>9} {:>8} {:>6}  {:12} {:>9} {:>6} {:>6}"
+_LINE = "{:9} {:17} {:9} {:>9} {:>8} {:>6}  {:12} {:>9} {:>6} {:>6}"
 
 Row = dict[str, Any]
 
 
-def _shape(text: str) -> Shape:
-    sizes = text.lower().split("x")
-    if len(sizes) != 5 or not all(size.isdecimal() and int(size) for size in sizes):
+def _shape(text: str) -> Sizes:
+    shape = tuple(int(size) if size.isdecimal() else 0 for size in text.lower().split("x"))
+    if not all(shape) or not any(case.takes(shape) for case in CASES.values()):
         raise argparse.ArgumentTypeError(
-            f"must be steps x batch x inputs x hidden x layers, as 200x8x32x64x1; got {text}"
+            f"must be a case's sizes, such as steps x batch x inputs x hidden x layers, as 200x8x32x64x1; got {text}"
         )
-    return Shape(*map(int, sizes))
+    return shape
+
+
+def _problems(names: list[str], shapes: list[Sizes] | None) -> list[tuple[str, Sizes]]:
+    """Without names, a shape goes to every case that has so many sizes."""
+    pairs = [(name, shape) for name in names or CASES for shape in shapes or map(_shape, CASES[name].shapes)]
+    for name, shape in pairs:
+        if names and not CASES[name].takes(shape):
+            case, given = CASES[name], "x".join(map(str, shape))
+            raise ValueError(f"{name} takes --shapes of {case.sizes}, as {case.shapes[0]}; got {given}.")
+    return [(name, shape) for name, shape in pairs if CASES[name].takes(shape)]
 
 
 def _case(text: str) -> str:
@@ -41,8 +51,10 @@ def _case(text: str) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cases", nargs="*", type=_case, metavar="CASE", help="; ".join(f"{k}: {v.about}" for k, v in CASES.items()))
-    add("--shapes", nargs="+", type=_shape, metavar="TxBxIxHxL", help="steps, batch, inputs, hidden units and layers")
+    cases = "; ".join(f"{name}: {case.about}" for name, case in CASES.items())
+    others = [f"for {name}, {case.sizes}" for name, case in CASES.items() if case.sizes != CASES["lstm"].sizes]
+    add("cases", nargs="*", type=_case, metavar="CASE", help=cases)
+    add("--shapes", nargs="+", type=_shape, metavar="TxBxIxHxL", help="; ".join([CASES["lstm"].sizes, *others]))
     add("--rounds", type=COUNT, default=5, metavar="N", help="turns for each contender (default: 5)")
     add("--seconds", type=number(float, 1e-3), default=0.25, metavar="S", help="of one turn (default: 0.25)")
     add("--json", nargs="?", const="-", metavar="FILE", help="write the results there, or to standard output")
@@ -81,6 +93,7 @@ def _draw(rows: list[Row], title: str, path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    problems = _problems(args.cases, args.shapes)
     if args.plot:
         plot.check(args.plot)
     if args.json not in (None, "-"):
@@ -96,11 +109,10 @@ def run(args: argparse.Namespace) -> int:
         _LINE.format("case", "shape", "path", "ms", "GFLOP/s", "MiB", "fastest peer", "ms", "MiB", "ratio"), file=table
     )
     rows: list[Row] = []
-    for case in args.cases or CASES:
-        for shape in args.shapes or map(_shape, CASES[case].shapes):
-            for row in race.race(*race.contenders(device, peers, case), case, shape, args.rounds, args.seconds):
-                rows.append(row)
-                print(_line(row), file=table, flush=True)
+    for case, shape in problems:
+        for row in race.race(*race.contenders(device, peers, case), case, shape, args.rounds, args.seconds):
+            rows.append(row)
+            print(_line(row), file=table, flush=True)
     summary = []
     for case, name in dict.fromkeys((row["case"], row["name"]) for row in rows):
         ratios = [row["ratio"] for row in rows if (row["case"], row["name"]) == (case, name)]

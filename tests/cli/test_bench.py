@@ -6,35 +6,49 @@ import json
 import pytest
 
 import rnnx
-from rnnx._bench import ours, race
-from rnnx._bench.peers import PEERS
-from rnnx._bench.problem import CASES, Problem, Shape
+from rnnx._bench import cases, race
+from rnnx._bench.cases import CASES, PEERS
+from rnnx._bench.problem import Shape
 from rnnx._bench.worker import Contender, Worker
 from rnnx._cli.main import main
 from rnnx._core.convert import host_array
 from rnnx.optim._optimizer import Optimizer
 from tests.helpers import library
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs step by step")
 SHAPE = Shape(5, 3, 4, 6, 2)
-INSTALLED = [name for name, peer in PEERS.items() if all(map(importlib.util.find_spec, peer.needs))]
+INSTALLED = [name for name, needs in PEERS.items() if all(map(importlib.util.find_spec, needs))]
 
 
-def our_results(case):
-    problem = Problem(case, SHAPE)
-    return [host_array(result) for result in problem.checked(ours.prepare(problem)[0])]
+def small(case):
+    return cases.problem(case, SHAPE[: CASES[case].sizes.count(" x ") + 1])
 
 
-@pytest.mark.parametrize("peer, case", [(peer, case) for peer in INSTALLED for case in PEERS[peer].cases])
+def results(contender, case):
+    problem = small(case)
+    return list(map(host_array, problem.checked(cases.prepare(contender, problem, "cpu")[0])))
+
+
+@pytest.mark.parametrize(
+    "peer, case", [(peer, case) for peer in INSTALLED for case in CASES if peer in CASES[case].peers]
+)
 def test_a_peer_computes_what_rnnx_does(peer, case):
-    problem = Problem(case, SHAPE)
-    assert race.agree(our_results(case), list(map(host_array, problem.checked(PEERS[peer].prepare(problem, "cpu")))))
+    assert race.agree(results("rnnx", case), results(peer, case), CASES[case].tolerance)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if Problem(case, SHAPE).trains])
+@pytest.mark.parametrize("case", [case for case in CASES if getattr(small(case), "trains", True)])
 def test_a_contender_that_skips_its_update_disagrees(case, monkeypatch):
-    honest = our_results(case)
+    honest = results("rnnx", case)
     monkeypatch.setattr(Optimizer, "step", lambda self: None)
-    assert not race.agree(our_results(case), honest)
+    assert not race.agree(results("rnnx", case), honest, CASES[case].tolerance)
+
+
+def test_a_shape_goes_only_to_the_cases_that_have_its_sizes(capsys, monkeypatch):
+    raced = []
+    monkeypatch.setattr(race, "race", lambda own, rivals, case, *rest: raced.append(case) or [])
+    assert not main(["bench", "--shapes", str(SHAPE)]) and "lstm" in raced and "mamba" not in raced
+    assert main(["bench", "mamba", "--shapes", str(SHAPE)])
+    assert "mamba takes --shapes of steps x batch x channels x state" in capsys.readouterr().err
 
 
 def test_the_table_the_json_and_the_plot(capsys, tmp_path, monkeypatch):

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from rnnx._bench import ours, race, with_torch
-from rnnx._bench.problem import TIMED_RATE, Problem, Shape
+from rnnx._bench.cases import TIMED_RATE
+from rnnx._bench.problem import Problem, Shape
 from rnnx._core.convert import host_array
 from rnnx.backends import tuner
 from tests.report.child import open_device, tell

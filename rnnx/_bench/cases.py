@@ -1,0 +1,81 @@
+"""The table of cases, and the other libraries that race in them.
+
+A case is a row here. What it computes is in its family, a module of this package with these names:
+
+    Problem(case, shape)        the data, with `checked(work)`, `operations()` and `tiny()`
+    with_rnnx(problem)          the work, and the path that it takes
+    with_PEER(problem, device)  the work as that library's own users would write it. It imports the library itself
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+# One repetition at a learning rate, which has finished when it returns.
+Work = Callable[[float], Sequence[Any]]
+Sizes = tuple[int, ...]
+
+TIMED_RATE = 1e-9  # every update writes the weights, and leaves them much as they were
+# Each peer's packages. All but PyTorch run only on the CPU.
+PEERS = {"torch": ("torch",), "jax": ("jax",), "onnxruntime": ("onnxruntime", "onnx")}
+
+
+class Case(NamedTuple):
+    about: str
+    shapes: Sequence[str]
+    peers: Sequence[str] = ("torch", "jax")
+    family: str = "layers"
+    sizes: str = "steps x batch x inputs x hidden x layers"
+    tolerance: float = 1e-4  # within which the contenders must agree
+
+    def takes(self, shape: Sizes) -> bool:
+        return len(shape) == len(self.sizes.split(" x "))
+
+
+def _cell(about: str, sizes: str, *shapes: str) -> Case:
+    return Case(f"a training step of {about}", shapes, family="cells", sizes=f"steps x batch x {sizes}")
+
+
+_LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")
+_STREAMS = ("100x1x1x16x1", "100x1x128x128x1", "100x1x64x128x2", "100x1x256x256x3", "100x16x64x256x1")
+_SMALL = ("30x1x40x100x2", "20x8x8x32x1", "10x32x16x64x2")
+CASES = {
+    "lstm": Case("a training step: forward, the gradients of the input and the weights, and SGD", _LARGE),
+    "gru": Case("the same, for a GRU", _LARGE),
+    "custom": Case("the same, for a cell that no library has built in", _LARGE),
+    "ragged": Case("the same, for a bidirectional LSTM on rows of unequal length", _LARGE),
+    "infer": Case("an LSTM, forward only", _LARGE, ["torch", "onnxruntime"]),
+    "recipe": Case(
+        "an update of the character model: embedding, LSTM, output, loss, clipping and Adam",
+        ["50x50x64x128x2"],
+        ["torch"],
+    ),
+    "step": Case(
+        "a stream through an LSTM and a linear output, a frame to a call, from NumPy to NumPy", _STREAMS, ["torch"]
+    ),
+    "captured": Case("the same, through rnnx.capture", _STREAMS, ["torch", "onnxruntime"]),
+    "update": Case("a small update of that model with its loss, clipping and Adam, through rnnx.capture", _SMALL),
+    "mamba": _cell("a selective state-space layer", "channels x state", "256x8x256x16", "1000x2x96x8"),
+    "deltanet": _cell("the gated delta rule", "heads x size", "256x8x4x64", "500x16x2x16"),
+    "attention": _cell("a GRU decoder with additive attention", "source x hidden", "30x32x40x256", "20x64x12x96"),
+    "crf": _cell("a CRF's forward algorithm", "tags x chains", "40x32x45x1", "200x8x17x1"),
+}
+
+
+def _family(case: str) -> Any:
+    return importlib.import_module(f"rnnx._bench.{CASES[case].family}")
+
+
+def problem(case: str, shape: Sizes) -> Any:
+    return _family(case).Problem(case, shape)
+
+
+def prepare(contender: str, problem: Any, device: str) -> tuple[Work, str]:
+    """A peer's work on that device; or, under any other name, rnnx's on the default one, with its path."""
+    family = _family(problem.case)
+    if contender in PEERS:
+        return getattr(family, f"with_{contender}")(problem, device), ""
+    prepared: tuple[Work, str] = family.with_rnnx(problem)
+    return prepared
