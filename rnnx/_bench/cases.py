@@ -19,7 +19,7 @@ Sizes = tuple[int, ...]
 
 TIMED_RATE = 1e-9  # every update writes the weights, and leaves them much as they were
 # Each peer's packages. All but PyTorch run only on the CPU.
-PEERS = {"torch": ("torch",), "jax": ("jax",), "onnxruntime": ("onnxruntime", "onnx")}
+PEERS = {"torch": ("torch",), "jax": ("jax",), "jax_remat": ("jax",), "onnxruntime": ("onnxruntime", "onnx")}
 
 
 class Case(NamedTuple):
@@ -35,7 +35,8 @@ class Case(NamedTuple):
 
 
 def _cell(about: str, sizes: str, *shapes: str) -> Case:
-    return Case(f"a training step of {about}", shapes, family="cells", sizes=f"steps x batch x {sizes}")
+    peers = "torch", "jax", "jax_remat"
+    return Case(f"a training step of {about}", shapes, peers, "cells", f"steps x batch x {sizes}")
 
 
 _LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")

@@ -124,7 +124,7 @@ def with_torch(problem: Problem, device: str) -> Work:
     return _training(forward, given, seed, torch.optim.SGD(vars(w).values()), wait)
 
 
-def with_jax(problem: Problem, device: str) -> Work:
+def with_jax(problem: Problem, device: str, remat: bool = False) -> Work:
     jax, equations = importlib.import_module("jax"), problem.equations
     jax.config.update("jax_platforms", device)
     m = _functions(jax.nn, jax.lax, thirds=lambda x: jax.numpy.split(x, 3, -1))
@@ -136,8 +136,7 @@ def with_jax(problem: Problem, device: str) -> Work:
         def advance(state: Any, projected: Any) -> Any:
             return equations.step(m, w, projected, state, remembered)[::-1]
 
-        # A scan is faster if it computes each step again than if it keeps what lies inside one.
-        advance = jax.checkpoint(advance, prevent_cse=False)
+        advance = jax.checkpoint(advance, prevent_cse=False) if remat else advance
         return jax.lax.scan(advance, jax.numpy.zeros((problem.batch, *equations.state)), equations.project(m, w, x))[1]
 
     def update(weights: Any, rate: Any, given: Any, seed: Any) -> Any:
@@ -154,3 +153,8 @@ def with_jax(problem: Problem, device: str) -> Work:
         return list(jax.block_until_ready(results))
 
     return work
+
+
+def with_jax_remat(problem: Problem, device: str) -> Work:
+    """It computes each step again in the backward pass, which is faster than keeping large intermediates."""
+    return with_jax(problem, device, remat=True)

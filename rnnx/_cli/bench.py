@@ -13,7 +13,7 @@ from typing import Any
 
 import rnnx
 from rnnx._bench import race
-from rnnx._bench.cases import CASES, Sizes
+from rnnx._bench.cases import CASES, PEERS, Sizes
 from rnnx._cli import plot
 from rnnx._cli.arguments import COUNT, number
 from rnnx._cli.destination import check_apart, check_writable
@@ -102,7 +102,8 @@ def run(args: argparse.Namespace) -> int:
     device, table = rnnx.device(), sys.stderr if args.json == "-" else sys.stdout
     peers = race.installed_peers(device)
     versions = {"rnnx": rnnx.__version__, "python": platform.python_version()}
-    versions |= {name: next((d.version for d in metadata.distributions(name=name)), "") for name in peers}
+    packages = [PEERS[name][0] for name in peers]
+    versions |= {name: next((d.version for d in metadata.distributions(name=name)), "") for name in packages}
     print(f"device: {device}\n{', '.join(f'{name} {version}' for name, version in versions.items())}", file=table)
     print("The ratio is the fastest peer's time over rnnx's. MiB is the peak above an idle process.\n", file=table)
     print(
