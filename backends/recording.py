@@ -69,7 +69,7 @@ class Recorder:
         self.preparations: dict[Preparation, None] = {}
         self.born: weakref.WeakKeyDictionary[Storage, DType] = weakref.WeakKeyDictionary()
         self.uploaded: weakref.WeakSet[Storage] = weakref.WeakSet()  # those among `born` that the host filled
-        self.temporaries: dict[int, tuple[Any, int]] = {}  # the others' buffers, by their ids, with their bytes
+        self.temporaries: dict[int, tuple[Any, int, DType]] = {}  # the others' buffers, by their ids, and sizes
         self.written: weakref.WeakSet[Storage] = weakref.WeakSet()
         self.size_bytes, self.most_bytes = 0, most_bytes  # of the arrays that are born, all of which it keeps
 
@@ -93,10 +93,9 @@ class Recorder:
     def note_birth(self, array: Array) -> None:
         self.use(array.device)
         self.born[array.storage] = array.dtype
-        size_bytes = array.storage.size * array.dtype.itemsize
-        self.size_bytes += size_bytes
+        self.size_bytes += array.storage.size * array.dtype.itemsize
         if self.refusal is None:
-            self.temporaries[id(array.storage.data)] = array.storage.data, size_bytes
+            self.temporaries[id(array.storage.data)] = array.storage.data, array.storage.size, array.dtype
         if self.size_bytes > self.most_bytes:
             self.refuse("its arrays are so large that Python is no part of its time")
 

@@ -144,7 +144,7 @@ class CpuSchedule:
         shared = b.strides[0] == 0
         packed = self.pack(b.narrow(0, 0, 1) if shared and batch > 1 else b, terms=terms)
         kernel, scratch_size, launches = self._planned(batch, m, n, depth, dtype, terms, most_cores)
-        out, scratch = device.empty((batch, m, n), dtype), device.allocate(scratch_size, dtype)
+        out, scratch = device.empty((batch, m, n), dtype), device.empty((scratch_size,), dtype).storage.data
         left = (a.storage.data, a.offset, *a.strides)
         right = (packed.storage.data, 0 if shared else packed.shape[1])
         added = (a.storage.data, 0, False) if bias is None else (bias.storage.data, bias.offset, True)

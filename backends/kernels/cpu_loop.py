@@ -119,7 +119,7 @@ class CpuLoop:
         members = self.members(steps.total / length, cores)
         launches, teams, shifts = self._shifts(steps, cores // members, members)
         items, direction = teams * members, -1 if self.loop.backward else 1
-        scratch = device.allocate(items * _BLOCK_ROWS * self.gates_row, self.dtype)
+        scratch = device.empty((items, _BLOCK_ROWS, self.gates_row), self.dtype).storage.data
         timing = (self.dims, step_table(device, steps), direction, shifts)
         for launch in range(launches)[::direction]:
             # A float's zero is an int's too, and the kernel for it has been built already.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from rnnx._capture.attributes import Watched
 from rnnx._capture.replayer import Function, Replayer
@@ -48,18 +48,24 @@ class QuietReplayer(Replayer):
         return True
 
 
-_replayers: dict[int, QuietReplayer] = {}  # by the id of their owner, of whose copies and pickles they are no part
+T = TypeVar("T")
+_kept: dict[int, dict[type, Any]] = {}  # by the id of their owner, of whose copies and pickles they are no part
+
+
+def kept_for(owner: object, kind: type[T]) -> T:
+    """The owner's one instance of a class that holds recordings."""
+    own = _kept.get(id(owner))
+    if own is None:
+        own = _kept[id(owner)] = {}
+        weakref.finalize(owner, _kept.pop, id(owner), None)
+    found: T = own.get(kind) or own.setdefault(kind, kind())
+    return found
 
 
 def replayer_of(owner: object) -> QuietReplayer:
-    found = _replayers.get(id(owner))
-    if found is None:
-        found = _replayers[id(owner)] = QuietReplayer()
-        weakref.finalize(owner, _replayers.pop, id(owner), None)
-    return found
+    return kept_for(owner, QuietReplayer)
 
 
 def release(owner: object) -> None:
     """Lets go of the memory that an owner's recordings hold."""
-    if id(owner) in _replayers:
-        _replayers[id(owner)] = QuietReplayer()
+    _kept.get(id(owner), {}).clear()

@@ -136,7 +136,8 @@ class Recording:
         inputs = [given.input for given in watcher.given]
         inputs += [Input(array, from_host=True) for array, _ in self._feeds if array is not None]
         lasting = {id(array.storage.data) for array in (*outputs, *(array for array, _ in inputs))}
-        temporaries = {key: size for key, (_, size) in recorder.temporaries.items() if key not in lasting}
+        made = recorder.temporaries.items()
+        temporaries = {key: size * dtype.itemsize for key, (_, size, dtype) in made if key not in lasting}
         shared, saved = sharing_memory(commands, temporaries)
         self.size_bytes = recorder.size_bytes - saved
         self._replay = self._device.replay(shared, inputs, outputs)

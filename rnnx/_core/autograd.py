@@ -203,11 +203,13 @@ def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool) -> dict[int
     return leaves
 
 
-def gradients_of(roots: Sequence[Tensor], seeds: Sequence[Array | None]) -> Callable[[Tensor | None], Array | None]:
-    """A backward pass that changes no `.grad`. The result gives a leaf's gradient, if it has one."""
+def gradients_of(
+    roots: Sequence[Tensor], seeds: Sequence[Array | None], leaves: Sequence[Tensor | None]
+) -> list[Array | None]:
+    """A backward pass that changes no `.grad`. A root may have no seed, and a leaf may get no gradient."""
     pairs = zip(roots, seeds, strict=True)
-    leaves = _flow([(root, seed) for root, seed in pairs if seed is not None and root._requires_grad], False)
-    return lambda leaf: leaves[id(leaf)][1].total() if id(leaf) in leaves else None
+    found = _flow([(root, seed) for root, seed in pairs if seed is not None and root._requires_grad], False)
+    return [found[id(leaf)][1].total() if id(leaf) in found else None for leaf in leaves]
 
 
 def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:

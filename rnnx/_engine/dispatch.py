@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 from rnnx._capture.quiet import MOST_ELEMENTS, replayer_of
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace, state_leaves
-from rnnx._compiler.tracing import Traced, traced
+from rnnx._compiler.tracing import Traced
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting, side_effect
 from rnnx._core.creation import zeros
 from rnnx._core.frames import users_level, with_users_line
-from rnnx._engine import fused, inputs, library, stacked, stepwise, windows
+from rnnx._engine import fused, inputs, known, library, routines, stacked, stepwise, windows
+from rnnx._engine.bound import Body, Bound
 from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout, Window
 from rnnx._engine.stacked import Results, States
@@ -92,7 +93,7 @@ class _Call:
         """Or why it cannot be."""
         if self._traced is None:
             try:
-                self._traced = traced(self._step, self._new_trace, self._first_step)
+                self._traced = known.traced(self._step, self._one_step, self._new_trace, self._first_step)
             except Untraceable as error:
                 self._traced = _reason(error)
         return self._traced
@@ -102,7 +103,7 @@ class _Call:
         if isinstance(found, str):
             return self._stepwise(found, x, layout, states)
         try:
-            return windows.run(functools.partial(self.at_once, found), [found], x, layout, states, options.recompute)
+            return _run_bound(self._owner, Bound(functools.partial(self.at_once, found), [found], x, states), layout)
         except Untraceable as error:
             return self._stepwise(_reason(error), x, layout, states)
 
@@ -128,6 +129,12 @@ class _Call:
             message = f"{type(self._owner).__name__} runs step by step, which is slow, because {reason}"
             warnings.warn(message, stacklevel=users_level())
         return outputs
+
+
+def _run_bound(owner: object, cells: Bound, layout: Layout) -> Results:
+    if windows.are_needed(cells, layout, options.recompute):
+        return windows.run(cells, layout)
+    return routines.run(owner, cells, layout)
 
 
 def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:
@@ -200,7 +207,7 @@ def _run_cells(
 ) -> Results:
     """Layers that all go one way share their windows, so that no output but the last is ever whole."""
 
-    def run(cells: Sequence[windows.Body], whole_stack: bool, x: Tensor, layout: Layout, states: States) -> Results:
+    def run(cells: Sequence[Body], whole_stack: bool, x: Tensor, layout: Layout, states: States) -> Results:
         layer = library.find((call.traced() for call in calls), layout, directions) if whole_stack else "cell by cell"
         if isinstance(layer, str):
             return stacked.cell_by_cell(cells, directions, x, layout, states)
@@ -214,5 +221,5 @@ def _run_cells(
         if len(traces) == len(calls):
             cells = [functools.partial(call.at_once, found) for call, found in zip(calls, traces, strict=True)]
             with contextlib.suppress(Untraceable):
-                return windows.run(functools.partial(run, cells, True), traces, x, layout, states, options.recompute)
+                return _run_bound(owner, Bound(functools.partial(run, cells, True), traces, x, states), layout)
     return run(calls, directions == 2 and not (options.recompute and context.grad_enabled), x, layout, states)

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from rnnx._core import Tensor, random
 from rnnx._core.pointwise import where
 from rnnx._core.products import linear
+from rnnx._engine.known import Declared
 from rnnx.backends.registry import DeviceSpec
 from rnnx.nn._activations import Activation, resolve
 from rnnx.nn._cell import Cell
@@ -81,6 +82,17 @@ class BuiltInCell(Cell):
 
     def _settings(self) -> str:
         return self._shown(self.input_size, self.hidden_size, **self._option_defaults)
+
+    def _declared(self) -> Declared | None:
+        """What lets one trace serve many calls, unless a step would run any of the user's code."""
+        own, options = vars(self), [getattr(self, name) for name in self._option_defaults]
+        if type(self) not in (LSTMCell, GRUCell, RNNCell) or not self._is_unchanged():
+            return None
+        if any(map(callable, own.values())) or not {*map(type, options)} <= {bool, int, float, str}:
+            return None
+        weights = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        settings = (type(self), self.training, self.state_size, self.hidden_size, *options, *weights)
+        return Declared(settings, list(weights.values()))
 
     def _normalised(self, value: Tensor, name: str, rows: slice | None = None) -> Tensor:
         if not self.layer_norm:

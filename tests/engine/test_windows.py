@@ -23,8 +23,7 @@ def cut(monkeypatch):
             made.append(self)
 
     def to(positions):
-        monkeypatch.setattr(windows, "_LEAST_POSITIONS", positions)
-        monkeypatch.setattr(windows, "_numbers_to_a_position", lambda graph: 1 << 40)
+        monkeypatch.setattr(windows, "_most_positions", lambda cells: positions)
         monkeypatch.setattr(windows, "Window", Noted)
         return made
 

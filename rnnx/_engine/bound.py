@@ -1,0 +1,76 @@
+"""A call of traced cells as a function of a flat list of tensors, which can be run again or as a graph of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rnnx._compiler import hoist
+from rnnx._compiler.tracing import Traced
+from rnnx._core import Tensor
+from rnnx._core.autograd import detach, gradients_of, record_many
+from rnnx._core.context import context, setting
+from rnnx._engine import inputs
+from rnnx._engine.layout import Layout
+from rnnx._engine.stacked import Results, States
+from rnnx.backends.array import Array
+from rnnx.backends.expr import Program
+
+# Runs the cells over all of a layout at once. The rows of a state are on its last axis but one.
+Body = Callable[[Any, Layout, States], Results]
+Sources = Sequence[Tensor | None]  # the input's parts, the states, and then what the cells captured
+Arrays = Sequence[Array | None]  # None is zeros
+Backward = Callable[[Arrays], Arrays]  # from the gradients of the output and the final states to the sources'
+
+
+@functools.lru_cache(maxsize=512)
+def _numbers_to_a_position(graph: Program) -> int:
+    return sum(node.width for node in (*hoist.split(graph)[0], graph[0]))
+
+
+class Bound:
+    def __init__(self, body: Body, cells: Sequence[Traced], x: Any, states: States) -> None:
+        self.body, self.cells = body, cells
+        self.names = tuple(x) if isinstance(x, dict) else None
+        self.parts: list[Tensor] = list(inputs.named(x).values())
+        self.states = states
+        self.captured = [tensor for cell in cells for tensor in cell.trace.tensors]
+        self.sources: Sources = [*self.parts, *states, *self.captured]
+        learns = context.grad_enabled
+        self.wanted = [learns and source is not None and source._requires_grad for source in self.sources]
+
+    def position_bytes(self) -> list[int]:
+        """What each cell holds for a position, in inference: what is computed before its loop, and its output."""
+        return [_numbers_to_a_position(cell.graph) * cell.trace.dtype.itemsize for cell in self.cells]
+
+    def __call__(self, parts: Sources, layout: Layout, states: States) -> Results:
+        return self.body(parts[0] if self.names is None else dict(zip(self.names, parts, strict=True)), layout, states)
+
+    def apart(self, sources: Sources, wanted: Sequence[bool], layout: Layout) -> tuple[list[Array], Backward]:
+        """The output and the final states, and a backward pass that ends at `sources` and can be taken once."""
+        leaves: list[Any] = [source if source is None else detach(source) for source in sources]
+        for leaf, learns in zip(leaves, wanted, strict=True):
+            if learns:
+                leaf._requires_grad = True
+        parts, first_captured = len(self.parts), len(self.parts) + len(self.states)
+        captured = iter(leaves[first_captured:])
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(setting(context, "grad_enabled", any(wanted)))
+            for _, trace, _ in self.cells:
+                stack.enter_context(setting(trace, "tensors", [next(captured) for _ in trace.tensors]))
+            output, finals = self(leaves[:parts], layout, leaves[parts:first_captured])
+        results = [output, *finals]
+        return [result._array for result in results], lambda seeds: gradients_of(results, seeds, leaves)
+
+
+def as_node(results: Sequence[Array], sources: Sources, backward: Backward) -> Results:
+    given = [number for number, source in enumerate(sources) if source is not None]
+
+    def to_those_given(*seeds: Array | None) -> Arrays:
+        gradients = backward(seeds)
+        return [gradients[number] for number in given]
+
+    output, *finals = record_many(results, [source for source in sources if source is not None], to_those_given)
+    return output, finals
