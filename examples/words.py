@@ -1,4 +1,4 @@
-"""A language model of words, with tied weights and truncated backpropagation.
+"""A language model of words, with tied weights, locked dropout and truncated backpropagation.
 
     python examples/words.py [TEXT]
 
@@ -52,17 +52,19 @@ def main() -> None:
     rnnx.manual_seed(0)
     embedding, output = nn.Embedding(size, 128), nn.Linear(128, size)
     embedding.weight = output.weight
-    model = nn.Sequencer(embedding, nn.Dropout(0.2), nn.LSTMCell(128, 128), nn.Dropout(0.2), output).remember()
-    adam, updates = optim.Adam(model.parameters()), (args.epochs or (4 if args.path else 25)) * len(train)
+    model = nn.Sequencer(embedding, nn.LockedDropout(0.2), nn.LSTMCell(128, 128), nn.LockedDropout(0.2), output)
+    model.remember()
+    adam, updates = optim.Adam(model.parameters(), 1e-2), (args.epochs or (4 if args.path else 25)) * len(train)
+    scheduler = optim.lr_scheduler.LambdaLR(adam, lambda update: 1 - update / updates)
     for update in track(range(updates), "training"):
         if update % len(train) == 0:
             model.forget()
-        adam.lr = 1e-2 * (1 - update / updates)
         inputs, targets = train[update % len(train)]
         adam.zero_grad()
         nn.cross_entropy(model(inputs)[0], targets).backward()
         optim.clip_grad_norm_(model.parameters(), 1)
         adam.step()
+        scheduler.step()
 
     model.forget().eval()
     with rnnx.no_grad():
