@@ -3,20 +3,6 @@
 // The columns are `gates` runs of `units`. Vector v holds LANES units of gate v % gates, so the gates of a unit
 // lie together. Lanes past the last unit are zero. A task is PACK_DEPTH rows of one vector.
 
-#if LANES > 1
-INLINE void transpose(V *block)
-{
-    UNROLL for (int left = LANES; left > 1; left /= 2) {
-        V next[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; ++i) {
-            next[i] = EVENS(block[2 * i], block[2 * i + 1]);
-            next[i + LANES / 2] = ODDS(block[2 * i], block[2 * i + 1]);
-        }
-        UNROLL for (int i = 0; i < LANES; ++i) block[i] = next[i];
-    }
-}
-#endif
-
 KERNEL cpu_pack(TASK_PARAMETERS,
                 GLOBAL const real *b, const int offset,  // (batch, terms, gates * units)
                 const int batch_stride, const int row_stride, const int column_stride,

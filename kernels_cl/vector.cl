@@ -79,6 +79,19 @@ INLINE V keep_lanes(V v, int n, V fill)
     return SELECT(number.vector < K(n), v, fill);
 }
 
+// Of LANES vectors.
+INLINE void transpose(V *block)
+{
+    UNROLL for (int left = LANES; left > 1; left /= 2) {
+        V next[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; ++i) {
+            next[i] = EVENS(block[2 * i], block[2 * i + 1]);
+            next[i + LANES / 2] = ODDS(block[2 * i], block[2 * i + 1]);
+        }
+        UNROLL for (int i = 0; i < LANES; ++i) block[i] = next[i];
+    }
+}
+
 // Leaves the combination of all the lanes of v in each of them.
 #define FOLD_LANES(v, COMBINE) \
     UNROLL for (int left = LANES; left > 1; left /= 2) v = COMBINE(EVENS(v, v), ODDS(v, v))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rnnx.backends.array import BOOL, FLOAT64, INT32, Array, DType, Shape, collapse
-from rnnx.backends.expr import Program
+from rnnx.backends.expr import COPY, Program
+from rnnx.backends.kernels import transposing
 from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, ceil_div
 from rnnx.backends.kernels.pointwise import LEAST_RANK, SETS, Kind, many_source, map_source
 from rnnx.backends.protocol import Job, Operand
@@ -79,6 +80,11 @@ class Maps:
         shape = outputs[0].shape
         if 0 in shape:
             return
+        if len(shape) > 1 and math.prod(shape) >= transposing.LEAST_ELEMENTS:
+            if program == COPY and outputs[0].dtype == dtype and transposing.copy(self.device, inputs[0], outputs[0]):
+                return
+            if all(y.strides[-1] == 1 for y in outputs):
+                inputs = [transposing.by_rows(self.device, x) for x in inputs]
         arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
         layouts = [(x.dtype, x.strides) if type(x) is Array else None for x in (*inputs, *outputs)]
         kernel, first, strides = self._planned(program, dtype, shape, len(inputs), *layouts)
