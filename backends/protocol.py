@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from rnnx.backends import recording
 from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides
+from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import COPY, Program
 from rnnx.backends.foreign import Neighbour
@@ -128,6 +129,16 @@ class Device(abc.ABC):
 
         An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/uniform_noise.cl.
         """
+
+    @abc.abstractmethod
+    def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
+        """Log-probabilities (steps, rows, classes) -> each row's negative log-likelihood, and a lattice in the device's
+        own form. x has any strides. A gradient needs 2 directions, and a loss 1."""
+
+    @abc.abstractmethod
+    def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
+        """exp(x) less the share of the paths that take each class, times a row's entry of the whole vector `scales`.
+        It is zero after a row's last step."""
 
     @abc.abstractmethod
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from rnnx.backends import precision, recording
 from rnnx.backends.array import FLOAT32, INT32, Array, DType
+from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.ids import Bounds, Groups
-from rnnx.backends.kernels import indices, source
+from rnnx.backends.kernels import ctc, indices, source
 from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, ceil_div
 from rnnx.backends.kernels.maps import Maps
 from rnnx.backends.kernels.source import Defines
@@ -185,6 +186,12 @@ class KernelDevice(Device):
         tasks = len(ids) * ceil_div(width, span)
         self.run_tasks(kernel, tasks, noise.size, span, width, halves.storage.data, self.ints(ids), noise.storage.data)
         return noise
+
+    def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
+        return ctc.paths(self, x, transcripts, directions)
+
+    def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
+        return ctc.gradient(self, x, transcripts, lattice, scales)
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
         buffers = len(loop.widths) + 3 * sum(len(stage.products) for stage in loop.stages)  # a weight has strides

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import INT64, Array, DType, Storage, dense_strides
+from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import OutOfMemoryError
 from rnnx.backends.expr import Program
 from rnnx.backends.foreign import HOST_MEMORY, borrowed, bytes_around
 from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ids import Bounds, Groups
 from rnnx.backends.loop import Loop, Steps
-from rnnx.backends.numpy import interpreter
+from rnnx.backends.numpy import ctc, interpreter
 from rnnx.backends.protocol import Device, Operand
 
 P = ParamSpec("P")
@@ -45,6 +46,13 @@ def _view(array: Array) -> NDArray[Any]:
     item = array.dtype.itemsize
     strides = tuple(stride * item for stride in array.strides)
     return np.ndarray(array.shape, array.dtype, array.storage.data, array.offset * item, strides)
+
+
+def _on_host(transcripts: Transcripts) -> ctc.Transcripts:
+    labels, steps, lengths, blank = transcripts
+    return ctc.Transcripts(
+        np.maximum(_view(labels), 0), np.maximum(_view(steps), 0), np.maximum(_view(lengths), 0), blank
+    )
 
 
 def _mix(x: Any) -> Any:
@@ -159,6 +167,15 @@ class NumpyDevice(Device):
         first, second = _mix(rows + np.uint32(key() & 0xFFFFFFFF)), _mix(rows ^ np.uint32(key() >> 32))
         bits = _mix(_mix(first + np.arange(width, dtype=np.uint32)) ^ second)
         return self._adopt((bits >> 8).astype(dtype) * dtype.type(2**-24))
+
+    @_like_a_device
+    def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
+        losses, lattice = ctc.paths(_view(x), _on_host(transcripts), directions)
+        return self._adopt(losses.astype(x.dtype)), self._adopt(lattice)
+
+    @_like_a_device
+    def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
+        return self._adopt(ctc.gradient(_view(x), _on_host(transcripts), _view(lattice), _view(scales)))
 
     @_like_a_device
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:

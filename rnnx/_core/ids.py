@@ -88,7 +88,7 @@ def check_on_host(ids: Origin, bounds: Bounds, live: Origin | None) -> bool:
     return True
 
 
-def _on_host_at_every_call(look: Callable[..., bool], *arrays: Array | None) -> bool:
+def on_host_at_every_call(look: Callable[..., bool], *arrays: Array | None) -> bool:
     """`look` takes the arrays' origins, now and before every replay."""
     origins = [None if array is None else mirror.origin_of(array) for array in arrays]
     if watching := watcher():
@@ -104,13 +104,13 @@ def note_masked(result: Array, ids: Array, live: Array) -> None:
         mirror.pass_on(None if values is None or flags is None else np.where(flags, values, 0), result)
         return True
 
-    _on_host_at_every_call(look, ids, live)
+    on_host_at_every_call(look, ids, live)
 
 
 def locate(ids: Array, bounds: Bounds, mask: Array | None = None) -> Array:
     """A flat index from ids of any shape. An id is passed over where the mask, of that shape, is zero."""
     device, flat = ids.device, (ids.size,)
-    settled = _on_host_at_every_call(lambda ids, live: check_on_host(ids, bounds, live), ids, mask)
+    settled = on_host_at_every_call(lambda ids, live: check_on_host(ids, bounds, live), ids, mask)
     live = None if mask is None else compute.reshape(compute.cast(mask, BOOL), flat)
     index = device.locate(compute.reshape(ids, flat), bounds, live)
     if not settled:

@@ -1,11 +1,14 @@
 """Modules, cells and losses."""
 
 from rnnx.nn import functional, init
+from rnnx.nn._batch_norm import BatchNorm1d
 from rnnx.nn._causal import CausalConv
 from rnnx.nn._cell import Cell
 from rnnx.nn._cells import GRUCell, LSTMCell, RNNCell
 from rnnx.nn._containers import ModuleDict, ModuleList, ParameterList, Sequential
 from rnnx.nn._convolutions import Conv1d, Conv2d
+from rnnx.nn._crf import CRF
+from rnnx.nn._ctc import ctc_loss
 from rnnx.nn._layers import (
     GELU,
     Dropout,
@@ -29,9 +32,9 @@ from rnnx.nn._sequencer import BiSequencer, Residual, Sequencer
 from rnnx.nn._state import detach_state, select_state
 
 __all__ = [
-    "GELU", "GRU", "LSTM", "RNN", "BiSequencer", "CausalConv", "Cell", "Conv1d", "Conv2d", "Dropout", "Embedding",
-    "GRUCell", "GroupNorm", "Identity", "LSTMCell", "LayerNorm", "Linear", "LockedDropout", "LogSoftmax", "Module",
-    "ModuleDict", "ModuleList", "Parameter", "ParameterList", "RMSNorm", "RNNCell", "ReLU", "Residual", "Sequencer",
-    "Sequential", "SiLU", "Sigmoid", "Tanh", "binary_cross_entropy_with_logits", "cross_entropy", "detach_state",
-    "functional", "init", "mse_loss", "nll_loss", "select_state",
+    "CRF", "GELU", "GRU", "LSTM", "RNN", "BatchNorm1d", "BiSequencer", "CausalConv", "Cell", "Conv1d", "Conv2d",
+    "Dropout", "Embedding", "GRUCell", "GroupNorm", "Identity", "LSTMCell", "LayerNorm", "Linear", "LockedDropout",
+    "LogSoftmax", "Module", "ModuleDict", "ModuleList", "Parameter", "ParameterList", "RMSNorm", "RNNCell", "ReLU",
+    "Residual", "Sequencer", "Sequential", "SiLU", "Sigmoid", "Tanh", "binary_cross_entropy_with_logits",
+    "cross_entropy", "ctc_loss", "detach_state", "functional", "init", "mse_loss", "nll_loss", "select_state",
 ]  # fmt: skip

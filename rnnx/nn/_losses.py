@@ -39,6 +39,11 @@ _SURPRISE_GRADIENT = program(
 _PICK_GRADIENT = program(lambda g, column, label: where(call("eq", column, label), g, 0))
 
 
+def check_reduction(name: str, reduction: str) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"{name}'s reduction must be one of {', '.join(_REDUCTIONS)}; got {reduction!r}.")
+
+
 def _mask(name: str, mask: Any, shape: Shape, scores: Tensor) -> Array | None:
     """Zeros and ones on the device of the scores, with as many axes as `shape`."""
     if mask is None:
@@ -60,8 +65,7 @@ class _Live:
 
     def __init__(self, name: str, shape: Shape, flags: Array | None, reduction: str) -> None:
         """`flags` are zeros and ones in the dtype of the losses, and broadcast against them."""
-        if reduction not in _REDUCTIONS:
-            raise ValueError(f"{name}'s reduction must be one of {', '.join(_REDUCTIONS)}; got {reduction!r}.")
+        check_reduction(name, reduction)
         self.shape, self.flags, self.reduction = shape, flags, reduction
 
     @staticmethod
@@ -96,7 +100,7 @@ class _Live:
         return record(over_count(total._array)[0], [total], over_count)
 
 
-def _scores(name: str, value: Any, target: Any) -> Tensor:
+def checked_scores(name: str, value: Any, target: Any) -> Tensor:
     scores = as_tensor(value, target if isinstance(target, Tensor) else None)
     if isinstance(target, Tensor):
         as_tensors([scores, target], name)
@@ -190,7 +194,7 @@ def cross_entropy(
     name = "cross_entropy"
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing}.")
-    logits, target = _scores(name, input, target), target if isinstance(target, Tensor) else host_array(target)
+    logits, target = checked_scores(name, input, target), target if isinstance(target, Tensor) else host_array(target)
     weights = _class_weights(name, weight, logits)
 
     def weighted_sum(values: Tensor) -> Tensor:
@@ -214,7 +218,7 @@ def nll_loss(
     input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None, ignore_index: int = -100
 ) -> Tensor:
     """Log-probabilities (..., classes) against class numbers (...). Masks work as in `cross_entropy`."""
-    scores = _scores("nll_loss", input, target)
+    scores = checked_scores("nll_loss", input, target)
     weights = _class_weights("nll_loss", weight, scores)
     labelled = _Labelled("nll_loss", scores, target, mask, reduction, ignore_index)
     losses, own = 0 - labelled.picked(), None if weights is None else take(weights, labelled.classes)
@@ -223,7 +227,7 @@ def nll_loss(
 
 def _elements(name: str, input: Any, target: Any, mask: Any, reduction: str, *extras: Any) -> tuple[_Live, list[Any]]:
     """The input, the target, and each extra that is not None: broadcast, and zero where they are masked."""
-    scores = _scores(name, input, target)
+    scores = checked_scores(name, input, target)
     target = as_tensor(target, scores)
     if target.shape != scores.shape:
         raise ValueError(

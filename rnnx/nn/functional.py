@@ -12,14 +12,16 @@ from rnnx._core.pointwise import where
 from rnnx.nn import _activations, _layers
 from rnnx.nn._activations import gelu
 from rnnx.nn._convolutions import conv1d
+from rnnx.nn._ctc import ctc_loss
 from rnnx.nn._padding import pad
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
 
 __all__ = [
-    "conv1d", "cosine_similarity", "dropout", "elu", "embedding", "gelu", "glu", "hardtanh", "layer_norm", "leaky_relu",
-    "linear", "log_softmax", "logsigmoid", "normalize", "one_hot", "pad", "relu", "selu", "silu", "softmax", "softplus",
+    "conv1d", "cosine_similarity", "ctc_loss", "dropout", "elu", "embedding", "gelu", "glu", "hardtanh", "layer_norm",
+    "leaky_relu", "linear", "log_softmax", "logsigmoid", "normalize", "one_hot", "pad", "relu", "selu", "silu",
+    "softmax", "softplus",
 ]  # fmt: skip
 
 _LOSSES = ("cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits")

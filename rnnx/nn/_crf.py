@@ -1,0 +1,159 @@
+"""A linear-chain conditional random field. Its recursions are cells, and run fused as any other does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rnnx._core import Tensor, ids, random
+from rnnx._core.context import no_grad
+from rnnx._core.convert import as_tensor, as_tensors
+from rnnx._core.creation import arange
+from rnnx._core.indexing import take
+from rnnx._core.pointwise import where
+from rnnx._engine import dispatch
+from rnnx._engine.layout import Layout
+from rnnx.backends.errors import DTypeError
+from rnnx.backends.ids import Bounds
+from rnnx.backends.registry import DeviceSpec
+from rnnx.nn._checks import check_sizes
+from rnnx.nn._layers import blank
+from rnnx.nn._masks import Grid, axes_in_words
+from rnnx.nn._module import Module
+
+_TAG_RULE = "A target among a CRF's {size} tags must be from {low} to {last}; got {id}. Mask that step."
+_NEVER = -1e30  # stands for -inf, so that a tag which nothing leads to makes no gradient NaN
+
+
+def _finite(scores: Tensor) -> Tensor:
+    return scores.clamp(min=_NEVER)
+
+
+class CRF(Module):
+    """Scores whole paths of tags: `start[first] + transitions[from, to] + ... + end[last]`, plus each step's score for
+    its tag. A path goes through a row's live steps, whatever lies between them. A score of -inf forbids a choice.
+
+        loss = crf(scores, targets, lengths=lengths).mean()
+        tags = crf.decode(scores, lengths=lengths)
+    """
+
+    def __init__(
+        self, tags: int, *, batch_first: bool = False, device: DeviceSpec = None, dtype: DTypeLike | None = None
+    ) -> None:
+        check_sizes(self, tags=tags)
+        self.tags, self.batch_first = tags, batch_first
+        self.start = blank(tags, device=device, dtype=dtype)
+        self.end = blank(tags, device=device, dtype=dtype)
+        self.transitions = blank(tags, tags, device=device, dtype=dtype)
+        self._initialise()
+
+    def _initialise(self) -> None:
+        for _, parameter in self._own_parameters():
+            parameter.copy_(random.generator().uniform(-0.1, 0.1, parameter.shape))
+
+    def _settings(self) -> str:
+        return self._shown(self.tags, batch_first=False)
+
+    def _laid_out(self, given: Any, lengths: Any, mask: Any) -> tuple[Tensor, Layout]:
+        """The scores of the live steps, (positions, tags), and where those lie."""
+        scores = as_tensors([given, self.start], "CRF")[0]
+        if scores.ndim != 3 or scores.shape[2] != self.tags:
+            raise ValueError(
+                f"CRF expects scores of shape ({axes_in_words(self.batch_first)}, {self.tags}); got {scores.shape}. "
+                "For a single sequence, add a batch axis of size 1."
+            )
+        if scores.dtype != self.start.dtype:
+            raise DTypeError(f"This CRF needs scores in {self.start.dtype}; got {scores.dtype}. The scores come first.")
+        scores = scores.transpose(0, 1) if self.batch_first else scores
+        layout = Layout(Grid("CRF", self.batch_first, *scores.shape[:2]).masks(lengths, mask, None))
+        return layout.pack(scores), layout
+
+    def _tags(self, targets: Any, layout: Layout) -> ids.Rows:
+        """Of the live steps."""
+        tags = ids.as_ids(targets, self.start.device, "CRF's targets")
+        expected = (layout.batch, layout.length) if self.batch_first else (layout.length, layout.batch)
+        if tags.shape != expected:
+            axes = axes_in_words(self.batch_first)
+            raise ValueError(f"CRF expects targets of shape ({axes}) = {expected}, like its scores; got {tags.shape}.")
+        live = layout.pack(tags.T if self.batch_first else tags)
+        return ids.rows_of(live, Bounds(_TAG_RULE, self.tags), self.start.device)
+
+    def _loop(
+        self, step: Any, x: Tensor, layout: Layout, first: Tensor, widths: Sequence[int]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The step's first state is its output. Its last starts as `first` in every row, and the others as zeros."""
+        starts = [*[None] * (len(widths) - 1), _finite(first).expand(layout.batch, self.tags)]
+        return dispatch.run(self, step, x, layout, starts, widths, x.dtype)
+
+    def _all_paths(self, scores: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """The log of the sum over all paths, as a part for each position and one for each row's end."""
+        transitions = _finite(self.transitions)
+
+        def step(own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+            reached = states[-1] + _finite(own)
+            peak = reached.amax(-1, keepdim=True).detach()  # taken out, so that long rows lose no digits
+            reached = reached - peak
+            return [peak, reached, (reached[:, :, None] + transitions).logsumexp(1)]
+
+        peaks, (_, last, _) = self._loop(step, scores, layout, self.start, (1, self.tags, self.tags))
+        return peaks.squeeze(1), (last + _finite(self.end)).logsumexp(1)
+
+    def _one_path(self, scores: Tensor, tags: ids.Rows, layout: Layout) -> tuple[Tensor, Tensor]:
+        """The score of the path through `tags`, in the same two parts."""
+        count, device = len(scores), scores.device
+        places = layout.places.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
+        latest = np.maximum.accumulate(np.pad(places, ((1, 0), (0, 0)), constant_values=-1))
+        before, last = layout.pack(latest[:-1]), latest[-1]
+
+        def at(positions: Any) -> ids.Rows:
+            """The tags at these positions, and none at -1."""
+            picked = device.take(tags.index.view((count, 1), (1, 1)), positions)
+            present = ids.Rows.constant(np.minimum(positions, 0), self.tags, device)
+            return present.further(ids.Rows(picked, positions.shape, self.tags), 1)
+
+        def entries(table: Tensor, starts: Any) -> ids.Rows:
+            return ids.Rows.constant(starts, table.numel(), device)
+
+        emitted = take(scores.flatten(), entries(scores, np.arange(count) * self.tags).further(tags, 1))
+        moves = entries(self.transitions, np.zeros(count, int)).further(at(before), self.tags).further(tags, 1)
+        begun = take(self.start, at(np.where(before < 0, np.arange(count), -1)))
+        return emitted + take(self.transitions.flatten(), moves) + begun, take(self.end, at(last))
+
+    def forward(self, scores: Any, targets: Any, *, lengths: Any = None, mask: Any = None) -> Tensor:
+        """scores (steps, batch, tags) and targets (steps, batch) -> each row's negative log-likelihood, (batch,).
+
+        A masked step's score and target are never read. A row without a live step has a loss of 0.
+        """
+        live, layout = self._laid_out(scores, lengths, mask)
+        own_steps, own_end = self._one_path(live, self._tags(targets, layout), layout)
+        all_steps, all_ends = self._all_paths(live, layout)
+        ends = where(as_tensor(layout.live.any(0), live), all_ends - own_end, 0)
+        losses: Tensor = layout.unpack(all_steps - own_steps).sum(0) + ends
+        return losses
+
+    @no_grad
+    def decode(self, scores: Any, *, lengths: Any = None, mask: Any = None) -> Tensor:
+        """scores (steps, batch, tags) -> the tags (steps, batch) of each row's best path, with -1 at masked steps."""
+        live, layout = self._laid_out(scores, lengths, mask)
+        transitions, numbers = _finite(self.transitions), arange(self.tags, dtype=live.dtype, device=live.device)
+
+        def climb(own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+            """The best score of a path that ends here at each tag."""
+            reached = states[-1] + _finite(own)
+            reached = reached - reached.amax(-1, keepdim=True)
+            return [reached, (reached[:, :, None] + transitions).amax(1)]
+
+        def descend(reached: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+            """The best tag, given the score of moving from each to the one that follows."""
+            total = reached + states[-1]
+            tag = where(total < total.amax(-1, keepdim=True), self.tags, numbers).amin(-1, keepdim=True)
+            return [tag + 1, where((numbers == tag)[:, :, None], transitions.T, 0).sum(1)]
+
+        back = layout.reversed
+        reached, _ = self._loop(climb, live, layout, self.start, (self.tags, self.tags))
+        counted_from_one, _ = self._loop(descend, back.adopt(reached, layout), back, self.end, (1, self.tags))
+        tags: Tensor = (back.unpack(counted_from_one).squeeze(2) - 1).long()
+        return tags.T if self.batch_first else tags
