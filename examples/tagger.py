@@ -1,4 +1,4 @@
-"""A part-of-speech tagger: a bidirectional LSTM on sentences of unequal length.
+"""A part-of-speech tagger: a bidirectional LSTM and a CRF, on sentences of unequal length.
 
     python examples/tagger.py TRAIN.conllu TEST.conllu
 
@@ -47,6 +47,7 @@ class Tagger(nn.Module):
         self.embeddings = nn.ModuleList(map(nn.Embedding, sizes, (64, 32, 32, 16)))
         lstm = nn.LSTM(144, 100, bidirectional=True)
         self.rest = nn.Sequencer(nn.Dropout(0.25), lstm, nn.Dropout(0.25), nn.Linear(200, tags))
+        self.crf = nn.CRF(tags)
         for embedding in self.embeddings:
             embedding.weight.copy_(embedding.weight * 0.1)
 
@@ -84,12 +85,13 @@ def main() -> None:
             ids, mask = data.pad(encoded[number] for number in numbers)
             ids[rng.random(mask.shape) < 0.25, 0] = UNKNOWN  # so that it learns what to do with new words
             adam.zero_grad()
-            nn.cross_entropy(model(ids, mask), ids[..., -1], mask=mask).backward()
+            losses = model.crf(model(ids, mask), ids[..., -1], mask=mask)
+            (losses.sum() / mask.sum()).backward()
             adam.step()
 
     ids, mask = data.pad(map(encode, test))
     with rnnx.no_grad():
-        right = model.eval()(ids, mask).argmax(-1).numpy() == ids[..., -1]
+        right = model.crf.decode(model.eval()(ids, mask), mask=mask).numpy() == ids[..., -1]
     usual = dict(reversed([pair for pair, _ in collections.Counter(tagged).most_common()]))
     baseline = np.mean([usual.get(word, tags.tokens[2]) == tag for sentence in test for word, tag in sentence])
     print(f"accuracy {right[mask].mean():.4f}, most frequent tag {baseline:.4f}")
