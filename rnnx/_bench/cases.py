@@ -48,6 +48,7 @@ CASES = {
     "custom": Case("the same, for a cell that no library has built in", _LARGE),
     "ragged": Case("the same, for a bidirectional LSTM on rows of unequal length", _LARGE),
     "infer": Case("an LSTM, forward only", _LARGE, ["torch", "onnxruntime"]),
+    "recompute": Case("the step of lstm, with recompute=True in rnnx", ["8000x24x192x192x1"], ["torch"]),
     "recipe": Case(
         "an update of the character model: embedding, LSTM, output, loss, clipping and Adam",
         ["50x50x64x128x2"],

@@ -27,7 +27,7 @@ def _model(problem: Problem) -> Any:
     if problem.case == "custom":
         return nn.Sequencer(*(_Custom(weights, f"_l{layer}") for layer in range(layers)))
     kind = nn.GRU if problem.case == "gru" else nn.LSTM
-    model: Any = kind(inputs, hidden, layers, bidirectional=problem.sides == 2)
+    model: Any = kind(inputs, hidden, layers, bidirectional=problem.sides == 2, recompute=problem.case == "recompute")
     if problem.outputs:
         embedding = [nn.Embedding(VOCABULARY, inputs)] if problem.case == "recipe" else []
         model = nn.Sequencer(*embedding, model, nn.Linear(hidden, problem.outputs))

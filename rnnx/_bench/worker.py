@@ -65,11 +65,11 @@ def _serve(contender: Contender, case: str, shape: Sizes, pipe: Connection) -> N
     os.environ.update(contender.variables, RNNX_BACKEND="numpy" if contender.name in PEERS else contender.device)
     dispatch.options.fuse = contender.fuse
     try:
-        # Idle is after a tiny problem of the same kind, which loads the libraries and builds the kernels.
+        # Idle is with the weights and data, after a tiny problem that loads the libraries and builds the kernels.
         problem = cases.problem(case, shape)
         cases.prepare(contender.name, problem.tiny(), contender.device)[0](TIMED_RATE)
-        idle = _idle_bytes()
         work, path = cases.prepare(contender.name, problem, contender.device)
+        idle = _idle_bytes()
         results = problem.checked(work)
         pipe.send((path, _peak_bytes(contender, idle), [host_array(result) for result in results]))
         del results

@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
     packages = [PEERS[name][0] for name in peers]
     versions |= {name: next((d.version for d in metadata.distributions(name=name)), "") for name in packages}
     print(f"device: {device}\n{', '.join(f'{name} {version}' for name, version in versions.items())}", file=table)
-    print("The ratio is the fastest peer's time over rnnx's. MiB is the peak above an idle process.\n", file=table)
+    print("The ratio is the fastest peer's time over rnnx's. MiB is the peak above the weights and data.\n", file=table)
     print(
         _LINE.format("case", "shape", "path", "ms", "GFLOP/s", "MiB", "fastest peer", "ms", "MiB", "ratio"), file=table
     )

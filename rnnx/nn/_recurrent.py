@@ -28,7 +28,6 @@ class RecurrentLayer(SequenceModule):
     """It has a cell for each layer and direction, but holds their weights and options itself, as PyTorch names them."""
 
     _cell_type: ClassVar[type[Any]]
-    recompute = False
     input_size: int
     hidden_size: int
     state_size: Any
@@ -123,10 +122,6 @@ class RecurrentLayer(SequenceModule):
         return None if state is None else self._checked(state, (batch,))
 
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
-        with dispatch.recomputing(self.recompute):
-            return self._layers(x, layout, state)
-
-    def _layers(self, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
         self._check_input(x)
         layers = [list(map(self._cell, self._suffixes(layer))) for layer in range(self.num_layers)]
         for cell in itertools.chain(*layers):

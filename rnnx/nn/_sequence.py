@@ -11,7 +11,7 @@ from rnnx._core import Tensor
 from rnnx._core.context import context as current
 from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import as_tensor, booleans
-from rnnx._engine import inputs
+from rnnx._engine import dispatch, inputs
 from rnnx._engine.gates import Gates
 from rnnx._engine.layout import Layout
 from rnnx.nn._checks import as_input
@@ -33,6 +33,7 @@ class SequenceModule(Module, Member):
     _is_recurrent = True
     batch_first = False
     mask_zero = False
+    recompute = False
     _remember = "neither"
     _memory: tuple[int, Any] | None = None  # a batch size and a state
 
@@ -112,7 +113,8 @@ class SequenceModule(Module, Member):
             zero[layout.positions] = is_zero(x, 1)
             own = Layout(layout.masks.zeroed(zero.reshape(layout.length, layout.batch)), layout.reverse)
             own.context = layout.context
-        y, state = self._compute(own.adopt(x, layout), own, state, zeros_masked or self.mask_zero)
+        with dispatch.recomputing(self.recompute):
+            y, state = self._compute(own.adopt(x, layout), own, state, zeros_masked or self.mask_zero)
         if self._remembers:
             self._memory = layout.batch, detach_state(state)
         return layout.adopt(y, own), state

@@ -22,18 +22,21 @@ class Sequencer(SequenceModule, Numbered, Flat):
 
     A member without a state runs once, on a (live steps, ...) tensor. The state is a flat tuple with one entry for
     each recurrent member, depth first; an entry of None means zeros. The output is zero at masked steps.
+    With `recompute`, its cells and layers keep states only at intervals, and compute the rest again for gradients.
 
         model = nn.Sequencer(nn.Embedding(100, 32), nn.GRUCell(32, 64), nn.Linear(64, 100))
         logits, state = model(tokens, lengths=lengths)
     """
 
-    def __init__(self, *modules: Module, batch_first: bool = False, mask_zero: bool = False) -> None:
-        self.batch_first, self.mask_zero = batch_first, mask_zero
+    def __init__(
+        self, *modules: Module, batch_first: bool = False, mask_zero: bool = False, recompute: bool = False
+    ) -> None:
+        self.batch_first, self.mask_zero, self.recompute = batch_first, mask_zero, recompute
         self._extend(modules)
         self._chain()  # which checks them
 
     def _settings(self) -> str:
-        return self._shown(batch_first=False, mask_zero=False)
+        return self._shown(batch_first=False, mask_zero=False, recompute=False)
 
     def _chain(self) -> Chain:
         return Chain(self._members())

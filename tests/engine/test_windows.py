@@ -7,7 +7,7 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from rnnx._engine import dispatch, windows
+from rnnx._engine import windows
 from tests.engine.test_masks import Draw
 from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, with_core
 
@@ -42,9 +42,9 @@ def check_draw(seed, cut, standard=False):
         want = twin.results(twin.run)
     draw = Draw(seed, standard)
     cut(1 + seed % 7)
-    with dispatch.recomputing(True):
-        assert set(paths(draw.model, draw.turned(draw.x), **draw.flags)) <= fast_paths()
-        assert_close(draw.results(draw.run), want)
+    draw.model.recompute = True
+    assert set(paths(draw.model, draw.turned(draw.x), **draw.flags)) <= fast_paths()
+    assert_close(draw.results(draw.run), want)
     assert_close(inferred(draw.run), want[0])
 
 
@@ -80,7 +80,7 @@ class Noisy(nn.Cell):
 
 @pytest.mark.parametrize("flags", [{}, {"lengths": [9, 0, 4], "reset": np.arange(27).reshape(9, 3) % 7 == 0}])
 def test_dicts_contexts_and_random_draws(device, cut, flags):
-    model = nn.BiSequencer(Noisy())
+    model = nn.Sequencer(nn.BiSequencer(Noisy()), nn.Dropout(0.2), nn.GRU(12, 3))
     sound, gain, tag = (rnnx.tensor(normal(*shape), requires_grad=True) for shape in [(9, 3, 3), (3, 4), (3, 2)])
     x = {"word": np.arange(27).reshape(9, 3) % 5, "sound": sound}
 
@@ -94,14 +94,22 @@ def test_dicts_contexts_and_random_draws(device, cut, flags):
 
     with stepwise():
         want = results()
-    made = cut(4)
-    with dispatch.recomputing(True):
-        assert_close(results(), want)
-        model.zero_grad()
-        run()[0].sum().backward()
-    assert len(made) > 8
-    assert model.fwd.aside.weight.grad is None
+    model.recompute, made = True, cut(4)
+    assert_close(results(), want)
+    model.zero_grad()
+    run()[0].sum().backward()
+    assert len(made) > 12
+    assert model[0].fwd.aside.weight.grad is None
     assert_close(inferred(run), want[0])
+
+
+def test_hooks_and_plain_members_run_once(cut):
+    model, calls = nn.Sequencer(nn.Linear(3, 3), nn.GRUCell(3, 4), nn.LSTM(4, 4), recompute=True), []
+    for member in (model[0], model[2]):
+        member.register_forward_hook(lambda *arguments: calls.append(None))
+    made = cut(6)
+    model(normal(9, 2, 3))[0].sum().backward()
+    assert (len(calls), len(made)) == (2, 2 * 3) and "recompute=True" in repr(model)
 
 
 def test_a_loss_on_the_final_state_alone_and_a_graph_that_is_used_twice(cut):
