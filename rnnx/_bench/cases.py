@@ -39,6 +39,11 @@ def _cell(about: str, sizes: str, *shapes: str) -> Case:
     return Case(f"a training step of {about}", shapes, peers, "cells", f"steps x batch x {sizes}")
 
 
+def _convolution(extent: str, *shapes: str) -> Case:
+    sizes = f"{extent} x inputs x outputs x kernel x stride"
+    return Case("a convolution of 16 rows, and its gradients", shapes, ["torch"], "operations", sizes)
+
+
 _LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")
 _STREAMS = ("100x1x1x16x1", "100x1x128x128x1", "100x1x64x128x2", "100x1x256x256x3", "100x16x64x256x1")
 _SMALL = ("30x1x40x100x2", "20x8x8x32x1", "10x32x16x64x2")
@@ -63,6 +68,23 @@ CASES = {
     "deltanet": _cell("the gated delta rule", "heads x size", "256x8x4x64", "500x16x2x16"),
     "attention": _cell("a GRU decoder with additive attention", "source x hidden", "30x32x40x256", "20x64x12x96"),
     "crf": _cell("a CRF's forward algorithm", "tags x chains", "40x32x45x1", "200x8x17x1"),
+    "speech": Case(
+        "an update of the speech recogniser: convolution, batch norm, bidirectional LSTM, CTC, clipping and Adam",
+        ["260x16x81x96"],
+        ["torch"],
+        "speech",
+        "frames x batch x inputs x hidden",
+    ),
+    "conv1d": _convolution("steps", "260x81x96x11x4", "200x256x256x3x1"),
+    "conv2d": _convolution("side", "120x1x32x3x2", "32x32x64x3x1"),
+    "ctc": Case(
+        "CTC and its gradient",
+        ["65x16x5x11", "400x32x80x30", "150x16x20x2000"],
+        ["torch"],
+        "operations",
+        "steps x batch x labels x classes",
+        tolerance=1e-3,  # in float32, PyTorch's gradient loses digits as the steps grow
+    ),
 }
 
 
