@@ -19,7 +19,7 @@ from rnnx.backends.errors import DeviceError, SettingError
 
 PATIENCE = 3.0  # seconds, builds included, after which a contest starts no further candidate
 _REPEATS = 3
-_TOLERANCE = 1e-3  # far above what another order of summing does, and far below what a fault does
+TOLERANCE = 1e-3  # far above what another order of summing does, and far below what a fault does
 
 Candidate = TypeVar("Candidate")
 Values = Sequence[NDArray[Any]]
@@ -45,6 +45,7 @@ class Contest(Generic[Candidate]):
     simplest: str  # whose results the others must give
     trial: Callable[[Candidate], Values]  # the results on a small problem, the same at every call
     workload: Callable[[Candidate], Callable[[], object]]  # sets up a problem of the class, and gives what to time
+    tolerance: float = TOLERANCE  # of the trial
 
 
 class Outcome(NamedTuple):
@@ -98,7 +99,7 @@ def _measure(device: Timeable, contest: Contest[Candidate]) -> Outcome:
             results = contest.trial(contest.candidates[name])
             if expected is None:
                 expected = results
-            elif not all(_agree(got, want) for got, want in zip(results, expected, strict=True)):
+            elif not all(_agree(got, want, contest.tolerance) for got, want in zip(results, expected, strict=True)):
                 raise DeviceError(f"its results differ from those of '{right[0]}'.")
             right.append(name)
             seconds[name] = _time(device, contest.workload(contest.candidates[name]), deadline)
@@ -112,11 +113,11 @@ def _measure(device: Timeable, contest: Contest[Candidate]) -> Outcome:
     return Outcome(contest.title, chosen, seconds, dropped)
 
 
-def _agree(got: NDArray[Any], want: NDArray[Any]) -> bool:
+def _agree(got: NDArray[Any], want: NDArray[Any], tolerance: float) -> bool:
     """Only where `want` is finite, since made-up inputs may lie outside what a cell's functions take."""
     finite = np.isfinite(want)
     got, want = got[finite].astype(float), want[finite].astype(float)
-    return bool(np.linalg.norm(got - want) <= _TOLERANCE * (np.linalg.norm(want) + 0.1))
+    return bool(np.linalg.norm(got - want) <= tolerance * (np.linalg.norm(want) + 0.1))
 
 
 def _time(device: Timeable, work: Callable[[], object], deadline: float) -> float:

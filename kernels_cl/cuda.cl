@@ -29,7 +29,7 @@ struct alignas(16) Quad { real x, y, z, w; };
 
 #ifdef CHIP_QUADS
 // An array may take only 48 KB. What a launch asks for may be all that the card has.
-extern __shared__ Quad launch_memory[];
+extern __shared__ __align__(32) Quad launch_memory[];
 #define LOCAL_MEMORY(name, quads) real *const name = (real *)launch_memory
 #endif
 

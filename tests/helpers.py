@@ -138,3 +138,9 @@ def as_bfloat16(values):
     """Rounded to 8 significant bits, with ties to even, in float64."""
     fraction, exponent = np.frexp(np.asarray(values, float))
     return np.ldexp(np.rint(fraction * 256), exponent - 8)
+
+
+def as_tf32(values):
+    """Rounded to 11 significant bits, with ties away from zero, in float64."""
+    fraction, exponent = np.frexp(np.asarray(values, float))
+    return np.ldexp(np.trunc(fraction * 2048 + np.copysign(0.5, fraction)), exponent - 11)

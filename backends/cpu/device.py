@@ -70,6 +70,7 @@ class CpuDevice(KernelDevice):
             f"libraries: {self.compiler.where_kept()}",
             f"cores: {limits.cores}, vectors of {self.schedule.lanes(FLOAT32)}, "
             f"cache of a core: {limits.cache_bytes >> 10} KiB, memory: {limits.allocation_bytes >> 20} MiB",
+            f"instructions for bfloat16: {'yes' if limits.bfloat16_pairs else 'no'}",
         ]
 
     def allocate(self, size: int, dtype: DType) -> Buffer:

@@ -42,6 +42,11 @@ class Cudnn:
         self.network = functools.lru_cache(maxsize=256)(functools.partial(Network, self))
         self.algorithms = Algorithms(self)
 
+    @functools.cached_property
+    def with_tf32(self) -> Cudnn:
+        """It has its own descriptors, choices and verdicts."""
+        return self if self.tf32 else Cudnn(self.device, tf32=True)
+
     def workspace(self, size_bytes: int) -> tuple[int, int]:
         """One serves every call, since they share a stream."""
         if size_bytes >= self._workspace[0]:

@@ -94,6 +94,7 @@ class Algorithms:
             simplest=STANDARD,
             trial=lambda algorithm: problem(_TRIAL_LENGTH).results(algorithm),
             workload=lambda algorithm: problem(length).work(algorithm),
+            tolerance=max(tuner.TOLERANCE, cudnn.tolerance),
         )
         chosen = tuner.choose(cudnn.device, contest)
         return chosen if chosen == STANDARD or tuner.is_on() or self._passes_trial(chosen, contest) else STANDARD

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import recording
+from rnnx.backends import precision, recording
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.cuda import driver, kernels
 from rnnx.backends.cuda.card import Card, pointer
@@ -57,6 +57,7 @@ class CudaDevice(KernelDevice):
             loops_are_capped=False,
             item_registers=255,
             has_grid_barrier=bool(found.get("cooperativeLaunch")),
+            has_tensor_cores=self.capability >= (8, 0),
         )
         self.schedule = GpuSchedule(self)
         self.prove()
@@ -138,4 +139,8 @@ class CudaDevice(KernelDevice):
     def take_layer(self, stack: Stack | None, steps: Steps, dtype: DType) -> Layer | str:
         if stack is None:
             return "cuDNN has only the standard LSTM, GRU and RNN, and this cell computes something else"
-        return self.cudnn if isinstance(self.cudnn, str) else self.cudnn.take_layer(stack, steps, dtype)
+        if isinstance(self.cudnn, str):
+            return self.cudnn
+        # cuDNN takes bfloat16 only for a layer's data as a whole, which would round its states. So TF32 is its lowest.
+        exact = self.schedule.precision(precision.allowed(dtype)) == precision.HIGHEST
+        return (self.cudnn if exact else self.cudnn.with_tf32).take_layer(stack, steps, dtype)

@@ -56,7 +56,8 @@ class Blas(Protocol):
     name: str
     tuned: bool  # by the device's maker, so that it needs no timing
 
-    def __call__(self, a: Array, b: Array, out: Array, add: bool) -> None: ...
+    def __call__(self, a: Array, b: Array, out: Array, add: bool, level: str) -> None:
+        """At that precision, or a higher one."""
 
 
 class KernelDevice(Device):

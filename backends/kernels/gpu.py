@@ -40,10 +40,10 @@ class GpuSchedule:
         return groups, ceil_div(tasks, groups * self.group)
 
     def precision(self, allowed: str) -> str:
-        return precision.HIGHEST
+        return allowed if self.device.limits.has_tensor_cores else precision.HIGHEST
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         return self._matmul(a, b, bias)
 
     def build_loop(self, loop: Loop, dtype: DType, level: str) -> GpuLoop:
-        return GpuLoop(Job(self.device, loop, dtype), self.preferred)
+        return GpuLoop(Job(self.device, loop, dtype, level), self.preferred)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import tuner
+from rnnx.backends import precision, tuner
 from rnnx.backends.array import FLOAT32, Array
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.device import Blas, KernelDevice
@@ -69,18 +69,19 @@ class GpuMatmul:
     def by_library(self, blas: Blas, a: Array, b: Array, bias: Array | None) -> Array:
         (_, m, depth), n = a.shape, b.shape[2]
         device = self.device
+        level = device.schedule.precision(precision.allowed(FLOAT32, b))
         out = device.empty((1, m, n), FLOAT32) if bias is None else device.copy(bias.broadcast((1, m, n)))
         a, b = (x if _suits_blas(x) else device.copy(x) for x in (a, b))
         left, right, result = (x.view(x.shape[1:], x.strides[1:]) for x in (a, b, out))
         if blas.tuned:
-            blas(left, right, result, bias is not None)
+            blas(left, right, result, bias is not None, level)
             return out
         span = max(_LEAST_SPAN, PRODUCTS_TO_A_LAUNCH // (m * n))
         for k in range(0, depth, span):
             terms = min(span, depth - k)
             for first, rows in launches(m, n * terms):
                 factors = left.narrow(0, first, rows).narrow(1, k, terms), right.narrow(0, k, terms)
-                blas(*factors, result.narrow(0, first, rows), bias is not None or k > 0)
+                blas(*factors, result.narrow(0, first, rows), bias is not None or k > 0, level)
         return out
 
     @functools.cached_property

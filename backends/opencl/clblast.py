@@ -34,7 +34,7 @@ class CLBlast:
             *(POINTER(c_void_p), c_void_p),
         ]
 
-    def __call__(self, a: Array, b: Array, out: Array, add: bool) -> None:
+    def __call__(self, a: Array, b: Array, out: Array, add: bool, level: str) -> None:
         self._commands.submit(self._enqueue, a, b, out, add)
 
     def _enqueue(self, queue: Any, a: Array, b: Array, out: Array, add: bool) -> Any:

@@ -20,6 +20,7 @@ from rnnx._cli.run import DEFAULT_EPOCHS, Run, held_signals
 from rnnx._cli.text import Text, read_text, text_files
 from rnnx._cli.training import Recipe, Training, is_resumable
 from rnnx._files import Contents
+from rnnx.backends.precision import LEVELS
 from rnnx.distributed import World
 
 
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-every", type=number(float, 0), default=300, metavar="SECONDS", help="and each epoch (default: 300)")
     add("--plot", type=Path, metavar="FILE", help="draw the loss curves there, at each save")
     add("--seed", type=SEED, default=0, help="for the initial weights and dropout (default: 0)")
+    add("--precision", choices=LEVELS, type=str.lower, help="of products, in this run alone (default: highest)")
 
     add = parser.add_argument_group(
         "when to stop", f"At the first that is reached; with none, {DEFAULT_EPOCHS} epochs."
@@ -108,6 +110,15 @@ def _introduce(training: Training, text: Text, path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    before = rnnx.get_float32_matmul_precision()
+    rnnx.set_float32_matmul_precision(args.precision or before)
+    try:
+        return _train(args)
+    finally:
+        rnnx.set_float32_matmul_precision(before)
+
+
+def _train(args: argparse.Namespace) -> int:
     world, path, saved = rnnx.distributed.init(), None, None
     if world.rank == 0:  # the others may be on hosts that see neither file
         path = model_path(args, text_files(args.text, args.plot))

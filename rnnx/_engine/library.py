@@ -20,7 +20,7 @@ from rnnx._core.shapes import cat, reshaped
 from rnnx._engine import fused, stacked
 from rnnx._engine.layout import Layout, no_masks
 from rnnx._engine.stacked import Results, States
-from rnnx.backends import cache, recording
+from rnnx.backends import cache, precision, recording
 from rnnx.backends.array import DType
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.layer import Layer, Stack, StandardCell
@@ -90,6 +90,8 @@ def _trial(stack: Stack, lengths: Sequence[int], device: Device, dtype: DType) -
     states = [leaf(len(stack.cells), layout.batch, width) for width in stack.first.widths]
     weights = [{role: leaf(*shape) for role, shape in cell.shapes.items()} for cell in stack.cells]
     leaves = [x, *states, *(weight for own in weights for weight in own.values())]
+    for each in leaves:  # our side is the reference
+        precision.keep_exact(each._array)
 
     def results(output: Tensor, finals: Sequence[Tensor]) -> list[np.ndarray]:
         for each in leaves:

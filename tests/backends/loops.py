@@ -15,6 +15,7 @@ from tests.helpers import normal
 INPUTS = 5
 T4 = {"cores": 40, "local_bytes": 64 << 10}
 V100 = {"cores": 80, "local_bytes": 96 << 10}
+A100 = {"cores": 108, "local_bytes": 163 << 10}
 H100 = {"cores": 132, "local_bytes": 227 << 10}
 RTX_5090 = {"cores": 170, "local_bytes": 99 << 10}
 RADEON = {"cores": 60, "local_bytes": 64 << 10, "group_size": 256}

@@ -13,7 +13,8 @@ from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.device import CpuDevice
 from rnnx.backends.cpu.memory import ALIGNMENT, Buffer
 from tests import workload
-from tests.helpers import assert_close, need, normal
+from tests.backends.test_precision import assert_rounds_factors
+from tests.helpers import assert_close, at_precision, need, normal
 
 GCC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 MEMORY_BYTES = 256 << 20
@@ -97,3 +98,10 @@ def test_vectors_of_two_doubles(arm):
 
 def test_subnormals_are_flushed(arm):
     assert not (rnnx.tensor(np.full(1 << 16, 1e-30), device=arm, dtype="float32") * 1e-10).numpy().any()
+
+
+def test_products_in_bfloat16(arm):
+    device = CpuDevice(compiler.Compiler([GCC, "-march=armv8.2-a+bf16"]))
+    assert (device.limits.bfloat16_pairs, arm.limits.bfloat16_pairs) == ("ARM", "")
+    with rnnx.use(device), at_precision("medium"):
+        assert_rounds_factors(53, 95, 30)

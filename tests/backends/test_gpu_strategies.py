@@ -16,6 +16,7 @@ from tests.helpers import array, assert_close, flatten, gradients, normal
 from tests.targets import CUDA_ALONE, DOUBLE, GPU_SCHEDULE, SOFTWARE_GPUS, found, with_limits
 
 STRATEGIES = ["narrow, 4 rows", "wide, 2 teams", "streamed, 8 rows"]
+EXACT = [name for name, candidate in gpu_loop.CANDIDATES.items() if not candidate.rounds]
 CARDS = [name for name, target in found().items() if target.gpu and name != "cuda" and "+" not in name]
 
 
@@ -65,7 +66,7 @@ def sweep():
     for target, candidate in runs_on(STRATEGIES, *CARDS, GPU_SCHEDULE):
         for cell in loops.CELLS:
             yield case(target, candidate, cell, 19, core=cell in ("layer norm", "Mixer"))
-    for target, candidate in runs_on(gpu_loop.CANDIDATES, *CARDS, GPU_SCHEDULE):
+    for target, candidate in runs_on(EXACT, *CARDS, GPU_SCHEDULE):
         yield case(target, candidate, "peepholes", 64, core=target in CARDS or candidate in STRATEGIES)
     for target, candidate in runs_on(STRATEGIES, *(name for name in SOFTWARE_GPUS if name not in CARDS)):
         for cell, units in [("GRU", 20), ("Mixer", 19)]:

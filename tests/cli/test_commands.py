@@ -299,3 +299,12 @@ def test_a_new_batch_size_or_length_builds_nothing(device, cli, monkeypatch):
         monkeypatch.setattr(fresh, "build", None)
         for batch, steps in [(1, 300), (2, 1), (1, 1), (7, 13)]:
             cli(f"train text --batches 2 --batch {batch} --steps {steps}")
+
+
+def test_the_precision_holds_for_one_run(cli, monkeypatch):
+    seen, get = [], rnnx.get_float32_matmul_precision
+    monkeypatch.setattr(nn, "cross_entropy", lambda *a, loss=nn.cross_entropy, **k: seen.append(get()) or loss(*a, **k))
+    cli(f"train text {SMALL} --batches 2 --out m --precision medium")
+    assert (set(seen), get()) == ({"medium"}, "highest")
+    cli("train text --batches 3 --out m --resume")
+    assert seen[-1] == "highest"

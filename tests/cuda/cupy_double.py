@@ -11,6 +11,7 @@ from tests.cuda import card_double as card
 from tests.cuda import shim
 from tests.cuda.card_double import MEMORY, check_active, counts
 from tests.cuda.raw_kernel_double import RawKernel
+from tests.helpers import as_bfloat16, as_tf32
 
 allocations = weakref.WeakValueDictionary()  # by address
 
@@ -83,10 +84,49 @@ def gemm(transa, transb, a, b, out=None, alpha=1.0, beta=0.0):
     card.queue(work)
 
 
+def get_cublas_handle():
+    return 1
+
+
+def gemmEx(  # noqa: N802 (CuPy's names)
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo  # noqa: N803
+):  # fmt: skip
+    """Column-major, as cuBLAS is. It rounds as far as the mode allows."""
+
+    def matrix(address, rows, columns, leading, transposed=False):
+        rows, columns = (columns, rows) if transposed else (rows, columns)
+        assert leading >= rows
+        memory = np.ctypeslib.as_array((ctypes.c_float * (leading * columns)).from_address(address))
+        stored = memory.reshape(columns, leading).T[:rows]
+        return stored.T if transposed else stored
+
+    def work():
+        out = matrix(C, m, n, ldc)
+        product = rounded(matrix(A, m, k, lda, transa)) @ rounded(matrix(B, k, n, ldb, transb))
+        out[...] = scale * product + (kept * out if kept else 0)
+
+    card.refuse_capture("calling cuBLAS")
+    assert (handle, Atype, Btype, Ctype, algo) == (get_cublas_handle(), 0, 0, 0, -1)
+    rounded = {75: as_bfloat16, 77: as_tf32}[computeType]
+    scale, kept = (ctypes.c_float.from_address(address).value for address in (alpha, beta))
+    counts["products"] += 1
+    card.queue(work)
+
+
 MODULES = {
     "cupy": [RawKernel, ndarray, get_default_memory_pool],
     "cupy.cublas": [gemm],
-    "cupy.cuda": [card.Event, card.Graph, card.Stream, MemoryPointer, MemoryPool, alloc, alloc_pinned_memory],
+    "cupy.cuda": [
+        card.Event,
+        card.Graph,
+        card.Stream,
+        MemoryPointer,
+        MemoryPool,
+        alloc,
+        alloc_pinned_memory,
+        get_cublas_handle,
+    ],
+    "cupy.cuda.cublas": [gemmEx],
     "cupy.cuda.compiler": [],
     "cupy.cuda.driver": [card.ctxGetCurrent],
     "cupy.cuda.runtime": [

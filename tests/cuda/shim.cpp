@@ -11,14 +11,14 @@ struct Index { unsigned x; };
 Index threadIdx, blockIdx, gridDim;
 
 constexpr int GUARD = 4096, WATCHED = 32;
-alignas(16) char launch_memory[(256 << 10) + GUARD];  // the running block's dynamic shared memory
+alignas(32) char launch_memory[(256 << 10) + GUARD];  // the running block's dynamic shared memory
 struct Meter { size_t starts[WATCHED], sizes[WATCHED], loaded[WATCHED], block_barriers, grid_barriers; } meter;
 
 namespace {
 
-enum State { FRESH, AT_BARRIER, POLLING, DONE };
+enum State { FRESH, AT_BARRIER, WITH_WARP, POLLING, DONE };
 enum Result { FINE, DIVERGED, DEADLOCK, OVERRUN };
-constexpr int STACK = 1 << 15, PATIENCE = 1000;
+constexpr int STACK = 1 << 15, PATIENCE = 1000, WARP = 32;
 constexpr char UNWRITTEN = -1;  // four of them are a NaN
 
 struct Thread {
@@ -89,7 +89,9 @@ bool advance(Block &block, int threads, bool backward)
             }
             resume(thread);
             if (thread->state == POLLING) return moved;
-            diverged |= thread->state != first->state;
+            diverged |= thread->state != block.threads[block.next / WARP * WARP]->state;
+            if (thread->state != WITH_WARP) diverged |= thread->state != first->state;
+            else if (block.next % WARP == WARP - 1 && !diverged) block.next -= WARP;  // the warp goes on together
         }
         if (diverged || block.threads[0]->state == DONE) return block.done = true;
         ++meter.block_barriers;
@@ -106,6 +108,7 @@ void count_load(size_t address, size_t size)
 }  // namespace
 
 void __syncthreads() { give_way(AT_BARRIER); }
+void __syncwarp() { give_way(WITH_WARP); }
 
 // To add nothing is to poll. A block runs on until it does, and so gets as far ahead as its barriers let it.
 unsigned atomicAdd(unsigned *counter, unsigned value)

@@ -4,6 +4,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static  // blocks take turns. Those that run together use only the launch's memory.
 
 struct Index { unsigned x; };

@@ -14,7 +14,7 @@ backward = False  # the order of threads and blocks: a missing barrier may show 
 metered = False  # whether the kernels that are built now report their loads
 
 _PROBLEMS = {
-    1: "only some threads reached a barrier",
+    1: "only some threads reached a barrier, or an instruction of their warp",
     2: "blocks wait for each other forever",
     3: "a block wrote past its shared memory",
 }
@@ -60,7 +60,8 @@ def meter():
 def build(text, name):
     """A function of (blocks, threads, NumPy scalars, whether the blocks run together, bytes of shared memory)."""
     _scheduler()
-    source = f"{(HERE / 'shim.h').read_text()}\n{text.replace('extern __shared__', 'extern')}\nEXPORT({name})\n"
+    headers = "".join((HERE / file).read_text() for file in ["shim.h", *["shim_wmma.h"] * ("WORD_TERMS" in text)])
+    source = f"{headers}\n{text.replace('extern __shared__', 'extern')}\nEXPORT({name})\n"
     options = [*(_CHECK_ALIGNMENT if name == "gpu_loop" else ()), *(_CALL_AT_EACH_LOAD if metered else ())]
     library = ctypes.PyDLL(_library(source, "-Wl,-Bsymbolic", *options))
     found = (ctypes.c_int * 1024)()

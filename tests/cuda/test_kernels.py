@@ -32,7 +32,7 @@ def kernels():
     return list(dict.fromkeys(sources))
 
 
-def nvrtc(text, architecture):
+def nvrtc(text, architecture, *more):
     """The PTX, once a cubin has been built too, and what the assembler said of that."""
     from cuda.bindings import nvrtc as library
 
@@ -43,6 +43,7 @@ def nvrtc(text, architecture):
 
     _, program = library.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     options = [f"-arch={architecture}".encode(), b"-ftz=true", b"--ptxas-options=-v", b"--no-cache"]
+    options += map(str.encode, more)
     assert not library.nvrtcCompileProgram(program, len(options), options)[0], fetch("ProgramLog").decode()
     assert fetch("CUBIN").startswith(b"\x7fELF")
     return fetch("PTX").decode(), fetch("ProgramLog").decode()

@@ -16,8 +16,9 @@ from rnnx.backends.kernels.launch import LOOP_CAP, Kernel, ceil_div
 from rnnx.backends.kernels.loop_source import STEP_DEFINES, step_table
 from rnnx.backends.kernels.strategies.phases import folds
 from rnnx.backends.kernels.strategies.text import LoopText, fold_parts
-from rnnx.backends.kernels.strategies.tiling import QUAD, best_tiling, settled
-from rnnx.backends.loop import Loop, Stage, Steps
+from rnnx.backends.kernels.strategies.tiling import QUAD, Tiling, best_tiling, settled
+from rnnx.backends.loop import Loop, Product, Stage, Steps
+from rnnx.backends.precision import HIGHEST
 
 _DRIVER_BYTES = 1024  # of local memory, where a driver may keep a kernel's arguments
 _WORKING_REGISTERS = 92  # that an item needs for addresses, sums and factors
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     device: KernelDevice
     loop: Loop
     dtype: DType
+    precision: str = HIGHEST  # that its products must keep
 
 
 class Shape(NamedTuple):
@@ -52,7 +54,7 @@ class Strategy(abc.ABC):
     Its `kernel` is built at first use, and then it is called with (steps, slots, weights)."""
 
     def __init__(self, job: Job, shape: Shape) -> None:
-        self.device, self.loop, self.dtype = job
+        self.device, self.loop, self.dtype = job.device, job.loop, job.dtype
         self.shape, self.rows = shape, shape.rows
         stages, limits = self.loop.stages, self.device.limits
         self.room = (limits.local_bytes - _DRIVER_BYTES) // self.dtype.itemsize  # elements, in a group's local memory
@@ -64,10 +66,10 @@ class Strategy(abc.ABC):
         elements = self.rows * max(map(self.own, stages))
         items = max(_LEAST_GROUP, self.own_weights // _WEIGHTS_TO_AN_ITEM, elements)
         self.group = min(self.device.schedule.group, 1 << (items - 1).bit_length())
-        self.tilings = [
-            best_tiling(product, stage.units, self.own(stage), self.group, self.rows, shape.item_columns)
-            for stage, product in products
-        ]
+        self.tilings = [self.tiling(product, stage) for stage, product in products]
+
+    def tiling(self, product: Product, stage: Stage) -> Tiling:
+        return best_tiling(product, stage.units, self.own(stage), self.group, self.rows, self.shape.item_columns)
 
     @abc.abstractmethod
     def own(self, stage: Stage) -> int:
@@ -115,6 +117,9 @@ class Strategy(abc.ABC):
         few_columns = all(tiling.item_columns <= _MOST_ITEM_COLUMNS for tiling in self.tilings)
         return few_columns and QUAD * self.chip_quads <= self.room and self.steps_to_a_launch > 0
 
+    def multiplying_cycles(self, tiling: Tiling) -> int:
+        return self.rows * tiling.elements(tiling.quads) // _MULTIPLICATIONS
+
     @property
     def cycles(self) -> float:
         """A guess at a step's time on a typical batch. It only ranks the candidates."""
@@ -122,7 +127,7 @@ class Strategy(abc.ABC):
         tile = _TAIL_CYCLES * sum(ceil_div(self.rows * self.own(stage), self.group) for stage in self.loop.stages)
         for tiling in self.tilings:
             from_global = tiling.elements(tiling.streamed) + self.rows * tiling.product.left.width * (self.members > 1)
-            tile += self.rows * tiling.elements(tiling.quads) // _MULTIPLICATIONS
+            tile += self.multiplying_cycles(tiling)
             tile += tiling.elements(tiling.in_local) // _LOCAL_LOADS + from_global // _GLOBAL_LOADS
         groups = ceil_div(min(_TYPICAL_ROWS, cores), self.rows) * self.members
         return ceil_div(groups, cores) * tile

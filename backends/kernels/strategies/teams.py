@@ -19,6 +19,8 @@ from rnnx.backends.loop import At, Stage, Steps, Store
 class Teams(Strategy):
     """`teams` is how many teams should fill the device between them."""
 
+    granule = QUAD  # a member's units are a multiple of this
+
     def __init__(self, job: Job, shape: Shape, teams: int) -> None:
         self.cores_to_a_team = max(1, job.device.limits.cores // teams)
         super().__init__(job, shape)
@@ -32,7 +34,7 @@ class Teams(Strategy):
 
     def own(self, stage: Stage) -> int:
         most = min(stage.units, self.shape.units or stage.units, max(1, self.device.schedule.group // self.rows))
-        return min(most, ceil_div(stage.units, QUAD * self.cores_to_a_team) * QUAD)
+        return min(most, ceil_div(stage.units, self.granule * self.cores_to_a_team) * self.granule)
 
     def defines(self) -> dict[str, int]:
         return {**super().defines(), "MEMBERS": self.members, "PHASES": len(self.phases)}

@@ -76,14 +76,14 @@ class LoopText(LoopSource):
     def packed(number: int) -> str:
         return f"OWN_WEIGHTS(weight{number}, member)"
 
-    def _places(self, number: int) -> dict[str, str]:
+    def places(self, number: int) -> dict[str, str]:
         return {"packed": self.packed(number), "held": f"held{number}", "kept": f"kept{number}"}
 
     def keep(self) -> list[str]:
         lines = []
         for number, tiling in enumerate(self.tilings):
             lines.append(f"Quad held{number}[{max(1, tiling.in_registers * tiling.item_columns)}];")
-            lines.append(source.fill("gpu_keep", sizes=enumerators(tiling.sizes()), **self._places(number)))
+            lines.append(source.fill("gpu_keep", sizes=enumerators(tiling.sizes()), **self.places(number)))
         return lines
 
     def multiply(self, number: int, results: str, left: str, depth: int, pitch: int, aligned: bool) -> str:
@@ -91,7 +91,7 @@ class LoopText(LoopSource):
         tiling = self.tilings[number]
         pass_rows = min(self.rows, _PASS_ROWS) if tiling.in_registers == tiling.quads else self.rows
         sizes = {**tiling.sizes(), "PASS_ROWS": pass_rows, "DEPTH": depth, "PITCH": pitch, "ALIGNED": aligned}
-        return source.fill("gpu_multiply", sizes=enumerators(sizes), left=left, results=results, **self._places(number))
+        return source.fill("gpu_multiply", sizes=enumerators(sizes), left=left, results=results, **self.places(number))
 
     def pointwise(
         self, stage: Stage, own: int, unit: str, inputs: Sequence[str], assign: Callable[[Ref], str]

@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     slab_quads: int = 1  # an item's quads are padded to a multiple of this
     in_registers: int = 0  # of an item's quads, in each of its columns
     in_local: int = 0
+    word_terms: int = 0  # rounded terms to 32 bits, on tensor cores
 
     @property
     def columns(self) -> int:

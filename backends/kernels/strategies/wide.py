@@ -39,20 +39,23 @@ class Wide(Teams):
     def cycles(self) -> float:
         return super().cycles + _BARRIER_CYCLES * max(1, self.waits)
 
-    def _stage_left(self, text: LoopText, left: Ref) -> str:
+    def stage_left(self, text: LoopText, left: Ref) -> str:
         quads = ceil_div(left.width, QUAD)
         batch = min(_BATCH_BYTES // (QUAD * self.dtype.itemsize), ceil_div(self.rows * quads, self.group))
         sizes = {**text.global_left(left), "ROW_QUADS": quads, "BATCH": batch}
         return source.fill("gpu_wide_left", sizes=enumerators(sizes), left=text.address(left, "first_row"))
+
+    def multiply(self, text: LoopText, number: int, results: str) -> str:
+        depth = ceil_div(self.tilings[number].product.left.width, QUAD) * QUAD
+        return text.multiply(number, results, "staged", depth, pitch=depth, aligned=True)
 
     def products(self, text: LoopText, stage: Stage) -> list[str]:
         lines, staged = [], None
         for number, tiling, results in text.products(stage):
             if tiling.product.left != staged:
                 staged = tiling.product.left
-                lines.append(self._stage_left(text, staged))
-            depth = ceil_div(tiling.product.left.width, QUAD) * QUAD
-            lines.append(text.multiply(number, results, "staged", depth, pitch=depth, aligned=True))
+                lines.append(self.stage_left(text, staged))
+            lines.append(self.multiply(text, number, results))
         return lines
 
     def body(self, text: LoopText) -> str:

@@ -1,0 +1,225 @@
+"""Lower precision on CUDA: our own loops on tensor cores, and the modes of cuBLAS and cuDNN."""
+
+import re
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+import rnnx
+from rnnx import nn
+from rnnx.backends import tuner
+from rnnx.backends.array import FLOAT32
+from rnnx.backends.cuda import cublas, cudnn_api
+from rnnx.backends.kernels import gpu_loop, gpu_matmul, source
+from tests.backends import loops
+from tests.backends.test_gpu_strategies import train
+from tests.cuda import shim
+from tests.cuda.test_kernels import card, nvrtc
+from tests.helpers import as_bfloat16, as_tf32, assert_close, at_precision, normal, python, stepwise
+from tests.targets import CUDA_ALONE, DOUBLE, with_limits
+
+ROUNDINGS = {"medium": as_bfloat16, "high": as_tf32}
+CARDS = {"sm_80": loops.A100, "sm_90": loops.H100, "sm_120": loops.RTX_5090}
+CANDIDATES = [name for name in gpu_loop.CANDIDATES if name.startswith("tensor cores")]
+# Under the double every factor rounds as the reference's does, but near a tie. A real cuBLAS may round less.
+TOLERANCES = {"medium": 4e-4, "high": 1e-4} if DOUBLE else {"medium": 2e-2, "high": 3e-3}
+
+
+def case(*values, core=False):
+    return pytest.param(*values, marks=[pytest.mark.exhaustive] * (DOUBLE and not core))
+
+
+@pytest.fixture
+def ampere(device):
+    if not device.limits.has_tensor_cores:
+        pytest.skip(f"{device} is older than Ampere")
+    return device
+
+
+def plans(device, loop, level):
+    return gpu_loop.ranked(gpu_loop.Job(device, loop, FLOAT32, level))
+
+
+def best(device, loop, level):
+    return next(plan for name, plan in plans(device, loop, level).items() if name in CANDIDATES)
+
+
+def assert_rounds_like_numpy(device, monkeypatch, candidate, level, cell, units):
+    """The reference is a plain loop on NumPy, with the factors of each product rounded first."""
+    host, rounded, lengths = rnnx.device("numpy"), ROUNDINGS[level], np.arange(37) % 5
+    multiply = host.matmul
+
+    def rounding(a, b, bias=None):
+        return multiply(*(host.upload(rounded(host.download(x)).astype(FLOAT32)) for x in (a, b)), bias)
+
+    monkeypatch.setattr(host, "matmul", rounding)
+    with stepwise():
+        want = train(host, cell, units, lengths)
+    monkeypatch.setattr(gpu_loop, "CANDIDATES", {candidate: gpu_loop.CANDIDATES[candidate]})
+    monkeypatch.setattr(gpu_matmul, "_LEAST_FOR_A_LIBRARY", 0)
+    for backward in [False, True] if DOUBLE else [False]:
+        monkeypatch.setattr(shim, "backward", backward)
+        with at_precision(level):
+            assert_close(train(device, cell, units, lengths), want, TOLERANCES[level])
+    assert any(key[0] == "gpu_wmma_pack" for key in device._kernels)
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize(
+    "candidate, level, cell, units",
+    [
+        case(CANDIDATES[0], "medium", "Mixer", 19, core=True),
+        case(CANDIDATES[-1], "high", "peepholes", 72, core=True),
+        *(case(candidate, "medium", "peepholes", 64) for candidate in CANDIDATES),
+        *(case(CANDIDATES[0], level, cell, 37) for level in ROUNDINGS for cell in ("layer norm", "projection", "GRU")),
+    ],
+)
+def test_a_loop_on_tensor_cores_rounds_its_factors_and_nothing_else(ampere, monkeypatch, candidate, level, cell, units):
+    assert_rounds_like_numpy(with_limits(ampere), monkeypatch, candidate, level, cell, units)
+
+
+@pytest.mark.on(CUDA_ALONE)
+def test_weights_that_outgrow_the_registers_go_to_local_memory_and_then_are_streamed(ampere, monkeypatch):
+    device = with_limits(ampere, cores=8, group_size=128, item_registers=136, local_bytes=16 << 10)
+    for loop in loops.of("RNN", 125):
+        (tiling,) = plans(device, loop, "high")["tensor cores, 1 team"].tilings
+        assert tiling.in_registers and tiling.in_local and tiling.streamed
+    assert_rounds_like_numpy(device, monkeypatch, "tensor cores, 1 team", "high", "RNN", 125)
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("rows", [case(4), case(2)])
+def test_tiles_of_fewer_rows(ampere, monkeypatch, rows):
+    shorter = gpu_loop.CANDIDATES[CANDIDATES[0]]._replace(shapes=[gpu_loop.Shape(rows, 4)])
+    monkeypatch.setitem(gpu_loop.CANDIDATES, CANDIDATES[0], shorter)
+    assert_rounds_like_numpy(with_limits(ampere), monkeypatch, CANDIDATES[0], "medium", "peepholes", 70)
+
+
+@pytest.mark.double
+def test_tensor_cores_are_candidates_only_where_the_card_and_the_precision_allow():
+    forward, _ = loops.of("peepholes", 768)
+    assert next(iter(plans(card(**loops.H100), forward, "medium"))) in CANDIDATES
+    assert not set(CANDIDATES) & set(plans(card(**loops.H100), forward, "highest"))
+    assert card(has_tensor_cores=False).schedule.precision("medium") == "highest"
+
+
+@pytest.mark.double
+def test_an_h100_holds_twice_the_weights_in_bfloat16():
+    def stays(units, level):
+        def has_none_streamed(loop):
+            found = plans(card(**loops.H100), loop, level).items()
+            return any("streamed" not in name and not any(t.streamed for t in plan.tilings) for name, plan in found)
+
+        return all(map(has_none_streamed, loops.of("peepholes", units)))
+
+    assert stays(1536, "medium") and not stays(1088, "highest")
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize(
+    "level, cell, units",
+    [
+        case(level, cell, units, core=(level, cell, units) == ("medium", "peepholes", 768))
+        for level in ROUNDINGS
+        for cell in ("peepholes", "layer norm", "GRU", "MuFuRu")
+        for units in (256, 768, 1024)
+    ],
+)
+def test_the_loop_compiles_for_tensor_cores_and_spills_no_register(architecture, level, cell, units):
+    for loop in loops.of(cell, units):
+        _, text = loops.program(best(card(**CARDS[architecture]), loop, level))
+        ptx, log = nvrtc(text, architecture)
+        assert "wmma.mma" in ptx and "ld.global.nc" not in ptx and ".f64" not in ptx
+        assert " 0 bytes stack frame" in log
+
+
+BY_THE_HEADER = """
+#include <mma.h>
+using namespace nvcuda::wmma;
+__global__ void k(float *out) {
+    __shared__ STORED factors[256];
+    __shared__ float results[256];
+    fragment<matrix_a, 16, 16, DEPTH, TYPE, row_major> a;
+    fragment<matrix_b, 16, 16, DEPTH, TYPE, col_major> b;
+    fragment<accumulator, 16, 16, DEPTH, float> sums;
+    factors[threadIdx.x] = out[threadIdx.x];
+    load_matrix_sync(a, factors, DEPTH), load_matrix_sync(b, factors, DEPTH), fill_fragment(sums, 0);
+    mma_sync(sums, a, b, sums), store_matrix_sync(results, sums, 16, mem_row_major);
+    *out = results[0];
+}
+"""
+
+
+@pytest.mark.double
+@pytest.mark.parametrize(
+    "level, stored, kind, depth", [("medium", "__nv_bfloat16", "STORED", 16), ("high", "float", "precision::tf32", 8)]
+)
+def test_the_instructions_are_those_of_nvidias_header(level, stored, kind, depth):
+    def instructions(*program):
+        found = re.findall(r"wmma\.[\w.]+", nvrtc(*program)[0])
+        return {name.replace(".shared", "") for name in found}
+
+    plan = best(card(**loops.A100), loops.of("RNN", 40)[0], level)
+    packing = source.read("gpu_wmma") + source.read("gpu_wmma_pack")
+    defines = {"LANES": 1, "GROUP": 32, "WORD_TERMS": plan.word_terms}
+    ours = instructions(loops.program(plan)[1], "sm_80")
+    ours |= instructions(source.assemble("cuda", packing, FLOAT32, defines), "sm_80")
+    header = f"#define STORED {stored}\n#define TYPE {kind}\n#define DEPTH {depth}\n{BY_THE_HEADER}"
+    folder = next(file.locate().parent for file in metadata.files("nvidia-cuda-runtime") if file.name == "mma.h")
+    assert len(ours) == 4 and ours == instructions(header, "sm_80", f"-I{folder}")
+
+
+@pytest.mark.on(CUDA_ALONE)
+def test_the_tuner_tries_and_times_tensor_cores(ampere, monkeypatch):
+    names = [CANDIDATES[0], "streamed, 8 rows"]
+    monkeypatch.setenv("RNNX_TUNE", "1")
+    monkeypatch.setattr(tuner.cache, "read", lambda *key: None)
+    monkeypatch.setattr(tuner, "PATIENCE", np.inf)
+    monkeypatch.setattr(gpu_loop, "CANDIDATES", {name: gpu_loop.CANDIDATES[name] for name in names})
+    with rnnx.use(with_limits(ampere)), rnnx.no_grad(), at_precision("medium"):
+        nn.RNN(3, 40)(normal(2, 3, 3))
+    assert "at medium precision" in tuner.outcomes[-1].title and set(tuner.outcomes[-1].seconds) == set(names)
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("level", ROUNDINGS)
+def test_cublas_rounds_as_far_as_is_allowed_even_in_a_replay(ampere, level):
+    a, b, bias = normal(160, 200), normal(200, 150), normal(150)
+    want, linear = ROUNDINGS[level](a) @ ROUNDINGS[level](b) + bias, rnnx.capture(nn.functional.linear)
+    for x in (rnnx.tensor(a), rnnx.tensor(a.T).T):
+        for weight in (rnnx.tensor(b).T, rnnx.tensor(b.T)):
+            with at_precision(level):
+                for call in (nn.functional.linear, linear, linear):
+                    assert_close(call(x, weight, rnnx.tensor(bias)), want, 1e-6 if DOUBLE else TOLERANCES[level])
+            assert_close(linear(x, weight, rnnx.tensor(bias)), a @ b + bias, 1e-5)
+
+
+@pytest.mark.double
+@pytest.mark.on(CUDA_ALONE)
+def test_a_mode_of_cublas_that_fails_its_trial_is_not_used(device, monkeypatch):
+    monkeypatch.setattr(device.cupy.cuda.cublas, "gemmEx", lambda *arguments: None)
+    a = normal(170, 170)
+    with rnnx.use(with_limits(device)), at_precision("medium"), pytest.warns(UserWarning, match="keeps full precision"):
+        assert_close(rnnx.tensor(a) @ rnnx.tensor(a), a @ a, 1e-5)
+
+
+@pytest.mark.double
+def test_cublass_constants_are_the_real_cupys():
+    code = "import sys; from cupy.cuda import cublas, runtime; known = vars(runtime) | vars(cublas)"
+    result = python("-c", f"{code}; print(*map(known.get, sys.argv[1:]))", *cublas.CONSTANTS)
+    assert list(map(int, result.stdout.split())) == list(cublas.CONSTANTS.values()), result.stderr
+
+
+@pytest.mark.double
+@pytest.mark.on("cuda")
+def test_cudnn_follows_the_precision_from_call_to_call(device):
+    from tests.cuda.cudnn_double import calls
+
+    layer, x = nn.LSTM(3, 4), normal(5, 2, 3)
+    for level, math in [("medium", "DEFAULT_MATH"), ("highest", "FMA_MATH"), ("high", "DEFAULT_MATH")]:
+        with at_precision(level):
+            for _ in range(3):
+                layer(x)[0].sum().backward()
+                assert {call.network.math for call in list(calls)[-3:]} == {cudnn_api.CONSTANTS[math]}
