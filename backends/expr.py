@@ -108,6 +108,14 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> l
     return list(order)
 
 
+def rewritten(roots: Iterable[Expr], replace: Callable[[Expr], Expr]) -> dict[Expr, Expr]:
+    """What each node under `roots` becomes. `replace` gets it with its arguments replaced already."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        new[node] = replace(Expr(node.op, tuple([new[a] for a in node.args]), node.attr, node.width))
+    return new
+
+
 def program(function: Callable[..., Term | tuple[Term, ...]]) -> Program:
     """The program that `function` spells out, with its parameters as the arguments."""
     result = function(*map(arg, range(function.__code__.co_argcount)))

@@ -7,6 +7,7 @@ Rows are independent of each other. They are sorted longest first, so at step t 
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx.backends.array import Shape
 from rnnx.backends.expr import Program
 
 
@@ -27,15 +29,29 @@ class At(enum.IntEnum):
     NEW = enum.auto()  # ...and after it
     PING = enum.auto()  # 2R rows, a state without a history: the half that step t reads...
     PONG = enum.auto()  # ...and the half that it writes
+    BEFORE = enum.auto()  # like OLD, for a state of which `Steps` may keep only some steps...
+    AFTER = enum.auto()  # ...and like NEW
+
+
+class Table(NamedTuple):
+    """An axis along which the program itself chooses a place."""
+
+    size: int
+    stride: int
 
 
 class Ref(NamedTuple):
-    """A run of columns in a slot, which is a dense matrix."""
+    """A run of columns in a slot, which is a dense matrix.
+
+    In a nest, it is the columns `column + sum(index * strides)` instead, which lie among `width` neighbouring ones.
+    """
 
     slot: int
     at: At
     column: int
     width: int
+    strides: Shape = ()
+    table: Table | None = None
 
 
 class Product(NamedTuple):
@@ -52,7 +68,7 @@ class Store(NamedTuple):
 
     target: Ref
     add: bool = False  # added to what the target holds
-    reduce: str | None = None  # a key of REDUCTIONS: the row's units are reduced to one column
+    reduce: str | None = None  # a key of REDUCTIONS, over all the units; in a nest, over the axes of stride 0
 
 
 class Stage(NamedTuple):
@@ -60,6 +76,9 @@ class Stage(NamedTuple):
 
     The program's arguments are the gates of all the products, then the loads. A load of
     width 1 is broadcast over the units. A stage never reads what it writes, but to add to it.
+
+    A stage with `axes` is a nest of loops over them, and has no products. There, the argument of a load with a table
+    has an argument itself: the place in that table. A place outside it gives NaN.
     """
 
     units: int
@@ -67,6 +86,14 @@ class Stage(NamedTuple):
     loads: tuple[Ref, ...]
     program: Program
     stores: tuple[Store, ...]
+    axes: Shape = ()
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [*self.loads, *(product.left for product in self.products), *(store.target for store in self.stores)]
+
+    def reduces(self, axis: int) -> bool:
+        return any(store.reduce and not (self.axes and store.target.strides[axis]) for store in self.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +102,12 @@ class Loop:
     widths: tuple[int, ...]  # of each slot
     backward: bool  # runs from the last step to the first
     built: dict[Hashable, Any] = field(default_factory=dict)  # what each device made of this loop
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has only vectors, and the whole history of those that it keeps."""
+        thinned = any(ref.at in (At.BEFORE, At.AFTER) for stage in self.stages for ref in stage.refs)
+        return not thinned and not any(stage.axes for stage in self.stages)
 
 
 class Steps:
@@ -98,17 +131,21 @@ class Steps:
         """The place of row 0 in a slot, for each step."""
         if at is At.STEP:
             return self.starts
-        if at is At.NEW:
+        if at in (At.NEW, At.AFTER):
             return self.rows + self.starts
-        if at is At.OLD:
+        if at in (At.OLD, At.BEFORE):
             return np.concatenate([[0], self.rows + self.starts])[: len(self)]
         if at in (At.PING, At.PONG):
             return np.asarray((np.arange(len(self)) + (at is At.PONG)) % 2 * self.rows)
         return np.zeros(len(self), np.int64)
 
+    @functools.cached_property
+    def table(self) -> dict[At, NDArray[np.integer]]:
+        return {at: self.first_rows(at) for at in At}
+
     def height(self, at: At) -> int:
         """The number of rows in a slot."""
-        if at in (At.OLD, At.NEW):
+        if at in (At.OLD, At.NEW, At.BEFORE, At.AFTER):
             return self.rows + self.total
         if at is At.STEP:
             return self.total

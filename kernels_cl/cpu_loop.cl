@@ -60,6 +60,7 @@ KERNEL cpu_loop(GLOBAL const int *dims,
                 const int launch,
                 const int members,
                 const int joins,           // a step's first stage reads only its own units of the last before it
+                const int apart,           // so does every stage, and members never meet
                 GLOBAL int *all_flags,     // (work-items, FLAG_INTS), zeros; unused by a team of one
                 GLOBAL real *gates, const int gates_row,  // (work-items, BLOCK_ROWS, gates_row): a stage's products
                 $parameters)
@@ -71,7 +72,7 @@ KERNEL cpu_loop(GLOBAL const int *dims,
     volatile GLOBAL int *const flags = all_flags + (members > 1 ? team * members * FLAG_INTS : 0);
     gates += ITEM * BLOCK_ROWS * gates_row;
     for (int turn = 0, phase = 1, end; turn < turns; turn = end, ++phase) {
-        end = members == 1 ? turns : MIN(turns, turn + 1 + (joins && turn % STAGES == STAGES - 1));
+        end = members == 1 || apart ? turns : MIN(turns, turn + 1 + (joins && turn % STAGES == STAGES - 1));
         // OpenCL does not promise that members run at the same time. So a member waits only for a part that another
         // has claimed, and otherwise does that part itself.
         for (int i = 0; i < members; ++i) {

@@ -10,9 +10,10 @@ import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.kernels import source
+from rnnx.backends.kernels.cpu_nest import nest_cost, nest_source, shared_axis
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
-from rnnx.backends.loop import Loop, Steps
+from rnnx.backends.loop import Loop, Stage, Steps
 
 if TYPE_CHECKING:
     from rnnx.backends.kernels.cpu import CpuSchedule
@@ -20,10 +21,19 @@ if TYPE_CHECKING:
 _BLOCK_ROWS = 96  # whose products are still in the cache when their tail reads them
 _FLAG_INTS = 32  # two cache lines, which some processors fetch together
 _BYTES_TO_A_MEMBER = 64 << 10  # of weights; with fewer, waiting for each other costs more than it saves
+_COST_APART = 6_400  # of a step, in multiplications, to a member that never waits: its units fill a few cache lines
+_COST_TO_A_WAIT = 16_000  # likewise, for each time that it has to wait
 _TAIL_COST = 100  # of a unit's pointwise work, in multiplications
 ROWS_TO_A_PASS = 3  # with fewer, a core waits for weights even from its own cache
 _ROWS_TO_A_STREAM = 48  # with as many, it no longer waits for them from anywhere
 _LEAST_ROWS = 16  # a step of fewer may take as long, where its weights come from main memory
+
+
+def _cost(stage: Stage) -> int:
+    """Of a row, in multiplications."""
+    if stage.axes:
+        return nest_cost(stage)
+    return stage.units * (_TAIL_COST + sum(product.left.width * product.gates for product in stage.products))
 
 
 class CpuLoop:
@@ -41,21 +51,25 @@ class CpuLoop:
         divisible = [(s, p) for s, p in self.products if not any(store.reduce for store in s.stores)]
         self.weight_bytes = sum(p.left.width * p.gates * stage.units for stage, p in divisible) * dtype.itemsize
         self.weight_bytes //= self.terms
-        self.position_cost = sum(
-            s.units * (_TAIL_COST + sum(p.left.width * p.gates for p in s.products)) for s in stages
-        )
+        self.position_cost = sum(map(_cost, stages))
+        # Of a row: what the members of a team can share out without a product.
+        self.shared_cost = sum(_cost(s) for s in stages if (shared_axis(s) is not None if s.axes else not s.reduces(0)))
+        self.apart = all(unit_by_unit(a, b) for a in stages for b in stages)
 
         text = LoopSource(loop, dtype)
         parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(len(self.products)))]
         names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
         parts = [self._stage_source(number, text) for number in range(len(stages))]
         body = source.fill("cpu_loop", parameters=",\n".join(parameters), arguments=names, stages=parts)
+        body = body if loop.is_flat else source.read("cpu_nests") + body
         defines = {"STAGES": len(stages), "BLOCK_ROWS": _BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
         self.kernel = schedule.with_tile("cpu_loop", body, dtype, self.terms, **defines)
         self.dims = self.device.ints(text.dims)
 
     def _stage_source(self, number: int, text: LoopSource) -> str:
         stage = self.loop.stages[number]
+        if stage.axes:
+            return nest_source(number, stage, text, self.schedule.lanes(self.dtype))
         products, locate, gates, before = [], text.locate(stage), [], 0
         first_weight = sum(len(earlier.products) for earlier in self.loop.stages[:number])
         for i, (left, _, _, count) in enumerate(stage.products):
@@ -87,7 +101,11 @@ class CpuLoop:
     def members(self, rows: float, cores: int) -> int:
         """The size of a team, for `rows` live at an average step: the least that keeps its cores busy."""
         limits = self.device.limits
-        most = self.weight_bytes // _BYTES_TO_A_MEMBER if limits.coherent else 1
+        most = self.weight_bytes // _BYTES_TO_A_MEMBER
+        if most < 2 and 2 * rows <= cores:  # cores that would have no row take units, or heads
+            most = self.shared_cost // (_COST_APART if self.apart else _COST_TO_A_WAIT * len(self.loop.stages))
+            return max(1, min(most, int(cores / rows))) if limits.coherent else 1
+        most = most if limits.coherent else 1
         chosen = 1
         for members in range(1, min(most, cores) + 1):
             if cores % members == 0:
@@ -124,7 +142,9 @@ class CpuLoop:
         for launch in range(launches)[::direction]:
             # A float's zero is an int's too, and the kernel for it has been built already.
             flags = device.full((items * _FLAG_INTS,), 0, FLOAT32).storage.data if members > 1 else shifts
-            self.kernel(items, *timing, launch, members, self.joins, flags, scratch, self.gates_row, *buffers)
+            self.kernel(
+                items, *timing, launch, members, self.joins, self.apart, flags, scratch, self.gates_row, *buffers
+            )
 
 
 class _Shift(NamedTuple):

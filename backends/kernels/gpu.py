@@ -5,10 +5,11 @@ from __future__ import annotations
 from rnnx.backends import precision
 from rnnx.backends.array import Array, DType
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.kernels.device import KernelDevice
+from rnnx.backends.kernels.device import KernelDevice, RunLoop
 from rnnx.backends.kernels.gpu_launch import MOST_GROUPS
 from rnnx.backends.kernels.gpu_loop import GpuLoop
 from rnnx.backends.kernels.gpu_matmul import GpuMatmul
+from rnnx.backends.kernels.gpu_nests import GpuNests
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.strategies.strategy import Job
 from rnnx.backends.loop import Loop
@@ -45,5 +46,7 @@ class GpuSchedule:
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         return self._matmul(a, b, bias)
 
-    def build_loop(self, loop: Loop, dtype: DType, level: str) -> GpuLoop:
+    def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
+        if not loop.is_flat:
+            return GpuNests(self.device, loop, dtype).built()
         return GpuLoop(Job(self.device, loop, dtype, level), self.preferred)

@@ -4,9 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rnnx.backends.expr import Program, nodes
+from rnnx.backends.kernels.launch import LOOP_CAP, Limits
+
 MOST_GROUPS = 65_535
 # A desktop's watchdog ends a kernel that runs for seconds. The weakest GPUs do this many in a fifth of one.
 PRODUCTS_TO_A_LAUNCH = 1 << 32
+LAUNCH_CYCLES = 15_000
+_STEPS_TO_A_LAUNCH = 4096  # however little they do, so that no watchdog loses patience
+_ITERATIONS_TO_A_LAUNCH = LOOP_CAP * 7 // 8
+_DIVISION_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod at the worst, by the bytes of a float
+
+
+def iterations_of(program: Program, itemsize: int) -> int:
+    """A bound on the loops that one element takes, that over the elements included."""
+    return 1 + sum(node.op in ("remainder", "floor_divide") for node in nodes(program)) * _DIVISION_ITERATIONS[itemsize]
+
+
+def steps_to_a_launch(limits: Limits, iterations: int, setting_up: int = 0) -> int:
+    """For so many iterations of an item's loops in a step, and before the first."""
+    if not limits.loops_are_capped:
+        return _STEPS_TO_A_LAUNCH
+    return min(_STEPS_TO_A_LAUNCH, (_ITERATIONS_TO_A_LAUNCH - setting_up) // iterations)
 
 
 def launches(parts: int, products_each: int, most: int | None = None) -> Iterator[tuple[int, int]]:

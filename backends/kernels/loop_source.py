@@ -11,7 +11,7 @@ from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.source import statements
 from rnnx.backends.loop import At, Loop, Ref, Stage, Steps
 
-_MOVING = (At.STEP, At.OLD, At.NEW, At.PING, At.PONG)
+_MOVING = (At.STEP, At.OLD, At.NEW, At.PING, At.PONG, At.BEFORE, At.AFTER)
 
 # The columns of the table that `step_table` makes.
 STEP_DEFINES = {"LIVE": 0, **{at.name: 1 + i for i, at in enumerate(_MOVING)}, "STEP_FIELDS": 1 + len(_MOVING)}
@@ -75,6 +75,8 @@ START = {"sum": "K(0)", "max": "K(-INFINITY)"}
 
 def unit_by_unit(last: Stage, first: Stage) -> bool:
     """Whether a step's `last` stage and the next step's `first` meet only in the same unit of the same row."""
+    if first.axes or last.axes:
+        return False
     if first.products or first.units != last.units or any(s.reduce for s in (*last.stores, *first.stores)):
         return False
     for writer, other in ((last, first), (first, last)):

@@ -32,11 +32,11 @@ def fill(name: str, **parts: str | Iterable[str]) -> str:
     """A file with each `$part` replaced. Several lines keep the indentation of the place they fill."""
     texts = {key: part if isinstance(part, str) else "\n".join(part) for key, part in parts.items()}
 
-    def replace(match: re.Match[str]) -> str:
-        before, indent, key = match.groups()
-        return before + texts[key].replace("\n", "\n" + indent)
+    def filled(line: str) -> str:
+        indent = line[: len(line) - len(line.lstrip(" "))]
+        return re.sub(r"\$(\w+)", lambda match: texts[match[1]].replace("\n", "\n" + indent), line)
 
-    return re.sub(r"^(( *).*?)\$(\w+)", replace, read(name), flags=re.MULTILINE)
+    return "".join(map(filled, read(name).splitlines(keepends=True)))
 
 
 @functools.cache
@@ -75,7 +75,7 @@ def statements(program: Program, arguments: Sequence[str], dtype: DType) -> tupl
             names[node] = literal(node.attr, dtype)
             continue
         if node.op == "arg":
-            value = arguments[node.attr]
+            value = arguments[node.attr].format(names[node.args[0]]) if node.args else arguments[node.attr]
         else:
             value = FUNCTIONS[node.op].source.format(*(names[a] for a in node.args))
         names[node] = f"v{len(lines)}"

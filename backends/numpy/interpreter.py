@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import DType
+from rnnx.backends.array import DType, Shape
 from rnnx.backends.expr import Expr, Program, nodes
 from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
-from rnnx.backends.loop import At, Loop, Ref, Steps
+from rnnx.backends.loop import At, Loop, Ref, Stage, Steps, Store
 
 
 def evaluate(program: Program, inputs: Sequence[Any], dtype: DType) -> list[Any]:
     values: dict[Expr, Any] = {}
     for node in nodes(program):
         if node.op == "arg":
-            values[node] = inputs[node.attr]
+            values[node] = inputs[node.attr](values[node.args[0]]) if node.args else inputs[node.attr]
         elif node.op == "const":
             values[node] = dtype.type(node.attr)
         else:
@@ -29,28 +30,54 @@ def evaluate(program: Program, inputs: Sequence[Any], dtype: DType) -> list[Any]
     return [np.array(values[node]) if node.op == "arg" else values[node] for node in program]
 
 
+def _fetch(table: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+    """`table` has its own axis last."""
+    inside = np.broadcast_to((places >= 0) & (places < table.shape[-1]), table.shape[:-1])
+    chosen = np.where(inside, places, 0).astype(np.int64)[..., None]
+    return np.where(inside, np.take_along_axis(table, chosen, -1)[..., 0], np.nan)
+
+
+def _strided(slot: NDArray[Any], first: int, rows: int, ref: Ref, axes: Shape) -> NDArray[Any]:
+    """(rows, *axes), and then the axis of its table."""
+    width = slot.shape[1]
+    shape, strides = [rows, *axes], [0 if ref.at is At.SHARED else width, *ref.strides]
+    if ref.table:
+        shape, strides = [*shape, ref.table.size], [*strides, ref.table.stride]
+    start = slot.reshape(-1)[first * width + ref.column :]
+    return np.lib.stride_tricks.as_strided(start, shape, [stride * slot.itemsize for stride in strides])
+
+
+def _store(value: Any, store: Store, target: NDArray[Any], stage: Stage) -> None:
+    if store.reduce:
+        reduced = [1 + axis for axis, stride in enumerate(store.target.strides) if not stride] if stage.axes else [1]
+        combine: Any = FUNCTIONS[REDUCTIONS[store.reduce][0]].numpy
+        terms = np.broadcast_to(value, (len(target), *(stage.axes or [stage.units])))
+        value = combine.reduce(terms, axis=tuple(reduced), keepdims=True)
+        target = target[tuple(map(slice, value.shape))]
+    if store.add:
+        target += value
+    else:
+        target[...] = value
+
+
 def run_loop(loop: Loop, steps: Steps, slots: Sequence[NDArray[Any]], weights: Sequence[NDArray[Any]]) -> None:
     first_rows = {at: steps.first_rows(at).tolist() for at in At}
     counts = steps.counts.tolist()
     dtype = slots[0].dtype
 
-    def block(ref: Ref, t: int) -> NDArray[Any]:
-        first = first_rows[ref.at][t]
-        return slots[ref.slot][first : first + counts[t], ref.column : ref.column + ref.width]
+    def block(ref: Ref, t: int, stage: Stage) -> Any:
+        slot, first = slots[ref.slot], first_rows[ref.at][t]
+        if not stage.axes:
+            return slot[first : first + counts[t], ref.column : ref.column + ref.width]
+        elements = _strided(slot, first, counts[t], ref, stage.axes)
+        return functools.partial(_fetch, elements) if ref.table else elements
 
     for t in reversed(range(len(steps))) if loop.backward else range(len(steps)):
         for stage in loop.stages:
             units, inputs = stage.units, []
             for left, weight, column, gates in stage.products:
-                result = block(left, t) @ weights[weight][:, column : column + gates * units]
+                result = block(left, t, stage) @ weights[weight][:, column : column + gates * units]
                 inputs += [result[:, gate * units : (gate + 1) * units] for gate in range(gates)]
-            inputs += [block(ref, t) for ref in stage.loads]
+            inputs += [block(ref, t, stage) for ref in stage.loads]
             for value, store in zip(evaluate(stage.program, inputs, dtype), stage.stores, strict=True):
-                target = block(store.target, t)
-                if store.reduce:
-                    combine: Any = FUNCTIONS[REDUCTIONS[store.reduce][0]].numpy
-                    combine.reduce(np.broadcast_to(value, (counts[t], units)), axis=1, keepdims=True, out=target)
-                elif store.add:
-                    target += value
-                else:
-                    target[...] = value
+                _store(value, store, block(store.target, t, stage), stage)

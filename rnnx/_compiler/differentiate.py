@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 from collections.abc import Sequence
 
 from rnnx._compiler import graph
-from rnnx.backends.expr import Expr, Program, call, lift, walk, where
+from rnnx._compiler.views import View
+from rnnx.backends.expr import Expr, Program, call, lift, rewritten, walk, where
 from rnnx.backends.functions import FUNCTIONS
 
 ZERO = lift(0)
@@ -17,32 +18,78 @@ def zeros(width: int) -> Expr:
     return graph.broadcast(ZERO, width)
 
 
+def _padded(x: Expr, lines: int, before: int, length: int) -> Expr:
+    """Each of its lines among zeros, `before` into a line of that length."""
+    after = length - before - x.width // lines
+    parts = [zeros(lines * count) if count else None for count in (before, after)]
+    return graph.concat([part for part in (parts[0], x, parts[1]) if part], lines)
+
+
+def _unviewed(g: Expr, view: View, width: int) -> Expr:
+    """The transpose of a view: each element of g is added to the place from which it would have come."""
+    g = graph.reduce("sum", g, View.repeating(view.sizes, view.repeated))
+    view = view.permuted([axis for axis, stride in enumerate(view.strides) if stride and view.sizes[axis] > 1])
+    own = View.dense(view.sizes)
+    for axis, size in enumerate(view.sizes):
+        if view.strides[axis] < 0:
+            view, own = (each.narrowed(axis, size - 1, size, -1) for each in (view, own))
+    order = sorted(range(len(view.sizes)), key=view.strides.__getitem__, reverse=True)
+    g, view = graph.view(g, own.permuted(order)), view.permuted(order)
+    # The elements are in order now. From the innermost axis out, the gaps between them are filled.
+    start, block = view.start, 1
+    for axis, stride in reversed(list(enumerate(view.strides))):
+        before = min(start % stride, stride - block)
+        g = _padded(g, math.prod(view.sizes[: axis + 1]), before, stride)
+        start, block = start - before, view.sizes[axis] * stride
+    return _padded(graph.columns(g, 0, min(block, width - start)), 1, start, width)
+
+
+def _ungathered(g: Expr, node: Expr) -> Expr:
+    """Without atomics: every place in the table looks for the elements that chose it."""
+    (source, places), (firsts, table) = node.args, node.attr
+    sizes = (node.width, table.size)
+    places, g = (graph.view(x, View.repeating(sizes, [1])) for x in (places, g))
+    candidates = graph.view(Expr("count", width=table.size), View.repeating(sizes, [0]))
+    reach = View((*firsts.sizes, table.size), (*firsts.strides, table.stride), firsts.start)
+    return _unviewed(where(call("eq", places, candidates), g, 0), reach, source.width)
+
+
 def _to_arguments(node: Expr, g: Expr) -> Sequence[Expr | None]:
     """That of an argument which a pointwise function broadcasts is still to be summed."""
     x = node.args[0]
     match node.op:
         case "product":
             return [graph.product(g, node.attr._replace(transposed=True), x.width)]
-        case "slice":
-            parts = zeros(node.attr), g, zeros(x.width - node.attr - node.width)
-            return [graph.concat([part for part in parts if part.width])]
+        case "embed":
+            return [None]
+        case "slice" | "view":
+            return [_unviewed(g, graph.view_of(node), x.width)]
         case "concat":
-            starts = itertools.accumulate((part.width for part in node.args), initial=0)
-            return [graph.columns(g, start, part.width) for part, start in zip(node.args, starts, strict=False)]
-        case "broadcast":
-            return [graph.reduce("sum", g)]
-        case "reduce" if node.attr == "sum":
-            return [graph.broadcast(g, x.width)]
+            return [graph.view(g, part) for part in graph.parts_of(node)]
+        case "reduce" if node.attr.kind == "sum":
+            return [graph.view(g, node.attr.into)]
         case "reduce":
-            hit = call("eq", x, node)
-            return [where(hit, g / graph.reduce("sum", hit), 0)]
+            into = node.attr.into
+            hit = call("eq", x, graph.view(node, into))
+            return [where(hit, graph.view(g / graph.reduce("sum", hit, into), into), 0)]
+        case "gather":
+            return [_ungathered(g, node), None]
+        case "custom":
+            seed, written = Expr("seed", attr=node.attr, width=node.width), node.args[1 + len(node.args) // 2 :]
+            given = rewritten(written, lambda part: g if part is seed else part)
+            return [None, *(given[part] for part in written), *[None] * len(written)]
     rule = FUNCTIONS[node.op].gradient
     return [None] * len(node.args) if rule is None else rule(g, node, *node.args)
 
 
 def _silenced(node: Expr, g: Expr, part: Expr | None) -> Expr | None:
-    """An argument's gradient that is zero wherever g is, even if the node has no finite slope there."""
+    """An argument's gradient that is zero wherever g is, even if the node has no finite slope there.
+
+    The terms of a matrix product are left alone, like a product's own.
+    """
     if part is None or part is g or node.op not in FUNCTIONS or node.op in ("sub", "neg", "where"):
+        return part
+    if node.op == "mul" and g.op == "view" and g.args[0].width > 1:
         return part
     return where(call("eq", g, 0), 0, part)
 

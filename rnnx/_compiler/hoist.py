@@ -4,90 +4,134 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx._compiler.trace import Trace
-from rnnx._core import Tensor, indexing, products, random, reductions, shapes
+from rnnx._compiler import graph
+from rnnx._compiler.views import View
+from rnnx._core import Tensor, creation, indexing, products, random, reductions, shapes
+from rnnx._core.autograd import Patch, record
 from rnnx._core.pointwise import pointwise
-from rnnx.backends.array import INT64, DType
+from rnnx.backends.array import INT64, Array, DType
 from rnnx.backends.expr import Expr, Program, nodes, walk
 
+if TYPE_CHECKING:
+    from rnnx._compiler.captures import Captures
+
+Index = NDArray[np.integer]
+
 # Pointwise work on these stays in the loop, where it is fused and costs no pass over memory.
-_HOISTED = ("input", "rows", "noise", "embed", "product", "pick", "integer")
+_HOISTED = ("input", "rows", "noise", "embed", "product", "integer")
+_MOST_COPIES = 2048  # numbers that are worth writing out for every position, although they are the same in many
+
+
+def _must_stay(node: Expr) -> bool:
+    repeats = node.op == "rows" or (node.op == "view" and node.width > node.args[0].width > 1)
+    return node.op in ("state", "gather", "custom", "seed") or (repeats and node.width > _MOST_COPIES)
+
+
+@functools.lru_cache(maxsize=4096)
+def stays(node: Expr) -> bool:
+    """Whether it is computed inside the loop, whatever reads it."""
+    return any(map(_must_stay, walk([node])))
+
+
+def _is_memory(node: Expr) -> bool:
+    return node.op == "rows" or (node.op == "noise" and not node.attr.per_step)
 
 
 @functools.lru_cache(maxsize=512)
-def split(outputs: Program) -> tuple[Program, Program]:
-    """The nodes to compute beforehand, and the outputs with the j-th of them replaced by `sequence j`."""
-    stateful: set[Expr] = set()
+def split(outputs: Program) -> tuple[dict[Expr, Expr], Program]:
+    """The nodes to compute beforehand, by the leaf that stands for each; and the outputs in terms of those leaves."""
+    staying: set[Expr] = set()
     for node in walk(outputs):
-        if node.op == "state" or not stateful.isdisjoint(node.args):
-            stateful.add(node)
+        if _must_stay(node) or not staying.isdisjoint(node.args):
+            staying.add(node)
 
     def hoists(node: Expr) -> bool:
-        return node.op in _HOISTED and node not in stateful
+        return node.op in _HOISTED and (node not in staying or not node.args)
 
-    hoisted: list[Expr] = []
+    hoisted: dict[Expr, Expr] = {}
     inside: dict[Expr, Expr] = {}
     for node in walk(outputs, hoists):
         if hoists(node):
-            inside[node] = Expr("sequence", attr=len(hoisted), width=node.width)
-            hoisted.append(node)
+            inside[node] = Expr("memory" if _is_memory(node) else "sequence", attr=len(hoisted), width=node.width)
+            hoisted[inside[node]] = node
         else:
             inside[node] = Expr(node.op, tuple(inside[a] for a in node.args), node.attr, node.width)
-    return tuple(hoisted), tuple(inside[node] for node in outputs)
+    return hoisted, tuple(inside[node] for node in outputs)
 
 
-def compute(
-    hoisted: Program, trace: Trace, inputs: Mapping[Any, Tensor], positions: NDArray[np.integer]
-) -> list[Tensor]:
+def _viewed(x: Tensor, view: View) -> Tensor:
+    """Of each row of a matrix."""
+    sizes = tuple(size if stride else 1 for size, stride in zip(view.sizes, view.strides, strict=True))
+
+    def locate(array: Array) -> Array:
+        rows, step = array.strides
+        return array.view((len(x), *sizes), (rows, *(stride * step for stride in view.strides)), view.start * step)
+
+    before = x.shape
+    distinct = record(locate(x._array), [x], lambda g: [Patch(before, locate, g)])
+    return shapes.expanded(distinct, (len(x), *view.sizes))
+
+
+def _cast(operand: Any, dtype: DType) -> Any:
+    """Integers and booleans keep their dtype until a float is made of them."""
+    return operand.to(dtype=dtype) if isinstance(operand, Tensor) and operand.dtype != dtype else operand
+
+
+def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any, Tensor], positions: Index) -> Tensor:
+    """With a row for each position, and any axes after that."""
+    count, tensors = len(positions), trace.tensors
+    match node.op:
+        case "input":
+            return inputs[node.attr]
+        case "vector":
+            return tensors[node.attr].reshape(1, -1).expand(count, node.width)
+        case "count":
+            return creation.arange(node.width, device=trace.device).expand(count, node.width)
+        case "rows":
+            rows, tensor = positions % trace.batch, tensors[node.attr].reshape(trace.batch, node.width)
+            return tensor if np.array_equal(rows, np.arange(trace.batch)) else indexing.take(tensor, rows)
+        case "noise":
+            ids = positions if node.attr.per_step else positions % trace.batch
+            return random.noise(trace.device, trace.noises[node.attr.key], (count, node.width), trace.dtype, ids)
+        case "embed":
+            ids = inputs[node.args[0].attr] if node.args[0].op == "input" else _cast(args[0], INT64)
+            return indexing.lookup(tensors[node.attr.tensor], ids, node.attr.frozen)
+        case "product":
+            weight, left = tensors[node.attr.tensor], _cast(args[0], trace.dtype)
+            if left.shape[1] != len(weight):
+                left = left.reshape(count, left.shape[1] // len(weight), len(weight))
+            return products.affine(left, weight, None)
+        case "integer":
+            return pointwise(node.attr.function, *(_cast(a, node.attr.dtype) for a in args))
+        case "slice":
+            return shapes.narrowed(args[0], 1, node.attr, node.width)
+        case "view":
+            return _viewed(args[0], node.attr)
+        case "concat":
+            lines = [part.reshape(count, *view.sizes) for part, view in zip(args, graph.parts_of(node), strict=True)]
+            return shapes.joined(2, *lines)
+        case "reduce":
+            kind, into = node.attr
+            terms = args[0] if args[0].dtype.kind == "f" else _cast(args[0], INT64)
+            return reductions.reduced(terms.reshape(count, *into.sizes), kind, [1 + axis for axis in into.repeated])
+    return pointwise(node.op, *(_cast(a, trace.dtype) for a in args))
+
+
+def compute(hoisted: Program, trace: Captures, inputs: Mapping[Any, Tensor], positions: Index) -> list[Tensor]:
     """Each hoisted node for all the rows of the inputs at once, under eager autograd.
 
     `positions` gives each row's place in the caller's input, as step * batch + row.
     """
-    count, tensors = len(positions), trace.tensors
-
-    def cast(operand: Any, dtype: DType) -> Any:
-        """Integers and booleans keep their dtype until a float is made of them."""
-        return operand.to(dtype=dtype) if isinstance(operand, Tensor) and operand.dtype != dtype else operand
-
-    def value(node: Expr, args: Sequence[Any]) -> Any:
-        shape = (count, node.width)
-        match node.op:
-            case "input":
-                return shapes.reshaped(inputs[node.attr], shape)
-            case "vector":
-                return tensors[node.attr].reshape(1, -1).expand(shape)
-            case "rows":
-                return indexing.take(tensors[node.attr].reshape(trace.batch, node.width), positions % trace.batch)
-            case "noise":
-                key, per_step = trace.noises[node.attr]
-                ids = positions if per_step else positions % trace.batch
-                return random.noise(trace.device, key, shape, trace.dtype, ids)
-            case "embed":
-                table, frozen = node.attr
-                return shapes.reshaped(indexing.lookup(tensors[table], inputs[node.args[0].attr], frozen), shape)
-            case "product":
-                return products.affine(cast(args[0], trace.dtype), tensors[node.attr.tensor], None)
-            case "pick":
-                return shapes.narrowed(args[0], 1, node.attr.start, node.width, node.attr.step)
-            case "integer":
-                return pointwise(node.attr.function, *(cast(a, node.attr.dtype) for a in args))
-            case "slice":
-                return shapes.narrowed(args[0], 1, node.attr, node.width)
-            case "concat":
-                return shapes.joined(1, *args)
-            case "reduce":
-                terms = args[0] if args[0].dtype.kind == "f" else cast(args[0], INT64)
-                return reductions.reduced(terms, node.attr, [1])
-            case "broadcast":
-                return shapes.expanded(args[0], shape)
-        return pointwise(node.op, *(cast(a, trace.dtype) for a in args))
-
     values: dict[Expr, Any] = {}
     for node in nodes(hoisted):
-        values[node] = trace.scalars[node.attr] if node.op == "scalar" else value(node, [values[a] for a in node.args])
-    return [cast(values[node], trace.dtype) for node in hoisted]
+        if node.op == "scalar":
+            values[node] = trace.scalars[node.attr]
+        else:
+            value = _value(node, [values[a] for a in node.args], trace, inputs, positions)
+            values[node] = shapes.reshaped(value, (len(positions), node.width))
+    return [_cast(values[node], trace.dtype) for node in hoisted]

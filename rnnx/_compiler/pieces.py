@@ -1,21 +1,32 @@
-"""Removes slices and joins from a graph, by cutting its nodes into pieces that are computed unit by unit.
+"""Removes slices and joins from a lowered graph, by cutting its nodes into pieces that are computed unit by unit.
 
 An LSTM's one node of 4H gates becomes four pieces of H. Beside the pointwise functions, a piece is one of:
 
-    load  (leaf, column)          columns of a leaf, which is in memory
-    gate  (product, column)       columns of a product; its left factor must be in memory first
-    fold  (reduction, width)      its argument's `width` units reduced to one
+    load  Columns  of a leaf, which is in memory, or of a nest, which must be there first
+    gate  Columns  of a product; its left factor must be in memory first
+    fold  Fold     its argument reduced to one number
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from rnnx._compiler.differentiate import ZERO
 from rnnx.backends.expr import Expr, call, walk
 from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
+
+
+class Columns(NamedTuple):
+    node: Expr
+    start: int
+
+
+class Fold(NamedTuple):
+    kind: str
+    units: int
 
 
 def _overlaps(node: Expr) -> Iterator[tuple[Expr, int]]:
@@ -60,14 +71,17 @@ class Pieces:
         runs = itertools.pairwise(sorted(self._cuts[node]))
         return [(self._piece(node, start, end - start), start, end - start) for start, end in runs]
 
-    def reach(self, pieces: Sequence[Expr], stop: set[Expr] | frozenset[Expr] = frozenset()) -> list[Expr]:
-        """Every piece that these need, through the left factors of products too, but not through `stop`."""
+    def all_of(self, nodes: Iterable[Expr]) -> list[Expr]:
+        return [piece for node in nodes for piece, _, _ in self.of(node)]
+
+    def reach(self, nodes: Iterable[Expr], stop: Callable[[Expr], bool] = lambda piece: False) -> list[Expr]:
+        """Every piece that these nodes need, through what products and nests read too, but not through `stop`."""
         found: dict[Expr, None] = {}
-        while pieces:
-            new = [p for p in walk(pieces, lambda p: p in stop or p in found) if p not in found]
+        while pieces := self.all_of(nodes):
+            new = [p for p in walk(pieces, lambda p: p in found or stop(p)) if p not in found]
             found.update(dict.fromkeys(new))
-            lefts = dict.fromkeys(p.attr[0].args[0] for p in new if p.op == "gate" and p not in stop)
-            pieces = [piece for left in lefts for piece, _, _ in self.of(left)]
+            entered = [piece.attr.node for piece in new if piece.op in ("gate", "load") and not stop(piece)]
+            nodes = dict.fromkeys(operand for node in entered for operand in node.args)
         return list(found)
 
     def _make(self, node: Expr, start: int, width: int) -> Expr:
@@ -76,17 +90,18 @@ class Pieces:
             case "const":
                 return node
             case "product":
-                return Expr("gate", attr=(node, start), width=width)
+                return Expr("gate", attr=Columns(node, start), width=width)
             case "slice" | "concat":
                 argument, shift = next((a, s) for a, s in _overlaps(node) if s <= start < s + a.width)
                 return self._piece(argument, start - shift, width)
-            case "broadcast":
+            case "view":  # of one number
                 return self._piece(node.args[0], 0, 1)
             case "reduce":
-                folds = [Expr("fold", (p,), (node.attr, n)) if n > 1 else p for p, _, n in self.of(node.args[0])]
-                return functools.reduce(functools.partial(call, REDUCTIONS[node.attr][0]), folds)
-        if not node.args:
-            return Expr("load", attr=(node, start), width=width)
+                kind = node.attr.kind
+                folds = [Expr("fold", (p,), Fold(kind, n)) if n > 1 else p for p, _, n in self.of(node.args[0])]
+                return functools.reduce(functools.partial(call, REDUCTIONS[kind][0]), folds)
+        if node.op == "nest" or not node.args:
+            return Expr("load", attr=Columns(node, start), width=width)
         args = [self._piece(a, start, width) if a.width > 1 else self._piece(a, 0, 1) for a in node.args]
         if node.op == "add" and ZERO in args:  # from the gradients of slices
             return args[args[0] is ZERO]

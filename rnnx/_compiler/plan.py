@@ -3,139 +3,211 @@
 from __future__ import annotations
 
 import functools
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from rnnx._compiler import tape
 from rnnx._compiler.differentiate import differentiate, zeros
+from rnnx._compiler.drafts import Compiled
+from rnnx._compiler.nests import Lowering
 from rnnx._compiler.pieces import Pieces
-from rnnx._compiler.stages import Compiled, LoopBuilder, Place, Slots
+from rnnx._compiler.places import Place, Slots
+from rnnx._compiler.stages import LoopBuilder
+from rnnx._compiler.views import View
 from rnnx.backends.expr import Expr, Program, walk
-from rnnx.backends.functions import FUNCTIONS
 from rnnx.backends.loop import At
 
-# A leaf's slot is called (op, number). These are the others.
+# A leaf's slot is called (op, attribute). These are the others.
 SCALARS = ("scalars", None)
+COUNT = ("count", None)
 TAPE = ("tape", None)  # what the forward loop saves for the backward one
 SUMS = ("sums", None)  # each row's part of the gradients of vectors
 OUTPUT_GRADIENT = ("output_gradient", None)
 
-Source = tuple[str, int]  # ("sequence", j), or ("tensor", i) for a captured one
+# In a cell with axes, a value is bulky if it has more numbers than both of these, the second in outputs.
+_FEW_NUMBERS, _FEW_OUTPUTS = 256, 4
+_LEAVES_AT = {"vector": At.SHARED, "memory": At.ROW}
+
+Source = tuple[str, int]  # ("sequence", j), ("memory", j), or ("tensor", i) for a captured one
+
+
+class Outer(NamedTuple):
+    """A part of a vector's gradient that is a product of two small factors. It is summed after the loop."""
+
+    vector: Expr
+    factors: tuple[Place, ...]  # with a stride for each axis of `into`
+    into: View
 
 
 @dataclass
 class Plan:
     forward: Compiled
+    states: list[At]  # where the forward loop writes each
     backward: Compiled | None = None
+    replay: Compiled | None = None  # computes again the states that are not kept at every step
     sequence_gradients: dict[Expr, Place] = field(default_factory=dict)
-    vector_gradients: dict[Expr, Place] = field(default_factory=dict)  # in SUMS, to be summed over the rows
-    # (a product, its left factor, its gradient): the large product of the two is a part of its weight's gradient.
+    summed_gradients: dict[Expr, Place] = field(default_factory=dict)  # of memories, and of vectors by row
+    # (a product or an embedding, its argument, its gradient), of which a part of its weight's gradient is made
     weight_gradients: list[tuple[Expr, Place, Place]] = field(default_factory=list)
+    outer_gradients: list[Outer] = field(default_factory=list)
+
+    @property
+    def loops(self) -> list[Compiled]:
+        return [compiled for compiled in (self.forward, self.replay, self.backward) if compiled]
+
+
+def source_of(node: Expr) -> Source | None:
+    """What outside the loop gets a gradient through this node."""
+    if node.op in ("product", "embed"):
+        return "tensor", node.attr.tensor
+    if node.op in ("sequence", "memory", "vector"):
+        return "tensor" if node.op == "vector" else node.op, node.attr
+    return None
+
+
+def _terms(total: Expr) -> Iterator[Expr]:
+    is_sum = total.op == "add" and all(a.width == total.width for a in total.args)
+    yield from (term for a in total.args for term in _terms(a)) if is_sum else [total]
+
+
+def _is_outer(node: Expr) -> bool:
+    """Of a lowered node: whether it sums products of two factors that are far smaller than itself."""
+    if node.op != "nest" or len(node.attr) > 1:
+        return False
+    term, _, reduction = node.attr[0]
+    if reduction == "max" or term.op != "mul" or any(a.op != "read" or a.args for a in term.args):
+        return False
+    first, second = (a.attr.view for a in term.args)
+    return _FEW_OUTPUTS * sum(a.width for a in node.args) <= node.width and not {*first.repeated} & {*second.repeated}
 
 
 class _Planner:
-    def __init__(self, outputs: Program, training: bool) -> None:
-        self.outputs, self.training = outputs, training
-        self.nodes = walk(outputs)
-        self.slots = Slots()
-        self.slots.widths[SCALARS] = 1 + max((n.attr for n in self.nodes if n.op == "scalar"), default=-1)
+    def __init__(self, outputs: Program) -> None:
+        self.outputs, self.slots = outputs, Slots()
+        self.states = [At.NEW, *[At.PONG] * (len(outputs) - 1)]  # the first state's history is the output
 
     def place(self, leaf: Expr, new: bool = False) -> Place:
         """Where a leaf is read, or with `new`, where its next value is written."""
         if leaf.op == "scalar":
-            return Place(SCALARS, At.SHARED, leaf.attr, 1)
-        if leaf.op == "state" and (self.training or leaf.attr == 0):  # the first state's history is the output
-            at = At.NEW if new else At.OLD
-        elif leaf.op in ("state", "carry"):
-            at = At.PONG if new else At.PING
+            return self.slots.share(SCALARS, At.SHARED, leaf.attr, 1)
+        if leaf.op in ("state", "carry"):
+            written = At.PONG if leaf.op == "carry" else self.states[leaf.attr]
+            at = written if new else {At.NEW: At.OLD, At.PONG: At.PING, At.AFTER: At.BEFORE}[written]
         else:
-            at = At.SHARED if leaf.op == "vector" else At.STEP
-        self.slots.widths[leaf.op, leaf.attr] = leaf.width
-        return Place((leaf.op, leaf.attr), at, 0, leaf.width)
+            at = At.SHARED if leaf.op == "count" else _LEAVES_AT.get(leaf.op, At.STEP)
+        return self.slots.share((leaf.op, leaf.attr), at, 0, leaf.width)
 
     def leaves(self, op: str) -> list[Expr]:
         return [Expr(op, attr=k, width=output.width) for k, output in enumerate(self.outputs)]
 
-    def write_states(self, forward: LoopBuilder) -> None:
-        for output, state in zip(self.outputs, self.leaves("state"), strict=True):
-            forward.write(output, self.place(state, new=True))
+    def write(self, builder: LoopBuilder, op: str, values: dict[int, Expr]) -> None:
+        leaves = self.leaves(op)
+        for k, value in values.items():
+            builder.write(value, self.place(leaves[k], new=True))
 
     def inference(self) -> Plan:
-        forward = LoopBuilder(Pieces(self.outputs), self.slots, self.place, backward=False)
-        self.write_states(forward)
-        return Plan(forward.finish())
+        outputs = list(map(Lowering(self.outputs), self.outputs))
+        forward = LoopBuilder(Pieces(outputs), self.slots, self.place, "forward")
+        self.write(forward, "state", dict(enumerate(outputs)))
+        return Plan(forward.finish(), self.states)
 
-    def save(self, pieces: Pieces, roots: list[Expr], forward: LoopBuilder, backward: LoopBuilder) -> list[Expr]:
-        """Gives the backward loop the forward values that it reads, and returns those that need a place on the tape.
 
-        A value is computed again if it is a pointwise function of others that are kept anyway.
-        """
-        computed = set(pieces.reach([piece for node in self.outputs for piece, _, _ in pieces.of(node)]))
-        kept = backward.given
-        new_states = zip(self.outputs, (self.place(s, new=True) for s in self.leaves("state")), strict=True)
-        for node, place in [*new_states, *forward.homes.items()]:
-            for piece, column, width in pieces.of(node):
-                if piece.width == width and piece.op not in ("load", "const"):
-                    kept[piece] = place.part(column, width)
+class _Training(_Planner):
+    """`wanted` are the sources that need a gradient beside the states."""
 
-        starts = [piece for node in roots for piece, _, _ in pieces.of(node)]
-        # Shifted slices can make the backward step ask for columns of a product that the forward one cut otherwise.
-        computed.update(p for p in pieces.reach(starts) if p.op == "gate" and not p.attr[0].attr.transposed)
-        # A pointwise value of width 1 would need a stage of its own, so what it is made from is saved instead.
-        frontier = {p for p in computed if p.width > 1 or p.op not in FUNCTIONS or p in kept}
-        wanted = [piece for piece in pieces.reach(starts, frontier) if piece in frontier]
-
-        free: set[Expr] = set()
-        saved = []
-        for piece in walk(wanted):
-            if piece.op == "load":
-                available = piece.attr[0].op != "sequence" or piece in wanted
-            else:
-                available = piece in kept or (piece.op not in ("gate", "fold") and free.issuperset(piece.args))
-            if not available and piece in wanted:
-                kept[piece] = forward.homes[piece] = self.slots.allocate(TAPE, At.STEP, piece.width)
-                saved.append(piece)
-            if available or piece in wanted:
-                free.add(piece)
-        return saved
-
-    def with_gradients(self, wanted: frozenset[Source]) -> Plan:
+    def __init__(self, outputs: Program, wanted: frozenset[Source]) -> None:
+        super().__init__(outputs)
         carries = self.leaves("carry")
-        seeds = [carries[0] + Expr("output_gradient", width=carries[0].width), *carries[1:]]
-        gradients = differentiate(self.outputs, seeds)
+        gradients = differentiate(outputs, [carries[0] + Expr("output_gradient", width=carries[0].width), *carries[1:]])
         of_states = [gradients.get(state) or zeros(state.width) for state in self.leaves("state")]
-        reached = [node for node in self.nodes if node in gradients]
-        sequences = [n for n in reached if n.op == "sequence" and ("sequence", n.attr) in wanted]
-        vectors = [n for n in reached if n.op == "vector" and ("tensor", n.attr) in wanted]
-        products = [n for n in reached if n.op == "product" and ("tensor", n.attr.tensor) in wanted]
-        roots = [*of_states, *(gradients[node] for node in (*sequences, *vectors, *products))]
+        reached = {node: gradients[node] for node in walk(outputs) if node in gradients and source_of(node) in wanted}
+        lower = Lowering([*outputs, *of_states, *reached.values()])
 
-        pieces = Pieces([*self.outputs, *roots])
-        forward = LoopBuilder(pieces, self.slots, self.place, backward=False)
-        backward = LoopBuilder(pieces, self.slots, self.place, backward=True)
-        for left in dict.fromkeys(node.args[0] for node in products):
+        self.outers: list[tuple[Expr, Expr]] = []
+        for vector in [node for node in reached if node.op == "vector"]:
+            terms = list(_terms(reached[vector]))
+            if outers := [term for term in terms if _is_outer(lower(term))]:
+                self.outers += [(vector, lower(term)) for term in outers]
+                del reached[vector]
+                if rest := [term for term in terms if term not in outers]:
+                    reached[vector] = functools.reduce(operator.add, rest)
+        if self.outers:
+            lower = Lowering([*outputs, *of_states, *reached.values()])
+
+        self.new, self.of_states = list(map(lower, outputs)), list(map(lower, of_states))
+        self.gradients = {node: lower(g) for node, g in reached.items()}
+        self.lefts = {node: lower(node.args[0]) for node in reached if node.args}
+        self.factors = [factor for _, outer in self.outers for factor in outer.args]
+        self.roots = [*self.of_states, *self.gradients.values(), *self.factors]
+        self.has_axes = any(node.op == "nest" for node in walk(self.new))
+        multiplied = {(left.args or [left])[0] for left in self.lefts.values() if LoopBuilder.is_state(left)}
+        self.thinned = {
+            k: self.new[k]
+            for k, state in enumerate(self.leaves("state"))
+            if self.is_bulky(state) and state not in multiplied
+        }
+        self.states = [At.AFTER if k in self.thinned else At.NEW for k in range(len(outputs))]
+
+    def is_bulky(self, node: Expr) -> bool:
+        return self.has_axes and node.width > max(_FEW_NUMBERS, _FEW_OUTPUTS * self.outputs[0].width)
+
+    def _save(self, pieces: Pieces, forward: LoopBuilder) -> dict[Expr, Place]:
+        """Writes the forward loop, and returns what it leaves to the others."""
+        for left in dict.fromkeys(self.lefts.values()):
             if not forward.is_state(left):
                 forward.homes[left] = self.slots.allocate(TAPE, At.STEP, left.width)
-        for number, g in enumerate(dict.fromkeys(gradients[node] for node in (*sequences, *products))):
-            backward.homes[g] = self.slots.allocate(("gradient", number), At.STEP, g.width)
-        saved = self.save(pieces, roots, forward, backward)
+        states = self.leaves("state")
+        lasting = {new: self.place(states[k], new=True) for k, new in enumerate(self.new) if k not in self.thinned}
+        roots = [*self.roots, *self.thinned.values()]
+        kept, saved = tape.choose(pieces, self.new, lasting | forward.homes, roots, self.is_bulky)
+        for value in saved:
+            kept[value] = forward.homes[value] = self.slots.allocate(TAPE, At.STEP, value.width)
+        self.write(forward, "state", dict(enumerate(self.new)))
+        for value in saved:
+            forward.keep(value)
+        return kept
 
-        self.write_states(forward)
-        for piece in saved:
-            forward.keep(piece)
-        sums = {g: self.slots.allocate(SUMS, At.ROW, g.width) for g in dict.fromkeys(gradients[n] for n in vectors)}
+    def plan(self) -> Plan:
+        pieces = Pieces([*self.new, *self.roots])
+        forward, replay, backward = (
+            LoopBuilder(pieces, self.slots, self.place, name) for name in ("forward", "replay", "backward")
+        )
+        replay.given = backward.given = self._save(pieces, forward)
+        lefts = {node: forward.in_memory(left)[0] for node, left in self.lefts.items()}
+        planned = Plan(forward.finish(), self.states)
+
+        summed = {node: g for node, g in self.gradients.items() if node.op in _LEAVES_AT}
+        by_step = {node: g for node, g in self.gradients.items() if node not in summed}
+        for number, g in enumerate(dict.fromkeys([*by_step.values(), *self.factors])):
+            backward.homes[g] = self.slots.allocate(("gradient", number), At.STEP, g.width)
+        slots = {g: (SUMS[0], node.attr) for node, g in summed.items()}
+        slots.update((g, SUMS) for node, g in summed.items() if node.op == "vector")
+        sums = {g: self.slots.allocate(slot, At.ROW, g.width) for g, slot in slots.items()}
         for g, place in sums.items():
             backward.write(g, place, add=True)
-        for g, carry in zip(of_states, carries, strict=True):
-            backward.write(g, self.place(carry, new=True))
-        by_sequence = {node: backward.in_memory(gradients[node])[0] for node in sequences}
-        by_weight = [
-            (node, forward.in_memory(node.args[0])[0], backward.in_memory(gradients[node])[0]) for node in products
-        ]
-        by_vector = {node: sums[gradients[node]] for node in vectors}
-        return Plan(forward.finish(), backward.finish(), by_sequence, by_vector, by_weight)
+        self.write(backward, "carry", dict(enumerate(self.of_states)))
+
+        planned.summed_gradients = {node: sums[g] for node, g in summed.items()}
+        for node, g in by_step.items():
+            if node in lefts:
+                planned.weight_gradients.append((node, lefts[node], backward.in_memory(g)[0]))
+            else:
+                planned.sequence_gradients[node] = backward.in_memory(g)[0]
+        for vector, outer in self.outers:
+            ((term, into, _),) = outer.attr
+            factors = tuple(backward.in_memory(read.attr.node)[0].viewed(read.attr.view) for read in term.args)
+            planned.outer_gradients.append(Outer(vector, factors, into))
+        planned.backward = backward.finish()
+
+        if any(at is At.BEFORE for _, at in planned.backward.slots):
+            self.write(replay, "state", self.thinned)
+            planned.replay = replay.finish()
+        return planned
 
 
 @functools.lru_cache(maxsize=512)
 def plan(outputs: Program, wanted: frozenset[Source] | None) -> Plan:
-    """`wanted` are the sources that need a gradient beside the states. With None there is no backward pass."""
-    planner = _Planner(outputs, training=wanted is not None)
-    return planner.inference() if wanted is None else planner.with_gradients(wanted)
+    """With None for the sources that need a gradient, there is no backward pass."""
+    return _Planner(outputs).inference() if wanted is None else _Training(outputs, wanted).plan()

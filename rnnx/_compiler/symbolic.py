@@ -5,24 +5,20 @@ from __future__ import annotations
 import difflib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from rnnx._compiler import graph
 from rnnx._core import Tensor
 from rnnx._core.context import context
-from rnnx._core.convert import promote
 from rnnx._core.transfer import destination
-from rnnx.backends.array import DType, Shape
+from rnnx.backends.array import BOOL, DType, Shape
 from rnnx.backends.expr import Expr
 from rnnx.backends.protocol import Device
 from rnnx.backends.registry import DeviceSpec
 
 if TYPE_CHECKING:
-    from rnnx._compiler.trace import Trace
+    from rnnx._compiler.captures import Captures
 
-_OUR_NAMES = {"double": "to", "int": "to", "type": "to", "type_as": "to", "mm": "matmul", "view_as": "view"}
-
-Parts = NDArray[Any]
+_OUR_NAMES = {"double": "to", "int": "to", "type": "to"}
 
 
 class Untraceable(Exception):  # noqa: N818 (not an error: the cell runs step by step)
@@ -36,15 +32,19 @@ class Untraceable(Exception):  # noqa: N818 (not an error: the cell runs step by
 
 
 class Symbolic(Tensor):
-    """A tensor of shape (batch, *middle, width), or (batch,). It has a node for each index into the middle axes."""
+    """The batch is the outermost part of `axis`, and `node` is what is left of the tensor for one row."""
 
-    __slots__ = ("_dtype", "_parts", "_shape", "_trace")
-    _trace: Trace
+    __slots__ = ("_axis", "_dtype", "_node", "_shape", "_trace")
+    _trace: Any
 
-    def __init__(self, trace: Trace, parts: Expr | Parts, shape: Shape, dtype: DType) -> None:
-        self._trace, self._parts, self._shape, self._dtype = trace, parts, shape, dtype
+    def __init__(self, trace: Captures, node: Expr, shape: Shape, dtype: DType, axis: int = 0) -> None:
+        self._trace, self._node, self._shape, self._dtype, self._axis = trace, node, shape, dtype, axis
         self._grad = self._lookup = self._origin = self._varies_in = None
         self._requires_grad = False
+
+    def _like(self, node: Expr, dtype: DType | None = None) -> Symbolic:
+        result: Symbolic = self._trace.symbolic(node, self._shape, self._dtype if dtype is None else dtype, self._axis)
+        return result
 
     @property
     def _array(self) -> NoReturn:  # type: ignore[override]
@@ -61,12 +61,14 @@ class Symbolic(Tensor):
 
     @property
     def device(self) -> Device:
-        return self._trace.device
+        device: Device = self._trace.device
+        return device
 
     @property
-    def row(self) -> Expr:
-        parts = self._parts
-        return parts if isinstance(parts, Expr) else graph.concat(list(parts.flat))
+    def _sizes(self) -> Shape:
+        """The shape of one row's part."""
+        sizes: Shape = self._trace.sizes(self._shape, self._axis)
+        return sizes
 
     def detach(self) -> Tensor:
         result: Tensor = self._trace.pointwise("detach", self)
@@ -77,10 +79,14 @@ class Symbolic(Tensor):
         kind = self.dtype if kind is None else kind
         if target in (None, self.device) and kind == self.dtype:
             return self
-        if target not in (None, self.device) or promote([kind, self.dtype]) != kind:
-            raise Untraceable("it moves a tensor to another device, or to a narrower dtype")
-        result: Tensor = self._trace.symbolic(self._parts, self.shape, kind)
-        return result
+        if target not in (None, self.device):
+            raise Untraceable("it moves a tensor to another device")
+        if kind == BOOL:
+            return self != 0
+        if kind.kind == "i" and self.dtype.kind == "f":
+            whole: Any = self.detach().abs().floor() * self.detach().sign()
+            return self._like(whole._node, kind)
+        return self._like(self._node, kind)
 
     @property
     def requires_grad(self) -> bool:

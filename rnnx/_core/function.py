@@ -48,6 +48,9 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
+        for argument in args:
+            if isinstance(argument, Tensor) and argument._trace is not None:
+                return argument._trace.function(cls, args)
         places = [i for i, argument in enumerate(args) if isinstance(argument, Tensor)]
         inputs = [Tensor._wrap(args[i]._array) for i in places]  # without their graphs
         ctx = FunctionContext(tuple(isinstance(a, Tensor) and wants_gradient(a) for a in args))

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from rnnx._core import compute, mirror
 from rnnx._core.autograd import record, wants_gradient
-from rnnx._core.context import context, traceable
+from rnnx._core.context import context, traceable, traced_as
 from rnnx._core.convert import as_tensor, axis_of, broadcast_shapes, integers, on_host
 from rnnx._core.ids import Rows, as_ids, is_on, rows_of, wrapped
+from rnnx._core.pointwise import where as choose
 from rnnx._core.shapes import narrowed, permuted, reshaped
 from rnnx._core.tensor import Tensor
 from rnnx.backends import recording
@@ -36,6 +37,14 @@ _CLASS_RULE = f"A class for one_hot with num_classes={{size}} {_RANGE}"
 _KEEP = program(lambda x, live: where(live, x, 0))
 
 
+def _taken_in_a_row(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None) -> Tensor:
+    rows = index if isinstance(index, Rows) else Rows.constant(index, len(x), x.device)
+    places = Tensor._wrap(rows.index).reshape(-1, *[1] * (x.ndim - 1))
+    result: Tensor = x._trace.gathered(x, 0, places.clip(min=0), (len(places), *x.shape[1:]))
+    return reshaped(choose(places < 0, False, result), (*index.shape, *x.shape[1:]))
+
+
+@traced_as(_taken_in_a_row)
 def take(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None) -> Tensor:
     """`x[index]`, for indices that are known to be in range. -1 gives zeros. The row `frozen` gets no gradient."""
     shape, width, device = x.shape, math.prod(x.shape[1:]), x.device
@@ -126,10 +135,16 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     device, count = classes.device, int(classes.amax()) + 1 if num_classes == -1 else num_classes
     if count < 1:
         raise ValueError(f"one_hot needs at least one class; got {count}.")
+    if (trace := classes._trace) is not None and trace.computes(classes):
+        wide = as_ids(classes, device, "one_hot's classes").unsqueeze(-1).expand(*classes.shape, count)
+        wide = wide.to(dtype=trace.dtype)
+        hits = (wide == trace.places(wide, classes.ndim)).to(dtype=trace.dtype)
+        result: Tensor = trace.as_places(choose((wide >= 0) & (wide < count), hits, math.nan))
+        return result
     # Each row of the identity is a window onto one line, which has a 1 in its middle.
     line = device.upload((np.arange(1 - count, count) == 0).astype(np.int64))
     identity = Tensor._wrap(line.view((count, count), (-1, 1), count - 1))
-    if classes._trace is not None:
+    if trace is not None:
         return lookup(identity, classes, None)
     return take(identity, rows_of(as_ids(classes, device, "one_hot's classes"), Bounds(_CLASS_RULE, count), device))
 
@@ -164,6 +179,8 @@ def _is_mask(entry: Any) -> bool:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """PyTorch's rules: integers and slices apply first, then the arrays together."""
+    if isinstance(key, Tensor) and key._trace is not None and key.dtype.kind == "i" and x._trace is None:
+        return lookup(x, choose(key < 0, key + len(x), key), None)
     shape: list[int] = []  # after the slices, integers and new axes
     chosen: dict[int, Ids] = {}  # by axis of `shape`
     axis = 0
@@ -233,6 +250,14 @@ def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
             f"gather needs an index with as many axes as x, and no larger except along dim {dim}; "
             f"got {chosen.shape} for {x.shape}."
         )
+    if trace := x._trace or getattr(chosen, "_trace", None):
+        places = (
+            as_tensor(wrapped(chosen, Bounds(_GATHER_RULE, x.shape[axis])), x)
+            if isinstance(chosen, np.ndarray)
+            else chosen
+        )
+        result: Tensor = trace.gathered(x, axis, places, places.shape)
+        return result
     size, stride = (x.shape[axis], math.prod(x.shape[axis + 1 :])) if x.ndim else (1, 1)
     flat, bounds = reshaped(x, (math.prod(x.shape),)), Bounds(_GATHER_RULE, size)
     starts = np.zeros((), np.int64)  # of each line along the axis

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnx._core.context import traced_as
 from rnnx._core.convert import as_tensor, axis_of
-from rnnx._core.creation import arange
 from rnnx._core.indexing import gather
-from rnnx._core.pointwise import maximum, minimum, where
-from rnnx._core.reductions import Chosen, Dims, amax, argmax, filled_axes, top_indices, topk, total
+from rnnx._core.pointwise import maximum, minimum
+from rnnx._core.reductions import Chosen, Dims, amax, argmax, filled_axes, top_indices, topk
 from rnnx._core.tensor import Tensor
 from rnnx.backends.array import BOOL
 
@@ -40,17 +38,6 @@ def argmin(x: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tens
     return argmax(_mirrored(x), dim, keepdim)
 
 
-def _first_largest_by_comparing(x: Tensor, axis: int) -> Chosen:
-    if x.dtype.kind != "f":
-        return Chosen(amax(x, axis, keepdim=True), argmax(x, axis, keepdim=True))
-    size = x.shape[axis]
-    places = arange(size, dtype=x.dtype, device=x.device).reshape(size, *[1] * (x.ndim - 1 - axis))
-    wins = (x == amax(x.detach(), axis, keepdim=True)) | (x != x)
-    first = amin(where(wins, places, size), axis, keepdim=True)
-    return Chosen(total(where(places == first, x, 0), axis, keepdim=True), x._trace.as_integers(first))
-
-
-@traced_as(_first_largest_by_comparing)
 def _first_largest(x: Tensor, axis: int) -> Chosen:
     indices = argmax(x, axis, keepdim=True)
     return Chosen(gather(x, axis, indices), indices)

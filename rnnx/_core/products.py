@@ -56,8 +56,8 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _stacked_by_summing(a: Tensor, b: Tensor) -> Tensor:
-    if b.shape[-1] == 1:
-        return (a * b.transpose(-1, -2)).sum(-1, keepdim=True)
+    if a.ndim == 2 and a._trace is None:  # a shared matrix on the left
+        return affine(b.transpose(-1, -2), a.T, None).transpose(-1, -2)
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
 
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rnnx._core import compute
 from rnnx._core.autograd import record
-from rnnx._core.context import traceable
+from rnnx._core.context import side_effect, traceable, traced_as
 from rnnx._core.convert import as_floats, as_tensor, axes_of, axis_of
 from rnnx._core.indexing import gather
-from rnnx._core.shapes import reshaped, transpose
+from rnnx._core.pointwise import where as choose
+from rnnx._core.shapes import expanded, narrowed, reshaped, transpose
 from rnnx._core.tensor import Tensor
 from rnnx.backends.array import INT64, Array
 from rnnx.backends.expr import call, program, where
@@ -72,6 +73,28 @@ def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _reduce(x, "max", filled_axes(x, dim, "amax"), keepdim)
 
 
+def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
+    if x.dtype.kind == "i":
+        side_effect("it ranks integers")
+    trace = x._trace
+    x = x.detach().to(dtype=trace.dtype)
+    if k == 1 and largest:
+        wins = (x == amax(x, axis, keepdim=True)) | (x != x)
+        first: Tensor = trace.as_places(-amax(choose(wins, -trace.places(x, axis), -math.inf), axis, keepdim=True))
+        return first
+    # Each value's rank is the number of those that come before it.
+    square = (*x.shape[: axis + 1], *x.shape[axis:])
+    own, other = (expanded(x.unsqueeze(new), square) for new in (axis + 1, axis))
+    high, low = (other, own) if largest else (own, other)
+    ties = (own == other) | ((own != own) & (other != other))
+    before = choose(ties, trace.places(own, axis + 1) < trace.places(own, axis), (high > low) | (high != high))
+    ranks = narrowed(expanded(before.to(dtype=x.dtype).sum(axis + 1, keepdim=True), square), axis + 1, 0, k)
+    chosen = choose(ranks == trace.places(ranks, axis + 1), trace.places(ranks, axis), 0)
+    ranked: Tensor = trace.as_places(chosen.sum(axis))
+    return ranked
+
+
+@traced_as(_top_by_comparing)
 def top_indices(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
     moved = transpose(x.detach(), axis, -1)._array
     *outer, size = moved.shape

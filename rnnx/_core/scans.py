@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from typing import TYPE_CHECKING
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from rnnx._core.autograd import record
-from rnnx._core.context import side_effect, traced_as
+from rnnx._core.context import traced_as
 from rnnx._core.convert import as_tensor, axis_of
 from rnnx._core.pointwise import where
-from rnnx._core.shapes import cat, clone, narrowed
+from rnnx._core.shapes import clone, expanded
 from rnnx._core.tensor import Tensor
-from rnnx.backends import precision
 from rnnx.backends.array import INT64, Array
 from rnnx.backends.expr import ADD
 
@@ -38,18 +34,10 @@ def _running_sums(x: Array, axis: int, backwards: bool = False) -> Array:
 
 
 def _accumulated_in_a_row(x: Tensor, axis: int) -> Tensor:
-    """Along features it is a product with a triangle of ones, which NaN and infinities must pass as counts."""
-    size = x.shape[axis]
-    if not axis or x.dtype.kind != "f":
-        side_effect("it takes running sums of integers, or along the batch axis")
-    if axis < x.ndim - 1:
-        return cat(list(itertools.accumulate(narrowed(x, axis, place, 1) for place in range(size))), axis)
-    triangle = as_tensor(np.tri(size, dtype=x.dtype).T, x)
-    precision.keep_exact(triangle._array)
-    too_high, too_low = ~(x < math.inf), ~(x > -math.inf)  # NaN is both
-    highs, lows = (flags.to(dtype=x.dtype) @ triangle for flags in (too_high, too_low))
-    infinities = where(highs > 0, math.inf, highs) - where(lows > 0, math.inf, lows)
-    return where(too_high | too_low, 0, x) @ triangle + infinities.detach()
+    """Each sum on its own, over a triangle."""
+    terms = expanded(x.unsqueeze(axis + 1), (*x.shape[: axis + 1], *x.shape[axis:]))
+    earlier = x._trace.places(terms, axis) <= x._trace.places(terms, axis + 1)
+    return where(earlier, terms, 0).sum(axis)
 
 
 @traced_as(_accumulated_in_a_row)

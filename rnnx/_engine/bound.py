@@ -27,7 +27,7 @@ Backward = Callable[[Arrays], Arrays]  # from the gradients of the output and th
 
 @functools.lru_cache(maxsize=512)
 def _numbers_to_a_position(graph: Program) -> int:
-    return sum(node.width for node in (*hoist.split(graph)[0], graph[0]))
+    return graph[0].width + sum(leaf.width for leaf in hoist.split(graph)[0] if leaf.op == "sequence")
 
 
 class Bound:

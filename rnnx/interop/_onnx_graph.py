@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from rnnx._compiler import graph
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace
 from rnnx.backends.array import DType
 from rnnx.backends.expr import Expr, Program, walk
+from rnnx.backends.functions import FUNCTIONS
 from rnnx.interop._onnx_layers import onnx_module
 
 OPSET = 17
 
 _SAME = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Softplus", "Relu")
 _PLAIN = {name.lower(): name for name in (*_SAME, "Sin", "Cos", "Atan", "Erf", "Floor", "Round", "Sign")}
-_PLAIN |= {"maximum": "Max", "minimum": "Min", "detach": "Identity"}
+_PLAIN |= {"maximum": "Max", "minimum": "Min"}
 _COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 
 
@@ -75,17 +77,29 @@ class Graph:
         signs_differ = self("Less", self("Mul", rest, self("Sign", b)), self.constant(0))
         return self("Where", signs_differ, self("Add", rest, b), rest)
 
-    def _on_integers(self, function: str, args: list[str], trace: Trace) -> str:
+    def _on_integers(self, function: str, args: list[str]) -> str:
         if function == "remainder":
             return self("Mod", *args)
         if function == "floor_divide":
             return self("Div", self("Sub", args[0], self("Mod", *args)), args[1])
-        return self._operation(Expr(function), args, trace)
+        return self._pointwise(function, args)
 
-    def _operation(self, node: Expr, args: list[str], trace: Trace) -> str:
+    def _reshaped(self, x: str, like: str, *sizes: int) -> str:
+        """With the leading axes of `like`, which has one more."""
+        return self("Reshape", x, self("Concat", self("Shape", like, end=-1), self.ints(*sizes), axis=0))
+
+    def _reduced(self, x: str, how: graph.Reduction) -> str:
+        terms, axes = self._reshaped(x, x, *how.into.sizes), [a - len(how.into.sizes) for a in how.into.repeated]
+        total = self("ReduceSum", terms, self.ints(*axes)) if how.kind == "sum" else self("ReduceMax", terms, axes=axes)
+        return self._reshaped(total, x, how.into.distinct)
+
+    def _on_rows(self, node: Expr, args: list[str], trace: Trace) -> str:
+        """An operation that is no pointwise function."""
         match node.op:
             case "scalar":
                 return self.constant([trace.scalars[node.attr]])
+            case "count":
+                return self.constant(np.arange(node.width))
             case "vector":
                 return self.constant(trace.tensors[node.attr].numpy().reshape(-1))
             case "rows":
@@ -94,19 +108,33 @@ class Graph:
                     raise Untraceable("it reads a tensor from outside that has a row for each row of the batch")
                 return self.constant(rows[0])
             case "product":
-                return self("MatMul", args[0], self.constant(trace.tensors[node.attr.tensor].numpy()))
+                weight = trace.tensors[node.attr.tensor].numpy()
+                if (lines := node.args[0].width // len(weight)) == 1:
+                    return self("MatMul", args[0], self.constant(weight))
+                product = self("MatMul", self._reshaped(args[0], args[0], lines, len(weight)), self.constant(weight))
+                return self._reshaped(product, args[0], node.width)
+            case "embed":
+                table = trace.tensors[node.attr.tensor].numpy()
+                rows = self("Gather", self.constant(table.reshape(len(table), -1)), args[0])
+                return self._reshaped(rows, args[0], node.width)
             case "slice":
                 return self.slice(args[0], -1, node.attr, node.width)
-            case "pick":
-                return self("Gather", args[0], self.ints(*node.attr), axis=-1)
+            case "view":
+                return self("Gather", args[0], self.constant(node.attr.places(), np.int64), axis=-1)
             case "concat":
-                return self("Concat", *args, axis=-1)
-            case "reduce" if node.attr == "sum":
-                return self("ReduceSum", args[0], self.ints(-1))
+                whole = self("Concat", *args, axis=-1)
+                order = np.argsort(np.concatenate([part.places() for part in graph.parts_of(node)]))
+                return whole if node.attr == 1 else self("Gather", whole, self.constant(order, np.int64), axis=-1)
             case "reduce":
-                return self("ReduceMax", args[0], axes=[-1])
-            case "broadcast":
-                return self("Expand", args[0], self.ints(node.width))
+                return self._reduced(args[0], node.attr)
+            case "gather":
+                moved = self("Mul", self.cast(args[1], np.int64), self.ints(node.attr.table.stride))
+                places = self("Add", moved, self.constant(node.attr.firsts.places(), np.int64))
+                return self("GatherElements", args[0], places, axis=-1)
+        raise Untraceable(f"ONNX has no {node.op}")
+
+    def _pointwise(self, op: str, args: list[str]) -> str:
+        match op:
             case "expm1":
                 return self("Sub", self("Exp", *args), self.constant(1))
             case "log1p":
@@ -122,12 +150,12 @@ class Graph:
             case "ne":
                 return self.cast(self("Not", self("Equal", *args)))
             case "and" | "or":
-                return self.cast(self(node.op.capitalize(), *(self.cast(a, bool) for a in args)))
-        if node.op in _COMPARISONS:
-            return self.cast(self(_COMPARISONS[node.op], *args))
-        if node.op not in _PLAIN:
-            raise Untraceable(f"ONNX has no {'dropout in eval mode' if node.op == 'mask' else node.op}")
-        return self(_PLAIN[node.op], *args)
+                return self.cast(self(op.capitalize(), *(self.cast(a, bool) for a in args)))
+        if op in _COMPARISONS:
+            return self.cast(self(_COMPARISONS[op], *args))
+        if op not in _PLAIN:
+            raise Untraceable(f"ONNX has no {op}")
+        return self(_PLAIN[op], *args)
 
     def write(self, outputs: Program, trace: Trace, leaves: dict[Expr, str], like: str) -> list[str]:
         """Each node is (..., width), with the leading axes of `like`."""
@@ -146,18 +174,19 @@ class Graph:
             shape = self("Concat", self("Shape", like, end=-1), self.ints(node.width), axis=0)
             return self("Expand", values[node], shape)
 
+        outputs = tuple(map(graph.for_values(outputs).__getitem__, outputs))
         for node in walk(outputs, leaves.__contains__):
             if node in values:
                 continue
-            if node.op == "embed":
-                ids = self("Squeeze", leaves[Expr("ids")], self.ints(-1))
-                values[node] = self("Gather", self.constant(trace.tensors[node.attr[0]].numpy()), ids)
-            elif node.op == "integer":
-                result = self._on_integers(node.attr.function, list(map(as_integer, node.args)), trace)
+            joins = node.op in ("concat", "gather")  # which broadcast nothing
+            if node.op == "integer":
+                result = self._on_integers(node.attr.function, list(map(as_integer, node.args)))
                 exact[node], values[node] = self.cast(result, np.int64), self.cast(result)
+            elif node.op in FUNCTIONS:
+                values[node] = self._pointwise(node.op, [values[a] for a in node.args])
             else:
-                args = [widened(a) if node.op == "concat" else values[a] for a in node.args]
-                values[node] = self._operation(node, args, trace)
-            if node.op == "concat" or not full.isdisjoint(node.args):
+                spelled = widened if joins else as_integer if node.op == "embed" else values.__getitem__
+                values[node] = self._on_rows(node, list(map(spelled, node.args)), trace)
+            if joins or not full.isdisjoint(node.args):
                 full.add(node)
         return [widened(node) for node in outputs]

@@ -117,11 +117,11 @@ def scan(
 ) -> tuple[str, list[str]]:
     """Returns the outputs and the final states. What needs no state is computed before the Scan, for all steps."""
     hoisted, inside = hoist.split(graph)
-    sequences = [*g.write(hoisted, trace, leaves, flags.live), flags.live, *filter(None, [flags.zero])]
+    sequences = [*g.write(tuple(hoisted.values()), trace, leaves, flags.live), flags.live, *filter(None, [flags.zero])]
     body, zero = Graph(g.dtype, g), g.constant(0)
     olds, steps = ([body.name(stem) for _ in outer] for stem, outer in (("state", starts), ("step", sequences)))
     known = {Expr("state", attr=k, width=node.width): olds[k] for k, node in enumerate(graph)}
-    known |= {Expr("sequence", attr=j, width=node.width): steps[j] for j, node in enumerate(hoisted)}
+    known |= dict(zip(hoisted, steps, strict=False))
     live, *cleared = steps[len(hoisted) :]
     news = body.write(inside, trace, known, olds[0])
     news = [body("Where", cleared[0], zero, new) for new in news] if cleared else news

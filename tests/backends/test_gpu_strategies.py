@@ -7,8 +7,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.kernels import gpu_loop
-from rnnx.backends.kernels.strategies import strategy
+from rnnx.backends.kernels import gpu_launch, gpu_loop
 from rnnx.backends.kernels.strategies.phases import phases_of
 from tests.backends import loops
 from tests.cuda import shim
@@ -54,7 +53,7 @@ def train(device, cell, units, lengths, dtype="float32"):
 
 def assert_like_numpy(device, monkeypatch, cell, units, dtype="float32"):
     """On rows that end at every step, within a tile and between tiles, and in launches of an odd number of steps."""
-    monkeypatch.setattr(strategy, "_STEPS_TO_A_LAUNCH", 3)
+    monkeypatch.setattr(gpu_launch, "_STEPS_TO_A_LAUNCH", 3)
     lengths = np.arange(37) % 6
     want = train("numpy", cell, units, lengths, dtype)
     for backward in [False, True] if DOUBLE else [False]:

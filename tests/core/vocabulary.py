@@ -84,6 +84,7 @@ POINTWISE = {
 
 FUSED = {
     **POINTWISE,
+    "argsort": lambda m, x: (m.argsort(x, stable=True), x.round().argsort(dim=1, descending=True, stable=True)),
     "max": lambda m, x: (*m.max(x, 1), *heads(x).max(dim=1, keepdim=True), x.max(-x), m.max(x, other=fixed(m, 8))),
     "min": lambda m, x: (*m.min(x, -1), heads(x).min(1).values, x.min(dim=1).indices, m.min(x, -x)),
     "amin": lambda m, x: (m.amin(x, 1), heads(x).amin(dim=(1, 2), keepdim=True)),
@@ -154,7 +155,6 @@ STEPWISE = {
     "argmin": lambda m, x: (m.argmin(x), x.argmin(dim=1, keepdim=True)),
     "cumsum of rows": lambda m, x: (x.cumsum(0), x.repeat(1, 9).cumsum(1), (x > 0).cumsum(1), x[0, 0].cumsum(0)),
     "sort": lambda m, x: (*m.sort(x, stable=True), *x.sort(dim=0, descending=True, stable=True)),
-    "argsort": lambda m, x: (m.argsort(x, stable=True), x.round().argsort(dim=1, descending=True, stable=True)),
     "outer": lambda m, x: (m.outer(x[0], x[1, :3]), x[0].outer(vec2=x[0])),
     "einsum of rows": lambda m, x: (
         m.einsum("ai,bi", x, x),

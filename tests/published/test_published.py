@@ -12,8 +12,6 @@ from tests.published import with_torch
 from tests.published.catalogue import PUBLISHED
 from tests.published.with_torch import torch
 
-NOT_YET_FUSED = """GatedDeltaNet AttentionDecoder LIF LMU RWKV7 Luong CrossAttention LocationAware GravesWindow
-Monotonic NTM RelationalMemory Kalman ALIF EUNN RSSM ScheduledSampling Greedy"""
 MASKS = ("whole", "lengths", "gaps and resets")
 
 
@@ -82,7 +80,6 @@ def check(name, masks, full=False, fused=True):
     model = nn.BiSequencer(ours.cell, ours.cell)
     state = tuple(tuple(side) if isinstance(ours.cell.state_size, tuple) else side[0] for side in ours.states)
     options = ours.context if masks == "whole" else {"mask": mask, "reset": reset, **ours.context}
-    fused = fused and name not in NOT_YET_FUSED.split()
     with contextlib.nullcontext() if fused else stepwise():
         assert set(paths(model, ours.x, state, **options)) == {"fused" if fused else "stepwise"}
         rnnx.manual_seed(1)

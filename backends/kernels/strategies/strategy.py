@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rnnx.backends.array import Array, DType
-from rnnx.backends.expr import nodes
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.device import KernelDevice
-from rnnx.backends.kernels.gpu_launch import launches
-from rnnx.backends.kernels.launch import LOOP_CAP, Kernel, ceil_div
+from rnnx.backends.kernels.gpu_launch import iterations_of, launches, steps_to_a_launch
+from rnnx.backends.kernels.launch import Kernel, ceil_div
 from rnnx.backends.kernels.loop_source import STEP_DEFINES, step_table
 from rnnx.backends.kernels.strategies.phases import folds
 from rnnx.backends.kernels.strategies.text import LoopText, fold_parts
@@ -25,9 +24,6 @@ _WORKING_REGISTERS = 92  # that an item needs for addresses, sums and factors
 _MOST_ITEM_COLUMNS = 8
 _LEAST_GROUP = 32
 _WEIGHTS_TO_AN_ITEM = 16  # a small cell takes a small group, whose barriers are quicker
-_ITERATIONS_TO_A_LAUNCH = LOOP_CAP * 7 // 8
-_DIVISION_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod at the worst, by the bytes of a float
-_STEPS_TO_A_LAUNCH = 4096  # however little they do, so that no watchdog loses patience
 
 # For the rule, what a core of a typical GPU does in a cycle, and the cycles of a pass through a stage's tail.
 _MULTIPLICATIONS, _LOCAL_LOADS, _GLOBAL_LOADS, _TAIL_CYCLES = 64, 32, 8, 500
@@ -143,8 +139,7 @@ class Strategy(abc.ABC):
             meeting = (ceil_div(self.rows * tiling.columns, self.group) + 1) * (tiling.slices + 2)
             total += (tiling.quads + 4) * to_a_quad + meeting
         for stage in self.loop.stages:
-            divisions = sum(node.op in ("remainder", "floor_divide") for node in nodes(stage.program))
-            to_an_element = 1 + divisions * _DIVISION_ITERATIONS[self.dtype.itemsize]
+            to_an_element = iterations_of(stage.program, self.dtype.itemsize)
             total += (ceil_div(self.rows * self.own(stage), self.group) + 1) * to_an_element + 1
             if count := len(folds(stage)):
                 parts = fold_parts(max(self.own(stage), self.members))
@@ -153,10 +148,8 @@ class Strategy(abc.ABC):
 
     @property
     def steps_to_a_launch(self) -> int:
-        if not self.device.limits.loops_are_capped:
-            return _STEPS_TO_A_LAUNCH
         setting_up = 4 * self.chip_quads // self.group + self.registers + 64
-        return min(_STEPS_TO_A_LAUNCH, (_ITERATIONS_TO_A_LAUNCH - setting_up) // self.iterations())
+        return steps_to_a_launch(self.device.limits, self.iterations(), setting_up)
 
     def spans(self, length: int, rows: int) -> Iterator[tuple[int, int]]:
         """The steps [low, high) of each launch, in the loop's direction, where a launch works on so many rows."""

@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from rnnx.backends.array import Array
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.gpu_launch import launches
+from rnnx.backends.kernels.gpu_launch import LAUNCH_CYCLES, launches
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.strategies.strategy import Job, Shape
 from rnnx.backends.kernels.strategies.teams import Teams
 from rnnx.backends.kernels.strategies.text import LoopText, enumerators
 from rnnx.backends.kernels.strategies.tiling import QUAD, Tiling
 from rnnx.backends.loop import Stage, Steps
-
-_LAUNCH_CYCLES = 15_000
 
 
 def _slab_depth(tiling: Tiling) -> int:
@@ -47,7 +45,7 @@ class Streamed(Teams):
 
     @property
     def cycles(self) -> float:
-        return super().cycles + _LAUNCH_CYCLES * self.waits
+        return super().cycles + LAUNCH_CYCLES * self.waits
 
     def products(self, text: LoopText, stage: Stage) -> list[str]:
         lines = []

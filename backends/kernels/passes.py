@@ -1,0 +1,146 @@
+"""A loop as a GPU runs one with axes: nothing but nests, each cut into passes. See kernels_cl/gpu_pass.cl."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rnnx.backends.expr import nodes, program
+from rnnx.backends.kernels import source
+from rnnx.backends.kernels.gpu_launch import iterations_of
+from rnnx.backends.kernels.launch import ceil_div
+from rnnx.backends.kernels.loop_source import START, LoopSource
+from rnnx.backends.loop import At, Loop, Ref, Stage, Store
+
+_MULTIPLY = program(lambda a, b: a * b)
+_MOST_WAYS = 32
+_TERMS_TO_A_WAY = 8  # with fewer, meeting costs more than it saves
+
+
+def _along_units(ref: Ref) -> Ref:
+    return ref._replace(strides=(int(ref.width > 1),))
+
+
+def as_nests(loop: Loop) -> Loop:
+    """Its further slots are the products' results, and then the columns of each product's weight."""
+    widths, stages, gates_slot = [*loop.widths, 1], [], len(loop.widths)
+    for stage in loop.stages:
+        if stage.axes:
+            stages.append(stage)
+            continue
+        units, gates = stage.units, []
+        for left, _, _, count in stage.products:
+            columns = count * units
+            weight = Ref(len(widths), At.SHARED, 0, left.width * columns, (columns, 1))
+            results = Ref(gates_slot, At.ROW, len(gates) * units, columns, (0, 1))
+            loads, store = (left._replace(strides=(1, 0)), weight), Store(results, reduce="sum")
+            stages.append(Stage(weight.width, (), loads, _MULTIPLY, (store,), (left.width, columns)))
+            widths.append(weight.width)
+            gates += [Ref(gates_slot, At.ROW, results.column + gate * units, units) for gate in range(count)]
+        widths[gates_slot] = max(widths[gates_slot], len(gates) * units)
+        stores = tuple(store._replace(target=_along_units(store.target)) for store in stage.stores)
+        stages.append(
+            Stage(units, (), tuple(map(_along_units, [*gates, *stage.loads])), stage.program, stores, (units,))
+        )
+    return Loop(tuple(stages), tuple(widths), loop.backward)
+
+
+class _Reach(NamedTuple):
+    low: int
+    high: int
+    in_parts: bool  # each index of the first axis has a run of these columns to itself
+
+
+def _reach(ref: Ref, stage: Stage) -> _Reach:
+    moves = [(size - 1) * stride for size, stride in zip(stage.axes, ref.strides, strict=True)]
+    moves += [(ref.table.size - 1) * ref.table.stride] if ref.table else []
+    if min(moves) >= 0 and sum(moves[1:]) < ref.strides[0]:
+        return _Reach(ref.column, ref.column + stage.axes[0] * ref.strides[0], True)
+    return _Reach(ref.column + sum(min(m, 0) for m in moves), ref.column + sum(max(m, 0) for m in moves) + 1, False)
+
+
+def independent_parts(nests: Loop) -> int:
+    """Into how many equal parts the first axis of every stage can be cut, so that no part meets another."""
+    written = {(store.target.slot, _reach(store.target, stage)) for stage in nests.stages for store in stage.stores}
+    touched = {(ref.slot, _reach(ref, stage)) for stage in nests.stages for ref in stage.refs}
+    for (slot, a), (other, b) in itertools.product(written, touched):
+        if slot == other and a.low < b.high and b.low < a.high and not (a == b and a.in_parts):
+            return 1
+    return math.gcd(*(stage.axes[0] for stage in nests.stages))
+
+
+class Pass:
+    def __init__(self, stage: Stage, reduced: Sequence[int], stores: Sequence[int], group: int) -> None:
+        self.stage, self.reduced, self.group = stage, reduced, group
+        self.kept = [axis for axis in range(len(stage.axes)) if axis not in reduced]
+        self.stores, self.program = [stage.stores[i] for i in stores], tuple(stage.program[i] for i in stores)
+        self.terms = math.prod(stage.axes[axis] for axis in reduced)
+        self.outputs = stage.units // self.terms
+        self.adjacent = len(stage.axes) - 1 in reduced
+        wanted = self.terms // 2 if self.adjacent else self.terms // _TERMS_TO_A_WAY
+        self.ways = 1 << max(1, min(wanted, _MOST_WAYS if self.adjacent else group // 32, group)).bit_length() - 1
+
+    def rounds(self, members: int) -> int:
+        return ceil_div(ceil_div(self.outputs, members), self.group // self.ways)
+
+    def cycles(self, members: int) -> int:
+        """A guess, for a group whose items run side by side."""
+        return self.rounds(members) * (
+            ceil_div(self.terms, self.ways) * (20 + 2 * len(nodes(self.program))) + 8 * self.ways
+        )
+
+    def iterations(self, members: int, itemsize: int) -> int:
+        """A bound on an item's loops. llvmpipe counts one more pass through each, even if it is not entered."""
+        terms = (ceil_div(self.terms, self.ways) + 1) * iterations_of(self.program, itemsize)
+        return (self.rounds(members) + 1) * (terms + len(self.stores) * (self.ways + 1) + 1)
+
+    def _indices(self, axes: Sequence[int], flat: str, text: LoopSource) -> list[str]:
+        lines, inside = [], 1
+        for axis in reversed(axes):
+            index = flat if axis == axes[-1] else f"{flat} / {text.dim(inside)}"
+            lines.append(
+                f"const int i{axis} = {index}{'' if axis == axes[0] else f' % {text.dim(self.stage.axes[axis])}'};"
+            )
+            inside *= self.stage.axes[axis]
+        return lines
+
+    @staticmethod
+    def _offset(ref: Ref, axes: Sequence[int], text: LoopSource) -> str:
+        return "".join(f" + i{axis} * {text.dim(ref.strides[axis])}" for axis in axes if ref.strides[axis])
+
+    def source(self, number: int, text: LoopSource) -> str:
+        begin, end, loads = self._indices(self.kept, "output", text), [], {}
+        for i in sorted({node.attr for node in nodes(self.program) if node.op == "arg"}):
+            ref = self.stage.loads[i]
+            begin.append(
+                f"GLOBAL const real *const in{i} = {text.address(ref, 'row')}{self._offset(ref, self.kept, text)};"
+            )
+            address = f"in{i}{self._offset(ref, self.reduced, text)}"
+            loads[i] = (
+                f"FETCH({address}, {{0}}, {', '.join(map(text.dim, ref.table))})" if ref.table else f"*({address})"
+            )
+        computing, results = source.statements(
+            self.program, [loads.get(i, "") for i in range(len(self.stage.loads))], text.dtype
+        )
+        body = self._indices(self.reduced, "term", text) + computing
+        for i, ((target, add, reduction), result) in enumerate(zip(self.stores, results, strict=True)):
+            assign = f"*({text.address(target, 'row')}{self._offset(target, self.kept, text)}) {'+=' if add else '='}"
+            if reduction:
+                begin.append(f"real total{i} = {START[reduction]};")
+                body.append(f"total{i} = rx_{reduction}(total{i}, {result});")
+                end += [f"MEET(rx_{reduction}, total{i});", f"if (mine && !way) {assign} total{i};"]
+            else:
+                body.append(f"{assign} {result};")
+        sizes = {name: text.dim(getattr(self, name)) if self.reduced else "1" for name in ("terms", "ways")}
+        settings = {"number": str(number), "outputs": text.dim(self.outputs), "adjacent": str(int(self.adjacent))}
+        return source.fill("gpu_pass", **sizes, **settings, begin=begin, body=body, end=end)
+
+
+def passes_of(stage: Stage, group: int) -> Iterator[Pass]:
+    together: dict[tuple[int, ...], list[int]] = {}
+    for number, (target, _, reduction) in enumerate(stage.stores):
+        reduced = tuple(axis for axis, stride in enumerate(target.strides) if reduction and not stride)
+        together.setdefault(reduced, []).append(number)
+    return (Pass(stage, reduced, stores, group) for reduced, stores in together.items())

@@ -1,0 +1,31 @@
+// What the nests of a loop on a CPU share: see cpu_nest.cl.
+
+// Vector v of a block, which has n elements.
+#define ELEMENTS(v) (RAGGED ? MIN(LANES, end_unit - unit - (v) * LANES) : LANES)
+#define FOR_EACH_VECTOR UNROLL for (int v = 0; v < BLOCK; ++v) for (int n = ELEMENTS(v); n > 0; n = 0)
+
+// This member's part of the indices from `first` to `end`, in whole grains.
+#define SHARE(first, end, grain) { \
+    const int grains = CEIL_DIV(end - first, grain); \
+    end = MIN(end, first + grains * (part + 1) / parts * (grain)); \
+    first += grains * part / parts * (grain); \
+}
+
+// Partial results go to memory, where they meet those of other passes unless they are the `first`.
+#define SETTLE_LANES(COMBINE, total, p, stride, first) \
+    store_strided((first) ? (total) : COMBINE(load_strided(p, stride, n), total), p, stride, n)
+#define SETTLE_ONE(COMBINE, total, p, first) \
+    FOLD_LANES(total, COMBINE); \
+    *(p) = first_lane((first) ? (total) : COMBINE(K(*(p)), total))
+
+// Each lane's element of a table of `size`.
+APART V fetch(GLOBAL const real *p, const int stride, const int n, const V places, const int size, const int step)
+{
+    union { V vector; real lanes[LANES]; } all;
+    all.vector = places;
+    for (int i = 0; i < n; ++i) {
+        const real place = all.lanes[i];
+        all.lanes[i] = place >= 0 && place < size ? p[i * stride + (int)place * step] : NAN;
+    }
+    return all.vector;
+}

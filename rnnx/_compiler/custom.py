@@ -1,0 +1,63 @@
+"""Traces a `rnnx.Function`: its forward pass for the values, and its backward pass for the gradients."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from rnnx._compiler import graph
+from rnnx._compiler.captures import Captures
+from rnnx._compiler.symbolic import Symbolic, Untraceable
+from rnnx._core import Tensor
+from rnnx._core.context import context, no_grad
+from rnnx._core.function import FunctionContext
+from rnnx.backends.expr import Expr, call
+
+
+def _parts(whole: Expr, likes: Sequence[Symbolic]) -> list[Symbolic]:
+    starts = itertools.accumulate((like._node.width for like in likes), initial=0)
+    return [x._like(graph.columns(whole, start, x._node.width)) for x, start in zip(likes, starts, strict=False)]
+
+
+def _backward(function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> Sequence[Any]:
+    """Whatever else is wrong with it shows step by step, in a backward pass."""
+    try:
+        with no_grad():
+            returned = function.backward(ctx, *seeds)
+    except Untraceable:
+        raise
+    except Exception as error:
+        raise Untraceable(f"{function.__name__}.backward raises {type(error).__name__}") from error
+    returned = returned if isinstance(returned, (tuple, list)) else (returned,)
+    if len(returned) != len(ctx.needs_input_grad):
+        raise Untraceable(f"{function.__name__}.backward does not return a gradient for each argument")
+    return returned
+
+
+def _gradient(trace: Captures, name: str, x: Tensor, g: Any) -> Expr:
+    if not (isinstance(x, Symbolic) and isinstance(g, Tensor) and g.shape == x.shape):
+        raise Untraceable(f"{name}.backward gives a gradient that is not one for each row of the batch")
+    return trace.whole(g, x.shape, trace.batch_axis(x.ndim, x, g))
+
+
+def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> Any:
+    """`number` tells its seed from those of the other calls."""
+    name, records = function.__name__, trace.records and context.grad_enabled
+    floats = [isinstance(x, Tensor) and x.dtype.kind == "f" and records for x in args]
+    ctx = FunctionContext(
+        tuple(f and (isinstance(x, Symbolic) or x.requires_grad) for f, x in zip(floats, args, strict=True))
+    )
+    with no_grad():
+        result = function.forward(ctx, *args)
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if not all(isinstance(y, Symbolic) for y in outputs):
+        raise Untraceable(f"{name}.forward returns something that does not depend on the step")
+    node = call("detach", graph.concat([y._node for y in outputs]))
+    if any(ctx.needs_input_grad):
+        returned = _backward(function, ctx, _parts(Expr("seed", attr=number, width=node.width), outputs))
+        given = zip(args, returned, ctx.needs_input_grad, strict=True)
+        pairs = [(x, _gradient(trace, name, x, g)) for x, g, needed in given if needed and g is not None]
+        node = Expr("custom", (node, *(x._node for x, _ in pairs), *(g for _, g in pairs)), number, node.width)
+    results = [new if y.dtype.kind == "f" else y for y, new in zip(outputs, _parts(node, outputs), strict=True)]
+    return tuple(results) if isinstance(result, tuple) else results[0]
