@@ -52,6 +52,9 @@ CASES = {
     "gru": Case("the same, for a GRU", _LARGE),
     "custom": Case("the same, for a cell that no library has built in", _LARGE),
     "ragged": Case("the same, for a bidirectional LSTM on rows of unequal length", _LARGE),
+    "bf16": Case(
+        "the step of lstm at medium precision, and under PyTorch's autocast", _LARGE, ["torch"], tolerance=2e-2
+    ),
     "infer": Case("an LSTM, forward only", _LARGE, ["torch", "onnxruntime"]),
     "recompute": Case("the step of lstm, with recompute=True in rnnx", ["8000x24x192x192x1"], ["torch"]),
     "recipe": Case(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import rnnx
@@ -99,6 +100,18 @@ def _adam(problem: Problem, model: Any, given: Any, wanted: Any) -> Work:
     return work
 
 
+def _at_medium_precision(exact: Work) -> Work:
+    def work(rate: float) -> Sequence[Any]:
+        before = rnnx.get_float32_matmul_precision()
+        rnnx.set_float32_matmul_precision("medium")
+        try:
+            return exact(rate)
+        finally:
+            rnnx.set_float32_matmul_precision(before)
+
+    return work
+
+
 def prepare(problem: Problem) -> tuple[Work, str]:
     """The work, and the path that it takes."""
     model, (given, wanted) = _model(problem), problem.data()
@@ -109,5 +122,6 @@ def prepare(problem: Problem) -> tuple[Work, str]:
     if problem.case in MAX_NORM:
         return _adam(problem, model, given, wanted), path
     if problem.trains:
-        return _sgd(problem, model, rnnx.tensor(given, requires_grad=True), rnnx.tensor(wanted)), path
+        work = _sgd(problem, model, rnnx.tensor(given, requires_grad=True), rnnx.tensor(wanted))
+        return _at_medium_precision(work) if problem.case == "bf16" else work, path
     return _inference(model, rnnx.tensor(given)), path

@@ -44,6 +44,9 @@ def _forward(problem: Problem, model: Any, x: Any) -> Any:
     if problem.case == "ragged":
         packed = model(torch.nn.utils.rnn.pack_padded_sequence(x, problem.lengths, enforce_sorted=False))[0]
         return torch.nn.utils.rnn.pad_packed_sequence(packed, total_length=len(x))[0]
+    if problem.case == "bf16":
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return model(x.bfloat16())[0].float()  # given float32, it fails on a processor that lacks bfloat16
     if problem.case == "recipe":
         return model[2](model[1](model[0](x))[0])
     return model[1](model[0](x)[0]) if problem.outputs else model(x)[0]

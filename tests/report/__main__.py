@@ -5,6 +5,7 @@ RNNX_BACKEND chooses the device. Other arguments go to pytest. This process touc
 
 import argparse
 import collections
+import itertools
 import json
 import os
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from tests.report.child import PATIENCE, Child
 
-CASES = ["lstm", "custom"]
+CASES = ["lstm", "custom", "bf16"]
 SHAPES = ["200x8x64x64x1", "50x50x128x128x2", "100x64x512x512x1", "1024x16x768x768x1"]  # the quickest first
 TESTS_SHARE = 0.45  # of the time
 
@@ -84,7 +85,8 @@ def run_tests(report, spec, deadline, options, selection):
 
 def run_benchmark(report, device, deadline, options):
     jobs = [(case, shape, {}) for shape in options.shapes for case in options.cases]
-    jobs += [("lstm", shape, variables) for variables in device["variants"] for shape in options.shapes]
+    standard = [case for case in options.cases if case != "custom"]  # which a library may take
+    jobs += itertools.product(standard, options.shapes, device["variants"])
     for number, (case, shape, variables) in enumerate(jobs):
         report.say(" ".join(["\n" + case, shape, *(f"{name}={value}" for name, value in variables.items())]))
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""Times one case at one shape beside PyTorch's float32 LSTM, and tells every candidate's time."""
+"""Times one case at one shape beside PyTorch's LSTM, and tells every candidate's time."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rnnx._bench import ours, race, with_torch
-from rnnx._bench.cases import TIMED_RATE
+from rnnx._bench.cases import CASES, TIMED_RATE
 from rnnx._bench.problem import Problem, Shape
 from rnnx._core.convert import host_array
 from rnnx.backends import tuner
@@ -54,12 +54,13 @@ def main(case, shape):
     tell_candidates()
 
     peer = with_torch.prepare(peers_problem, place)
-    if not race.agree(got, [result.detach().cpu().numpy() for result in peers_problem.checked(peer)]):
+    want = [result.detach().cpu().numpy() for result in peers_problem.checked(peer)]
+    if not race.agree(got, want, CASES[case].tolerance):
         tell("failed", "FAILED: the results differ from PyTorch's.")
-    lstm = peer if case == "lstm" else with_torch.prepare(Problem("lstm", shape), place)
+    lstm = peer if case != "custom" else with_torch.prepare(Problem("lstm", shape), place)
     lstm(TIMED_RATE)
     own, theirs = np.median([(turn(work), turn(lstm)) for _ in range(ROUNDS)], axis=0)
-    target = "" if place == "cpu" else f" (target {TARGETS[case]})"
+    target = "" if place == "cpu" or case not in TARGETS else f" (target {TARGETS[case]})"
     times = f"{path} {1e3 * own:.2f} ms, PyTorch's LSTM on {place} {1e3 * theirs:.2f} ms"
     tell("line", f"{times}: ratio {theirs / own:.2f}{target}")
 

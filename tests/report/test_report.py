@@ -21,19 +21,22 @@ def test_it_carries_on_past_a_failure_a_crash_and_a_hang(device, tmp_path):
     assert "1 passed, 3 failed, 0 skipped, 0 not run" in result.stdout and result.returncode == 1
 
 
-def test_it_gives_every_candidates_time_and_the_ratio(device, tmp_path):
+@pytest.mark.parametrize(
+    "case, candidate", [("lstm", "PERSIST_STATIC"), pytest.param("bf16", "tensor cores", marks=pytest.mark.exhaustive)]
+)
+def test_it_gives_every_candidates_time_and_the_ratio(device, tmp_path, case, candidate):
     result = report(
         tmp_path,
         "tests/report/mishaps.py",
         "-k",
         "success",
         "--cases",
-        "lstm",
+        case,
         "--shapes",
         "2x2x3x5x1",
         RNNX_BACKEND=None,
     )
-    assert result.returncode == 0 and "ms  PERSIST_STATIC" in result.stdout, result.stdout
+    assert result.returncode == 0 and f"ms  {candidate}" in result.stdout, result.stdout
     assert re.findall(r"(\w+) [\d.]+ ms, PyTorch's LSTM on cpu", result.stdout) == ["cudnn", "fused"]
 
 
