@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import Array, Storage
+from rnnx.backends.array import Array, Shape, Storage
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -26,23 +27,30 @@ class Neighbour(NamedTuple):
     library: str  # a loaded file, through which its OpenMP runtime is found if it has one
 
 
+@functools.lru_cache(maxsize=256)
+def _extent(shape: Shape, byte_strides: Shape, item: int) -> tuple[Shape, int, int]:
+    """An array's strides in elements, and where its bytes begin and end, counting from its first element."""
+    reaches = [stride * (size - 1) for stride, size in zip(byte_strides, shape, strict=True)]
+    lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    return tuple(stride // item for stride in byte_strides), lowest, highest + item
+
+
 def borrowed(device: Device, ndarray: Any, address: int, alignment: int, data: Callable[[int, int], Any]) -> Array:
     """A view of the memory of NumPy's or CuPy's `ndarray`, whose first element is at `address`.
 
-    Like any storage, its own starts at an aligned address, so perhaps a little before the array. `data(shift, size)`
-    makes the device's handle for `size` bytes that start `shift` bytes from the first element.
+    Like any storage, its own starts at an aligned address, so perhaps a little before the array. `data(start, size)`
+    makes the device's handle for `size` bytes from the address `start`.
     """
     item, shape = ndarray.dtype.itemsize, tuple(ndarray.shape)
     if not ndarray.size:
         return device.empty(shape, ndarray.dtype)
-    reaches = [stride * (size - 1) for stride, size in zip(ndarray.strides, shape, strict=True)]
-    lowest, end = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + item
+    strides, lowest, end = _extent(shape, tuple(ndarray.strides), item)
     start = lowest - (address + lowest) % alignment
-    storage = Storage(device, data(start, end - start), (end - start) // item)
-    return Array(storage, ndarray.dtype, shape, tuple(stride // item for stride in ndarray.strides), -start // item)
+    storage = Storage(device, data(address + start, end - start), (end - start) // item)
+    return Array(storage, ndarray.dtype, shape, strides, -start // item)
 
 
-def bytes_around(host: NDArray[Any], shift: int, size: int) -> NDArray[np.uint8]:
-    """`size` bytes from `shift` after the first element of `host`, which they keep alive."""
-    interface = {"version": 3, "data": (host.ctypes.data + shift, False), "shape": (size,), "typestr": "|u1"}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=host))
+def bytes_at(address: int, size: int, owner: object) -> NDArray[np.uint8]:
+    """Of the host's memory. They keep their owner alive."""
+    interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Array
-from rnnx.backends.foreign import borrowed, bytes_around
+from rnnx.backends.foreign import borrowed, bytes_at
 from rnnx.backends.protocol import Device
 
 ALIGNMENT = 64  # of the widest vector, and of a cache line
@@ -34,14 +34,10 @@ class Buffer:
 
 
 def borrow(device: Device, host: NDArray[Any]) -> Array:
-    address = host.ctypes.data
-    return borrowed(
-        device,
-        host,
-        address,
-        ALIGNMENT,
-        lambda shift, size: Buffer(address + shift, bytes_around(host, shift, size).data),
-    )
+    def buffer(start: int, size: int) -> Buffer:
+        return Buffer(start, bytes_at(start, size, host).data)
+
+    return borrowed(device, host, host.ctypes.data, ALIGNMENT, buffer)
 
 
 class _Loan:

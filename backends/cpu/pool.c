@@ -14,6 +14,9 @@
 
 #define SPINS_TO_A_YIELD 512
 #define AWAKE_NANOSECONDS 500000  // for which a helper looks for more work: longer than Python takes between launches
+#define LATE_NANOSECONDS 1000000  // longer than a sleeping thread takes to wake
+#define LONGEST_SLICE 10000000
+#define REST_TO_A_LOSS 50
 
 typedef struct {
     void (*function)(const int64_t *arguments, int group, int groups);
@@ -146,9 +149,9 @@ static void offer(Seat *seat, const Launch *launch, int threads)
     }
 }
 
-static void run_together(const Launch *launch)
+static void run_together(const Launch *launch, int most)
 {
-    const int wanted = launch->groups < CORES ? launch->groups : CORES;
+    const int wanted = launch->groups < most ? launch->groups : most;
     while (helpers + 1 < wanted && start_helper(&seats[helpers])) ++helpers;
     const int threads = wanted < helpers + 1 ? wanted : helpers + 1;
 
@@ -172,6 +175,7 @@ typedef struct {
 } Team;
 
 static _Thread_local const Team *team;
+static _Thread_local int64_t crowded_until;  // helpers do the work till then
 
 // For this thread's launches, until it is called again. Null brings the helpers back.
 void use_team(const Team *other) { team = other; }
@@ -179,15 +183,32 @@ void use_team(const Team *other) { team = other; }
 typedef struct {
     const Team *team;
     const Launch *launch;
+    _Atomic int64_t longest;  // of the shares, in nanoseconds
 } Errand;
 
 static void run_errand(void *data)
 {
-    const Errand *errand = data;
+    Errand *const errand = data;
     const uint64_t mode = float_mode();
+    const int64_t start = nanoseconds();
     set_float_mode(mode | FLUSH_SUBNORMALS);
     run_share(errand->launch, errand->team->thread_number(), errand->team->thread_count());
     set_float_mode(mode);
+    const int64_t taken = nanoseconds() - start;
+    int64_t longest = atomic_load(&errand->longest);
+    while (taken > longest && !atomic_compare_exchange_weak(&errand->longest, &longest, taken)) {}
+}
+
+// A team waits for every member, even for one that has no core. So where other programs crowd the cores it loses a time
+// slice at each launch. It is then left alone for long enough that such losses come to little.
+static void run_on_team(const Launch *launch)
+{
+    Errand errand = {team, launch, 0};
+    const int64_t start = nanoseconds();
+    // All of them, even for fewer groups: a runtime ends the threads that a smaller team leaves out.
+    team->parallel(run_errand, &errand, team->threads, 0);
+    const int64_t end = nanoseconds(), lost = end - start - errand.longest;
+    if (lost > LATE_NANOSECONDS) crowded_until = end + (lost < LONGEST_SLICE ? lost : LONGEST_SLICE) * REST_TO_A_LOSS;
 }
 
 // Runs `count` launches that lie one after another, each to its end before the next.
@@ -196,11 +217,10 @@ void run(const Launch *launch, int count)
     const uint64_t mode = float_mode();
     set_float_mode(mode | FLUSH_SUBNORMALS);
     for (; count > 0; --count) {
-        if (launch->groups > 1 && team) {
-            // All of them, even for fewer groups: a runtime ends the threads that a smaller team leaves out.
-            team->parallel(run_errand, &(Errand){team, launch}, team->threads, 0);
+        if (launch->groups > 1 && team && nanoseconds() > crowded_until) {
+            run_on_team(launch);
         } else if (launch->groups > 1 && !atomic_flag_test_and_set_explicit(&in_use, memory_order_acquire)) {
-            run_together(launch);
+            run_together(launch, team && team->threads < CORES ? team->threads : CORES);
             atomic_flag_clear_explicit(&in_use, memory_order_release);
         } else {
             run_share(launch, 0, 1);

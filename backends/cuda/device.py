@@ -95,7 +95,8 @@ class CudaDevice(KernelDevice):
     def borrow(self, foreign: Any) -> Array:
         with self.active("take another library's array"):
             ndarray = self.cupy.from_dlpack(foreign)
-        return borrowed(self, ndarray, ndarray.data.ptr, _ALIGNMENT, lambda shift, size: ndarray.data + shift)
+        first = ndarray.data
+        return borrowed(self, ndarray, first.ptr, _ALIGNMENT, lambda start, size: first + (start - first.ptr))
 
     def lend(self, array: Array) -> Any:
         strides = tuple(stride * array.dtype.itemsize for stride in array.strides)

@@ -13,7 +13,7 @@ from rnnx.backends.array import INT64, Array, DType, Storage, dense_strides
 from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import OutOfMemoryError
 from rnnx.backends.expr import Program
-from rnnx.backends.foreign import HOST_MEMORY, borrowed, bytes_around
+from rnnx.backends.foreign import HOST_MEMORY, borrowed, bytes_at
 from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ids import Bounds, Groups
 from rnnx.backends.loop import Loop, Steps
@@ -75,7 +75,7 @@ class NumpyDevice(Device):
 
     def borrow(self, foreign: Any) -> Array:
         host = np.from_dlpack(foreign)
-        return borrowed(self, host, host.ctypes.data, host.itemsize, functools.partial(bytes_around, host))
+        return borrowed(self, host, host.ctypes.data, host.itemsize, functools.partial(bytes_at, owner=host))
 
     def lend(self, array: Array) -> NDArray[Any]:
         return _view(array)

@@ -19,7 +19,7 @@ from rnnx._core.frames import users_level
 from rnnx.backends import registry
 from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.foreign import Neighbour
+from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY, Neighbour
 from rnnx.backends.protocol import Device
 
 OUR_DTYPES = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32, torch.float64: FLOAT64}
@@ -43,6 +43,11 @@ def native_device(place: torch.device) -> Device | str:
         return registry.device("numpy")
 
 
+def dlpack_place(place: torch.device) -> tuple[int, int]:
+    kind = HOST_MEMORY if place.type == "cpu" else CUDA_MEMORY if place.type == "cuda" and not torch.version.hip else 0
+    return kind, place.index or 0
+
+
 def stream_of(place: torch.device) -> int:
     return int(torch.cuda.current_stream(place).cuda_stream) if place.type == "cuda" else 0
 
@@ -53,12 +58,8 @@ class Crossing:
     def __init__(self, place: torch.device, dtype: torch.dtype, device: Device, widens: bool) -> None:
         """`place` is where PyTorch's tensors are, and `device` where rnnx computes. `widens` admits half precision."""
         self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
-        self._shares = device._dlpack_place is not None and device in (native_device(place), self._numpy(place))
+        self._shares = device._dlpack_place == dlpack_place(place)
         self._entered: dict[int, tuple[torch.Tensor, Tensor]] = {}
-
-    @staticmethod
-    def _numpy(place: torch.device) -> Device | None:
-        return registry.device("numpy") if place.type == "cpu" else None
 
     def beside(self) -> contextlib.AbstractContextManager[None]:
         return self.device.beside(Neighbour(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
@@ -70,6 +71,8 @@ class Crossing:
     def _usable(self, tensor: torch.Tensor) -> torch.Tensor:
         """Without its graph, and in a dtype and a place that rnnx can take."""
         tensor = tensor.detach()
+        if tensor.dtype == self.dtype and tensor.device == self.place and tensor.layout == torch.strided:
+            return tensor
         if tensor.is_floating_point() and (not tensor.ndim or (self._widens and tensor.element_size() < 4)):
             tensor = tensor.to(self.dtype)  # as in PyTorch, a tensor without axes widens nothing
         elif tensor.dtype in (torch.uint8, torch.int8, torch.int16):
@@ -78,11 +81,13 @@ class Crossing:
             raise Untraceable(f"it uses a tensor of {tensor.dtype} and {tensor.layout}")
         if tensor.device != self.place and tensor.ndim:
             raise Untraceable(f"it uses a tensor on {tensor.device}, and its input is on {self.place}")
-        return tensor.to(self.place).resolve_neg()
+        return tensor.to(self.place)
 
     def array(self, tensor: torch.Tensor) -> Array:
-        tensor = self._usable(tensor)
-        return self.device.borrow(tensor) if self._shares else self.device.upload(tensor.cpu().numpy())
+        tensor = self._usable(tensor).resolve_neg()
+        if not self._shares:
+            return self.device.upload(tensor.cpu().numpy())
+        return self.device.borrow(tensor.numpy() if tensor.is_cpu else tensor)  # a view, whose __dlpack__ is quicker
 
     def tensor(self, array: Array) -> torch.Tensor:
         if self._shares and array.size:
@@ -99,7 +104,7 @@ class Crossing:
 
     def leave(self, results: Sequence[Tensor], first_is_saved: bool) -> Sequence[torch.Tensor]:
         """If the backward pass may read the first result, the caller gets a copy, which it may then change in place."""
-        self.device.raise_fault() if self.place.type == "cpu" else None  # on a card, that would wait
+        self.device.raise_fault()  # an id that was out of range: no later read of ours would tell of it
         arrays = [result._array for result in results]
         if not any(result.requires_grad for result in results):
             return [self.tensor(array) for array in arrays]

@@ -44,7 +44,7 @@ class _Adapter(Cell):
         recurrence, translator = self._recurrence, Translator(self._crossing)
         x, state = inputs.each(translator.stand_in, x), recurrence.packed([*map(translator.stand_in, states)])
         try:
-            with functions.noticed(), translator:
+            with functions.noticed(), setting(context, "grad_enabled", context.grad_enabled), translator:
                 returned = self._function(x, state)
         except (Untraceable, DeviceError):
             raise

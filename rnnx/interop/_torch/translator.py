@@ -22,22 +22,29 @@ from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.stand_in import Memory, StandIn
 
 
+_CONTAINERS = (tuple, list, dict)
+
+
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Through tuples, lists and dicts."""
-    if isinstance(value, (tuple, list)):
-        parts = [mapped(function, part) for part in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else parts if type(value) is list else tuple(parts)
+    if not isinstance(value, _CONTAINERS):
+        return function(value)
     if isinstance(value, dict):
         return {key: mapped(function, part) for key, part in value.items()}
-    return function(value)
+    parts = [mapped(function, part) if isinstance(part, _CONTAINERS) else function(part) for part in value]
+    return parts if type(value) is list else type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, (tuple, list, dict)):
+    elif isinstance(value, _CONTAINERS):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _tensors(part)
+
+
+def _has_stand_in(args: Any, kwargs: dict[str, Any]) -> bool:
+    return StandIn in map(type, args) or StandIn in map(type, _tensors((args, kwargs)))
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -75,7 +82,7 @@ class Translator(TorchFunctionMode):
     def ours(self, value: Any) -> Any:
         """A tensor, a dtype or a device as rnnx has it."""
         value = self._as_written(value) if self._overwritten else value
-        if isinstance(value, StandIn):
+        if type(value) is StandIn:
             if value.memory.owner is not self:
                 raise Untraceable("it keeps a tensor from one step to the next, outside its state")
             if value.seen != value.memory.writes:
@@ -102,7 +109,7 @@ class Translator(TorchFunctionMode):
         if operation.kind == names.RANDOM and kwargs.get("training", True):
             with self._seeded_by_torch():
                 return self._by_rnnx(operation, args, kwargs)
-        if not any(isinstance(tensor, StandIn) for tensor in _tensors((args, kwargs))):
+        if not _has_stand_in(args, kwargs):
             return self._by_torch(func, operation, args, kwargs)
         if operation.kind == names.LIKE or (operation.kind == names.CONVERSION and not isinstance(args[0], StandIn)):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
@@ -152,9 +159,9 @@ class Translator(TorchFunctionMode):
         if operation.equal is None:
             raise Untraceable(f"it uses {operation.name}, which has no fused form")
         in_place = kwargs.pop("inplace", False) or operation.in_place
-        options = names.our_options(kwargs, self._crossing.place)
-        with setting(context, "grad_enabled", torch.is_grad_enabled()):
-            result = operation.equal(*mapped(self.ours, args), **mapped(self.ours, options))
+        options = kwargs and mapped(self.ours, names.our_options(kwargs, self._crossing.place))
+        context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own
+        result = operation.equal(*mapped(self.ours, args), **options)
         first = args[0] if args else None
         if in_place:
             written = self._write(first, result)
