@@ -15,9 +15,10 @@ def is_ours(function: object) -> bool:
     return code is not None and code.co_filename.startswith(_PACKAGE)
 
 
-def users_level() -> int:
-    """The `stacklevel` at which a warning from the calling function names the line that called into rnnx."""
-    inside = [frame.filename.startswith(_PACKAGE) for frame in reversed(traceback.extract_stack()[:-1])]
+def users_level(*libraries: str) -> int:
+    """The `stacklevel` at which a warning from the calling function names the line that called into rnnx, or into one
+    of the libraries in these folders."""
+    inside = [frame.filename.startswith((_PACKAGE, *libraries)) for frame in reversed(traceback.extract_stack()[:-1])]
     return 1 + [*inside, False].index(False)
 
 

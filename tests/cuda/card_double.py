@@ -32,6 +32,8 @@ class _Machine:
 
     def __init__(self):
         self.contexts = set()  # the cards on which this process has one
+        self.streams = []  # the address of each that work has gone to in turn
+        self.waits_between = []  # (a stream's address, that of the one that it waited for)
         self.process = None  # that first called the driver
 
 
@@ -92,6 +94,8 @@ def refuse_capture(what):
 def queue(work):
     """`work` is a function of nothing."""
     machine.queued += 1
+    if _thread.streams and machine.streams[-1:] != [_thread.streams[-1].ptr]:
+        machine.streams.append(_thread.streams[-1].ptr)
     if machine.computes:
         work()
 
@@ -117,6 +121,10 @@ def wait(position=None):
         machine.finished = position
     if machine.fault:
         raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+
+
+def current_stream():
+    return _thread.streams[-1]
 
 
 class Event:
@@ -161,7 +169,19 @@ class Stream:
 
     def record(self, event=None):
         refuse_capture("an event that the host reads")
-        return Event()
+        event = Event()
+        event._stream = self.ptr
+        return event
+
+    def wait_event(self, event):
+        machine.waits_between.append((self.ptr, event._stream))
+
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls()
+        version, stream.ptr = obj.__cuda_stream__()
+        assert version == 0
+        return stream
 
     def begin_capture(self, mode=None):
         if not self.ptr:

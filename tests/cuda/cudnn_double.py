@@ -77,6 +77,7 @@ class Double:
 
         def compute(*arguments):
             card_double.refuse_capture("calling cuDNN")
+            assert (self.stream or 0) == card_double.current_stream().ptr
             card_double.machine.queued += 1
             if not card_double.machine.computes:
                 return 0
@@ -95,7 +96,7 @@ class Double:
         handle._obj.value = ctypes.addressof(HANDLE)
 
     def _setstream(self, handle, stream):
-        assert stream == card_double.Stream.null.ptr
+        self.stream = stream  # of whichever handle was told last
 
     def _getrnntempspacesizes(self, _, network, mode, data, work, reserve):
         """The real query needs a card. These sizes are ample, and the real calls check them."""

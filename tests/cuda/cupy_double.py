@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 
+from rnnx.backends.foreign import bytes_at
 from tests.cuda import card_double as card
 from tests.cuda import shim
 from tests.cuda.card_double import MEMORY, check_active, counts
@@ -70,8 +71,18 @@ def alloc_pinned_memory(size):
     return _Pinned(size)
 
 
-def ndarray(shape, dtype=float, memptr=None):
-    return np.ndarray(shape, dtype, memptr.mem, memptr.ptr - memptr.mem.ctypes.data)
+def ndarray(shape, dtype=float, memptr=None, strides=None):
+    return np.ndarray(shape, dtype, memptr.mem, memptr.ptr - memptr.mem.ctypes.data, strides)
+
+
+def from_dlpack(array):
+    """Any array on the host passes for one on the card. Like one of CUDA's, its allocation starts at 256 bytes."""
+    check_active()
+    host = np.from_dlpack(array)
+    low, high = np.lib.array_utils.byte_bounds(host)
+    low -= low % 256
+    pointer = MemoryPointer(bytes_at(low, high - low, host), host.ctypes.data - low)
+    return types.SimpleNamespace(data=pointer, shape=host.shape, strides=host.strides, dtype=host.dtype, size=host.size)
 
 
 def gemm(transa, transb, a, b, out=None, alpha=1.0, beta=0.0):
@@ -114,7 +125,7 @@ def gemmEx(  # noqa: N802 (CuPy's names)
 
 
 MODULES = {
-    "cupy": [RawKernel, ndarray, get_default_memory_pool],
+    "cupy": [RawKernel, ndarray, from_dlpack, get_default_memory_pool],
     "cupy.cublas": [gemm],
     "cupy.cuda": [
         card.Event,

@@ -82,7 +82,7 @@ def test_the_double_has_only_what_cupy_has():
     assert result.returncode == 0, result.stderr
     for (path, member), real in zip(ours.items(), json.loads(result.stdout), strict=True):
         if callable(member) and not path.endswith("__"):
-            own, real = inspect.signature(member).parameters, [name for name in real if name != "self"]
+            own, real = inspect.signature(member).parameters, [name for name in real if name not in ("self", "cls")]
             placed = [name for name, p in own.items() if p.kind is not p.KEYWORD_ONLY and name != "self"]
             assert placed == real[: len(placed)] and set(own) <= {"self", *real}, path
 

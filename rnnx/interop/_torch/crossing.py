@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core import Tensor
+from rnnx._core import Tensor, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
 from rnnx._core.exchange import lent
@@ -26,16 +28,14 @@ OUR_DTYPES = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.fl
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 
 
-@functools.cache
-def native_device(place: torch.device) -> Device | str:
-    """The device that can work in PyTorch's memory at `place`, or why there is none."""
+def dlpack_place(place: torch.device) -> tuple[int, int] | None:
     if place.type == "cuda" and not torch.version.hip:
-        try:
-            return registry.device(str(place))
-        except DeviceError as error:
-            return f"rnnx cannot use {place}: {error}"
-    if place.type != "cpu":
-        return f"rnnx cannot work in the memory of {place}. To copy to an OpenCL device, give fuse a device"
+        return CUDA_MEMORY, place.index
+    return (HOST_MEMORY, 0) if place.type == "cpu" else None
+
+
+@functools.cache
+def _host() -> Device:
     try:
         return registry.device("cpu")
     except DeviceError as error:
@@ -43,9 +43,16 @@ def native_device(place: torch.device) -> Device | str:
         return registry.device("numpy")
 
 
-def dlpack_place(place: torch.device) -> tuple[int, int]:
-    kind = HOST_MEMORY if place.type == "cpu" else CUDA_MEMORY if place.type == "cuda" and not torch.version.hip else 0
-    return kind, place.index or 0
+def native_device(place: torch.device) -> Device:
+    """The one that can work in PyTorch's memory at `place`."""
+    memory = dlpack_place(place)
+    if memory is None:
+        raise Untraceable(f"rnnx cannot work in the memory of {place}. To copy to an OpenCL device, give fuse a device")
+    kind, number = memory
+    try:
+        return _host() if kind == HOST_MEMORY else registry.device(f"cuda:{number}")
+    except DeviceError as error:
+        raise Untraceable(f"rnnx cannot use {place}. {error}") from None
 
 
 def stream_of(place: torch.device) -> int:
@@ -55,14 +62,29 @@ def stream_of(place: torch.device) -> int:
 class Crossing:
     """Nothing is kept from one call to the next, so no write to a parameter can go unseen."""
 
-    def __init__(self, place: torch.device, dtype: torch.dtype, device: Device, widens: bool) -> None:
-        """`place` is where PyTorch's tensors are, and `device` where rnnx computes. `widens` admits half precision."""
+    def __init__(self, place: torch.device, dtype: torch.dtype, device: Device | None, widens: bool) -> None:
+        """`place` is where PyTorch's tensors are, and `device` where rnnx computes if that is not there too.
+
+        `widens` admits half precision.
+        """
+        if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+            raise Untraceable("it is called under torch.jit.trace or torch.func")
+        device = device or native_device(place)
         self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
-        self._shares = device._dlpack_place == dlpack_place(place)
+        self._shares = device._dlpack_place is not None and device._dlpack_place == dlpack_place(place)
         self._entered: dict[int, tuple[torch.Tensor, Tensor]] = {}
+        self._drew = False
 
     def beside(self) -> contextlib.AbstractContextManager[None]:
         return self.device.beside(Neighbour(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
+
+    @contextlib.contextmanager
+    def seeded(self) -> Iterator[None]:
+        """PyTorch's random state decides what rnnx draws. It moves on only once the call has succeeded."""
+        self._drew = True
+        digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
+        with setting(random.state, "seed", int.from_bytes(digest, "little")), setting(random.state, "draws", 0):
+            yield
 
     @property
     def entered(self) -> list[torch.Tensor]:
@@ -91,7 +113,7 @@ class Crossing:
 
     def tensor(self, array: Array) -> torch.Tensor:
         if self._shares and array.size:
-            return torch.from_dlpack(lent(array))
+            return from_dlpack(lent(array))
         return torch.from_numpy(self.device.read(array)).to(self.place)
 
     def enter(self, tensor: torch.Tensor) -> Tensor:
@@ -105,6 +127,8 @@ class Crossing:
     def leave(self, results: Sequence[Tensor], first_is_saved: bool) -> Sequence[torch.Tensor]:
         """If the backward pass may read the first result, the caller gets a copy, which it may then change in place."""
         self.device.raise_fault()  # an id that was out of range: no later read of ours would tell of it
+        if self._drew:
+            torch.rand((), device="cpu")
         arrays = [result._array for result in results]
         if not any(result.requires_grad for result in results):
             return [self.tensor(array) for array in arrays]

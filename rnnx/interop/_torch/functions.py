@@ -81,7 +81,7 @@ def translated(translator: Translator, cls: Any, *args: Any) -> Any:
 
     @contextlib.contextmanager
     def inside() -> Iterator[None]:
-        with noticed(), torch.no_grad(), setting(translator, "records", False), translator:
+        with noticed(), torch.no_grad(), setting(translator, "in_function", True), translator:
             yield
 
     def ours(result: Any) -> Any:

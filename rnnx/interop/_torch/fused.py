@@ -25,7 +25,7 @@ from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.interop._torch.translator import Translator
 from rnnx.nn._cell import Cell
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 # What a cell does to Python's objects is looked for in the user's code and modules, as it is for any cell.
 reach.add_library("torch", torch.Tensor, ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"))
@@ -58,8 +58,7 @@ class _Adapter(Cell):
 
 def reason_for(error: Untraceable) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = (_TORCH, os.path.dirname(os.__file__) + os.sep + "contextlib")
-    return with_users_line(str(error), [frame for frame in frames if not frame.filename.startswith(libraries)])
+    return with_users_line(str(error), [frame for frame in frames if not frame.filename.startswith(TORCH_FOLDER)])
 
 
 def run(recurrence: Recurrence, x: Inputs, layout: Layout, states: States, crossing: Crossing) -> Results:

@@ -22,7 +22,7 @@ from rnnx.backends.array import Shape
 from rnnx.backends.registry import DeviceSpec
 from rnnx.interop._torch import checks, explanation, fused, plain, stacks
 from rnnx.interop._torch.checks import Precision
-from rnnx.interop._torch.crossing import Crossing, native_device
+from rnnx.interop._torch.crossing import Crossing
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.nn._cell import Cell
 from rnnx.nn._masks import Grid
@@ -55,12 +55,11 @@ def _state_size(module: torch.nn.Module, given: Any, output_size: int | None) ->
     )
 
 
-def _only_torch_can_run(module: torch.nn.Module) -> str | None:
-    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-        return "it is called under torch.jit.trace or torch.func"
-    return (
-        "its lazy parameters are yet to be made" if any(map(torch.nn.parameter.is_lazy, module.parameters())) else None
-    )
+def _takes_context(module: torch.nn.Module) -> bool:
+    try:
+        return "context" in inspect.signature(module.forward).parameters
+    except ValueError:  # as for TorchScript
+        return False
 
 
 class Fused(torch.nn.Module):
@@ -78,21 +77,15 @@ class Fused(torch.nn.Module):
         super().__init__()
         if isinstance(module, Fused):
             raise ValueError("This module is fused already. To fuse it with other settings, pass its .module.")
-        self.module, self.training = module, module.training
+        self.module: Any = module
+        self.training = module.training
+        self._name, self._is_stack = f"The fused {type(module).__name__}", isinstance(module, torch.nn.RNNBase)
         sizes = Cell(_state_size(module, state_size, output_size), output_size)  # which checks them
         self.state_size, self.output_size, self._shapes = sizes.state_size, output_size, tuple(sizes._state_shapes)
         self.batch_first = self._is_stack and bool(module.batch_first) if batch_first is None else batch_first
         self.reverse, self._runs_on = reverse, None if device is None else registry.device(device)
-        self._takes_context = not self._is_stack and "context" in inspect.signature(module.forward).parameters
+        self._takes_context = _takes_context(module)
         self.register_load_state_dict_post_hook(Fused._name_keys_as_given)
-
-    @property
-    def _is_stack(self) -> bool:
-        return isinstance(self.module, torch.nn.RNNBase)
-
-    @property
-    def _name(self) -> str:
-        return f"The fused {type(self.module).__name__}"
 
     def extra_repr(self) -> str:
         options = {name: getattr(self, name) for name in ("state_size", "output_size", "batch_first", "reverse")}
@@ -180,25 +173,23 @@ class Fused(torch.nn.Module):
 
     def _over(self, recurrence: Recurrence, x: Inputs, layout: Layout, states: States, precision: Precision) -> Results:
         """Fused, or else by PyTorch's own loop."""
-        place = inputs.first(x).device
-        device = self._runs_on or native_device(place)
-        reason = device if isinstance(device, str) else _only_torch_can_run(self.module)
-        if reason is None and not isinstance(device, str):
-            try:
-                with self._reporting_as_itself():
-                    crossing = Crossing(place, precision.dtype, device, precision.autocast)
-                    return fused.run(recurrence, x, layout, states, crossing)
-            except Untraceable as error:
-                reason = fused.reason_for(error)
+        if any(map(torch.nn.parameter.is_lazy, self.module.parameters())):  # this call makes them, and the next fuses
+            return plain.loop(recurrence, x, layout, states, precision.dtype)
+        try:
+            crossing = Crossing(inputs.first(x).device, precision.dtype, self._runs_on, precision.autocast)
+            with self._reporting_as_itself():
+                return fused.run(recurrence, x, layout, states, crossing)
+        except Untraceable as error:
+            reason = fused.reason_for(error)
         results = plain.loop(recurrence, x, layout, states, precision.dtype)
-        dispatch.report(self, "stepwise", str(reason))
+        dispatch.report(self, "stepwise", reason)
         if dispatch.options.outcomes is None and self not in _warned:
             _warned.add(self)
             message = f"{recurrence.name} runs step by step in PyTorch, which is slow, because {reason}"
-            warnings.warn(message, stacklevel=users_level())
+            warnings.warn(message, stacklevel=users_level(fused.TORCH_FOLDER))
         return results
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self,
         x: Any,
@@ -253,7 +244,7 @@ class Fused(torch.nn.Module):
         )
         return y.squeeze(axis), each(lambda part: part.squeeze(1), state)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self, x: Any, state: Any = None, mask: Any = None, reset: Any = None, *, context: Any = None
     ) -> tuple[torch.Tensor, Any]:

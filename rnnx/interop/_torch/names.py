@@ -32,7 +32,7 @@ _KINDS = {
     CONVERSION: "to type type_as float double half bfloat16 long int bool cpu cuda as_tensor",
     VIEW: """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes swapdims permute
         movedim moveaxis t T mT expand expand_as broadcast_to __getitem__ chunk unsafe_chunk split split_with_sizes
-        tensor_split unbind narrow select detach data contiguous __pos__""",
+        tensor_split unbind narrow select detach data contiguous positive __pos__""",
 }
 _DRAWS = re.compile(
     r"^rand|dropout|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet|gumbel|rrelu"
@@ -71,6 +71,7 @@ _SYNONYMS = {
     "mul": "multiply __mul__ __imul__",
     "ne": "not_equal __ne__",
     "neg": "negative __neg__",
+    "positive": "__pos__",
     "pow": "__pow__ __ipow__",
     "remainder": "__mod__ __imod__",
     "sigmoid": "expit",
@@ -92,7 +93,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
     "__rtruediv__": Tensor.__rtruediv__,
     "__rfloordiv__": Tensor.__rfloordiv__,
     "__getitem__": operator.getitem,
-    "__pos__": operator.pos,
+    "positive": operator.pos,
     "__setitem__": spellings.with_item,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,

@@ -71,7 +71,7 @@ def loop(recurrence: Recurrence, x: Inputs, layout: Layout, given: States, dtype
 
     def by_step(flags: Flags) -> list[torch.Tensor | None]:
         on_device = torch.tensor(flags.copy(), device=nothing.device)
-        return [rows if some else None for rows, some in zip(on_device, flags.any(1), strict=True)]
+        return [rows if known.any() else None for rows, known in zip(on_device, flags, strict=True)]
 
     order = slice(None, None, -1 if layout.reverse else 1)
     steps, dead, cuts = inputs.each(lambda part: part.unbind()[order], x), by_step(~layout.live), by_step(layout.cuts)

@@ -39,7 +39,7 @@ class Recurrence(NamedTuple):
         if self.output_size is not None:
             output, state = returned if isinstance(returned, (tuple, list)) and len(returned) == 2 else (None, None)
         states = unpacked(state, self.single)
-        tensors = [states[0] if self.output_size is None and states else output, *states]
+        tensors: list[Any] = [states[0] if self.output_size is None and states else output, *states]
         shapes = [tuple(part.shape) if isinstance(part, torch.Tensor) else None for part in tensors]
         expected = [(batch, *shape) for shape in (self.output_shape, *self.shapes)]
         if shapes != expected or isinstance(state, torch.Tensor) != self.single:

@@ -6,7 +6,6 @@ so it must neither draw random numbers nor write to anything that lasts.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,13 +13,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core import Tensor, random
-from rnnx._core.context import context, setting
+from rnnx._core import Tensor
+from rnnx._core.context import context
 from rnnx.interop._torch import functions, names, spellings
 from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.stand_in import Memory, StandIn
-
 
 _CONTAINERS = (tuple, list, dict)
 
@@ -64,7 +62,8 @@ class Translator(TorchFunctionMode):
         self._done: list[tuple[Any, Any]] = []  # the arguments and the results of what PyTorch has done
         # PyTorch's temporaries into which a stand-in was written, by their memory, and what each has become.
         self._overwritten: dict[int, tuple[torch.Tensor, StandIn]] = {}
-        self.records = torch.is_grad_enabled()
+        self._records = torch.is_grad_enabled()
+        self.in_function = False  # a user's autograd.Function, which records nothing itself
 
     def stand_in(self, value: Any, memory: Memory | None = None) -> Any:
         if not isinstance(value, Tensor):
@@ -107,10 +106,12 @@ class Translator(TorchFunctionMode):
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
         if operation.kind == names.RANDOM and kwargs.get("training", True):
-            with self._seeded_by_torch():
+            with self._crossing.seeded():
                 return self._by_rnnx(operation, args, kwargs)
         if not _has_stand_in(args, kwargs):
             return self._by_torch(func, operation, args, kwargs)
+        if operation.name == "requires_grad" and self.in_function:  # it asks whether to save for its backward
+            return args[0].is_floating_point()
         if operation.kind == names.LIKE or (operation.kind == names.CONVERSION and not isinstance(args[0], StandIn)):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
         if operation.kind == names.CONVERSION:
@@ -138,13 +139,6 @@ class Translator(TorchFunctionMode):
         result = func(*args, **kwargs)
         self._done.append(((args, kwargs), result))
         return result
-
-    @contextlib.contextmanager
-    def _seeded_by_torch(self) -> Iterator[None]:
-        """So that `torch.manual_seed` decides what a fused cell draws."""
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        with setting(random.state, "seed", seed), setting(random.state, "draws", 0):
-            yield
 
     def _converted(self, x: StandIn, like: Any) -> Any:
         if not isinstance(like, torch.Tensor):  # as from x.type()
@@ -176,7 +170,7 @@ class Translator(TorchFunctionMode):
         return views
 
     def _write(self, target: Any, value: Tensor) -> StandIn:
-        if self.records and not torch.is_grad_enabled():
+        if self._records and not (torch.is_grad_enabled() or self.in_function):
             raise Untraceable("it writes in place under no_grad")
         if value.shape != target.shape or (value.dtype.kind == "f" and not target.is_floating_point()):
             raise Untraceable("it writes in place a result that does not fit")

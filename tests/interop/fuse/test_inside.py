@@ -1,0 +1,266 @@
+"""What a PyTorch cell may do and still fuse, and that whatever else it does is PyTorch's own loop."""
+
+import math
+import warnings
+
+import pytest
+
+import rnnx
+from rnnx.interop import fuse
+from tests.helpers import assert_close
+from tests.interop.fuse.common import (
+    BATCH,
+    HIDDEN,
+    INPUTS,
+    F,
+    Written,
+    check,
+    flags,
+    leaf,
+    nn,
+    own_loop,
+    sequence,
+    torch,
+)
+
+# Each is of a and h, which are (batch, 6); p in (0, 1), of that shape too; the vector v; and the matrix w.
+EXPRESSIONS = """
+torch.add(a, h, alpha=2) + a.sub(v, alpha=0.5) + torch.rsub(a, h) + torch.mul(a, other=h) + torch.neg(input=a)
+(2 - a) + (2 / (1 + p)) + 2**a + p**h + torch.pow(2, a) + (+a) + abs(a) + v / (1 + p) - v * a
+torch.div(a, 0.3, rounding_mode="floor") + a.div(0.3, rounding_mode="trunc") + a.detach() // 0.3 + a % 0.3
+torch.fmod(a, 0.3) + a.frac() + a.trunc() + a.floor() + a.ceil() + a.round() + a.sgn() + torch.true_divide(a, 1 + p)
+torch.addmm(v, a, w, beta=0.5, alpha=2) + torch.mm(a, w.t()) + (a @ v)[:, None] + torch.mv(a, v).unsqueeze(1)
+torch.addcmul(v, a, h, value=2) + a.addcdiv(h, 1 + p) + torch.lerp(a, h, p) + a.lerp(v, 0.3)
+a.clamp(-0.2, 0.3) + a.clamp_min(0) + torch.clamp_max(a, 0.1) + torch.clip(a, max=v) + torch.max(a, h) + a.minimum(v)
+torch.where(a > h, a, 0.5) + a.where(a.lt(0) | ~(h >= v), h) + a.masked_fill(torch.logical_xor(a > 0, h > 0), 2)
+(a > 0).float() + torch.ge(a, h).to(a.dtype) + (a != h).type_as(a) + a.relu().bool().to(h) + a.le(0).type(a.type())
+((a > 0) & (h > 0)) * a + ((a > 0) ^ (h > 0)) * h + torch.heaviside(a.detach(), v.detach()) + a.isinf() + a.data
+p.tan() + a.sinh() + a.cosh() + (p - 0.5).asin() + (p - 0.5).acos() + a.asinh() + (p - 0.5).atanh() + a.arctan()
+torch.atan2(a, a.flip(1)) + torch.hypot(a, p) + a.exp2() + p.log2() + p.log10() + p.logit(0.1) + a.erfc()
+torch.special.expit(a) + torch.special.erf(a) + p.rsqrt() + p.reciprocal() + a.expm1() + p.log1p() + p.lgamma()
+F.relu6(9 * a) + F.hardsigmoid(9 * a) + F.hardswish(9 * a) + F.mish(a) + F.softsign(a) + F.tanhshrink(a)
+F.softshrink(a) + F.hardshrink(a, 0.2) + F.celu(a, 0.5) + F.prelu(a, v) + F.threshold(a, 0.1, 2) + F.logsigmoid(a)
+F.elu(a) + F.selu(a) + F.gelu(a) + F.gelu(a, approximate="tanh") + F.silu(a) + F.leaky_relu(a, 0.2) + F.hardtanh(a)
+F.softplus(a, 2) + F.sigmoid(a) + F.tanh(a) + F.relu(a) + F.glu(torch.cat([a, h], 1)) + F.dropout(a, 0.5, False)
+F.softmax(a, dim=-1) + F.log_softmax(a, 1) + a.softmax(1, dtype=a.dtype) + F.softmin(a, 1) + torch.softmax(a, dim=1)
+F.layer_norm(a, (6,), v, v) + torch.layer_norm(a, [6]) + F.rms_norm(a, [6], v) + F.group_norm(a, 2, v) + F.normalize(a)
+F.batch_norm(a, v.detach(), v.detach().exp(), v, v) + F.bilinear(a, h, w[:, None] * w, v) + F.linear(a, w, bias=v)
+a.sum(1, keepdim=True) + torch.mean(a, axis=1, keepdims=True) + a.amax(-1, True) + a.max(1, keepdim=True).values + h
+a.std(1, keepdim=True) + sum(torch.var_mean(a, 1, keepdim=True)) + a.logsumexp(1, True) + p.prod(1, True) + h
+a.norm(dim=1, keepdim=True) + torch.linalg.norm(a, dim=1)[:, None] + torch.linalg.vector_norm(a, 1, 1, True) + h
+a.cumsum(1) + p.cumprod(1) + F.cosine_similarity(a, p)[:, None] + torch.linalg.vecdot(a, h)[:, None]
+torch.concat(a.split(2, 1)[::-1], dim=1) + torch.hstack(torch.tensor_split(a, 4, 1)[::-1]) + a.roll(1, 1)
+torch.stack(a.view(-1, 2, 3).unbind(1), 1).flatten(1) + a.unflatten(1, (3, 2)).view_as(h) + a.narrow(1, -3, 3).tile(2)
+a.select(1, 2)[:, None].expand_as(h) + a[..., :3].repeat(1, 2) + F.pad(a[:, 1:], (1, 0)) + a[:, None].squeeze(1)
+torch.einsum("bi,ij->bj", a, w) + torch.einsum("bi,bi->b", [a, h])[:, None] + a.contiguous().clone()
+torch.zeros(a.size(0), 6, device=a.device, dtype=a.dtype) + a.new_ones(len(a), 6) * torch.full_like(h, 2) + a
+a + a.new_tensor([2.0]) + torch.tensor(0.5, dtype=torch.float64) * h + v.type_as(a).expand_as(a) + float(v[0].detach())
+a.clone().add_(h).mul_(2).sigmoid_() + F.relu(a * 2, inplace=True) + (a + 1).clamp_(max=1).addcmul_(a, h, value=2)
+torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
+""".strip().splitlines()
+
+
+def written(function, **members):
+    torch.manual_seed(0)
+    return fuse(Written(function, **members), HIDDEN, device="numpy")
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_pytorchs_spellings_fuse(expression):
+    def function(self, a, h):
+        names = {"torch": torch, "F": F, "a": a, "h": h, "p": a.sigmoid(), "v": self.v, "w": self.w}
+        return (0.2 * eval(expression, names)).sin()
+
+    check(written(function, v=nn.Parameter(leaf(HIDDEN)), w=nn.Parameter(leaf(HIDDEN, HIDDEN) / 3)))
+
+
+def leaks_and_fires(self, a, h):
+    h = h.clone()
+    h *= 0.9
+    h += a
+    h[h > 0.5] = 0.0
+    return h
+
+
+def writes_slices(self, a, h):
+    out = a.new_zeros(a.shape)
+    out[:, :2] = a[:, 4:]
+    out[:, 3] = 1.0
+    out[..., 1:5] += h[:, :4]
+    return out.tanh()
+
+
+def builds_a_constant(self, a, h):
+    mask = torch.zeros(HIDDEN)
+    mask[::2] = 1
+    with torch.no_grad():
+        gate = a.sigmoid()
+    assert isinstance(a, torch.Tensor) and torch.is_tensor(h) and a.is_floating_point()
+    return (a * mask * gate).tanh()
+
+
+def makes_a_constant_once(self, a, h):
+    if not hasattr(self, "scale"):
+        self.scale = torch.linspace(0, 1, HIDDEN)
+    return (a * self.scale).tanh()
+
+
+@pytest.mark.parametrize("function", [leaks_and_fires, writes_slices, builds_a_constant, makes_a_constant_once])
+def test_writes_to_temporaries_fuse(function):
+    check(written(function), **flags())
+
+
+def test_submodules_buffers_and_hooks_fuse():
+    inner = nn.Sequential(nn.LayerNorm(HIDDEN), nn.ReLU(inplace=True), nn.BatchNorm1d(HIDDEN), nn.PReLU())
+    inner[0].register_forward_hook(lambda module, inputs, output: output * 2)
+    check(written(lambda self, a, h: self.gru(self.inner(a), h), inner=inner, gru=nn.GRUCell(HIDDEN, HIDDEN)).eval())
+
+
+@pytest.mark.parametrize(
+    "draw, mean, deviation",
+    [
+        (lambda a: torch.randn_like(a), 0, 1),
+        (lambda a: torch.rand(len(a), HIDDEN, device=a.device), 0.5, 12**-0.5),
+        (lambda a: torch.normal(torch.ones_like(a), 2.0), 1, 2),
+        (lambda a: torch.empty_like(a).uniform_(1, 3), 2, 3**-0.5),
+        (lambda a: a.new_empty(a.shape).normal_(std=2), 0, 2),
+        (lambda a: torch.empty_like(a).exponential_(2), 0.5, 0.5),
+        (lambda a: torch.empty_like(a).bernoulli_(0.2).div_(0.2), 1, 2),
+        (lambda a: torch.bernoulli(torch.full_like(a, 0.2)), 0.2, 0.4),
+        (lambda a: F.dropout(torch.ones_like(a), 0.2), 1, 0.5),
+        (lambda a: F.gumbel_softmax(0 * a, hard=True), 1 / 6, math.sqrt(5) / 6),
+        (lambda a: torch.distributions.Normal(0 * a, 2.0, validate_args=False).rsample(), 0, 2),
+    ],
+)
+def test_each_step_draws_anew(draw, mean, deviation):
+    y = written(lambda self, a, h: draw(a) + 0 * h)(torch.zeros(500, 20, INPUTS))[0].detach()
+    assert abs(y.mean() - mean) < 0.03 * deviation and abs(y.std(0).mean() - deviation) < 0.03 * deviation
+
+
+def branches(self, a, h):
+    return a.tanh() if a.abs().max() > 0 else h
+
+
+def has_no_equal(self, a, h):
+    return torch.special.i0(a).tanh()
+
+
+def writes_through_a_view(self, a, h):
+    a.view(-1, 2, 3).mul_(2)
+    return a.tanh()
+
+
+def writes_to_a_constant_that_it_used(self, a, h):
+    scale = torch.ones(HIDDEN)
+    a = a + scale
+    scale *= 2
+    return (a * scale).tanh()
+
+
+def writes_without_a_gradient(self, a, h):
+    with torch.no_grad():
+        a.clamp_(-0.1, 0.1)
+    return a
+
+
+def swallows_errors(self, a, h):
+    try:
+        return torch.special.i0(a).tanh()
+    except Exception:
+        return h
+
+
+@pytest.mark.parametrize(
+    "function, line",
+    [
+        (branches, "if a.abs()"),
+        (has_no_equal, "i0"),
+        (writes_through_a_view, "a.tanh()"),
+        (writes_to_a_constant_that_it_used, "scale *= 2"),
+        (writes_without_a_gradient, "clamp_"),
+        (swallows_errors, "i0"),
+    ],
+)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_what_cannot_fuse_is_pytorchs_loop_with_the_line_named(function, line, reverse):
+    layer = written(function)
+    layer.reverse = reverse
+    reason = check(layer, state=leaf(BATCH, HIDDEN), fused=False, **flags())
+    assert __file__ in reason and line in reason
+
+
+def test_torchscript_is_pytorchs_loop():
+    check(fuse(torch.jit.script(nn.GRUCell(INPUTS, HIDDEN)), HIDDEN), fused=False)
+
+
+def test_it_warns_once():
+    layer = written(has_no_equal)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        layer(sequence()), layer(sequence())
+    assert len(caught) == 1 and "runs step by step in PyTorch" in str(caught[0].message)
+    assert caught[0].filename == __file__
+
+
+def counts(self, a, h):
+    self.count += 1
+    return (a / self.count).tanh()
+
+
+def replaces_a_buffer(self, a, h):
+    self.total = self.total + 1
+    return (a / self.total).tanh()
+
+
+def writes_to_a_buffer(self, a, h):
+    self.total.data[0] += 1
+    return (a / self.total).tanh()
+
+
+def keeps_its_steps(self, a, h):
+    self.kept.append(a.detach())
+    return (a + self.kept[0]).tanh()
+
+
+def keeps_a_mask(self, a, h):
+    if self.mask is None:
+        self.mask = torch.rand_like(a)
+    return (a * self.mask).tanh()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        counts,
+        replaces_a_buffer,
+        writes_to_a_buffer,
+        keeps_its_steps,
+        keeps_a_mask,
+        lambda self, a, h: self.norm(a).tanh(),
+        lambda self, a, h: (a - a.mean(0)).tanh(),
+        lambda self, a, h: (a + torch.randn(HIDDEN)).tanh(),
+        lambda self, a, h: F.linear(a, F.dropout(self.wh.weight)).tanh(),
+        lambda self, a, h: (a + torch.rand(a.shape, generator=self.generator)).tanh(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*runs step by step")
+def test_what_must_happen_at_every_step_does(function):
+    def made():
+        generator = torch.Generator().manual_seed(0)
+        layer = written(function, count=0, kept=[], mask=None, norm=nn.BatchNorm1d(HIDDEN), generator=generator)
+        layer.module.register_buffer("total", torch.ones(1))
+        return layer
+
+    layer, x = made(), sequence()
+    got, reference = layer(x)[0], made().module
+    h, outputs = torch.zeros(BATCH, HIDDEN), []
+    for frame in x:
+        outputs.append(h := reference(frame, h))
+    assert_close([got, list(layer.buffers())], [torch.stack(outputs), list(reference.buffers())])
+    assert (layer.count, len(layer.kept)) == (reference.count, len(reference.kept))
+
+
+def test_lazy_parameters_are_made_by_the_first_call():
+    layer = written(lambda self, a, h: self.lazy(a).tanh(), lazy=nn.LazyLinear(HIDDEN))
+    assert_close(layer(sequence()), own_loop(layer, sequence()))
+    assert rnnx.explain(layer, sequence())[0].path == "fused"
