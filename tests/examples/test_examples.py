@@ -31,6 +31,12 @@ def test_accuracy_is_above_the_baseline(scores, name, option, count):
     assert ours > max(0.9, baseline)
 
 
+def test_ppo_learns_to_remember_the_cue(scores):
+    library("torch")
+    trained, untrained = scores("ppo", "--iterations", 4, "--corridor", 3)
+    assert trained > 0.8 > untrained
+
+
 def test_each_of_the_cells_learns_fused(capsys):
     cells.main(updates=120, steps=4)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
