@@ -29,6 +29,7 @@ class Case(NamedTuple):
     family: str = "layers"
     sizes: str = "steps x batch x inputs x hidden x layers"
     tolerance: float = 1e-4  # within which the contenders must agree
+    needs: str = "rnnx"  # a package without which rnnx itself cannot run it
 
     def takes(self, shape: Sizes) -> bool:
         return len(shape) == len(self.sizes.split(" x "))
@@ -51,7 +52,8 @@ CASES = {
     "lstm": Case("a training step: forward, the gradients of the input and the weights, and SGD", _LARGE),
     "gru": Case("the same, for a GRU", _LARGE),
     "custom": Case("the same, for a cell that no library has built in", _LARGE),
-    "ragged": Case("the same, for a bidirectional LSTM on rows of unequal length", _LARGE),
+    "bridge": Case("the same cell as a PyTorch module, through interop.fuse", _LARGE, family="bridge", needs="torch"),
+    "ragged": Case("the same as lstm, for a bidirectional LSTM on rows of unequal length", _LARGE),
     "bf16": Case(
         "the step of lstm at medium precision, and under PyTorch's autocast", _LARGE, ["torch"], tolerance=2e-2
     ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import platform
 import statistics
@@ -35,7 +36,10 @@ def _shape(text: str) -> Sizes:
 
 def _problems(names: list[str], shapes: list[Sizes] | None) -> list[tuple[str, Sizes]]:
     """Without names, a shape goes to every case that has so many sizes."""
-    pairs = [(name, shape) for name in names or CASES for shape in shapes or map(_shape, CASES[name].shapes)]
+    possible = [name for name, case in CASES.items() if importlib.util.find_spec(case.needs)]
+    if missing := [name for name in names if name not in possible]:
+        raise ValueError(f"The case {missing[0]} needs the package {CASES[missing[0]].needs}. Install it with pip.")
+    pairs = [(name, shape) for name in names or possible for shape in shapes or map(_shape, CASES[name].shapes)]
     for name, shape in pairs:
         if names and not CASES[name].takes(shape):
             case, given = CASES[name], "x".join(map(str, shape))

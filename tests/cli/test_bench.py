@@ -39,7 +39,7 @@ def test_a_peer_computes_what_rnnx_does(peer, case):
 @pytest.mark.parametrize("case", [case for case in CASES if getattr(small(case), "trains", True)])
 def test_a_contender_that_skips_its_update_disagrees(case, monkeypatch):
     honest = results("rnnx", case)
-    monkeypatch.setattr(Optimizer, "step", lambda self: None)
+    monkeypatch.setattr(library("torch").optim.SGD if case == "bridge" else Optimizer, "step", lambda self: None)
     assert not race.agree(results("rnnx", case), honest, CASES[case].tolerance)
 
 

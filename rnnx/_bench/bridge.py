@@ -1,0 +1,56 @@
+"""The custom cell of the family of layers, as a PyTorch module under PyTorch's autograd and optimiser."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import rnnx
+from rnnx._bench import problem as layers
+from rnnx._bench.cases import Sizes, Work
+from rnnx._bench.layers import with_jax, with_torch
+
+__all__ = ["Problem", "with_jax", "with_rnnx", "with_torch"]
+
+
+class Problem(layers.Problem):
+    """To the peers it is the case `custom`."""
+
+    def __init__(self, case: str, sizes: Sizes) -> None:
+        super().__init__("custom", sizes)
+
+
+def _cell(torch: Any, weights: dict[str, Any], layer: int) -> Any:
+    def forward(self: Any, x: Any, state: Any) -> Any:
+        products = torch.nn.functional.linear(x, self.weight_ih, self.bias_ih), state[0] @ self.weight_hh.T
+        gates = [product.chunk(3, -1) for product in products]
+        return layers.custom_step(gates[0], gates[1], state[1], self.peephole, torch.sigmoid, torch.tanh)
+
+    cell = type("Custom", (torch.nn.Module,), {"forward": forward})()
+    for name in ("weight_ih", "weight_hh", "bias_ih", "peephole"):
+        cell.register_parameter(name, torch.nn.Parameter(torch.from_numpy(weights[f"{name}_l{layer}"])))
+    return cell
+
+
+def with_rnnx(problem: Problem) -> tuple[Work, str]:
+    """PyTorch's tensors are on rnnx's device if it knows that, and otherwise on the host."""
+    torch, device, weights = importlib.import_module("torch"), rnnx.device(), problem.weights()
+    place = device._torch_name if device._torch_name != "cpu" and torch.cuda.is_available() else None
+    cells = [_cell(torch, weights, layer) for layer in range(problem.shape.layers)]
+    model = torch.nn.ModuleList(rnnx.interop.fuse(cell, (problem.shape.hidden,) * 2, device=device) for cell in cells)
+    x, seed = (torch.from_numpy(array).to(place) for array in problem.data())
+    sgd = torch.optim.SGD(model.to(place).parameters())
+    x.requires_grad_()
+
+    def work(rate: float) -> list[Any]:
+        sgd.param_groups[0]["lr"] = rate
+        sgd.zero_grad()
+        x.grad, y = None, x
+        for layer in model:
+            y = layer(y)[0]
+        y.backward(seed)
+        sgd.step()
+        rnnx.synchronize()
+        return [y.detach(), x.grad]
+
+    return work, rnnx.explain(model[0], x[:1])[0].path
