@@ -6,25 +6,35 @@ import importlib
 from typing import Any
 
 import rnnx
-from rnnx._bench import problem as layers
+from rnnx._bench import layers
 from rnnx._bench.cases import Sizes, Work
-from rnnx._bench.layers import with_jax, with_torch
-
-__all__ = ["Problem", "with_jax", "with_rnnx", "with_torch"]
+from rnnx._bench.problem import custom_step
 
 
-class Problem(layers.Problem):
-    """To the peers it is the case `custom`."""
+class Problem:
+    """Its data, and all that the peers compute, are those of the case `custom`."""
 
     def __init__(self, case: str, sizes: Sizes) -> None:
-        super().__init__("custom", sizes)
+        self.case, self.custom = case, layers.Problem("custom", sizes)
+        self.checked, self.operations = self.custom.checked, self.custom.operations
+
+    def tiny(self) -> Problem:
+        return Problem(self.case, self.custom.tiny().shape)
+
+
+def with_torch(problem: Problem, device: str) -> Work:
+    return layers.with_torch(problem.custom, device)
+
+
+def with_jax(problem: Problem, device: str) -> Work:
+    return layers.with_jax(problem.custom, device)
 
 
 def _cell(torch: Any, weights: dict[str, Any], layer: int) -> Any:
     def forward(self: Any, x: Any, state: Any) -> Any:
         products = torch.nn.functional.linear(x, self.weight_ih, self.bias_ih), state[0] @ self.weight_hh.T
         gates = [product.chunk(3, -1) for product in products]
-        return layers.custom_step(gates[0], gates[1], state[1], self.peephole, torch.sigmoid, torch.tanh)
+        return custom_step(gates[0], gates[1], state[1], self.peephole, torch.sigmoid, torch.tanh)
 
     cell = type("Custom", (torch.nn.Module,), {"forward": forward})()
     for name in ("weight_ih", "weight_hh", "bias_ih", "peephole"):
@@ -34,11 +44,12 @@ def _cell(torch: Any, weights: dict[str, Any], layer: int) -> Any:
 
 def with_rnnx(problem: Problem) -> tuple[Work, str]:
     """PyTorch's tensors are on rnnx's device if it knows that, and otherwise on the host."""
-    torch, device, weights = importlib.import_module("torch"), rnnx.device(), problem.weights()
+    torch, device, weights = importlib.import_module("torch"), rnnx.device(), problem.custom.weights()
+    shape = problem.custom.shape
     place = device._torch_name if device._torch_name != "cpu" and torch.cuda.is_available() else None
-    cells = [_cell(torch, weights, layer) for layer in range(problem.shape.layers)]
-    model = torch.nn.ModuleList(rnnx.interop.fuse(cell, (problem.shape.hidden,) * 2, device=device) for cell in cells)
-    x, seed = (torch.from_numpy(array).to(place) for array in problem.data())
+    cells = [_cell(torch, weights, layer) for layer in range(shape.layers)]
+    model = torch.nn.ModuleList(rnnx.interop.fuse(cell, (shape.hidden,) * 2, device=device) for cell in cells)
+    x, seed = (torch.from_numpy(array).to(place) for array in problem.custom.data())
     sgd = torch.optim.SGD(model.to(place).parameters())
     x.requires_grad_()
 

@@ -59,6 +59,11 @@ def stream_of(place: torch.device) -> int:
     return int(torch.cuda.current_stream(place).cuda_stream) if place.type == "cuda" else 0
 
 
+def _applied(function: Any, *arguments: Any) -> Sequence[torch.Tensor]:
+    outputs: Sequence[torch.Tensor] = function.apply(*arguments)
+    return outputs
+
+
 class Crossing:
     """Nothing is kept from one call to the next, so no write to a parameter can go unseen."""
 
@@ -136,8 +141,7 @@ class Crossing:
             arrays[0] = self.device.copy(arrays[0])
         theirs, leaves = zip(*self._entered.values(), strict=True)
         self._entered = {}
-        outputs: Sequence[torch.Tensor] = _Node.apply(_Graph(self, leaves, results), arrays, *theirs)
-        return outputs
+        return _applied(_Node, _Graph(self, leaves, results), arrays, *theirs)
 
 
 class _Graph:
@@ -174,7 +178,7 @@ class _Node(torch.autograd.Function):
             ctx.graph = None
         found = [g if g is None else g.to(tensor.device) for g, tensor in zip(found, entered, strict=True)]
         if torch.is_grad_enabled():  # create_graph=True
-            found = [g if g is None else _Final.apply([g], *entered, *of_results) for g in found]
+            found = [g if g is None else _applied(_Final, [g], *entered, *of_results)[0] for g in found]
         return None, None, *found
 
 
@@ -182,8 +186,8 @@ class _Final(torch.autograd.Function):
     """A gradient, which depends on `sources` in a way that is not recorded."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: list[torch.Tensor], *sources: torch.Tensor | None) -> torch.Tensor:
-        return gradient[0]
+    def forward(ctx: Any, gradient: list[torch.Tensor], *sources: torch.Tensor | None) -> Any:
+        return tuple(gradient)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

@@ -85,7 +85,7 @@ class Fused(torch.nn.Module):
         self.batch_first = self._is_stack and bool(module.batch_first) if batch_first is None else batch_first
         self.reverse, self._runs_on = reverse, None if device is None else registry.device(device)
         self._takes_context = _takes_context(module)
-        self.register_load_state_dict_post_hook(Fused._name_keys_as_given)
+        self.register_load_state_dict_post_hook(Fused._name_keys_as_given)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         options = {name: getattr(self, name) for name in ("state_size", "output_size", "batch_first", "reverse")}
