@@ -13,10 +13,12 @@ from rnnx._core.context import traced_as
 from rnnx._core.products import linear
 from rnnx._core.shapes import cat, expanded, permuted, reshaped
 from rnnx._core.tensor import Tensor
-from rnnx._core.windows import Window, frame, padded, unfolded
+from rnnx._core.windows import Window, frame, padded, place, unfolded
 from rnnx.backends.array import Array
-from rnnx.backends.expr import Program, arg, program
+from rnnx.backends.expr import COPY, Program, arg, program
 
+_MOST_AT_ONCE = 1 << 27  # numbers in all the windows of a product, which a library wants copied out
+_SMALL_RESULT, _LONG_SUM, _MOST_RUNS = 1 << 14, 1 << 12, 64  # of the product that gives a weight's gradient
 _TAPS_TO_A_PASS = 4  # of a depthwise convolution
 
 _PRODUCT = program(lambda a, b: a * b)
@@ -35,11 +37,28 @@ def _overlapping(rows: Array, count: int, width: int) -> Array:
     return rows.view((rows.shape[0], count, width), (math.prod(rows.shape[1:]), rows.shape[2], 1))
 
 
+def _weight_gradient(windows: Array, g: Array, lines: int, length: int) -> Array:
+    """(groups, rows, width) and (groups, rows, outputs) -> (groups, outputs, width).
+
+    A small result has too few parts to share out, so runs of lines then get a product each, and those are summed.
+    """
+    device, (groups, rows, width), outputs = g.device, windows.shape, g.shape[2]
+    runs = math.gcd(lines, _MOST_RUNS) if groups == 1 and width * outputs <= _SMALL_RESULT and rows > _LONG_SUM else 1
+    if runs == 1:
+        return device.matmul(windows.mT, g).mT
+    apart = lines // runs * length
+    left, right = (
+        array.view((runs, rows - (runs - 1) * apart, array.shape[2]), (apart * array.strides[1], *array.strides[1:]))
+        for array in (windows, g)
+    )
+    return compute.reduce("sum", device.matmul(left.mT, right), [0]).mT
+
+
 def _slide(x: Tensor, weight: Tensor, bias: Tensor | None, places: int) -> Tensor:
     """x (groups, lines, strides, columns) and weight (groups, outputs, width) -> (groups, lines, places, outputs).
 
-    A window is the `width` numbers from the start of a stride. The lines are taken as one, and the few windows that
-    straddle two of them are dropped from the result.
+    A window is the `width` numbers from the start of a stride. So the windows are the overlapping rows of a matrix,
+    which a product reads where they lie. The lines are taken as one, and the windows that straddle two are dropped.
     """
     device, shape, matrix = x.device, x.shape, weight._array
     (groups, lines, length, columns), (_, outputs, width) = shape, matrix.shape
@@ -59,59 +78,46 @@ def _slide(x: Tensor, weight: Tensor, bias: Tensor | None, places: int) -> Tenso
         return compute.reshape(device.matmul(_overlapping(g, rows, depth), flipped), shape)
 
     def backward(g: Array) -> list[Array | None]:
-        # The zeros before a line stand for the windows that were dropped after the one before it.
-        spaced = frame(g, (0, 0, overhang, 0), (groups, lines, length, outputs))
-        spaced = compute.reshape(spaced, (groups, rows, outputs))
-        own = spaced.narrow(1, overhang, rows - overhang)
+        spaced = device.empty((groups, overhang + rows, outputs), g.dtype)  # with zeros before and after each line
+        device.map(COPY, [0], [spaced.narrow(1, 0, overhang)], g.dtype)
+        own = spaced.narrow(1, overhang, rows)
+        place(g, (0, 0, 0, 0), compute.reshape(own, (groups, lines, length, outputs)))
         return [
-            by_input(frame(spaced, (0, 0, 0), (groups, rows + overhang, outputs))) if wanted[0] else None,
-            None if saved is None else device.matmul(saved.mT, own).mT,
-            *(compute.sum_to(spaced, (outputs,)) if want else None for want in wanted[2:]),
+            by_input(spaced) if wanted[0] else None,
+            None if saved is None else _weight_gradient(saved, own.narrow(1, 0, rows - overhang), lines, length),
+            *(compute.sum_to(own, (outputs,)) if want else None for want in wanted[2:]),
         ]
 
     kept = y.view((groups, lines, places, outputs), (y.strides[0], length * outputs, outputs, 1))
     return record(kept, inputs, backward)
 
 
-def _sliding_axis(windows: Sequence[Window]) -> int | None:
-    """The axis whose windows are read in place: the one that drops the fewest, if that is not too many."""
-    waste = {
-        axis: window.overhang / window.places
-        for axis, window in enumerate(windows)
-        if window.dilation == 1 and 0 < window.overhang <= window.places // 2
-    }
-    return min(waste, key=waste.__getitem__, default=None)
+def _along_lines(x: Tensor, matrix: Tensor, bias: Tensor | None, window: Window) -> Tensor:
+    """x (groups, lines..., size, features) and matrix (groups, outputs, taps * features) -> as from `_slide`."""
+    groups, lines, axis = len(x), math.prod(x.shape[1:-2]), x.ndim - 2
+    if lines and window.dilation == 1 and window.overhang <= window.places // 2:
+        length = window.places + window.overhang
+        x = padded(x, axis, [window], length * window.stride - window.covered)
+        return _slide(reshaped(x, (groups, lines, length, window.stride * x.shape[-1])), matrix, bias, window.places)
+    # These windows have gaps, or too many would be dropped. So each is copied out, as a stride of its own.
+    x = unfolded(padded(x, axis, [window]), axis, window, axis + 1)
+    return _slide(reshaped(x, (groups, lines, window.places, matrix.shape[2])), matrix, bias, window.places)
 
 
-def _by_rows(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
-    """With the channels last, the windows along one axis are the overlapping rows of a strided matrix, which a product
-    reads where they lie. So only the windows along the other axes are copied out."""
-    batch, (outputs, channels), rank = len(x), weight.shape[:2], len(windows)
-    sliding = _sliding_axis(windows) if batch else None
-    copied = [axis for axis in range(rank) if axis != sliding]
-    slid = [] if sliding is None else [sliding]
-    sizes = [w.covered if axis in copied else (w.places + w.overhang) * w.stride for axis, w in enumerate(windows)]
-
-    x = permuted(reshaped(x, (batch, groups, channels, *x.shape[2:])), (1, 0, *range(3, rank + 3), 2))
-    x = padded(x, 2, windows, sizes)
-    for axis in copied:
-        x = unfolded(x, 2 + axis, windows[axis], x.ndim - 1)
-    # (groups, batch, the copied axes' places, the sliding axis, the copied axes' taps, channels)
-    x = permuted(x, (0, 1, *(2 + axis for axis in copied + slid), *range(2 + rank, x.ndim)))
-    weight = permuted(weight, (0, *(2 + axis for axis in slid + copied), 1))
-    matrix = reshaped(weight, (groups, outputs // groups, math.prod(weight.shape[1:])))
-
-    lines = batch * math.prod(windows[axis].places for axis in copied)
-    places, length, columns = 1, 1, matrix.shape[2]
-    if sliding is not None:
-        window = windows[sliding]
-        places, length, columns = window.places, window.places + window.overhang, columns // window.taps * window.stride
-    y = _slide(reshaped(x, (groups, lines, length, columns)), matrix, bias if groups == 1 else None, places)
-
-    order = copied + slid
-    y = reshaped(y, (groups, batch, *(windows[axis].places for axis in order), outputs // groups))
-    y = permuted(y, (1, *(2 + order.index(axis) for axis in range(rank)), 0, rank + 2))
-    y = reshaped(y, (*y.shape[: rank + 1], outputs))
+def _by_products(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
+    """As a convolution along the last axis alone, whose features are the other axes' taps and the channels."""
+    (*others, last), batch, (outputs, channels) = windows, len(x), weight.shape[:2]
+    rank, places, width = len(windows), [window.places for window in windows], math.prod(weight.shape[1:])
+    x = reshaped(x, (batch, groups, channels, *x.shape[2:]))
+    x = permuted(x, (1, 0, *range(3, rank + 2), 2, rank + 2))  # (groups, batch, others..., channels, last)
+    if others:
+        x = padded(x, 2, others)
+    for axis, window in enumerate(others, 2):
+        x = unfolded(x, axis, window, x.ndim - 2)
+    x = reshaped(x, (groups, batch, *places[:-1], width // last.taps, last.size)).transpose(-1, -2)
+    matrix = reshaped(permuted(weight, (0, rank + 1, *range(2, rank + 1), 1)), (groups, outputs // groups, width))
+    y = _along_lines(x, matrix, bias if groups == 1 else None, last)
+    y = reshaped(permuted(y, (1, 2, 0, 3)), (batch, *places, outputs))
     return _channels_first(y if bias is None or groups == 1 else y + bias)
 
 
@@ -187,5 +193,10 @@ def _in_a_cell(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence
 @traced_as(_in_a_cell)
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
     """x (batch, channels, ...) and weight (outputs, channels / groups, ...) -> (batch, outputs, ...), all checked."""
-    way = _depthwise if groups > 1 and weight.shape[1] == 1 else _by_rows
-    return way(x, weight, bias, windows, groups)
+    if groups > 1 and weight.shape[1] == 1:
+        return _depthwise(x, weight, bias, windows, groups)
+    under_windows = len(x) * x.shape[1] * math.prod(window.places * window.taps for window in windows)
+    if under_windows <= _MOST_AT_ONCE:
+        return _by_products(x, weight, bias, windows, groups)
+    parts = x.chunk(math.ceil(under_windows / _MOST_AT_ONCE))
+    return cat([_by_products(part, weight, bias, windows, groups) for part in parts])

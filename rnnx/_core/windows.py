@@ -48,17 +48,21 @@ class Window(NamedTuple):
         return tap * self.dilation, self.places, self.stride
 
 
+def place(x: Array, starts: Sequence[int], target: Array) -> None:
+    """Write x into a new array at `starts`, and zeros around it."""
+    for axis, (start, count) in enumerate(zip(starts, x.shape, strict=True)):
+        for first, end in ((0, start), (start + count, target.shape[axis])):
+            x.device.map(COPY, [0], [target.narrow(axis, first, end - first)], x.dtype)
+        target = target.narrow(axis, start, count)
+    x.device.assign(target, x)
+
+
 def frame(x: Array, starts: Sequence[int], shape: Shape) -> Array:
     """A dense array of zeros, with x at `starts`."""
     if shape == x.shape:
         return x.device.dense(x)
-    device = x.device
-    inside = whole = device.empty(shape, x.dtype)
-    for axis, (start, count) in enumerate(zip(starts, x.shape, strict=True)):
-        for first, end in ((0, start), (start + count, shape[axis])):
-            device.map(COPY, [0], [inside.narrow(axis, first, end - first)], x.dtype)
-        inside = inside.narrow(axis, start, count)
-    device.assign(inside, x)
+    whole = x.device.empty(shape, x.dtype)
+    place(x, starts, whole)
     return whole
 
 
@@ -84,15 +88,12 @@ def _framed(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
     return record(frame(x._array, starts, shape), [x], backward)
 
 
-def padded(x: Tensor, first: int, windows: Sequence[Window], sizes: Sequence[int] | None = None) -> Tensor:
-    """Dense, with the axes from `first` padded to what the windows cover, or further to `sizes`.
-
-    What no window reaches is left out.
-    """
+def padded(x: Tensor, first: int, windows: Sequence[Window], extra: int = 0) -> Tensor:
+    """Dense, with the axes from `first` cut or padded to what the windows cover, and then `extra` zeros longer."""
     starts, shape = [0] * x.ndim, list(x.shape)
     for axis, window in enumerate(windows, first):
         starts[axis] = min(window.before, window.covered)
-        shape[axis] = window.covered if sizes is None else sizes[axis - first]
+        shape[axis] = window.covered + extra
         x = narrowed(x, axis, 0, min(window.size, window.covered - starts[axis]))
     return _framed(x, starts, tuple(shape))
 

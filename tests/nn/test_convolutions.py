@@ -3,6 +3,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
+from rnnx._core import convolution
 from tests.helpers import assert_close, gradients, library, normal, with_core
 
 torch = library("torch")
@@ -23,6 +24,7 @@ CASES = {
     "no batch axis": ((3, 11), 2, 3, {"padding": 2, "padding_mode": "reflect"}),
     "empty batch": ((0, 3, 11), 2, 3, {}),
     "spectrogram": ((2, 1, 21, 17), 5, (7, 3), {"stride": 2, "padding": (3, 1)}),
+    "long": ((6, 2, 37, 47), 19, 3, {"padding": (0, 1)}),
     "wide": ((2, 3, 4, 23), 4, 3, {"stride": (1, 2), "padding": 1, "padding_mode": "circular"}),
     "small image": ((2, 4, 3, 3), 6, 3, {"groups": 2, "padding": "same", "dilation": (2, 1)}),
     "depthwise image": ((2, 3, 9, 8), 3, (3, 2), {"groups": 3, "stride": (2, 1), "padding": 1}),
@@ -63,6 +65,11 @@ def test_odd_sizes(device, seed):
         sizes = [gap * (taps - 1) + int(rng.integers(1, 25)) for taps, gap in zip(kernel, dilation, strict=True)]
         options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         compare((int(rng.integers(1, 4)), inputs * groups, *sizes), outputs * groups, kernel, options)
+
+
+def test_a_batch_that_is_too_large_goes_in_parts(monkeypatch):
+    monkeypatch.setattr(convolution, "_MOST_AT_ONCE", 2500)
+    compare(*CASES["speech"])
 
 
 def test_the_function_takes_arrays_of_any_strides(device):
