@@ -29,8 +29,19 @@ def train(hidden=19, rows=5, steps=4, layer_norm=True):
     return [tensor.numpy() for tensor in (loss, likeliest, *(p.grad for p in model.parameters()), *model.parameters())]
 
 
-def sources(device, **sizes):
-    """(name, text) of each program that `train` builds on a device that has built none yet. None is run."""
+def recognise():
+    """CTC after a convolution, on rows with no label, repeated ones, too many, and a whole vector of them."""
+    rnnx.manual_seed(0)
+    convolution, x = nn.Conv1d(3, 5, 3, stride=2, padding=1), rnnx.randn(4, 3, 45, requires_grad=True)
+    targets = [[1, 2] * 8, [3] * 16, [4] * 16, [-1] * 16]
+    log_probs = convolution(x).permute(2, 0, 1).log_softmax(-1)
+    loss = nn.ctc_loss(log_probs, targets, [23, 11, 4, 9], [16, 3, 3, 0], zero_infinity=True)
+    loss.backward()
+    return [tensor.numpy() for tensor in (loss, x.grad, convolution.weight.grad)]
+
+
+def sources(device, job=train, **sizes):
+    """(name, text) of each program that a job builds on a device that has built none yet. None is run."""
     found = []
 
     def build(name, text, types, group):
@@ -39,5 +50,5 @@ def sources(device, **sizes):
 
     device.build = build
     with rnnx.use(device):
-        train(**sizes)
+        job(**sizes)
     return found

@@ -9,6 +9,9 @@ from rnnx.interop._common import keeping_the_random_state, precision
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
 _CELL = ("input_size", "hidden_size", "bias")
+_CONVOLUTION = (
+    "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias", "padding_mode",
+)  # fmt: skip
 _ARGUMENTS = {
     "LSTM": (*_LAYER, "proj_size"),
     "GRU": _LAYER,
@@ -19,6 +22,9 @@ _ARGUMENTS = {
     "Linear": ("in_features", "out_features", "bias"),
     "Embedding": ("num_embeddings", "embedding_dim", "padding_idx"),
     "LayerNorm": ("normalized_shape", "eps", "elementwise_affine", "bias"),
+    "Conv1d": _CONVOLUTION,
+    "Conv2d": _CONVOLUTION,
+    "BatchNorm1d": ("num_features", "eps", "momentum", "affine", "track_running_stats", "bias"),
     "Dropout": ("p",),
     "LogSoftmax": ("dim",),
     "Tanh": (),
@@ -66,18 +72,19 @@ def _values(name: str, weight: Any) -> Any:
 def _convert(module: Any, tied: dict[int, nn.Parameter]) -> nn.Module:
     kind, weights = _kind(module), dict(module.named_parameters(recurse=False, remove_duplicate=False))
     arguments = {name: getattr(module, name) for name in _ARGUMENTS[kind]}
-    if kind in ("Linear", "LayerNorm"):
+    if kind in ("Linear", "LayerNorm", "Conv1d", "Conv2d", "BatchNorm1d"):
         arguments["bias"] = module.bias is not None
     if arguments.get("dim", 0) is None:
         raise ValueError("This LogSoftmax has no dim, so PyTorch chooses one by the input's shape. Give it a dim.")
-    if weights:
-        arguments["dtype"] = precision(next(iter(weights.values())).dtype)
+    averages = dict(module.named_buffers()) if kind == "BatchNorm1d" else {}
+    if first := [*weights.values(), *averages.values()][:1]:
+        arguments["dtype"] = precision(first[0].dtype)
     if kind in ("Sequential", "ModuleList"):
         members = [_convert(member, tied) for member in module]
         result: nn.Module = nn.Sequential(*members) if kind == "Sequential" else nn.ModuleList(members)
     else:
         result = getattr(nn, kind)(**arguments)
-        result.load_state_dict({name: _values(name, weight) for name, weight in weights.items()})
+        result.load_state_dict({name: _values(name, weight) for name, weight in weights.items()} | averages)
         for name, weight in weights.items():
             own = getattr(result, name).requires_grad_(weight.requires_grad)
             setattr(result, name, tied.setdefault(id(weight), own))

@@ -136,7 +136,7 @@ class BatchNorm1d(Module):
 
     def _by_batch(self, x: Tensor) -> Tensor:
         """x has its features last."""
-        side_effect("its BatchNorm1d takes statistics over the batch at every step, as it does until eval()")
+        side_effect("it takes statistics over the batch, in a BatchNorm1d that trains or keeps no running averages")
         count = math.prod(x.shape[:-1])
         if count == 1:
             raise ValueError(

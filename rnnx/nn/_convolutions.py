@@ -13,11 +13,13 @@ from rnnx._core import Tensor
 from rnnx._core.convert import as_tensors
 from rnnx._core.convolution import convolve
 from rnnx._core.windows import Window
+from rnnx._engine.layout import Layout
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
 from rnnx.nn._checks import check_sizes
 from rnnx.nn._layers import blank, fill_uniform
+from rnnx.nn._member import Member, Plain
 from rnnx.nn._module import Module
 from rnnx.nn._padding import pad
 
@@ -40,7 +42,7 @@ def _for_each_axis(what: str, name: str, value: Any, rank: int, least: int = 1) 
     return tuple(map(int, given)) * (rank // len(given))
 
 
-def margins(what: str, padding: Sizes | str, kernel: Shape, stride: Shape, dilation: Shape) -> list[tuple[int, int]]:
+def _margins(what: str, padding: Sizes | str, kernel: Shape, stride: Shape, dilation: Shape) -> list[tuple[int, int]]:
     """The padding before and after each axis."""
     if not isinstance(padding, str):
         return [(count, count) for count in _for_each_axis(what, "padding", padding, len(kernel), least=0)]
@@ -88,7 +90,7 @@ def _convolution(
     _check_operands(what, rank, groups, x, weight, bias)
     strides, gaps = _for_each_axis(what, "stride", stride, rank), _for_each_axis(what, "dilation", dilation, rank)
     kernel, given = weight.shape[2:], x.shape
-    around = margins(what, padding, kernel, strides, gaps)
+    around = _margins(what, padding, kernel, strides, gaps)
     if mode != "zeros":
         x, around = pad(x, [count for pair in reversed(around) for count in pair], mode), [(0, 0)] * rank
     settings = zip(x.shape[-rank:], kernel, strides, gaps, around, strict=True)
@@ -114,6 +116,21 @@ def conv1d(
 ) -> Tensor:
     """What `nn.Conv1d` computes, with a weight of (outputs, channels / groups, kernel)."""
     return _convolution("conv1d", 1, (input, weight, bias), stride, padding, dilation, groups)
+
+
+class _WithinSteps(Plain):
+    """A convolution in a Sequencer. Given too few axes, it would take the live steps for its channels."""
+
+    module: Convolution
+
+    def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
+        if isinstance(x, Tensor) and x.ndim < self.module._rank + 2:
+            raise ValueError(
+                f"In a Sequencer, {type(self.module).__name__} works within each step, which so needs its channels and "
+                f"{self.module._rank} more axes; got steps of shape {x.shape[1:]}. To convolve over time, use "
+                "nn.CausalConv, or call this before the Sequencer."
+            )
+        return super()._run(x, layout, state, zeros_masked)
 
 
 class Convolution(Module):
@@ -145,7 +162,7 @@ class Convolution(Module):
         self.kernel_size = _for_each_axis(name, "kernel_size", kernel_size, rank)
         self.stride = _for_each_axis(name, "stride", stride, rank)
         self.dilation = _for_each_axis(name, "dilation", dilation, rank)
-        around = margins(name, padding, self.kernel_size, self.stride, self.dilation)
+        around = _margins(name, padding, self.kernel_size, self.stride, self.dilation)
         self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in around)
         self.padding_mode = padding_mode
         self.weight = blank(out_channels, in_channels // groups, *self.kernel_size, device=device, dtype=dtype)
@@ -161,6 +178,9 @@ class Convolution(Module):
         defaults = {"stride": ones, "padding": zeros, "dilation": ones, "groups": 1, "padding_mode": "zeros"}
         shown = self._shown(self.in_channels, self.out_channels, self.kernel_size, **defaults)
         return shown + ", bias=False" * (self.bias is None)
+
+    def _as_member(self) -> Member:
+        return _WithinSteps(self)
 
     def forward(self, x: Any) -> Tensor:
         settings = (self.stride, self.padding, self.dilation, self.groups, self.padding_mode)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -56,6 +56,12 @@ class CRF(Module):
 
     def _settings(self) -> str:
         return self._shown(self.tags, batch_first=False)
+
+    def _as_member(self) -> NoReturn:
+        raise ValueError(
+            "A CRF scores whole paths, so it cannot be a Sequencer's member, nor be written as ONNX. Call it, or its "
+            "decode, on the Sequencer's output."
+        )
 
     def _laid_out(self, given: Any, lengths: Any, mask: Any) -> tuple[Tensor, Layout]:
         """The scores of the live steps, (positions, tags), and where those lie."""

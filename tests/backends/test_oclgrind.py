@@ -50,6 +50,14 @@ def test_training_has_no_race_and_no_stray_access(way, options, sizes):
     assert (result.stdout, reports) == ("agreed\n", "")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
+    transposing = "from rnnx.backends.kernels import transposing\ntransposing.LEAST_ELEMENTS = 1"
+    result = oclgrind(transposing + TRAIN.format(sizes={}).replace("train", "recognise"), schedule)
+    assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
+
+
 def test_teams_of_cores_make_no_stray_access():
     """On one thread, since the race detector does not know that atomic flags order what groups do."""
     teams = "cpu_loop.CpuLoop.members = lambda *args: 2"

@@ -25,6 +25,7 @@ def card(**limits):
 @functools.cache
 def kernels():
     sources = workload.sources(card())
+    sources += [(name, text) for name, text in workload.sources(card(), workload.recognise) if "ctc" in name]
     for strategy in ("wide", "streamed"):
         device = card()
         device.schedule.preferred = strategy
@@ -89,6 +90,15 @@ def test_training_gives_numpys_results(device, monkeypatch, backward):
     got = workload.train(rows=35)
     with rnnx.use("numpy"):
         assert_close(got, workload.train(rows=35))
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("backward", [False, True])
+def test_ctc_gives_numpys_results(device, monkeypatch, backward):
+    monkeypatch.setattr(shim, "backward", backward)
+    got = workload.recognise()
+    with rnnx.use("numpy"):
+        assert_close(got, workload.recognise())
 
 
 def test_the_shim_shows_a_missing_barrier(monkeypatch):

@@ -57,6 +57,12 @@ def test_the_forecaster_takes_a_skipped_day_as_missing_and_does_not_forecast_a_c
     assert baseline == pytest.approx(np.sqrt(np.mean(np.diff(np.arange(119, 150) % 7) ** 2)), abs=1e-3)
 
 
+def test_the_recogniser_learns_its_whistles(scores):
+    library("soundfile")
+    (errors,) = scores("speech", "--updates", 60, "--utterances", 30)
+    assert errors < 10
+
+
 def test_the_word_model_beats_a_bigram(scores):
     ours, bigram = scores("words")
     assert 10 < ours < bigram < 100

@@ -56,7 +56,7 @@ class Changed(torch.nn.GRU):
     "make, message",
     [
         (lambda t: Changed(2, 2), "Changed has its own forward"),
-        (lambda t: t.Conv1d(1, 1, 1), "got Conv1d"),
+        (lambda t: t.Conv3d(1, 1, 1), "got Conv3d"),
         (lambda t: t.Embedding(2, 2, max_norm=1), "max_norm"),
         (lambda t: t.utils.parametrizations.weight_norm(t.LSTM(2, 2), "weight_hh_l0"), "parametrizations"),
         (lambda t: torch.ao.quantization.quantize_dynamic(t.Sequential(t.LSTM(2, 2))), "LSTM is quantised"),

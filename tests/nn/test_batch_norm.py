@@ -5,7 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, gradients, library, normal, paths, stepwise, with_core
+from tests.helpers import assert_close, gradients, library, normal, paths, stepwise
 
 torch = library("torch")
 
@@ -34,7 +34,7 @@ def everything(module, x, call=None):
     return [y, gradients(y, [x, *module.parameters()]), list(module.state_dict().values())]
 
 
-@pytest.mark.parametrize("case", with_core(CASES, ["rows"]))
+@pytest.mark.parametrize("case", CASES)
 def test_values_gradients_and_averages_are_pytorchs(device, case):
     shape, options = CASES[case]
     ours, theirs = pair(shape[1], **options)
@@ -88,7 +88,7 @@ class Normed(nn.Cell):
 def test_in_a_cell_it_runs_step_by_step_until_eval(device):
     cell, x, h = Normed(), normal(3, 4, 5), None
     by_hand, model = copy.deepcopy(cell), nn.Sequencer(cell)
-    with pytest.warns(UserWarning, match="step by step.*BatchNorm1d takes statistics over the batch"):
+    with pytest.warns(UserWarning, match="step by step.*statistics over the batch, in a BatchNorm1d"):
         y = model(x)[0]
     for frame in x:
         h = by_hand(frame, h)

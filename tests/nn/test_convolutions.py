@@ -43,7 +43,7 @@ def compare(shape, outputs, kernel, options, dtype="float32", tolerance=1e-5):
     assert_close(*results, tolerance)
 
 
-@pytest.mark.parametrize("case", with_core(CASES, ["speech", "depthwise"]))
+@pytest.mark.parametrize("case", with_core(CASES, ["speech"]))
 def test_a_convolution_is_pytorchs(device, case):
     compare(*CASES[case])
 
@@ -86,6 +86,27 @@ def test_a_nan_stays_in_the_windows_that_hold_it(device):
     assert np.argwhere(np.isnan(y).any(1)).tolist() == [[1, 0]]
 
 
+@pytest.mark.on("cpu", "cuda")
+@pytest.mark.filterwarnings("error")
+def test_captured_updates_follow_their_weights(device):
+    def losses(wrap):
+        rnnx.manual_seed(0)
+        model = nn.Sequential(nn.Conv1d(3, 4, 3, padding=1), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 2, groups=4))
+        sgd = rnnx.optim.SGD(model.parameters(), lr=0.1)
+
+        @wrap
+        def update(x):
+            sgd.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            sgd.step()
+            return loss
+
+        return [*(update(normal(2, 3, 9, seed=seed)) for seed in range(5)), *model.state_dict().values()]
+
+    assert_close(losses(rnnx.capture), losses(lambda function: function), 1e-6)
+
+
 def test_weights_start_as_pytorchs_do():
     layer = nn.Conv2d(8, 200, (5, 5), groups=2)
     for parameter in layer.parameters():
@@ -99,6 +120,7 @@ def test_weights_start_as_pytorchs_do():
         (lambda: nn.Conv1d(3, 4, 2)(normal(2, 9, 3)), r"\(batch, 3, steps\).*got \(2, 9, 3\).*permute"),
         (lambda: nn.Conv1d(3, 4, 5, dilation=2)(normal(2, 3, 8)), r"spans \(9,\)"),
         (lambda: nn.Conv1d(3, 4, 2)(np.zeros((2, 3, 8), int)), "needs floats"),
+        (lambda: nn.Sequencer(nn.Conv1d(4, 4, 1))(normal(2, 2, 4)), "nn.CausalConv"),
         (lambda: nn.Conv1d(3, 4, 2, groups=2), "groups must divide"),
         (lambda: nn.Conv1d(3, 4, (2, 2)), "kernel_size must be"),
         (lambda: nn.Conv2d(3, 4, 2, stride=0), "stride must be"),

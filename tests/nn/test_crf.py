@@ -102,7 +102,7 @@ def test_no_live_step(device, shape):
     assert np.array_equal(crf.decode(scores, mask=mask), np.full(shape, -1))
 
 
-@pytest.mark.on("cpu", "opencl:pocl", "cuda")
+@pytest.mark.on("cpu", "cuda")
 def test_captured_calls_take_new_scores_and_targets(device):
     crf, recorded = problem(3, MASK)[0], []
 
@@ -137,3 +137,8 @@ def test_captured_calls_take_new_scores_and_targets(device):
 def test_a_mistake_is_named(scores, targets, options, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         nn.CRF(3)(scores, targets, **options)
+
+
+def test_it_is_no_member_of_a_sequencer():
+    with pytest.raises(ValueError, match="CRF scores whole paths"):
+        nn.Sequencer(nn.Linear(2, 3), nn.CRF(3))

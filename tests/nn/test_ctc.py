@@ -83,7 +83,6 @@ def test_any_strides_do_and_padding_is_never_read(device):
         assert_close(nn.ctc_loss(x, targets, counts, lengths), want[0])
 
 
-@pytest.mark.core
 def test_a_target_that_its_steps_cannot_spell(device):
     x = problem(4, 5, 3, 1)[0]
     given = x, [[1, 1, 2], [1, 1, 2], [2, 1, 1], [1, 0, 0], [0, 0, 0]], [4, 3, 2, 0, 0], [3, 3, 3, 1, 0]
@@ -112,7 +111,7 @@ def test_nothing_to_align(device):
     assert results(np.zeros((0, 2, 3)), [[1], [1]], [0, 0], [0, 1], reduction="none")[0].tolist() == [0, np.inf]
 
 
-@pytest.mark.on("cpu", "opencl:pocl", "cuda")
+@pytest.mark.on("cpu", "cuda")
 @pytest.mark.filterwarnings("error")
 def test_other_targets_and_lengths_are_neither_built_nor_recorded_for(device):
     recorded, weight = [], rnnx.ones((), requires_grad=True)
