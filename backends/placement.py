@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import platform
@@ -52,12 +53,29 @@ def processor_flags() -> list[str]:
     return _described("flags").split()
 
 
+def _cache_bytes(level: int) -> int:
+    return (
+        int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text().strip().removesuffix("K")) << 10
+    )
+
+
 def core_cache_bytes() -> int:
     """The size of a core's second-level cache."""
     with contextlib.suppress(OSError, ValueError):
-        kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
-        return min(max(kibibytes, 256), 2048) << 10  # a larger one is shared
+        return min(max(_cache_bytes(2), 256 << 10), 2 << 20)  # a larger one is shared
     return 512 << 10
+
+
+@functools.cache
+def quick_shared_bytes() -> int:
+    """How much a core can read again and again, nearly as quickly as from its own cache, or 0 if that is not known.
+
+    AMD's third level is that quick, and a stream can count on half of it. Intel's is several times slower.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        if _described("vendor_id") == "AuthenticAMD":
+            return min(_cache_bytes(3), 32 << 20) // 2  # a larger one is that of several groups of cores
+    return 0
 
 
 def share_cores(number: int, sharers: int) -> int:

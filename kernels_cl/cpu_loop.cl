@@ -5,6 +5,18 @@
 // barrier. Where the weights outgrow a core's cache, or the rows are few, a team has several members: each takes a
 // part of the units, and so of the weights, and they wait for each other after every stage.
 
+// A tail is too short to hide a wait for the last cache, or for another core. So it asks for what it will touch two
+// rows later, which after a step's last rows is in the next step. This is how far that lies, in a slot's rows.
+#define ROWS_AHEAD(at) (row + 2 < last_row ? 2 : next[at] - step[at] + MIN(0, top + 2 - last_row))
+
+// Other members have just written parts of these rows. A tile would wait for each line in turn.
+APART void fetch_rows(GLOBAL const real *p, const int stride, const int rows, const int width)
+{
+    for (int r = 0; r < rows; ++r) {
+        for (int k = 0; k < width; k += 64 / sizeof(real)) PREFETCH(p + r * stride + k);
+    }
+}
+
 // gates[:, first : end vectors] = left (rows, depth) @ packed. `pairs` has rows like those of `gates`.
 APART void multiply(GLOBAL const real *left, int left_row, const int rows, int depth,
                     GLOBAL const V *packed, const int first, const int end, const int downward,
@@ -41,7 +53,8 @@ APART void multiply(GLOBAL const real *left, int left_row, const int rows, int d
 }
 
 // Part `part` of `parts` of a stage, for the rows from `top` to `bottom` of `step`.
-APART void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restrict step, const int stage,
+APART void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restrict step,
+                     GLOBAL const int *restrict next, const int stage,
                      const int top, const int bottom, const int part, const int parts,
                      GLOBAL real *gates, const int gates_row,
                      $parameters)
@@ -80,9 +93,11 @@ KERNEL cpu_loop(GLOBAL const int *dims,
             if (members > 1 && (CLAIMED(part) >= phase || !advance(&CLAIMED(part), phase))) continue;
             for (int now = turn; now < end; ++now) {
                 GLOBAL const int *const step = steps + (first_step + now / STAGES * direction) * STEP_FIELDS;
+                GLOBAL const int *const next = now + STAGES < turns ? step + direction * STEP_FIELDS : step;
                 const int bottom = MIN(shift[1], step[LIVE]);
                 if (top < bottom) {
-                    run_stage(dims, step, now % STAGES, top, bottom, part, members, gates, gates_row, $arguments);
+                    run_stage(dims, step, next, now % STAGES, top, bottom, part, members, gates, gates_row,
+                              $arguments);
                 }
             }
             if (members > 1) publish(&FINISHED(part), phase);

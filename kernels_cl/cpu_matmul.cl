@@ -1,11 +1,6 @@
 // c = a @ b + bias on a CPU. A task is `task_rows` rows by `task_panels` panels of c, whose slice of b stays in
 // the second-level cache, BLOCK_DEPTH rows at a time, while strips of a pass through the first.
 
-#if defined(__x86_64__) || defined(__aarch64__)
-#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
-#else
-#define PREFETCH(p)
-#endif
 #define AHEAD 6  // words by which a copy asks for its source in advance, since no processor foresees so long a stride
 
 // `rows` by `depth` words of a, whose rows have `terms` left, as strips of (depth, STRIP_ROWS).

@@ -18,6 +18,7 @@ if (stage == $number) {
             int unit = first * LANES;
             for (; unit + LANES <= end_unit; unit += LANES) {
                 const int n = LANES;
+                $prefetches
                 $tail
             }
             if (unit < end_unit) {

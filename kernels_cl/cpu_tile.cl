@@ -4,6 +4,14 @@
 #define TILE_ROWS 6
 #define PANEL (TILE_VECTORS * LANES)
 
+#if defined(__x86_64__) || defined(__aarch64__)
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
+#define PREFETCH_TO_WRITE(p) __builtin_prefetch((const void *)(size_t)(p), 1)
+#else
+#define PREFETCH(p)
+#define PREFETCH_TO_WRITE(p)
+#endif
+
 typedef struct {
     GLOBAL const real *a;      // (rows, depth)
     int a_row, a_step;         // its strides

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rnnx.backends import placement
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.cpu_nest import nest_cost, nest_source, shared_axis
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
-from rnnx.backends.loop import Loop, Stage, Steps
+from rnnx.backends.loop import At, Loop, Stage, Steps
 
 if TYPE_CHECKING:
     from rnnx.backends.kernels.cpu import CpuSchedule
@@ -26,6 +27,8 @@ _COST_TO_A_WAIT = 16_000  # likewise, for each time that it has to wait
 _TAIL_COST = 100  # of a unit's pointwise work, in multiplications
 ROWS_TO_A_PASS = 3  # with fewer, a core waits for weights even from its own cache
 _ROWS_TO_A_STREAM = 48  # with as many, it no longer waits for them from anywhere
+_ROWS_TO_A_QUICK_STREAM = 10  # likewise, from a shared cache that is nearly as quick as its own
+_SEQUENCES = (At.STEP, At.OLD, At.NEW)
 _LEAST_ROWS = 16  # a step of fewer may take as long, where its weights come from main memory
 
 
@@ -74,9 +77,11 @@ class CpuLoop:
         first_weight = sum(len(earlier.products) for earlier in self.loop.stages[:number])
         for i, (left, _, _, count) in enumerate(stage.products):
             results = f"gates + {before} * vectors * LANES"
+            factor = f"{text.address(left, 'first_row')}, {text.row_stride(left)}, end_row - first_row"
+            factor += f", {text.dim(left.width)}"
+            products.append(f"if (parts > 1) fetch_rows({factor});")
             products.append(
-                f"multiply({text.address(left, 'first_row')}, {text.row_stride(left)}, end_row - first_row, "
-                f"{text.dim(left.width)}, weight{first_weight + i}, {count} * first, {count} * end, step[PING], "
+                f"multiply({factor}, weight{first_weight + i}, {count} * first, {count} * end, step[PING], "
                 f"{results}, gates_row, gates + {text.dim(self.pairs_column)});"
             )
             locate.append(f"GLOBAL const real *const product{i} = {results} + (row - first_row) * gates_row;")
@@ -94,6 +99,7 @@ class CpuLoop:
             folds=str(int(bool(finish))),
             products=products,
             locate=locate,
+            prefetches=_prefetches(stage, text),
             tail=text.tail(stage, gates, {i: f"total{i}" for i in range(len(stage.stores))}),
             finish=finish,
         )
@@ -106,11 +112,12 @@ class CpuLoop:
             most = self.shared_cost // (_COST_APART if self.apart else _COST_TO_A_WAIT * len(self.loop.stages))
             return max(1, min(most, int(cores / rows))) if limits.coherent else 1
         most = most if limits.coherent else 1
-        chosen = 1
+        quick = self.weight_bytes <= placement.quick_shared_bytes()
+        chosen, to_a_stream = 1, _ROWS_TO_A_QUICK_STREAM if quick else _ROWS_TO_A_STREAM
         for members in range(1, min(most, cores) + 1):
             if cores % members == 0:
                 chosen, fits = members, self.weight_bytes / members <= 0.75 * limits.cache_bytes
-                if rows * members / cores >= (ROWS_TO_A_PASS if fits else _ROWS_TO_A_STREAM):
+                if rows * members / cores >= (ROWS_TO_A_PASS if fits else to_a_stream):
                     break
         return chosen
 
@@ -145,6 +152,15 @@ class CpuLoop:
             self.kernel(
                 items, *timing, launch, members, self.joins, self.apart, flags, scratch, self.gates_row, *buffers
             )
+
+
+def _prefetches(stage: Stage, text: LoopSource) -> list[str]:
+    """For the pointers of `LoopSource.locate` that move through a whole sequence."""
+    reads = [("PREFETCH", f"in{i}", ref) for i, ref in enumerate(stage.loads)]
+    writes = [("PREFETCH_TO_WRITE", f"out{i}", store.target) for i, store in enumerate(stage.stores)]
+    moving = [(how, name, ref) for how, name, ref in (*reads, *writes) if ref.at in _SEQUENCES and ref.width > 1]
+    strides = {ref.slot: text.row_stride(ref) for _, _, ref in moving}
+    return [f"{how}({name} + unit + ROWS_AHEAD({ref.at.name}) * {strides[ref.slot]});" for how, name, ref in moving]
 
 
 class _Shift(NamedTuple):

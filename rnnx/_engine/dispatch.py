@@ -103,7 +103,7 @@ class _Call:
         if isinstance(found, str):
             return self._stepwise(found, x, layout, states)
         try:
-            return _run_bound(self._owner, Bound(functools.partial(self.at_once, found), [found], x, states), layout)
+            return _run_traced(self._owner, functools.partial(self.at_once, found), [found], x, layout, states)
         except Untraceable as error:
             return self._stepwise(_reason(error), x, layout, states)
 
@@ -131,10 +131,16 @@ class _Call:
         return outputs
 
 
-def _run_bound(owner: object, cells: Bound, layout: Layout) -> Results:
-    if windows.are_needed(cells, layout, options.recompute):
-        return windows.run(cells, layout)
-    return routines.run(owner, cells, layout)
+def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, layout: Layout, states: States) -> Results:
+    """`body`, in windows where that saves memory. The whole, or each window, is a routine if it has come before."""
+    cells = Bound(body, traces, x, states)
+    if not windows.are_needed(cells, layout, options.recompute):
+        return routines.run(owner, cells, layout)
+
+    def run_window(x: Any, window: Layout, states: States) -> Results:
+        return routines.run(owner, Bound(body, traces, x, states), window)
+
+    return windows.run(Bound(run_window, traces, x, states), layout)
 
 
 def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:
@@ -221,5 +227,5 @@ def _run_cells(
         if len(traces) == len(calls):
             cells = [functools.partial(call.at_once, found) for call, found in zip(calls, traces, strict=True)]
             with contextlib.suppress(Untraceable):
-                return _run_bound(owner, Bound(functools.partial(run, cells, True), traces, x, states), layout)
+                return _run_traced(owner, functools.partial(run, cells, True), traces, x, layout, states)
     return run(calls, directions == 2 and not (options.recompute and context.grad_enabled), x, layout, states)
