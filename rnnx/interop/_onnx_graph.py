@@ -161,7 +161,8 @@ class Graph:
         """Each node is (..., width), with the leading axes of `like`."""
         values, full = dict(leaves), set(leaves)  # those that have the leading axes already
 
-        exact = {node: leaves[Expr("ids")] for node in leaves if node.op == "input" and Expr("ids") in leaves}
+        ids = {node.attr: value for node, value in leaves.items() if node.op == "ids"}
+        exact = {node: ids[node.attr] for node in leaves if node.op == "input" and node.attr in ids}
 
         def as_integer(node: Expr) -> str:
             if node.op == "scalar":

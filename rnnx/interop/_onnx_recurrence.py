@@ -121,6 +121,7 @@ def scan(
     body, zero = Graph(g.dtype, g), g.constant(0)
     olds, steps = ([body.name(stem) for _ in outer] for stem, outer in (("state", starts), ("step", sequences)))
     known = {Expr("state", attr=k, width=node.width): olds[k] for k, node in enumerate(graph)}
+    known |= {node: value for node, value in leaves.items() if node.op == "state"}  # the context's, from outside
     known |= dict(zip(hoisted, steps, strict=False))
     live, *cleared = steps[len(hoisted) :]
     news = body.write(inside, trace, known, olds[0])

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import rnnx
 from rnnx import nn
 from rnnx._core.context import no_grad, setting
+from rnnx._engine import inputs
 from rnnx._files import PathLike, write_atomically
-from rnnx.backends.array import FLOAT32, INT64, Shape
+from rnnx.backends.array import FLOAT32, INT64
 from rnnx.interop._onnx_graph import OPSET, Graph
 from rnnx.interop._onnx_layers import onnx_module
 from rnnx.interop._onnx_recurrence import Flags
-from rnnx.interop._onnx_writer import OnnxWriter, Refusal, Sizes, Value
+from rnnx.interop._onnx_steps import Value, Values
+from rnnx.interop._onnx_writer import OnnxWriter, Refusal
+from rnnx.nn._checks import as_input
 from rnnx.nn._sequence import SequenceModule
 
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message
@@ -31,48 +34,77 @@ def _flags(g: Graph, x: str, lengths: bool) -> Flags:
     return Flags(g("Less", g("Unsqueeze", steps, g.ints(1, 2)), g("Unsqueeze", "lengths", g.ints(1))), "lengths")
 
 
-def _exported(model: SequenceModule, shape: Shape, tokens: bool, lengths: bool, state: bool) -> Any:
-    if tokens and shape:
-        raise Refusal(f"to_onnx takes one token for each step; got an example with {shape} to a step.")
+def _named(stem: str, values: Any) -> dict[str, Any]:
+    """By their names in the file."""
+    return {stem if key is None else f"{stem}_{key}": value for key, value in inputs.named(values).items()}
+
+
+def _forms(example: Any, leading: int) -> Values:
+    """An example's arrays as nameless values, without their leading axes."""
+
+    def form(array: Any) -> Value:
+        if array.ndim < leading:
+            axes = "steps and batch" if leading == 2 else "batch"
+            raise ValueError(f"to_onnx needs an example with axes for the {axes}; got shape {array.shape}.")
+        return Value("", tuple(array.shape[leading:]), array.dtype.kind.replace("u", "i"))
+
+    forms: Values = inputs.each(form, as_input(example))
+    return forms
+
+
+def _exported(model: SequenceModule, x: Any, context: Any, lengths: bool, state: bool) -> Any:
+    """`x` and `context` are `_forms`."""
     like, helper = model._any_parameter(), onnx_module().helper
     g = Graph(FLOAT32 if like is None else like.dtype)
     axes = ["batch", "steps"] if model.batch_first else ["steps", "batch"]
+    described = []
 
     def swapped(value: str) -> str:
         return g("Transpose", value, perm=[1, 0, 2]) if model.batch_first else value
 
-    inputs = [g.described("x", [*axes, *shape], INT64 if tokens else g.dtype)]
-    inputs += [g.described("lengths", ["batch"], INT64)] * lengths
-    x = Value(swapped(g("Reshape", "x", g.ints(0, 0, math.prod(shape)))), shape, tokens)
-    writer = OnnxWriter(g, rnnx.device() if like is None else like.device, _flags(g, x.name, lengths), state)
-    y = writer.member(model._as_member(), writer.masked(x))
+    def entered(stem: str, forms: Values, leading: list[str]) -> Any:
+        values = []
+        for name, form in _named(stem, forms).items():
+            described.append(g.described(name, [*leading, *form.shape], form.dtype(g.dtype)))
+            flat = g("Reshape", name, g.ints(*[0] * len(leading), math.prod(form.shape)))
+            values.append(form._replace(name=g.cast(flat) if form.kind == "b" else flat))
+        return dict(zip(forms, values, strict=True)) if isinstance(forms, dict) else values[0]
 
-    whole = g("Reshape", swapped(y.name), g.ints(0, 0, *y.shape))
-    results: dict[str, tuple[str, Sizes]] = {"y": (whole, [*axes, *y.shape])}
-    results |= {f"final_{k}": final for k, final in enumerate(writer.finals)}
-    g.nodes += [helper.make_node("Identity", [value], [name]) for name, (value, _) in results.items()]
-    outputs = [g.described(name, sizes) for name, (_, sizes) in results.items()]
-    graph = helper.make_graph(g.nodes, type(model).__name__, [*inputs, *writer.starts], outputs, g.constants)
+    x = inputs.each(lambda part: part._replace(name=swapped(part.name)), entered("x", x, axes))
+    described += [g.described("lengths", ["batch"], INT64)] * lengths
+    context = context and entered("context", context, ["batch"])
+    device, flags = rnnx.device() if like is None else like.device, _flags(g, inputs.first(x).name, lengths)
+    writer = OnnxWriter(g, device, flags, context, state)
+
+    outputs = []
+    for name, y in _named("y", writer.member(model._as_member(), writer.masked(x))).items():
+        whole = g.cast(g("Reshape", swapped(y.name), g.ints(0, 0, *y.shape)), y.dtype(g.dtype))
+        g.nodes.append(helper.make_node("Identity", [whole], [name]))
+        outputs.append(g.described(name, [*axes, *y.shape], y.dtype(g.dtype)))
+    for number, (final, sizes) in enumerate(writer.finals):
+        g.nodes.append(helper.make_node("Identity", [final], [f"final_{number}"]))
+        outputs.append(g.described(f"final_{number}", sizes))
+    graph = helper.make_graph(g.nodes, type(model).__name__, [*described, *writer.starts], outputs, g.constants)
     about = {"producer_name": "rnnx", "producer_version": rnnx.__version__}
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8, **about)
 
 
-def _possible_inputs(model: nn.Module) -> Iterator[tuple[Shape, bool]]:
-    """(a step's shape, whether it is a token), from the sizes of the first weights that the input meets."""
+def _possible_inputs(model: nn.Module) -> Iterator[Value]:
+    """From the sizes of the first weights that the input meets."""
     while not isinstance(model, nn.Cell) and not model._own_parameters():
         inner = [child for _, child in model._children() if child._any_parameter() is not None]
         if not inner:
             return
         model = inner[0]
     if isinstance(model, SequenceModule) and hasattr(model, "input_size"):
-        yield (model.input_size,), False
+        yield Value("", (model.input_size,))
         return
     widths = model._widths if isinstance(model, nn.Cell) else ()
     sizes = {n - less for p in model.parameters() for n in p.shape for less in (0, sum(widths), *widths) if n > less}
     if any(isinstance(module, nn.Embedding) for _, module in model._named_modules()):
-        yield (), True
+        yield Value("", (), "i")
     if not isinstance(model, nn.Embedding):
-        yield from (((size,), False) for size in sorted(sizes))
+        yield from (Value("", (size,)) for size in sorted(sizes))
 
 
 @contextlib.contextmanager
@@ -85,32 +117,38 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def to_onnx(
-    model: nn.Module, path: PathLike, *, lengths: bool = False, state: bool = False, example: Any = None
+    model: nn.Module,
+    path: PathLike,
+    *,
+    lengths: bool = False,
+    state: bool = False,
+    example: Any = None,
+    context: Any = None,
 ) -> None:
     """Write a cell or a sequence module, such as a layer or a Sequencer, as it computes in eval mode.
 
     The model's input is `x`, and its outputs are `y` and each tensor of the final state: `final_0`, `final_1`, ...
     `lengths=True` adds the input `lengths`, and `state=True` the inputs `state_0`, `state_1`, ...
-    `example` is an input, for a model whose weights do not show what it takes.
+    `example` is an input, for a model whose weights do not show what it takes. `context` is an example of one, and
+    adds the input `context`. For a dict, each array has its own name: `x_KEY`, `context_KEY` or `y_KEY`.
     """
     model = nn.Sequencer(model) if isinstance(model, nn.Cell) else model
     if not isinstance(model, SequenceModule):
         raise ValueError(f"to_onnx takes a recurrent layer, a cell or a Sequencer; got {type(model).__name__}.")
     if not state and any(getattr(module, "_remember", "") in ("both", "eval") for _, module in model._named_modules()):
         warnings.warn("An ONNX model cannot remember its state. Pass state=True, and feed it back.", stacklevel=2)
-    if isinstance(example, Mapping):
-        raise ValueError(
-            f"to_onnx takes a model whose input is one array; got an example that is a dict of {list(example)}."
-        )
-    inputs = [(example.shape[2:], example.dtype.kind != "f")] if example is not None else list(_possible_inputs(model))
+    if context is not None and not any(module._takes_context() for _, module in model._named_modules()):
+        raise ValueError("to_onnx got a context, but no cell's forward has a parameter named context.")
+    context = None if context is None else _forms(context, 1)
+    candidates = list(_possible_inputs(model)) if example is None else [_forms(example, 2)]
     made, problems = [], list[Exception]()
     with _evaluating(model):
-        for shape, tokens in inputs:
+        for x in candidates:
             try:
-                made.append(_exported(model, shape, tokens, lengths, state))
+                made.append(_exported(model, x, context, lengths, state))
             except ValueError as error:
                 problems.append(error)
-    refusals = [problem for problem in problems if isinstance(problem, Refusal) or len(inputs) == 1]
+    refusals = [problem for problem in problems if isinstance(problem, Refusal) or len(candidates) == 1]
     if not made and refusals:
         raise ValueError(str(refusals[-1]))
     if len(made) != 1:

@@ -109,7 +109,6 @@ def test_a_residual_adds_its_input_and_its_state_is_flat(device):
     assert_close([y, state, got], [want, finals, gradients([want, finals], leaves)])
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("how", ["autograd", "no_grad", "captured"])
 def test_a_stream_of_steps_equals_one_call(device, how):
     model, runs = stack(batch_first=True), []
