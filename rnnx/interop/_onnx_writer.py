@@ -1,4 +1,4 @@
-"""Writes the members of a Sequencer as ONNX nodes. Each member says what it is made of, in its `_write`."""
+"""Writes the members of a Sequencer as ONNX nodes. Each member says what it is made of, in its `_export_to`."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class OnnxWriter:
             nonzero = g("ReduceMax", g.cast(g.cast(x.name, bool), FLOAT32), axes=[-1])
             zero = g("And", self.flags.live, g("Not", g.cast(nonzero, bool)))
             writer = self._changed(flags=self.flags._replace(zero=zero))
-        return member._write(writer, x)
+        return member._export_to(writer, x)
 
     def _single(self, taker: object, x: Values) -> Value:
         if isinstance(x, dict):

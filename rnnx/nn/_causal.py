@@ -64,7 +64,8 @@ class CausalConv(SequenceModule):
         if x.shape[1:] != (self.input_size,):
             raise ValueError(
                 f"CausalConv expects an input of shape ({self._axes}, inputs = {self.input_size}); got one whose "
-                f"further axes are {x.shape[1:]}. Features go on the last axis, unlike a Conv1d's."
+                f"further axes are {x.shape[1:]}. Features go on the last axis, unlike a Conv1d's. For a single "
+                "sequence, add a batch axis of size 1."
             )
         _state.check_like(x, self.weight, "CausalConv's input")
 
@@ -131,5 +132,5 @@ class CausalConv(SequenceModule):
         self._check_rows(x)
         return self._row_by_row(x, self._or_zeros(self._check_state(state, len(x)), len(x)))
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.masked(writer.causal_conv(self, x))

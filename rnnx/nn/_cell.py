@@ -178,7 +178,7 @@ class Cell(Module, Member):
     def _as_member(self) -> Member:
         return self
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.cell(self, x)
 
     def _run(self, x: Inputs, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Tensor, Any]:

@@ -58,5 +58,5 @@ class LockedDropout(SequenceModule):
             return dropout(self._input(x), self.p if self.training else 0, per_step=False), None
         return super().forward(x, state, **options)
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.masked(x)

@@ -61,7 +61,7 @@ class Member:
         """
         raise NotImplementedError
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         """What `_run` computes in eval mode, in the writer's terms."""
         raise NotImplementedError
 
@@ -95,7 +95,7 @@ class Plain(Member):
             )
         return _with_rows(module, module(x), given), None
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.plain(self.module, x)
 
 
@@ -147,7 +147,7 @@ class Chain(Flat):
             finals += member._to_entries(final)
         return x, tuple(finals)
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         for member in self.members:
             x = writer.member(member, x)
         return x
@@ -164,5 +164,5 @@ class HookedChain(Chain):
         y, finals = super()._run(x, layout, state, zeros_masked)
         return _with_rows(self.module, self.module._through_hooks(lambda x: y, x), inputs.first(x)), finals
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has a forward hook")

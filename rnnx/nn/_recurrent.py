@@ -88,7 +88,7 @@ class RecurrentLayer(SequenceModule):
     def _looks_ahead(self) -> bool:
         return self.bidirectional
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.layer(self, x)
 
     def flatten_parameters(self) -> None:

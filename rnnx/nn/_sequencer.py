@@ -61,8 +61,8 @@ class Sequencer(SequenceModule, Numbered, Flat):
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
         return self._chain()._run(x, layout, state, zeros_masked)
 
-    def _write(self, writer: Writer, x: Any) -> Any:
-        return writer.masked(self._chain()._write(writer, x))
+    def _export_to(self, writer: Writer, x: Any) -> Any:
+        return writer.masked(self._chain()._export_to(writer, x))
 
 
 class Residual(Sequencer):
@@ -84,8 +84,8 @@ class Residual(Sequencer):
             )
         return x + y, state
 
-    def _write(self, writer: Writer, x: Any) -> Any:
-        return writer.masked(writer.add(self, x, self._chain()._write(writer, x)))
+    def _export_to(self, writer: Writer, x: Any) -> Any:
+        return writer.masked(writer.add(self, x, self._chain()._export_to(writer, x)))
 
 
 class BiSequencer(SequenceModule):
@@ -146,7 +146,7 @@ class BiSequencer(SequenceModule):
             )
         return forward + backward, (first, second)
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         forward = writer.member(self.fwd._as_member(), x)
         backward = writer.reversed().member(self.bwd._as_member(), x)
         return (writer.concat if self.merge == "concat" else writer.add)(self, forward, backward)

@@ -56,7 +56,7 @@ class Overridden(_StandIn):
         y, state = module(self._shown(x, layout), state, **options)
         return self._taken_back(y, layout), state
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has its own forward")
 
 
@@ -78,5 +78,5 @@ class Hooked(_StandIn):
             )
         return self._taken_back(result[0], layout), result[1]
 
-    def _write(self, writer: Writer, x: Any) -> Any:
+    def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has a forward hook")
