@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import weakref
 from typing import Any
 
@@ -76,6 +77,7 @@ class Pool:
         return self.take(self.rounded(size))
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def rounded(size: int) -> int:
         step = 1 << (size.bit_length() - 4) if size > 16 * ALIGNMENT else ALIGNMENT
         return size + -size % step

@@ -22,18 +22,16 @@ if TYPE_CHECKING:
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+def _number(x: Any, dtype: DType) -> Any:
+    """As a kernel that computes in `dtype` takes it."""
+    if dtype.kind == "f" and -_LARGEST_FLOAT32 < x < _LARGEST_FLOAT32:
+        return float(x)
+    with np.errstate(over="ignore"):
+        return dtype.type(x).item()
+
+
 def _sorted_out(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], list[float]]:
-    """The arrays, and the numbers as a kernel that computes in `dtype` takes them."""
-    arrays, numbers = [], []
-    for x in operands:
-        if type(x) is Array:
-            arrays.append(x)
-        elif dtype.kind == "f" and -_LARGEST_FLOAT32 < x < _LARGEST_FLOAT32:
-            numbers.append(float(x))
-        else:
-            with np.errstate(over="ignore"):
-                numbers.append(dtype.type(x).item())
-    return arrays, numbers
+    return [x for x in operands if type(x) is Array], [_number(x, dtype) for x in operands if type(x) is not Array]
 
 
 def _kind(x: Operand, dtype: DType) -> Kind | None:
@@ -85,12 +83,18 @@ class Maps:
                 return
             if all(y.strides[-1] == 1 for y in outputs):
                 inputs = [transposing.by_rows(self.device, x) for x in inputs]
-        arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
-        layouts = [(x.dtype, x.strides) if type(x) is Array else None for x in (*inputs, *outputs)]
+        arrays, numbers, layouts = [], [], list[tuple[DType, Shape] | None]()
+        for x in (*inputs, *outputs):
+            if type(x) is Array:
+                arrays.append(x)
+                layouts.append((x.dtype, x.strides))
+            else:
+                numbers.append(_number(x, dtype))
+                layouts.append(None)
         kernel, first, strides = self._planned(program, dtype, shape, len(inputs), *layouts)
         arguments: list[Any] = [*first, *numbers]
-        for array, own in zip(arrays, strides, strict=True):
-            arguments += (array.storage.data, array.offset, *own)
+        for place, array in enumerate(arrays):
+            arguments += (array.storage.data, array.offset, *strides[place])
         kernel(*arguments)
 
     def run_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:

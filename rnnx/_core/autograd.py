@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rnnx._core import compute
 from rnnx._core.context import context, side_effect, watcher
@@ -29,21 +30,29 @@ class Patch(NamedTuple):
 Gradient = Array | Patch | None
 # Takes each output's gradient (None for an output that has none) and returns each input's.
 Backward = Callable[..., Sequence[Gradient]]
+Edge = tuple["Node", int] | Tensor  # where a gradient goes: to an operation's output, or to a leaf
+
+# Every eager operation passes through this file, and `map` with these costs a fraction of a comprehension.
+_VERSION, _WRITES = attrgetter("storage.version"), attrgetter("writes")
+_REQUIRES_GRAD, _VARIES_IN = attrgetter("_requires_grad"), attrgetter("_varies_in")
 
 
 class Node:
     """One recorded operation. It holds no tensor but leaves, and only the arrays that `backward` closes over."""
 
-    __slots__ = ("backward", "edges", "outputs", "retained", "serial", "versions")
+    __slots__ = ("backward", "edges", "outputs", "retained", "serial", "versions", "writes")
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Array], backward: Backward) -> None:
         self.backward: Backward | None = backward
-        self.edges = [(t._origin or t) if t._requires_grad else None for t in inputs]
+        self.edges: list[Edge | None] = []
+        self.versions = list(map(_VERSION, outputs))
+        for tensor in inputs:
+            self.edges.append((tensor._origin or tensor) if tensor._requires_grad else None)
+            self.versions.append(tensor._array.storage.version)
+        self.writes = sum(map(_WRITES, self.versions))  # each only ever grows
         self.outputs = len(outputs)
         self.retained: tuple[tuple[int, weakref.ref[Tensor]], ...] = ()  # outputs that keep their gradient
         self.serial = next_serial()
-        versions = [*(t._array.storage.version for t in inputs), *(array.storage.version for array in outputs)]
-        self.versions = [(version, version.writes) for version in versions]
 
     def checked_backward(self) -> Backward:
         if self.backward is None:
@@ -52,7 +61,7 @@ class Node:
                 "from batch to batch, cut it with nn.detach_state(state). To go through a graph twice, pass "
                 "retain_graph=True the first time."
             )
-        if any(version.writes != seen for version, seen in self.versions):
+        if sum(map(_WRITES, self.versions)) != self.writes:
             raise RuntimeError(
                 "backward() reached a tensor that has been written in place since it was used, by copy_, an "
                 "optimiser's step or load_state_dict. Call backward() before the write, or compute the loss again."
@@ -66,14 +75,14 @@ def wants_gradient(tensor: Tensor) -> bool:
 
 def record_many(arrays: Sequence[Array], inputs: Sequence[Tensor], backward: Backward | None) -> list[Tensor]:
     """Wrap an operation's results as tensors. Every operation ends here, also one without a gradient."""
-    results = [Tensor._wrap(array) for array in arrays]
-    if backward is not None and context.grad_enabled and any(t._requires_grad for t in inputs):
+    results = list(map(Tensor._wrap, arrays))
+    if backward is not None and context.grad_enabled and any(map(_REQUIRES_GRAD, inputs)):
         node = Node(inputs, arrays, backward)
         for place, result in enumerate(results):
             if result._array.dtype.kind == "f":
                 result._origin, result._requires_grad = (node, place), True
     cell = context.cell
-    if cell is not None and any(t._varies_in is cell for t in inputs):
+    if cell is not None and cell in map(_VARIES_IN, inputs):
         for result in results:
             result._varies_in = cell
     if watching := watcher():
@@ -124,8 +133,8 @@ class GradientSum:
 
     __slots__ = ("dense", "patches")
 
-    def __init__(self) -> None:
-        self.dense: Array | None = None
+    def __init__(self, dense: Array | None = None) -> None:
+        self.dense = dense
         self.patches: list[Patch] = []
 
     def add(self, part: Array | Patch) -> None:
@@ -169,28 +178,39 @@ def backward(root: Tensor, grad: TensorLike | None = None, retain_graph: bool = 
 def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool) -> dict[int, tuple[Tensor, GradientSum]]:
     """What reaches each leaf, by its id, from tensors with these gradients."""
     leaves: dict[int, tuple[Tensor, GradientSum]] = {}
-    waiting: dict[int, tuple[Node, list[GradientSum]]] = {}
+    # For each output a first dense part, which is mostly the only one, or else the sum so far.
+    waiting: dict[int, tuple[Node, list[Any]]] = {}
     latest_first: list[int] = []  # a node's consumers were all recorded after it
+    watching = watcher()
 
-    def send(edge: tuple[Node, int] | Tensor, part: Array | Patch) -> None:
+    def send(edge: Edge, part: Array | Patch) -> None:
         if not isinstance(edge, tuple):
-            leaves.setdefault(id(edge), (edge, GradientSum()))[1].add(part)
+            if id(edge) not in leaves:
+                leaves[id(edge)] = edge, GradientSum()
+            leaves[id(edge)][1].add(part)
             return
         node, place = edge
         if node.serial not in waiting:
-            waiting[node.serial] = node, [GradientSum() for _ in range(node.outputs)]
+            waiting[node.serial] = node, [None] * node.outputs
             heapq.heappush(latest_first, -node.serial)
-        waiting[node.serial][1][place].add(part)
+        sums = waiting[node.serial][1]
+        if sums[place] is None and type(part) is Array:
+            sums[place] = part
+            return
+        if type(sums[place]) is not GradientSum:
+            sums[place] = GradientSum(sums[place])
+        sums[place].add(part)
 
-    def visit(node: Node, sums: list[GradientSum]) -> None:
-        if watching := watcher():
+    def visit(node: Node, totals: list[Any]) -> None:
+        if watching:
             watching.note_node(node.serial)
-        totals = [s.total() for s in sums]
+        for place, parts in enumerate(totals):
+            if type(parts) is GradientSum:
+                totals[place] = parts.total()
         for place, reference in node.retained:
             if (tensor := reference()) is not None and (total := totals[place]) is not None:
                 send(tensor, total)
-        parts = node.checked_backward()(*totals)
-        for edge, part in zip(node.edges, parts, strict=True):
+        for edge, part in zip(node.edges, node.checked_backward()(*totals), strict=True):
             if edge is not None and part is not None:
                 send(edge, part)
         if not retain_graph:

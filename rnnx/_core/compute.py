@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,9 +20,15 @@ def run(
     program: Program, inputs: Sequence[Operand], shape: Shape, dtype: DType, result: DType | None = None
 ) -> list[Array]:
     """A pointwise program computed in `dtype`, with the inputs broadcast to `shape`."""
-    device = next(x.device for x in inputs if isinstance(x, Array))
-    outputs = [device.empty(shape, dtype if result is None else result) for _ in program]
-    device.map(program, [x.broadcast(shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype)
+    operands, outputs = list(inputs), []
+    for place, x in enumerate(inputs):
+        if type(x) is Array:
+            device = x.storage.device
+            if x.shape != shape:
+                operands[place] = x.broadcast(shape)
+    for _ in program:
+        outputs.append(device.empty(shape, dtype if result is None else result))
+    device.map(program, operands, outputs, dtype)
     return outputs
 
 
@@ -74,28 +81,35 @@ def cast(x: Array, dtype: DType) -> Array:
     return x if x.dtype == dtype else x.device.copy(x, dtype)
 
 
+@functools.lru_cache(maxsize=1024)
+def _reduction(shape: Shape, axes: Shape) -> tuple[Shape | None, Shape, Shape]:
+    """An order that brings the axes together if they are apart, (outer, size, inner), and the result's shape."""
+    result = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    long = [axis for axis in axes if shape[axis] != 1] or [0]
+    first, last, size = long[0], long[-1], math.prod(shape[axis] for axis in axes)
+    if size == math.prod(shape[first : last + 1]):
+        return None, (math.prod(shape[:first]), size, math.prod(shape[last + 1 :])), result
+    return (*(axis for axis in range(len(shape)) if axis not in long), *long), (math.prod(result), size, 1), result
+
+
 def reduce(reduction: str, x: Array, axes: Sequence[int]) -> Array:
     """Reduce the ascending `axes`, and keep each with size 1."""
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    axes = [axis for axis in axes if x.shape[axis] != 1]
-    if not axes:
+    order, three, shape = _reduction(x.shape, tuple(axes))
+    if shape == x.shape:
         return x
-    first, last = axes[0], axes[-1]
-    size = math.prod(x.shape[axis] for axis in axes)
-    if size == math.prod(x.shape[first : last + 1]):
-        outer, inner = math.prod(x.shape[:first]), math.prod(x.shape[last + 1 :])
-    else:
-        x = x.permute([*(axis for axis in range(len(shape)) if axis not in axes), *axes])
-        outer, inner = math.prod(shape), 1
-    return reshape(x.device.reduce(reduction, reshape(x.device.dense(x), (outer, size, inner))), shape)
+    device = x.storage.device
+    dense = device.dense(x if order is None else x.permute(order))
+    return device.reduce(reduction, dense.view(three, dense_strides(three))).view(shape, dense_strides(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_axes(before: Shape, rank: int) -> Shape:
+    return tuple(axis for axis, size in enumerate((*(1,) * (rank - len(before)), *before)) if size == 1)
 
 
 def sum_to(x: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`."""
-    if x.shape == shape:
-        return x
-    padded = (*(1,) * (len(x.shape) - len(shape)), *shape)
-    return reshape(reduce("sum", x, [axis for axis, size in enumerate(padded) if size == 1]), shape)
+    return x if x.shape == shape else reshape(reduce("sum", x, _broadcast_axes(shape, len(x.shape))), shape)
 
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:

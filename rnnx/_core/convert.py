@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Sequence
@@ -191,11 +192,14 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
         raise DTypeError(f"Sizes and axes must be integers; got {tuple(arguments)}.") from error
 
 
+_broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
+
+
 def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
     if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     try:
-        return np.broadcast_shapes(*shapes)
+        return _broadcast(*shapes)
     except ValueError:
         raise ValueError(
             f"{what} cannot broadcast the shapes {' and '.join(map(str, shapes))}. Counting from the last axis, sizes "

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rnnx._core import compute
-from rnnx._core.autograd import Backward, record, wants_gradient
-from rnnx._core.context import traceable
+from rnnx._core.autograd import record_many, wants_gradient
+from rnnx._core.context import context, traceable
 from rnnx._core.convert import NUMBERS, as_tensor, as_tensors, broadcast_shapes, promote
 from rnnx._core.tensor import Tensor
-from rnnx.backends.array import BOOL, FLOAT32, INT32, INT64, Array, DType
+from rnnx.backends.array import BOOL, FLOAT32, INT32, INT64, Array, DType, Shape
 from rnnx.backends.expr import Program, arg, call, nodes
 from rnnx.backends.functions import FUNCTIONS
 from rnnx.backends.protocol import Operand
@@ -21,6 +22,7 @@ from rnnx.backends.protocol import Operand
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
 
+_INT32_END = 2**31
 _SIGNED = ("sub", "neg", "abs", "relu", "floor_divide", "remainder")  # these make no sense on booleans
 
 
@@ -56,35 +58,86 @@ def _gradients(op: str, wanted: tuple[bool, ...]) -> tuple[list[int | None], Pro
     return [None if part is None else known.index(part) for part in kept], program, read
 
 
-def _backward(op: str, output: Array, operands: list[Operand], wanted: tuple[bool, ...]) -> Backward:
+class _Plan(NamedTuple):
+    """All that follows from an operation and the forms of its operands."""
+
+    program: Program
+    shape: Shape
+    dtype: DType
+    result: DType
+    gradients: Program | None = None  # over (gradient, output, *operands)
+    unread: Sequence[int] = ()  # among (output, *operands): what `gradients` does not read need not be kept
+    targets: Sequence[tuple[int | None, Shape, DType]] = ()  # for each tensor, where its gradient is, and its form
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
+_MOST_PLANS = 4096
+
+
+def _plan(op: str, operands: Sequence[Any]) -> _Plan:
+    shape = broadcast_shapes([x.shape for x in operands if not isinstance(x, NUMBERS)], op)
+    plan = _Plan(_forward(op, len(operands)), shape, *dtypes(op, operands))
+    wanted = tuple(not isinstance(x, NUMBERS) and wants_gradient(x) for x in operands)
+    if not any(wanted) or FUNCTIONS[op].gradient is None:
+        return plan
     places, program, read = _gradients(op, wanted)
-    saved = [x if i + 1 in read else 0 for i, x in enumerate([output, *operands])]
-    targets = [(place, x.shape, x.dtype) for place, x in zip(places, operands, strict=True) if isinstance(x, Array)]
+    targets = [(place, x.shape, x.dtype) for place, x in zip(places, operands, strict=True) if isinstance(x, Tensor)]
+    unread = [i for i in range(len(operands) + 1) if i + 1 not in read]
+    return plan._replace(gradients=program, unread=unread, targets=targets)
 
-    def backward(g: Array) -> list[Array | None]:
-        results = [g, *(compute.run(program, [g, *saved], g.shape, g.dtype) if program else [])]
-        return [
-            None if place is None else compute.cast(compute.sum_to(results[place], shape), dtype)
-            for place, shape, dtype in targets
-        ]
 
-    return backward
+def _backward(plan: _Plan, saved: list[Operand], g: Array) -> list[Array | None]:
+    results = [g, *compute.run(plan.gradients, [g, *saved], g.shape, g.dtype)] if plan.gradients else [g]
+    parts: list[Array | None] = []
+    for place, shape, dtype in plan.targets:
+        parts.append(None if place is None else compute.cast(compute.sum_to(results[place], shape), dtype))
+    return parts
 
 
 @traceable
 def pointwise(op: str, *operands: Any) -> Tensor:
-    """The primitive. Operands are tensors on one device, and numbers."""
-    tensors = [x for x in operands if not isinstance(x, NUMBERS)]
-    arrays: list[Any] = [x if isinstance(x, NUMBERS) else x._array for x in operands]
-    shape = broadcast_shapes([x.shape for x in tensors], op)
-    dtype, result = dtypes(op, operands)
-    (output,) = compute.run(_forward(op, len(arrays)), arrays, shape, dtype, result)
-    wanted = tuple(not isinstance(x, NUMBERS) and wants_gradient(x) for x in operands)
-    differentiable = any(wanted) and FUNCTIONS[op].gradient is not None
-    return record(output, tensors, _backward(op, output, arrays, wanted) if differentiable else None)
+    """The primitive. Operands are tensors on one device, and numbers. On small tensors its time is all Python."""
+    tensors, arrays, forms = [], list[Operand](), list[Any]((op, context.grad_enabled))
+    for x in operands:
+        if isinstance(x, Tensor):
+            tensors.append(x)
+            arrays.append(array := x._array)
+            forms += (array.shape, array.dtype, x._requires_grad)
+        else:
+            arrays.append(x)
+            forms += (type(x), -_INT32_END < x < _INT32_END)
+    if (plan := _plans.get(key := tuple(forms))) is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _plan(op, operands)
+    outputs = compute.run(plan.program, arrays, plan.shape, plan.dtype, plan.result)
+    if plan.gradients is None:
+        return record_many(outputs, tensors, None)[0]
+    saved = [*outputs, *arrays]
+    for place in plan.unread:
+        saved[place] = 0
+    return record_many(outputs, tensors, functools.partial(_backward, plan, saved))[0]
+
+
+_eagerly: Callable[..., Tensor] = inspect.unwrap(pointwise)
+
+
+def _are_ready(values: Sequence[Any]) -> bool:
+    """Whether they are tensors with values, on one device, and Python's own numbers."""
+    device = None
+    for x in values:
+        if isinstance(x, Tensor) and x._trace is None:
+            if device is not None and x._array.storage.device is not device:
+                return False
+            device = x._array.storage.device
+        elif type(x) is not float and type(x) is not int:
+            return False
+    return device is not None
 
 
 def apply(op: str, *values: TensorLike) -> Tensor:
+    if _are_ready(values):
+        return _eagerly(op, *values)
     trace = getattr(values[0], "_trace", None) or getattr(values[-1], "_trace", None)
     traced: Tensor | None = trace and trace.plain_pointwise(op, values)
     if traced is not None:
