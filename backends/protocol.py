@@ -186,10 +186,11 @@ class Device(abc.ABC):
 
     def read(self, array: Array) -> NDArray[Any]:
         """A download on the user's behalf, who is first told of any id that was out of range."""
-        if recording.active.recorder is not None:
-            recording.refuse("it reads a tensor's values")
         self.raise_fault()
-        return self.download(array)
+        values = self.download(array)
+        if recording.active.recorder is not None:
+            recording.active.recorder.note_read(array, values)
+        return values
 
     def raise_fault(self) -> None:
         if "faults" in self.__dict__:

@@ -66,6 +66,7 @@ class Recorder:
         self.guards: list[Callable[[], bool]] = []  # whether the recording still holds
         self.checks: list[Callable[[], bool]] = []  # may raise; False means that the device may note a fault
         self.feeds: list[tuple[Array | None, Callable[[], Any]]] = []  # in order, each with the input that it fills
+        self.tallies: list[Callable[[], None]] = []  # a device's own bookkeeping, of which no user sees an effect
         self.preparations: dict[Preparation, None] = {}
         self.born: weakref.WeakKeyDictionary[Storage, DType] = weakref.WeakKeyDictionary()
         self.uploaded: weakref.WeakSet[Storage] = weakref.WeakSet()  # those among `born` that the host filled
@@ -98,6 +99,9 @@ class Recorder:
             self.temporaries[id(array.storage.data)] = array.storage.data, array.storage.size, array.dtype
         if self.size_bytes > self.most_bytes:
             self.refuse("its arrays are so large that Python is no part of its time")
+
+    def note_read(self, array: Array, values: NDArray[Any]) -> None:
+        self.refuse("it reads a tensor's values")
 
     def note_upload(self, storage: Storage) -> None:
         self.uploaded.add(storage)
@@ -167,6 +171,13 @@ def repeated(effect: Callable[[], None]) -> None:
     effect()
     if active.recorder is not None:
         active.recorder.feeds.append((None, effect))
+
+
+def tallied(count: Callable[[], None]) -> None:
+    """`repeated`, for what may also be done for a replay whose results are then thrown away."""
+    repeated(count)
+    if active.recorder is not None:
+        active.recorder.tallies.append(count)
 
 
 def fed(device: Device, make: Callable[[], NDArray[Any]]) -> Array:

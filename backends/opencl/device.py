@@ -157,7 +157,7 @@ class OpenCLDevice(KernelDevice):
         def count() -> None:
             self._commands.multiplications += multiplications
 
-        recording.repeated(count)
+        recording.tallied(count)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         self._expect(a.size * b.shape[2])

@@ -175,16 +175,19 @@ def backward(root: Tensor, grad: TensorLike | None = None, retain_graph: bool = 
     _propagate(root, seed, retain_graph)
 
 
-def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool) -> dict[int, tuple[Tensor, GradientSum]]:
-    """What reaches each leaf, by its id, from tensors with these gradients."""
-    leaves: dict[int, tuple[Tensor, GradientSum]] = {}
+def _flow(
+    seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int = 0
+) -> dict[int, tuple[Any, GradientSum]]:
+    """What reaches each leaf, by its id, from tensors with these gradients. An edge to a node whose serial is
+    below `since` counts as a leaf."""
+    leaves: dict[int, tuple[Edge, GradientSum]] = {}
     # For each output a first dense part, which is mostly the only one, or else the sum so far.
     waiting: dict[int, tuple[Node, list[Any]]] = {}
     latest_first: list[int] = []  # a node's consumers were all recorded after it
     watching = watcher()
 
     def send(edge: Edge, part: Array | Patch) -> None:
-        if not isinstance(edge, tuple):
+        if not isinstance(edge, tuple) or edge[0].serial < since:
             if id(edge) not in leaves:
                 leaves[id(edge)] = edge, GradientSum()
             leaves[id(edge)][1].add(part)
@@ -224,12 +227,17 @@ def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool) -> dict[int
 
 
 def gradients_of(
-    roots: Sequence[Tensor], seeds: Sequence[Array | None], leaves: Sequence[Tensor | None]
+    roots: Sequence[Tensor], seeds: Sequence[Array | None], leaves: Sequence[Tensor | None], within: int = 0
 ) -> list[Array | None]:
-    """A backward pass that changes no `.grad`. A root may have no seed, and a leaf may get no gradient."""
+    """A backward pass that changes no `.grad`. A root may have no seed, and a leaf may get no gradient.
+
+    Given a serial, it stays `within` what was recorded since then, and keeps that. Older tensors are then its leaves.
+    """
     pairs = zip(roots, seeds, strict=True)
-    found = _flow([(root, seed) for root, seed in pairs if seed is not None and root._requires_grad], False)
-    return [found[id(leaf)][1].total() if id(leaf) in found else None for leaf in leaves]
+    seeded = [(root, seed) for root, seed in pairs if seed is not None and root._requires_grad]
+    found = _flow(seeded, retain_graph=bool(within), since=within)
+    keys = [None if leaf is None else id(leaf._origin or leaf) for leaf in leaves]
+    return [found[key][1].total() if key in found else None for key in keys]
 
 
 def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:

@@ -6,7 +6,7 @@ The host only makes the error come sooner, where it happens to know them.
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from rnnx._core.context import watcher
 from rnnx._core.convert import broadcast_shapes, integers, not_integers
 from rnnx._core.mirror import Origin
 from rnnx._core.tensor import Tensor
+from rnnx.backends import recording
 from rnnx.backends.array import BOOL, Array, Shape
 from rnnx.backends.errors import RangeError
 from rnnx.backends.expr import call, program, where
@@ -36,14 +37,20 @@ class Rows:
     def __init__(self, index: Array, shape: Shape, count: int, sources: Sequence[Tensor] = ()) -> None:
         self.index, self.shape, self.count = index, shape, count
         self.sources = sources  # the tensors that it was made from
+        self._groups: tuple[object, Groups] | None = None
 
     @staticmethod
     def constant(index: NDArray[np.integer], count: int, device: Device) -> Rows:
         return Rows(device.index(index.reshape(-1)), index.shape, count)
 
-    @functools.cached_property
+    @property
     def groups(self) -> Groups:
-        return self.index.device.group(self.index, self.count)
+        """Sorted once, and again for each recording, since a replay changes the index."""
+        recorder = recording.active.recorder
+        by = recorder and weakref.ref(recorder)
+        if self._groups is None or self._groups[0] != by:
+            self._groups = by, self.index.device.group(self.index, self.count)
+        return self._groups[1]
 
     def further(self, rows: Rows, stride: int) -> Rows:
         """These plus `stride` times `rows`, broadcast."""

@@ -122,7 +122,7 @@ class _Call:
             zeros(layout.batch, width, dtype=self._dtype, device=self._device) if state is None else state
             for state, width in zip(states, self._widths, strict=True)
         ]
-        outputs = stepwise.run(self._step, self._site_key, x, layout, given)
+        outputs = stepwise.run(self._step, self._site_key, x, layout, given, replays=options.fuse)
         report(self._owner, "stepwise", reason)
         if options.fuse and options.outcomes is None and self._owner not in _warned:
             _warned.add(self._owner)

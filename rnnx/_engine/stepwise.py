@@ -2,50 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
-from rnnx._core import Tensor, random
-from rnnx._core.autograd import record
-from rnnx._core.context import context, setting
+from rnnx._core import Tensor
+from rnnx._core.context import context
 from rnnx._core.indexing import take
 from rnnx._core.pointwise import where
 from rnnx._core.shapes import cat
-from rnnx._engine.inputs import Inputs, each
+from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
-from rnnx.backends.array import DType, Shape
+from rnnx._engine.step_recording import StepRecording
+from rnnx._engine.step_scope import SiteKey, StepScope
+from rnnx._engine.step_scope import Step as Step
+from rnnx.backends import recording
 
-Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
+_LEAST_STEPS = 6  # of a call, for a recording to pay
+_MOST_RECORDINGS = 4
 
 
-class _Scope:
-    """Gives each draw of a step the noise that the fused path gives it."""
+class _Steps:
+    """Takes a call's steps. While the cell does nothing but compute, most of them are replays of an earlier one."""
 
-    def __init__(self, site_key: Callable[[int], random.Key], positions: Index, state: Tensor) -> None:
-        self._site_key, self._positions, self._sites = site_key, positions, 0
-        self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
+    def __init__(self, step: Step, site_key: SiteKey, may_record: bool) -> None:
+        self._step, self._site_key = step, site_key
+        self._may_record, self._is_first = may_record, True
+        self._recordings: list[tuple[list[bool], StepRecording]] = []  # each with which arguments need a gradient
+        self.checked_ids = False  # in a replay, where the host could not
 
-    def enter(self, tensor: Tensor) -> Tensor:
-        inside = record(tensor._array, [tensor], lambda g: [g])
-        inside._varies_in = self
-        return inside
-
-    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
-        key, ids = self._site_key(self._sites), None
-        self._sites += 1
-        if of is not None and of._varies_in is not self:
-            return random.noise(of.device, key, shape, dtype)
-        if shape[:1] == (self.batch,):
-            ids = self._positions if per_step else np.arange(self.batch)
-        elif per_step:
-            key = key.under(int(self._positions[0]))
-        return self.enter(random.noise(self.device if of is None else of.device, key, shape, dtype, ids))
-
-    def side_effect(self, what: str) -> None:
-        """Here it does happen at every step."""
+    def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        # The first step may make parameters, and is often the only one whose state needs no gradient.
+        if self._is_first or not self._may_record:
+            self._is_first = False
+            return StepScope(self._site_key, positions, states[0]).run(self._step, x, states)
+        given = [*named(x).values(), *states]
+        learns = [tensor._requires_grad for tensor in given]
+        for recorded_with, recorded in self._recordings:
+            if recorded_with == learns and (results := recorded.replay(positions, given)):
+                return results
+        recorded = StepRecording(self._step, self._site_key, positions, x, states)
+        self.checked_ids |= recorded.checks_ids
+        if not recorded.is_repeatable or len(self._recordings) == _MOST_RECORDINGS:
+            self._may_record = False
+            return recorded.results
+        self._recordings.append((learns, recorded))
+        replayed = recorded.replay(positions, given)  # since its own graph now serves every step
+        assert replayed is not None
+        return replayed
 
 
 def _zeroed(states: Sequence[Tensor], rows: Flags) -> Sequence[Tensor]:
@@ -53,8 +58,11 @@ def _zeroed(states: Sequence[Tensor], rows: Flags) -> Sequence[Tensor]:
 
 
 def run(
-    step: Step, site_key: Callable[[int], random.Key], x: Inputs, layout: Layout, states: Sequence[Tensor]
+    step: Step, site_key: SiteKey, x: Inputs, layout: Layout, states: Sequence[Tensor], replays: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
+    device = states[0].device
+    is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
+    steps = _Steps(step, site_key, replays and is_free and layout.length >= _LEAST_STEPS)
     # A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0.
     index = np.maximum(layout.places[layout.grid], 0)
     if layout.steps.total:
@@ -63,10 +71,11 @@ def run(
     for t, live in enumerate(layout.live):
         states = _zeroed(states, layout.cuts[t])
         if live.any():
-            scope = _Scope(site_key, layout.grid[t], states[0])
-            with setting(context, "cell", scope):
-                new = step(each(scope.enter, each(itemgetter(t), x)), [scope.enter(state) for state in states])
+            new = steps(layout.grid[t], each(itemgetter(t), x), states)
             states = new if live.all() else [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]
         outputs.append(states[0])
+    if steps.checked_ids:
+        device.faults.expect()
+        device.raise_fault()
     output = cat(outputs[::-1] if layout.reverse else outputs) if outputs else states[0][:0]
     return layout.adopt(output, Layout.plain(layout.length, layout.batch)), _zeroed(states, layout.cuts[-1])
