@@ -100,6 +100,8 @@ def on_host_at_every_call(look: Callable[..., bool], *arrays: Array | None) -> b
     origins = [None if array is None else mirror.origin_of(array) for array in arrays]
     if watching := watcher():
         watching.note_check(look, *origins)
+    else:
+        recording.refuse("it checks ids, and nothing would do so again")
     return look(*origins)
 
 

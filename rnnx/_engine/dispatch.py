@@ -135,7 +135,8 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
     """`body`, in windows where that saves memory. The whole, or each window, is a routine if it has come before."""
     cells = Bound(body, traces, x, states)
     if not windows.are_needed(cells, layout, options.recompute):
-        return routines.run(owner, cells, layout)
+        is_replayed = len(traces) == 1 and _is_replayed(traces[0], x, layout)  # which is quicker still
+        return body(x, layout, states) if is_replayed else routines.run(owner, cells, layout)
 
     def run_window(x: Any, window: Layout, states: States) -> Results:
         return routines.run(owner, Bound(body, traces, x, states), window)
@@ -143,11 +144,16 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
     return windows.run(Bound(run_window, traces, x, states), layout)
 
 
+def _is_replayed(found: Traced, x: Inputs, layout: Layout) -> bool:
+    if context.grad_enabled or not layout.whole or isinstance(layout, Window) or found.trace.noises:
+        return False
+    return math.prod(inputs.first(x).shape) <= MOST_ELEMENTS
+
+
 def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:
     """A user's cell is traced at every call. If that gives what it gave before, all that follows may be replayed."""
     graph, trace, _ = found
-    is_short = math.prod(inputs.first(x).shape) <= MOST_ELEMENTS and not isinstance(layout, Window)
-    if context.grad_enabled or not (layout.whole and is_short) or trace.noises:
+    if not _is_replayed(found, x, layout):
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
     places = [

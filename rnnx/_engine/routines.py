@@ -137,13 +137,15 @@ class _Call:
 
     def _learn_backward(self, seeds: Arrays, forms: Hashable) -> Arrays:
         """A routine leaves no graph, so the first backward pass of each kind computes the forward one again."""
-        entry, (forward, results, graph) = self.entry, self._record()
+        entry, self.entry, self._kept = self.entry, None, []
+        forward, results, graph = self._record()
         with recording.recorded_by(recorder := Recorder(None, _MOST_MADE_BYTES)):
             gradients = graph(seeds)
         if entry is not None:
             routine = Routine.of(recorder, _given([*self.arrays, *results, *seeds]), _given(gradients))
             if routine and forward and forward.views == entry.forward.views and len(entry.backward) < _MOST_ENTRIES:
                 entry.backward[forms] = _Backward(routine, [n for n, g in enumerate(gradients) if g is not None])
+                self.entry, self._kept = entry, results
             else:
                 self.repertoire.add(self.key, None)
         return gradients

@@ -97,6 +97,22 @@ def test_what_changes_between_calls_is_noticed(device):
             assert_close([layer(x), gradients(layer(x), list(layer.parameters()))], want)
 
 
+def test_an_id_that_a_cell_computes_is_checked_at_every_call(device):
+    class Reader(nn.Cell):
+        def __init__(self):
+            super().__init__(state_size=4)
+            self.table = nn.Embedding(2, 4)
+
+        def forward(self, x, h):
+            return (h + self.table(x.argmax(-1))).tanh()
+
+    model, x = nn.Sequencer(Reader()), np.eye(3, dtype="f")
+    for _ in range(3):
+        model(x[None, [0, 1]])[0].numpy()
+    with pytest.raises(IndexError, match="got 2"):
+        model(x[None, [0, 2]])[0].numpy()
+
+
 def test_a_graph_is_used_twice_and_a_written_weight_is_refused(device):
     layer, x = nn.LSTM(3, 4), normal(5, 2, 3)
     want = gradients(layer(x), list(layer.parameters()))
