@@ -126,9 +126,9 @@ class _WithinSteps(Plain):
     def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
         if isinstance(x, Tensor) and x.ndim < self.module._rank + 2:
             raise ValueError(
-                f"In a Sequencer, {type(self.module).__name__} works within each step, which so needs its channels and "
-                f"{self.module._rank} more axes; got steps of shape {x.shape[1:]}. To convolve over time, use "
-                "nn.CausalConv, or call this before the Sequencer."
+                f"In a Sequencer, {type(self.module).__name__} works within each step, which so needs "
+                f"{self.module._rank + 1} axes, the channels first; got steps of shape {x.shape[1:]}. To convolve over "
+                "time, use nn.CausalConv, or call this before the Sequencer."
             )
         return super()._run(x, layout, state, zeros_masked)
 

@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike
 from rnnx._core import Tensor, ids, random
 from rnnx._core.context import no_grad
 from rnnx._core.convert import as_tensor, as_tensors
-from rnnx._core.creation import arange
-from rnnx._core.indexing import take
+from rnnx._core.indexing import lookup, take
 from rnnx._core.pointwise import where
 from rnnx._engine import dispatch
 from rnnx._engine.layout import Layout
@@ -144,7 +143,8 @@ class CRF(Module):
     def decode(self, scores: Any, *, lengths: Any = None, mask: Any = None) -> Tensor:
         """scores (steps, batch, tags) -> the tags (steps, batch) of each row's best path, with -1 at masked steps."""
         live, layout = self._laid_out(scores, lengths, mask)
-        transitions, numbers = _finite(self.transitions), arange(self.tags, dtype=live.dtype, device=live.device)
+        transitions = _finite(self.transitions)
+        arrivals = transitions.T
 
         def climb(own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
             """The best score of a path that ends here at each tag."""
@@ -154,9 +154,8 @@ class CRF(Module):
 
         def descend(reached: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
             """The best tag, given the score of moving from each to the one that follows."""
-            total = reached + states[-1]
-            tag = where(total < total.amax(-1, keepdim=True), self.tags, numbers).amin(-1, keepdim=True)
-            return [tag + 1, where((numbers == tag)[:, :, None], transitions.T, 0).sum(1)]
+            tag = (reached + states[-1]).argmax(-1)
+            return [(tag[:, None] + 1).to(dtype=reached.dtype), lookup(arrivals, tag, None)]
 
         back = layout.reversed
         reached, _ = self._loop(climb, live, layout, self.start, (self.tags, self.tags))

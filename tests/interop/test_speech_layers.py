@@ -8,6 +8,11 @@ from tests.helpers import assert_close, library, normal
 torch, onnxruntime = library("torch"), library("onnxruntime")
 
 
+class Rows(nn.Module):
+    def forward(self, x):
+        return x.flatten(2)
+
+
 def exported(model, x, path):
     interop.to_onnx(model, path, example=x)
     return onnxruntime.InferenceSession(path).run(None, {"x": x})[0]
@@ -31,6 +36,13 @@ def test_from_torch_keeps_the_settings_and_the_averages(layer, shape):
 def test_batch_norm_is_written_with_its_averages(tmp_path):
     model, x = nn.Sequencer(nn.BatchNorm1d(3), nn.GRU(3, 4)), normal(5, 2, 3)
     model(3 * x + 1)
+    assert_close(exported(model, x, tmp_path / "model"), model.eval()(x)[0])
+
+
+def test_layers_that_work_within_a_step_are_written(tmp_path):
+    image = nn.Conv2d(2, 4, (3, 2), stride=(2, 1), padding=1, groups=2)
+    model, x = nn.Sequencer(image, Rows(), nn.BatchNorm1d(4), nn.Conv1d(4, 3, 2, dilation=2)), normal(3, 2, 2, 5, 4)
+    model(x + 1)
     assert_close(exported(model, x, tmp_path / "model"), model.eval()(x)[0])
 
 

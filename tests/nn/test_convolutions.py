@@ -4,7 +4,7 @@ import pytest
 import rnnx
 from rnnx import nn
 from rnnx._core import convolution
-from tests.helpers import assert_close, gradients, library, normal, with_core
+from tests.helpers import assert_close, gradients, library, normal, paths, stepwise, with_core
 
 torch = library("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -105,6 +105,35 @@ def test_captured_updates_follow_their_weights(device):
         return [*(update(normal(2, 3, 9, seed=seed)) for seed in range(5)), *model.state_dict().values()]
 
     assert_close(losses(rnnx.capture), losses(lambda function: function), 1e-6)
+
+
+class Convolutional(nn.Cell):
+    def __init__(self, convolution, shape):
+        super().__init__(state_size=(shape,))
+        self.convolution = convolution
+
+    def forward(self, x, state):
+        return (self.convolution(rnnx.cat([x, state[0]], 1)).tanh(),)
+
+
+@pytest.mark.parametrize(
+    "make, shape",
+    [
+        pytest.param(lambda: nn.Conv1d(6, 3, 2, padding="same", dilation=3), (3, 7), marks=pytest.mark.exhaustive),
+        (lambda: nn.Conv2d(4, 2, 3, padding=1, groups=2), (2, 3, 5)),
+    ],
+)
+def test_a_cell_that_convolves_fuses(device, make, shape):
+    model, x = nn.Sequencer(Convolutional(make(), shape)), rnnx.tensor(normal(4, 3, *shape), requires_grad=True)
+
+    def results():
+        y = model(x, lengths=[4, 1, 3])[0]
+        return [y, gradients(y, [x, *model.parameters()])]
+
+    assert paths(model, x) == ["fused"]
+    got = results()
+    with stepwise():
+        assert_close(got, results())
 
 
 def test_weights_start_as_pytorchs_do():

@@ -49,7 +49,7 @@ def results(crf, scores, targets, **masks):
 
 @pytest.mark.parametrize(
     "tags, steps",
-    [pytest.param(3, 5, marks=pytest.mark.core), pytest.param(1, 5, marks=pytest.mark.exhaustive)],
+    [(3, 5), (37, 3), *(pytest.param(n, 3, marks=[pytest.mark.exhaustive, pytest.mark.core]) for n in (1, 17, 45))],
 )
 def test_it_agrees_with_a_list_of_all_paths(device, tags, steps):
     mask = MASK[:steps]
