@@ -34,7 +34,7 @@ def get_float32_matmul_precision() -> str:
 
 
 def keep_exact(matrix: Array) -> None:
-    """Products by this matrix never round. They may stand for something else, such as a sum or a choice of columns."""
+    """Products by this matrix never round, as those of a reference must not."""
     _exact.add(matrix.storage)
 
 

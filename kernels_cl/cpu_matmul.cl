@@ -7,21 +7,19 @@
 APART void copy_strips(GLOBAL const real *a, const int a_row, const int a_step, const int rows, const int depth,
                        const int terms, GLOBAL real *strips)
 {
-    const int whole_rows = a_row == 1 ? rows - rows % STRIP_ROWS : 0;
     for (int k = 0; k < depth; ++k) {
-        GLOBAL real *to = strips + k * STRIP_ROWS;
-        int top = 0;
-        for (; top < whole_rows && (k + 1) * TERMS <= terms; top += STRIP_ROWS, to += depth * STRIP_ROWS) {
-            GLOBAL const real *const from = a + k * TERMS * a_step + top;
-            UNROLL for (int r = 0; r < STRIP_ROWS; r += LANES) {
+        const int whole_rows = a_row == 1 && (k + 1) * TERMS <= terms ? rows - rows % LANES : 0;
+        GLOBAL const real *const from = a + k * TERMS * a_step;
+        UNROLL for (int r = 0; r < COPY_ROWS; r += LANES) {
+            GLOBAL real *const to = strips + (r / STRIP_ROWS * depth + k) * STRIP_ROWS + r % STRIP_ROWS;
+            if (r < whole_rows) {
                 UNROLL for (int i = 0; i < TERMS; ++i) PREFETCH(from + (long)(AHEAD * TERMS + i) * a_step + r);
-                WHOLE(to + r) = load_words(from + r, a_step, 1, 0, TERMS, LANES);
+                WHOLE(to) = load_words(from + r, a_step, 1, 0, TERMS, LANES);
             }
         }
-        for (; top < rows; top += STRIP_ROWS, to += depth * STRIP_ROWS) {
-            for (int r = 0; r < MIN(STRIP_ROWS, rows - top); r += LANES) {
-                WHOLE(to + r) = load_words(a + (top + r) * a_row, a_step, a_row, k, terms, MIN(LANES, rows - top - r));
-            }
+        for (int r = whole_rows; r < rows; r += LANES) {
+            GLOBAL real *const to = strips + (r / STRIP_ROWS * depth + k) * STRIP_ROWS + r % STRIP_ROWS;
+            WHOLE(to) = load_words(a + r * a_row, a_step, a_row, k, terms, MIN(LANES, rows - r));
         }
     }
 }

@@ -26,7 +26,8 @@ KERNEL cpu_pack(TASK_PARAMETERS,
 #if LANES > 1
         for (; row_stride == 1 && n == LANES && (k + LANES) * TERMS <= MIN(end * TERMS, terms); k += LANES) {
             V block[LANES];
-            UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_run(from + i * column_stride + k * TERMS, TERMS * LANES);
+            GLOBAL const real *const corner = from + k * TERMS;
+            UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_run(corner + i * column_stride, TERMS * LANES);
             transpose(block);
             UNROLL for (int i = 0; i < LANES; ++i) to[(k + i) * TILE_VECTORS] = block[i];
         }

@@ -1,6 +1,6 @@
 // The factors of a CPU's products, as words of TERMS terms each. With one term, a word is a `real`. With two, it is a
 // pair of bfloat16 with the earlier term in its low half, and the processor multiplies and adds both at once. Pairs
-// are only moved about as if they were floats. The host defines PAIRS_ON_X86 or PAIRS_ON_ARM if it has such a processor.
+// are only moved about as if they were floats. The host names its instructions: PAIRS_ON_X86 or PAIRS_ON_ARM.
 
 #if TERMS == 1
 

@@ -18,7 +18,8 @@
             const Quad low = batch[b][0], high = batch[b][WORD_TERMS - 1];
             const real terms[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
             *(LOCAL Quad *)(staged + STAGED_WORD(i / ROW_QUADS, i % ROW_QUADS * 4)) = {
-                word_of(terms), word_of(terms + WORD_TERMS), word_of(terms + 2 * WORD_TERMS), word_of(terms + 3 * WORD_TERMS)
+                word_of(terms), word_of(terms + WORD_TERMS),
+                word_of(terms + 2 * WORD_TERMS), word_of(terms + 3 * WORD_TERMS)
             };
         }
     }

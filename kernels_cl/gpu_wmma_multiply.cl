@@ -25,8 +25,9 @@
     }
     SYNC_LOCAL;
     for (int i = LOCAL_ID; i < rows * COLUMNS; i += GROUP) {
+        LOCAL const real *const partial = work + (i / COLUMNS * SUM_PITCH + i % COLUMNS);
         real total = 0;
-        UNROLL for (int k = 0; k < SLICES; ++k) total += work[(k * FRAGMENT_LINES + i / COLUMNS) * SUM_PITCH + i % COLUMNS];
+        UNROLL for (int k = 0; k < SLICES; ++k) total += partial[k * FRAGMENT_LINES * SUM_PITCH];
         results[i] = total;
     }
     SYNC_LOCAL;

@@ -38,13 +38,11 @@ def are_quicker(schedule: CpuSchedule) -> bool:
     if not schedule.device.limits.bfloat16_pairs:
         return False
     trial = functools.partial(_trial, schedule)
-    if not tuner.is_on():
-        try:
-            with recording.unrecorded():
-                trial(2)
-        except DeviceError:  # a driver need not take the instructions
-            return False
-        return True
+    try:
+        with recording.unrecorded():
+            trial(2)
+    except DeviceError:  # a driver need not take the instructions
+        return False
     contest = tuner.Contest(
         title="products at medium precision",
         key=source.read("cpu_pairs") + source.read("cpu_tile"),

@@ -8,7 +8,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import tuner
+from rnnx.backends import precision, tuner
 from rnnx.backends.kernels.cpu import CpuSchedule
 from rnnx.backends.kernels.cpu_loop import CpuLoop
 from tests.helpers import as_bfloat16, assert_close, at_precision, gradients, library, normal, paths, stepwise
@@ -99,6 +99,13 @@ def test_instructions_that_are_no_quicker_are_not_used(rounding, monkeypatch, sl
     assert other.schedule.precision("medium") == level
 
 
+@pytest.mark.on("cpu")
+def test_a_matrix_that_is_kept_exact_is_never_rounded(rounding):
+    a, b = normal(9, 40), rnnx.tensor(normal(17, 40))
+    precision.keep_exact(b._array)
+    assert_close(rnnx.tensor(a) @ b.T, a @ b.numpy().T, 2e-6)
+
+
 def rounding_lstm(torch, x, lengths, weight_ih, weight_hh, bias_ih, bias_hh):
     class Product(torch.autograd.Function):
         @staticmethod
@@ -163,11 +170,10 @@ def test_a_captured_function_that_sets_the_precision_runs_plainly(rounding):
 
 
 @pytest.mark.on("cpu")
-@pytest.mark.parametrize("move", [lambda h: h.cumsum(-1)], ids=["cumsum"])
-def test_what_a_cell_does_by_a_hidden_product_is_not_rounded(rounding, move):
+def test_a_cell_rounds_nothing_that_it_only_sums_or_moves(rounding):
     class Moves(nn.Cell):
         def forward(self, x, h):
-            return move(x) + 0.3 * move(h)
+            return x.cumsum(-1) + 0.3 * h.cumsum(-1) + 0.2 * h.flip(-1)
 
     model, x = nn.Sequencer(Moves(state_size=6)), rnnx.tensor(normal(3, 2, 6), requires_grad=True)
     assert paths(model, x) == ["fused"]

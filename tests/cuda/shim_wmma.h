@@ -1,5 +1,5 @@
-// What kernels_cl/gpu_wmma.cl asks of tensor cores. As on a card, a thread has only its share of a fragment, in an order
-// that a kernel must not rely on, and a warp has to do each operation together.
+// What kernels_cl/gpu_wmma.cl asks of tensor cores. As on a card, a thread has only its share of a fragment, in an
+// order that a kernel must not rely on, and a warp has to do each operation together.
 
 void __syncwarp();
 
@@ -26,14 +26,19 @@ template <int TERMS> float word_of(const float *terms)
     return __int_as_float(word);
 }
 
-template <int TERMS> float term(unsigned word, int i) { return __int_as_float(TERMS == 2 ? word >> 16 * i << 16 : word); }
+template <int TERMS> float term(unsigned word, int i)
+{
+    return __int_as_float(TERMS == 2 ? word >> 16 * i << 16 : word);
+}
 
 template <class Quad> Quad read(const float *from, int pitch)
 {
     check(from, pitch, 4);
     __syncwarp();
     Share share;
-    for (int i = 0; i < 4; ++i) share.words[i] = __float_as_int(from[place(lane(), i) / 8 * pitch + place(lane(), i) % 8]);
+    for (int i = 0; i < 4; ++i) {
+        share.words[i] = __float_as_int(from[place(lane(), i) / 8 * pitch + place(lane(), i) % 8]);
+    }
     return __builtin_bit_cast(Quad, share);
 }
 
@@ -48,7 +53,8 @@ template <int TERMS, class Quad> void add(float *sums, const Quad left, const Qu
     }
     __syncwarp();
     for (int i = 0; i < 8; ++i) {
-        const unsigned *const row = factors[0] + 8 * (2 * i + lane() % 2), *const column = factors[1] + 8 * (lane() / 2);
+        const unsigned *const row = factors[0] + 8 * (2 * i + lane() % 2);
+        const unsigned *const column = factors[1] + 8 * (lane() / 2);
         for (int k = 0; k < 8 * TERMS; ++k) {
             sums[i] += term<TERMS>(row[k / TERMS], k % TERMS) * term<TERMS>(column[k / TERMS], k % TERMS);
         }
