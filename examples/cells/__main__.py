@@ -8,9 +8,9 @@ import numpy as np
 import rnnx
 from rnnx import nn, optim
 
-from . import CELLS, LRU, CfC
+from . import CELLS, LIF, LRU, MLSTM, CfC, GatedDeltaNet, Mamba
 
-KINDS = (*CELLS, LRU, CfC)
+KINDS = (*CELLS, Mamba, LRU, MLSTM, GatedDeltaNet, CfC, LIF)
 
 
 def adding_problem(rng: np.random.Generator, steps: int = 20, batch: int = 32) -> tuple[np.ndarray, np.ndarray]:

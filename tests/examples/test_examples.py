@@ -1,5 +1,6 @@
 """Each example on its own small data, where it has to beat its baseline."""
 
+import itertools
 import re
 import runpy
 import sys
@@ -7,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 
+import rnnx
+from examples import dates
 from examples.cells import __main__ as cells
 from tests.helpers import ROOT, library
 
@@ -73,6 +76,24 @@ def test_the_translator_learns_pairs_from_a_file(scores, tmp_path):
     (tmp_path / "pairs").write_text("".join(f"{word}\t{word[::-1].upper()}\t\n" for word in words))
     ours, baseline = scores("dates", "pairs", "--updates", 60)
     assert ours == 1 > baseline
+
+
+def test_a_wide_enough_beam_finds_the_likeliest_target():
+    model, sources, end = dates.Translator(4, 6), [np.array([1, 2, 3]), np.array([2])], 1
+    with rnnx.no_grad():
+        for parameter in model.parameters():
+            parameter *= 4
+        model.decoder[2].bias[end].add_(-3)  # or the empty target would win
+    targets = np.array([(end, *rest) for rest in itertools.product(range(4), repeat=3)]).T
+    ended = np.vstack([np.zeros(64, bool), np.cumsum(targets[1:-1] == end, 0) > 0])
+    best = []
+    for source in sources:
+        logits = model.decoder(targets[:-1], context=model.encode([source] * 64))[0].log_softmax(-1).numpy()
+        gains = np.take_along_axis(logits, targets[1:, :, None], 2)[..., 0]
+        best.append(
+            targets[:, np.where(ended, np.where(targets[1:] == end, 0, -np.inf), gains).sum(0).argmax()].tolist()
+        )
+    assert model.search(sources, end, 3, beams=16).tolist() == best != model.search(sources, end, 3, beams=1).tolist()
 
 
 def test_the_tagger_and_the_classifier_read_their_fields_formats(scores, tmp_path):
