@@ -13,7 +13,7 @@
 APART void fetch_rows(GLOBAL const real *p, const int stride, const int rows, const int width)
 {
     for (int r = 0; r < rows; ++r) {
-        for (int k = 0; k < width; k += 64 / sizeof(real)) PREFETCH(p + r * stride + k);
+        for (int k = 0; k < width; k += LINE) PREFETCH(p + r * stride + k);
     }
 }
 

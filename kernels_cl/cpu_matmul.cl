@@ -48,7 +48,8 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
         for (int k = first_k; k < end_k; k += block) {
             for (int top = first_row; top < end_row; top += STRIP_ROWS) {
                 const int height = MIN(STRIP_ROWS, end_row - top);
-                GLOBAL const real *from = a + a_offset + batch * a_batch + top * a_row + k * TERMS * a_step;
+                GLOBAL const real *const source = a + a_offset + batch * a_batch + top * a_row + k * TERMS * a_step;
+                GLOBAL const real *from = source;
                 Tile t;
                 t.depth = MIN(block, end_k - k);
                 t.a_row = copy ? 1 : a_row;
@@ -76,6 +77,11 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
                         t.start_row = k ? n : 0;
                         t.c = out;
                         t.c_row = n;
+                        // No processor foresees the next tile's short runs of a. Each panel asks for some of them.
+                        for (int i = panel - first_panel; i < TILE_ROWS && !copy; i += end_panel - first_panel) {
+                            GLOBAL const real *const later = source + (long)(r + (TERMS > 1 ? STRIP_ROWS : rows) + i) * a_row;
+                            for (int j = 0; j < t.depth * TERMS; j += LINE) PREFETCH(later + j);
+                        }
                         if (columns % LANES == 0) {
                             tile(&t, rows, columns / LANES);
                             continue;

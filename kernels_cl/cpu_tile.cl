@@ -4,6 +4,7 @@
 #define TILE_ROWS 6
 #define PANEL (TILE_VECTORS * LANES)
 
+#define LINE (64 / (int)sizeof(real))  // of a cache
 #if defined(__x86_64__) || defined(__aarch64__)
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
 #define PREFETCH_TO_WRITE(p) __builtin_prefetch((const void *)(size_t)(p), 1)
