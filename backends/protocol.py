@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import recording
+from rnnx.backends import recording, reuse
 from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides
 from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import DeviceError
@@ -157,6 +157,10 @@ class Device(abc.ABC):
     ) -> recording.Replay:
         """What runs a recording again. The outputs are dense. It is used by one thread at a time."""
         return recording.one_by_one(self, commands, inputs, outputs)
+
+    def relocated(self, launches: Sequence[recording.Launch], numbers: Mapping[int, int]) -> reuse.Relocated:
+        """What runs launches again on other buffers, as in `reuse.relocated`. Threads may use it at the same time."""
+        return reuse.relocated(launches, numbers)
 
     @property
     def window_bytes(self) -> int:

@@ -1,17 +1,20 @@
-"""Lets a recording's launches share memory as a plain call's do, so that it needs less and stays in the cache."""
+"""Gives a recording's launches other buffers than those that they were recorded with."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rnnx.backends.recording import Command, Launch
+
+Relocated = Callable[[Sequence[Any]], None]  # runs launches on these buffers
 
 
 def sharing_memory(commands: Sequence[Command], temporaries: Mapping[int, int]) -> tuple[Sequence[Command], int]:
     """The commands with a temporary buffer in the place of an earlier one that is done with, and the bytes saved.
 
+    So a recording needs as little memory as a plain call, and stays in the cache.
     `temporaries` gives the size in bytes, by its id, of each buffer that only the commands fill and read.
     """
     launches = [command for command in commands if isinstance(command, Launch)]
@@ -34,3 +37,17 @@ def sharing_memory(commands: Sequence[Command], temporaries: Mapping[int, int]) 
         shared.append(dataclasses.replace(launch, arguments=arguments))
         free[:0] = [stand_ins[key] for key in dict.fromkeys(map(id, used[number])) if last_use[key] == number]
     return shared, saved
+
+
+def relocated(launches: Sequence[Launch], numbers: Mapping[int, int]) -> Relocated:
+    """`numbers` gives the place among a run's buffers, by its id, of each buffer that is to be replaced."""
+    templates = [
+        (launch.kernel, [(numbers[id(x)], None) if id(x) in numbers else (None, x) for x in launch.arguments])
+        for launch in launches
+    ]
+
+    def run(buffers: Sequence[Any]) -> None:
+        for kernel, arguments in templates:
+            kernel(*[fixed if number is None else buffers[number] for number, fixed in arguments])
+
+    return run

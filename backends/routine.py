@@ -1,4 +1,4 @@
-"""A recording that owns no working memory: each run is on new arrays, and makes and frees others as a plain call does.
+"""A recording that owns no working memory: each run is on new arrays, and takes its temporaries from the device's pool.
 
 So, unlike a replay, it copies nothing in or out, and the results of many runs can be alive at once.
 """
@@ -6,20 +6,11 @@ So, unlike a replay, it copies nothing in or out, and the results of many runs c
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from rnnx.backends.array import Array, DType, Shape, Storage
 from rnnx.backends.recording import Launch, Recorder
-
-
-class _Step(NamedTuple):
-    """One launch. Buffers go by number: first those of the arguments, then those that the run makes."""
-
-    made: list[tuple[int, int, DType]]  # before it, each with its size
-    kernel: Any
-    arguments: list[Any]
-    places: list[tuple[int, int]]  # among the arguments, and the buffer that goes there
-    freed: list[int]  # after it
+from rnnx.backends.reuse import sharing_memory
 
 
 class _View(NamedTuple):
@@ -39,15 +30,12 @@ class Routine:
     @staticmethod
     def of(recorder: Recorder, arguments: Sequence[Array], results: Sequence[Array]) -> Routine | None:
         """None unless the recorded function only launched kernels, wrote to nothing older, and made all its results."""
-        is_plain = not (recorder.refusal or recorder.guards or recorder.checks or recorder.written)
-        is_fed = any(array is not None for array, _ in recorder.feeds)
         launches = [command for command in recorder.commands if isinstance(command, Launch)]
-        makes_results = all(id(result.storage.data) in recorder.temporaries for result in results)
-        if (
-            not (is_plain and makes_results and launches and results)
-            or is_fed
-            or len(launches) < len(recorder.commands)
-        ):
+        if recorder.refusal or recorder.guards or recorder.checks or recorder.written:
+            return None
+        if len(launches) < len(recorder.commands) or any(array is not None for array, _ in recorder.feeds):
+            return None
+        if not results or any(id(result.storage.data) not in recorder.temporaries for result in results):
             return None
         return Routine(recorder, launches, arguments, results)
 
@@ -58,41 +46,28 @@ class Routine:
         self._effects = [effect for _, effect in recorder.feeds]
         self._preparations = list(recorder.preparations)
 
+        # A buffer goes by number: first those of the arguments, then those that were made, in their order.
+        made = recorder.temporaries
         numbers = {id(array.storage.data): number for number, array in enumerate(arguments)}
-        numbers.update((buffer, number) for number, buffer in enumerate(recorder.temporaries, len(arguments)))
-        self._blanks = [None] * len(recorder.temporaries)
+        numbers.update((buffer, number) for number, buffer in enumerate(made, len(arguments)))
         self.views = [_View(numbers[id(r.storage.data)], r.dtype, r.shape, r.strides, r.offset) for r in results]
         self._sizes = {view.buffer: result.storage.size for view, result in zip(self.views, results, strict=True)}
 
-        self._steps = [self._step(launch, numbers) for launch in launches]
-        for buffer, (_, size, dtype) in recorder.temporaries.items():
-            number = numbers[buffer]
-            users = [step for step in self._steps if any(number == used for _, used in step.places)] or self._steps
-            users[0].made.append((number, size, dtype))
-            if number not in self._sizes:
-                users[-1].freed.append(number)
-
-    @staticmethod
-    def _step(launch: Launch, numbers: dict[int, int]) -> _Step:
-        places = [(place, numbers[id(x)]) for place, x in enumerate(launch.arguments) if id(x) in numbers]
-        return _Step([], launch.kernel, [None if id(x) in numbers else x for x in launch.arguments], places, [])
+        passing = {
+            key: size * dtype.itemsize for key, (_, size, dtype) in made.items() if numbers[key] not in self._sizes
+        }
+        shared = cast(Sequence[Launch], sharing_memory(launches, passing)[0])
+        idle = passing.keys() - {id(argument) for launch in shared for argument in launch.arguments}
+        self._made = [None if key in idle else (size, dtype) for key, (_, size, dtype) in made.items()]
+        self._launch = self._device.relocated(shared, numbers)
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         device, allocate = self._device, self._device.allocate
-        buffers = [array.storage.data for array in arguments] + self._blanks
+        buffers = [array.storage.data for array in arguments] + [form and allocate(*form) for form in self._made]
         for effect in self._effects:
             effect()
         for preparation in self._preparations:
             preparation.refresh()
-        for made, kernel, template, places, freed in self._steps:
-            for number, size, dtype in made:
-                buffers[number] = allocate(size, dtype)
-            filled = template.copy()
-            for place, number in places:
-                filled[place] = buffers[number]
-            kernel(*filled)
-            filled.clear()
-            for number in freed:
-                buffers[number] = None
+        self._launch(buffers)
         storages = {number: Storage(device, buffers[number], size) for number, size in self._sizes.items()}
         return [Array(storages[n], dtype, shape, strides, offset) for n, dtype, shape, strides, offset in self.views]

@@ -44,11 +44,32 @@ INLINE V split_exp(V x, VI *n)
     return small_expm1((x - k * LN2_HIGH) - k * LN2_LOW);
 }
 
+// What follows is most of a gate's cost, so it takes as few instructions as it can.
+
+// Writes e^x as power * e^r, with |r| <= ln(2) / 2, and returns r. For -87 < x < 89.
+INLINE V reduce_exp(V x, V *power)
+{
+#if LANES > 1  // a GPU's compiler may cancel the addition against the subtraction
+    const V shifted = x * 1.44269504f + 12583039.0f, k = shifted - 12583039.0f;  // as in `nearest`, plus 127
+    *power = FROM_BITS(TO_BITS(shifted) << 23);
+#else
+    const VI n = nearest(x * 1.44269504f);
+    const V k = TO_FLOAT(n);
+    *power = power_of_two(n);
+#endif
+    return (x - k * LN2_HIGH) - k * LN2_LOW;
+}
+
+INLINE V expm1_ratio(V r)  // (e^r - 1) / r for such an r, by the polynomial with the least relative error, of 5e-7
+{
+    return 1.0f + r * (0.499994024f + r * (0.16666831f + r * (0.0418726082f + r * 0.00833807293f)));
+}
+
 INLINE V bounded_expm1(V x)  // for |x| < 87
 {
-    VI n;
-    const V q = split_exp(x, &n), p = power_of_two(n);
-    return q * p + (p - 1.0f);
+    V power;
+    const V r = reduce_exp(x, &power);
+    return r * power * expm1_ratio(r) + (power - 1.0f);
 }
 
 // log((1 + s) / (1 - s)) - 2s, for |s| <= 1/3.
@@ -82,9 +103,9 @@ INLINE V rx_exp(V x)
 INLINE V rx_sigmoid(V x)
 {
     // One power of two is enough: where it overflows, the sigmoid is below every normal float.
-    VI n;
-    const V q = split_exp(limit(-x, -80.0f, 88.7f), &n);
-    return 1.0f / (1.0f + (1.0f + q) * power_of_two(n));
+    V power;
+    const V r = reduce_exp(-limit(x, -88.7f, 80.0f), &power);
+    return 1.0f / (1.0f + (1.0f + r * expm1_ratio(r)) * power);
 }
 #else
 INLINE V rx_exp(V x) { return exp(x); }

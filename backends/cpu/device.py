@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -16,14 +16,15 @@ from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
 from rnnx.backends.cpu import launches
 from rnnx.backends.cpu.compiler import Compiler, Library
 from rnnx.backends.cpu.memory import Buffer, Pool, borrow, lend
-from rnnx.backends.cpu.replay import NativeReplay
+from rnnx.backends.cpu.replay import NativeRelocated, NativeReplay
 from rnnx.backends.cpu.schedule import NativeSchedule
 from rnnx.backends.cpu.team import on_team_of
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
 from rnnx.backends.foreign import HOST_MEMORY, Neighbour
 from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.launch import Kernel, Limits
-from rnnx.backends.recording import Input, Replay
+from rnnx.backends.recording import Input, Launch, Replay
+from rnnx.backends.reuse import Relocated
 
 _SMALL_BYTES = 4096  # up to which a call in Python costs more than copying the data
 
@@ -118,6 +119,9 @@ class CpuDevice(KernelDevice):
 
     def replay(self, commands: Sequence[Any], inputs: Sequence[Input], outputs: Sequence[Array]) -> Replay:
         return NativeReplay(self, self._pool, commands, inputs, outputs)
+
+    def relocated(self, launches: Sequence[Launch], numbers: Mapping[int, int]) -> Relocated:
+        return NativeRelocated(self.run, launches, numbers)
 
     def load(self, name: str, text: str) -> Library:
         try:

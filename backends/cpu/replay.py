@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Array, Shape, Storage, dense_strides
-from rnnx.backends.cpu.launches import HEADER_WORDS, layout
+from rnnx.backends.cpu.launches import HEADER_WORDS, Run, layout
 from rnnx.backends.cpu.memory import Pool
 from rnnx.backends.recording import Input, Launch
 
@@ -24,6 +24,41 @@ _TO, _FROM = HEADER_WORDS, HEADER_WORDS + 1
 
 def _address(array: Array) -> int:
     return int(array.storage.data.address + array.offset * array.dtype.itemsize)
+
+
+def _in_calls(launches: Sequence[Launch]) -> list[list[Launch]]:
+    calls: list[list[Launch]] = [[]]
+    seconds = 0.0
+    for launch in launches:
+        if seconds > _SECONDS_TO_A_CALL:
+            calls.append([])
+            seconds = 0.0
+        calls[-1].append(launch)
+        seconds += launch.seconds
+    return calls
+
+
+class NativeRelocated:
+    """Launches with blanks for some addresses. Python between them would find that each had emptied its cache."""
+
+    def __init__(self, run: Run, launches: Sequence[Launch], numbers: Mapping[int, int]) -> None:
+        self._run = run
+        self._held = [x for launch in launches for x in launch.arguments if id(x) not in numbers]
+        self._calls: list[tuple[bytes, list[tuple[int, int]], int]] = []  # a block, its blanks, and its launches
+        for together in _in_calls(launches):
+            block, blanks = b"", []
+            for launch in together:
+                first = len(block) // 8 + HEADER_WORDS - 1  # the word of the number of groups, which comes first
+                blanks += [(word, numbers[id(x)]) for word, x in enumerate(launch.arguments, first) if id(x) in numbers]
+                block += launch.kernel.encode(*launch.arguments)
+            self._calls.append((block, blanks, len(together)))
+
+    def __call__(self, buffers: Sequence[Any]) -> None:
+        for block, blanks, count in self._calls:
+            words = memoryview(bytearray(block)).cast("q")
+            for word, number in blanks:
+                words[word] = buffers[number].address
+            self._run(words.tobytes(), count)
 
 
 class NativeReplay:
@@ -49,13 +84,11 @@ class NativeReplay:
                 self._from_host.append((number, np.ndarray(array.shape, array.dtype, array.storage.data.memory)))
             else:
                 self._from_device.append((number, self._add_copy(array, _address(array), 0) + _FROM, array.strides))
-        seconds = 0.0
-        for launch in launches:
-            if seconds > _SECONDS_TO_A_CALL:
+        for number, together in enumerate(_in_calls(launches)):
+            if number:
                 self._cuts.append([len(self._block), 0])
-                seconds = 0.0
-            self._add(launch.kernel.encode(*launch.arguments))
-            seconds += launch.seconds
+            for launch in together:
+                self._add(launch.kernel.encode(*launch.arguments))
         self._outputs = []
         for array in outputs:
             word, size_bytes = self._add_copy(array, 0, _address(array)) + _TO, array.size * array.dtype.itemsize

@@ -24,20 +24,20 @@ from rnnx.backends.expr import COPY
 _LEAST_POSITIONS = 512  # with fewer, a product waits for its weights
 
 
-def _most_positions(cells: Bound) -> int:
+def _least_positions(cells: Bound) -> int:
     return max(_LEAST_POSITIONS, cells.cells[0].trace.device.window_bytes // max(cells.position_bytes()))
 
 
 def are_needed(cells: Bound, layout: Layout, recompute: bool) -> bool:
     if len(layout.steps) < 2:
         return False
-    return recompute if any(cells.wanted) else layout.steps.total > _most_positions(cells)
+    return recompute if any(cells.wanted) else layout.steps.total >= 2 * _least_positions(cells)
 
 
 def _cut(cells: Bound, layout: Layout) -> list[Window]:
     """Into windows of about equal size."""
     steps = layout.steps
-    count = -(-steps.total // _most_positions(cells))
+    count = max(1, steps.total // _least_positions(cells))
     firsts = np.searchsorted(steps.starts, np.arange(count) * (steps.total / count)).tolist()
     return [Window(layout, first, end) for first, end in itertools.pairwise(sorted({*firsts, len(steps)}))]
 

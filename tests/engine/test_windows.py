@@ -23,7 +23,7 @@ def cut(monkeypatch):
             made.append(self)
 
     def to(positions):
-        monkeypatch.setattr(windows, "_most_positions", lambda cells: positions)
+        monkeypatch.setattr(windows, "_least_positions", lambda cells: positions)
         monkeypatch.setattr(windows, "Window", Noted)
         return made
 
