@@ -168,7 +168,7 @@ class Device(abc.ABC):
         return 8 << 20
 
     def borrow(self, foreign: Any) -> Array:
-        """A view of any library's array at `_dlpack_place`. It keeps that memory alive."""
+        """A view of an array at `_dlpack_place`, which it keeps alive: NumPy's on the host, and any on a card."""
         raise NotImplementedError
 
     def lend(self, array: Array) -> Any:

@@ -103,7 +103,7 @@ class CpuDevice(KernelDevice):
         return np.ndarray(shape, dtype, array.storage.data.memory, array.offset * dtype.itemsize, strides).copy()
 
     def borrow(self, foreign: Any) -> Array:
-        return borrow(self, np.from_dlpack(foreign))
+        return borrow(self, foreign)
 
     def lend(self, array: Array) -> NDArray[Any]:
         return lend(array)

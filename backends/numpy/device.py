@@ -74,8 +74,8 @@ class NumpyDevice(Device):
         return Array(storage, result.dtype, result.shape, dense_strides(result.shape))
 
     def borrow(self, foreign: Any) -> Array:
-        host = np.from_dlpack(foreign)
-        return borrowed(self, host, host.ctypes.data, host.itemsize, functools.partial(bytes_at, owner=host))
+        address = foreign.ctypes.data
+        return borrowed(self, foreign, address, foreign.itemsize, functools.partial(bytes_at, owner=foreign))
 
     def lend(self, array: Array) -> NDArray[Any]:
         return _view(array)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from rnnx._compiler.symbolic import Untraceable
@@ -74,6 +75,8 @@ class Crossing:
         """
         if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
             raise Untraceable("it is called under torch.jit.trace or torch.func")
+        if forward_ad._current_level >= 0:
+            raise Untraceable("it is called under forward-mode differentiation")
         device = device or native_device(place)
         self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
         self._shares = device._dlpack_place is not None and device._dlpack_place == dlpack_place(place)
@@ -86,10 +89,10 @@ class Crossing:
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
         """PyTorch's random state decides what rnnx draws. It moves on only once the call has succeeded."""
-        self._drew = True
         digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
         with setting(random.state, "seed", int.from_bytes(digest, "little")), setting(random.state, "draws", 0):
             yield
+            self._drew |= random.state.draws > 0
 
     @property
     def entered(self) -> list[torch.Tensor]:
@@ -97,6 +100,8 @@ class Crossing:
 
     def _usable(self, tensor: torch.Tensor) -> torch.Tensor:
         """Without its graph, and in a dtype and a place that rnnx can take."""
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # as under torch.export
+            raise Untraceable(f"it uses a {type(tensor).__name__}, which has no memory of its own to share")
         tensor = tensor.detach()
         if tensor.dtype == self.dtype and tensor.device == self.place and tensor.layout == torch.strided:
             return tensor
@@ -114,7 +119,7 @@ class Crossing:
         tensor = self._usable(tensor).resolve_neg()
         if not self._shares:
             return self.device.upload(tensor.cpu().numpy())
-        return self.device.borrow(tensor.numpy() if tensor.is_cpu else tensor)  # a view, whose __dlpack__ is quicker
+        return self.device.borrow(tensor.numpy() if tensor.is_cpu else tensor)
 
     def tensor(self, array: Array) -> torch.Tensor:
         if self._shares and array.size:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,30 +11,9 @@ import rnnx
 from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
 from rnnx.nn import functional
+from rnnx.nn._convolutions import _convolution
 
 Weight = Tensor | None
-
-
-def _products(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight, b_hh: Weight) -> tuple[Tensor, Tensor]:
-    return functional.linear(x, w_ih, b_ih), functional.linear(h, w_hh, b_hh)
-
-
-def _summed(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight = None, b_hh: Weight = None) -> Tensor:
-    of_input, of_state = _products(x, h, w_ih, w_hh, b_ih, b_hh)
-    return of_input + of_state
-
-
-def _lstm_cell(x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tensor, Tensor]:
-    h, c = state
-    i, f, g, o = _summed(x, h, *weights).chunk(4, -1)
-    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-    return o.sigmoid() * c.tanh(), c
-
-
-def _gru_cell(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight = None, b_hh: Weight = None) -> Tensor:
-    (x_r, x_z, x_n), (h_r, h_z, h_n) = (part.chunk(3, -1) for part in _products(x, h, w_ih, w_hh, b_ih, b_hh))
-    n = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
-    return n + (x_z + h_z).sigmoid() * (h - n)
 
 
 def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -74,7 +52,7 @@ def _rms_norm(x: Tensor, normalized_shape: Sequence[int], weight: Weight = None,
     return normal if weight is None else normal * weight
 
 
-def _dropout(x: Tensor, p: float = 0.5, training: bool = True, *, train: bool = True) -> Tensor:
+def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, train: bool = True) -> Tensor:
     """PyTorch draws a mask at every step, even for a tensor that is the same at all of them."""
     if not (training and train and p):
         return x
@@ -104,26 +82,6 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Weight = Non
     return product if bias is None else product + bias
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Weight = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> Tensor:
-    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        attn_mask = rnnx.ones(scores.shape[-2:], device=scores.device).tril() != 0
-    if attn_mask is None:
-        return _dropout(scores.softmax(-1), dropout_p) @ value
-    scores = scores + attn_mask if attn_mask.dtype.kind == "f" else where(attn_mask, scores, -math.inf)
-    blind = scores.detach().amax(-1, keepdim=True) == -math.inf  # a query that may see nothing gives zeros
-    return _dropout(where(blind, 0, where(blind, 0, scores).softmax(-1)), dropout_p) @ value
-
-
 def _gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
     noise = -(-rnnx.rand_like(logits).clamp(min=1e-20).log()).log()
     soft = ((logits + noise) / tau).softmax(dim)
@@ -132,10 +90,16 @@ def _gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: flo
     return (soft == soft.detach().amax(dim, keepdim=True)).to(dtype=soft.dtype) + (soft - soft.detach())
 
 
-def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    rank = max(x1.ndim, x2.ndim)
-    first, second = (functional.normalize(x, 2, dim - rank if dim >= 0 else dim, eps) for x in (x1, x2))
-    return (first * second).sum(dim)
+def _conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Weight = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    return _convolution("conv2d", 2, (x, weight, bias), stride, padding, dilation, groups)
 
 
 def _hardsigmoid(x: Tensor) -> Tensor:
@@ -143,18 +107,13 @@ def _hardsigmoid(x: Tensor) -> Tensor:
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {
-    "lstm_cell": _lstm_cell,
-    "gru_cell": _gru_cell,
-    "rnn_tanh_cell": lambda *arguments: _summed(*arguments).tanh(),
-    "rnn_relu_cell": lambda *arguments: _summed(*arguments).relu(),
+    "conv2d": _conv2d,
     "group_norm": _group_norm,
     "rms_norm": _rms_norm,
-    "dropout": _dropout,
+    "dropout": dropout,
     "embedding": _embedding,
     "bilinear": _bilinear,
-    "scaled_dot_product_attention": _attention,
     "gumbel_softmax": _gumbel_softmax,
-    "cosine_similarity": _cosine_similarity,
     "pad": lambda x, pad, mode="constant", value=None: functional.pad(x, pad, mode, value),
     "relu6": lambda x: functional.hardtanh(x, 0, 6),
     "hardsigmoid": _hardsigmoid,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch.nn import functional
 import rnnx
 from rnnx import Tensor
 from rnnx._compiler.symbolic import Untraceable
-from rnnx.interop._torch import layers, spellings
+from rnnx.interop._torch import attention, layers, recurrent, spellings, writes
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
@@ -26,16 +27,18 @@ RANDOM = "draws, so it differs from step to step whatever its arguments"
 
 _KINDS = {
     ABOUT: """size dim ndim ndimension shape dtype device layout numel nelement element_size __len__ __hash__ is_cuda
-        is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex get_device _set_grad_enabled""",
+        is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex get_device is_contiguous
+        _set_grad_enabled""",
     LIKE: """zeros_like ones_like full_like empty_like new new_zeros new_ones new_full new_empty new_tensor
         result_type""",
     CONVERSION: "to type type_as float double half bfloat16 long int bool cpu cuda as_tensor",
     VIEW: """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes swapdims permute
         movedim moveaxis t T mT expand expand_as broadcast_to __getitem__ chunk unsafe_chunk split split_with_sizes
-        tensor_split unbind narrow select detach data contiguous positive __pos__""",
+        tensor_split unbind narrow select diagonal detach data contiguous positive __pos__""",
 }
 _DRAWS = re.compile(
-    r"^rand|dropout|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet|gumbel|rrelu"
+    r"^rand|dropout|attention|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet"
+    r"|gumbel|rrelu|^(lstm|gru|rnn_tanh|rnn_relu)$"
 )
 
 # Spelled alike, and with the same arguments.
@@ -44,9 +47,12 @@ _SAME = """abs all amax amin any argmax argmin argsort atan bmm cat ceil chunk c
     masked_fill matmul max maximum mean min minimum nan_to_num norm outer permute pow reciprocal relu repeat
     repeat_interleave reshape roll round rsqrt sigmoid sign sin sort split sqrt square squeeze stack std sum t tanh topk
     transpose tril triu unbind unsqueeze var view where bernoulli multinomial rand rand_like randn randn_like"""
-_SAME_FUNCTIONAL = """conv1d elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize one_hot selu silu
-    softplus"""
+_SAME_METHODS = """add sub mul mm neg eq ne lt le gt ge clamp_min clamp_max logical_not index_select unflatten view_as
+    expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rfloordiv__ __rmod__ __rpow__ __rmatmul__"""
+_SAME_FUNCTIONAL = """conv1d cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
+    one_hot selu silu softplus"""
 _SYNONYMS = {
+    "__rtruediv__": "__rdiv__",
     "abs": "absolute __abs__",
     "add": "__add__ __iadd__",
     "atan": "arctan",
@@ -66,7 +72,7 @@ _SYNONYMS = {
     "logical_xor": "bitwise_xor __xor__ __rxor__ __ixor__",
     "logsigmoid": "log_sigmoid",
     "lt": "less __lt__",
-    "matmul": "mm mv __matmul__",
+    "matmul": "mv dot __matmul__",
     "movedim": "moveaxis",
     "mul": "multiply __mul__ __imul__",
     "ne": "not_equal __ne__",
@@ -87,21 +93,21 @@ _SYNONYMS = {
 EQUALS: dict[str, Callable[..., Any]] = {
     **{name: getattr(rnnx, name) for name in _SAME.split()},
     **{name: getattr(our_functional, name) for name in _SAME_FUNCTIONAL.split()},
-    **{name: getattr(operator, name) for name in ("mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")},
-    **{f"__r{name}__": getattr(Tensor, f"__r{name}__") for name in ("add", "sub", "mul", "pow", "matmul", "mod")},
-    "__rdiv__": Tensor.__rtruediv__,
-    "__rtruediv__": Tensor.__rtruediv__,
-    "__rfloordiv__": Tensor.__rfloordiv__,
+    **{name: getattr(Tensor, name) for name in _SAME_METHODS.split()},
     "__getitem__": operator.getitem,
     "positive": operator.pos,
-    "__setitem__": spellings.with_item,
+    "__setitem__": writes.with_item,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
     "T": operator.attrgetter("T"),
+    "mT": operator.attrgetter("mT"),
     "data": operator.methodcaller("detach"),
     "detach": operator.methodcaller("detach"),
     **spellings.BY_NAME,
+    **writes.BY_NAME,
     **layers.BY_NAME,
+    **attention.BY_NAME,
+    **recurrent.BY_NAME,
 }
 EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other in others.split()}
 
@@ -124,7 +130,7 @@ _EXCEPTIONS: dict[Any, Callable[..., Any]] = {
 
 _OUR_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _WITHOUT_EFFECT = ("_stacklevel", "memory_format", "layout", "pin_memory", "non_blocking")
-_PLACES = (torch, torch.Tensor, functional, torch.special, torch._C._nn)
+_MODULES = ("torch._C", "torch._tensor", "torch.functional", "torch.nn.functional")
 
 
 class Operation(NamedTuple):
@@ -132,6 +138,7 @@ class Operation(NamedTuple):
     equal: Callable[..., Any] | None
     kind: str = ""
     in_place: bool = False
+    in_python: bool = False  # PyTorch spells it in other operations
 
 
 @functools.lru_cache(maxsize=2048)
@@ -145,16 +152,10 @@ def operation(func: Any) -> Operation:
     plain = name if name.endswith("__") else name.removesuffix("_")
     kind = RANDOM if _DRAWS.search(name) else next((k for k, names in _KINDS.items() if plain in names.split()), "")
     # Another library's function may share a name with one of PyTorch's.
-    is_torchs = is_property or any(getattr(place, name, None) is func for place in _PLACES) or _is_builtin(func)
+    module = getattr(getattr(func, "__objclass__", func), "__module__", None)
+    is_torchs = is_property or str(module).startswith(_MODULES) or getattr(torch, name, None) is func
     equal = _EXCEPTIONS.get(func) or (EQUALS.get(plain) if is_torchs else None)
-    return Operation(name, equal, kind if is_torchs or kind == RANDOM else "", in_place)
-
-
-def _is_builtin(func: Any) -> bool:
-    """Such as those that a method written in Python stands before."""
-    return getattr(func, "__objclass__", None) is torch._C.TensorBase or str(
-        getattr(func, "__module__", None)
-    ).startswith(("torch._tensor", "torch._C", "torch.functional"))
+    return Operation(name, equal, kind if is_torchs or kind == RANDOM else "", in_place, inspect.isfunction(func))
 
 
 def our_options(kwargs: dict[str, Any], place: torch.device) -> dict[str, Any]:

@@ -81,24 +81,20 @@ def linalg_norm(x: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = Fal
     return x.norm(2 if ord is None else ord, dim, keepdim)
 
 
-def _sliced(x: Tensor, dim: int, key: Any) -> Tensor:
+def sliced(x: Tensor, dim: int, key: Any) -> Tensor:
     return x[(*[slice(None)] * (dim % x.ndim), key)]
 
 
 def _narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     start += x.shape[dim] if start < 0 else 0
-    return _sliced(x, dim, slice(start, start + length))
+    return sliced(x, dim, slice(start, start + length))
 
 
 def _tensor_split(x: Tensor, sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     if isinstance(sections, int):
         size, longer = divmod(x.shape[dim], sections)
         return x.split([size + (k < longer) for k in range(sections)], dim)
-    return tuple(_sliced(x, dim, slice(*ends)) for ends in zip([0, *sections], [*sections, None], strict=True))
-
-
-def _unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    return x.reshape(*x.shape[: dim % x.ndim], *sizes, *x.shape[dim % x.ndim + 1 :])
+    return tuple(sliced(x, dim, slice(*ends)) for ends in zip([0, *sections], [*sections, None], strict=True))
 
 
 def _movedim(x: Tensor, source: int, destination: int) -> Tensor:
@@ -129,38 +125,20 @@ def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dty
     return mean + std * (rnnx.randn_like(mean + std) if size is None else rnnx.randn(size, dtype=dtype))
 
 
-def _copy(x: Tensor, value: Any) -> Tensor:
-    return cast(value, x.dtype).expand(x.shape) if isinstance(value, Tensor) else rnnx.full_like(x, value)
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    pair = [dim1 % x.ndim, dim2 % x.ndim]
+    x = x.permute([axis for axis in range(x.ndim) if axis not in pair] + pair)
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    size = min(x.shape[-2:])
+    return where(rnnx.eye(size, device=x.device) != 0, x[..., :size, :size], 0).sum(-1)
 
 
-def is_basic(key: Any) -> bool:
-    """Whether an index has only integers, slices without a step, and `...`."""
-    entries = key if isinstance(key, tuple) else (key,)
-    return all(e is ... or type(e) is int or (isinstance(e, slice) and e.step in (None, 1)) for e in entries)
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
 
 
-def _spliced(x: Tensor, spans: Sequence[range], value: Tensor, axis: int = 0) -> Tensor:
-    if axis == x.ndim:
-        return value
-    span = spans[axis]
-    parts = [_sliced(x, axis, slice(span.start))] if span.start else []
-    parts.append(_spliced(_sliced(x, axis, slice(span.start, span.stop)), spans, value, axis + 1))
-    parts += [_sliced(x, axis, slice(span.stop, None))] if span.stop < x.shape[axis] else []
-    return rnnx.cat(parts, axis) if len(parts) > 1 else parts[0]
-
-
-def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
-    """What x is after `x[key] = value`."""
-    if isinstance(key, Tensor) and key.dtype == BOOL and not getattr(value, "ndim", 0):
-        return cast(where(key.reshape(*key.shape, *[1] * (x.ndim - key.ndim)), value, x), x.dtype)
-    if not is_basic(key):
-        raise Untraceable("it assigns by an index that is neither a slice nor a mask with one number")
-    entries = list(key) if isinstance(key, tuple) else [key]
-    place = entries.index(...) if ... in entries else len(entries)
-    entries[place : place + 1] = [slice(None)] * (x.ndim - len(entries) + (... in entries))
-    picked = [range(size)[entry] for size, entry in zip(x.shape, entries, strict=True)]
-    spans = [range(entry, entry + 1) if isinstance(entry, int) else entry for entry in picked]
-    return _spliced(x, spans, _copy(x[key], value).reshape([len(span) for span in spans]))
+def _cross(x: Tensor, other: Tensor, dim: int = -1) -> Tensor:
+    return x.roll(-1, dim) * other.roll(1, dim) - x.roll(1, dim) * other.roll(-1, dim)
 
 
 def _with_dtype(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -168,10 +146,7 @@ def _with_dtype(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {
-    "add": lambda x, other, *, alpha=1: x + _scaled(other, alpha),
-    "sub": lambda x, other, *, alpha=1: x - _scaled(other, alpha),
     "rsub": lambda x, other, *, alpha=1: other - _scaled(x, alpha),
-    "mul": lambda x, other: x * other,
     "div": _div,
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 * tensor2, value),
     "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 / tensor2, value),
@@ -179,14 +154,11 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "fmod": lambda x, other: x - _div(x, other, rounding_mode="trunc") * other,
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
-    "clamp_min": lambda x, min: x.clamp(min=min),
-    "clamp_max": lambda x, max: x.clamp(max=max),
     "heaviside": lambda x, values: where(x == 0, values, cast(x > 0, x.dtype)).detach(),
     "isinf": lambda x: x.abs() == math.inf,
     "logical_and": lambda x, other: (x != 0) & (other != 0),
     "logical_or": lambda x, other: (x != 0) | (other != 0),
     "logical_xor": lambda x, other: (x != 0) != (other != 0),
-    "logical_not": lambda x: x == 0,
     "tan": lambda x: x.sin() / x.cos(),
     "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
     "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
@@ -208,22 +180,19 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "std_mean": functools.partial(_with_mean, rnnx.std),
     "einsum": _einsum,
     "linalg_vecdot": lambda x, y, *, dim=-1: (x * y).sum(dim),
-    "mT": lambda x: x.transpose(-1, -2),
     "narrow": _narrow,
-    "select": lambda x, dim, index: _sliced(x, dim, index),
-    "index_select": lambda x, dim, index: _sliced(x, dim, index),
+    "select": lambda x, dim, index: sliced(x, dim, index),
     "tensor_split": _tensor_split,
-    "unflatten": _unflatten,
     "movedim": _movedim,
     "tile": _tile,
     "diag_embed": _diag_embed,
     "hstack": lambda tensors: rnnx.cat(tensors, int(tensors[0].ndim > 1)),
-    "view_as": lambda x, other: x.reshape(other.shape),
-    "expand_as": lambda x, other: x.expand(other.shape),
+    "vstack": lambda tensors: rnnx.cat([part if part.ndim > 1 else part[None] for part in tensors]),
+    "diagonal": _diagonal,
+    "take_along_dim": lambda x, indices, dim: x.gather(dim, indices),
+    "cdist": _cdist,
+    "linalg_cross": _cross,
     "broadcast_tensors": _broadcast_tensors,
-    "copy": _copy,
-    "fill": _copy,
-    "zero": rnnx.zeros_like,
     "normal": _normal,
     "uniform": lambda x, low=0.0, to=1.0: low + (to - low) * rnnx.rand_like(x),
     "exponential": lambda x, lambd=1.0: -(-rnnx.rand_like(x)).log1p() / lambd,

@@ -15,17 +15,18 @@ from torch.overrides import TorchFunctionMode
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context
-from rnnx.interop._torch import functions, names, spellings
+from rnnx.interop._torch import functions, names, spellings, writes
 from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.stand_in import Memory, StandIn
 
 _CONTAINERS = (tuple, list, dict)
+_look_inside = getattr(torch.overrides, "redispatch_function", None)  # which older versions lack
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Through tuples, lists and dicts."""
-    if not isinstance(value, _CONTAINERS):
+    """Through tuples, lists and dicts. A size stays one, since to `x.new` it means another thing than a tuple."""
+    if not isinstance(value, _CONTAINERS) or type(value) is torch.Size:
         return function(value)
     if isinstance(value, dict):
         return {key: mapped(function, part) for key, part in value.items()}
@@ -95,6 +96,7 @@ class Translator(TorchFunctionMode):
             return OUR_DTYPES[value]
         return value
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operation = kwargs or {}, names.operation(func)
         if operation.kind == names.ABOUT:
@@ -105,7 +107,11 @@ class Translator(TorchFunctionMode):
             return functions.translated(self, *args)
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
-        if operation.kind == names.RANDOM and kwargs.get("training", True):
+        draws = operation.kind == names.RANDOM and kwargs.get("training", True)
+        if operation.equal is None and operation.in_python and _look_inside and (draws or _has_stand_in(args, kwargs)):
+            with self:
+                return _look_inside(func, types, args, kwargs)
+        if draws:
             with self._crossing.seeded():
                 return self._by_rnnx(operation, args, kwargs)
         if not _has_stand_in(args, kwargs):
@@ -165,7 +171,7 @@ class Translator(TorchFunctionMode):
         if operation.kind == names.RANDOM:  # a dropout that does nothing returns its input
             return first if result is first.value else mapped(self.stand_in, result)
         views = mapped(lambda view: self.stand_in(view, first.memory), result)
-        if operation.name == "__getitem__" and spellings.is_basic(args[1]):
+        if operation.name == "__getitem__" and writes.is_basic(args[1]):
             views.part_of = first, args[1]
         return views
 
@@ -184,6 +190,6 @@ class Translator(TorchFunctionMode):
             target.memory.writes += 1
         else:
             whole, key = target.part_of
-            self._write(whole, spellings.with_item(self.ours(whole), key, value))
+            self._write(whole, writes.with_item(self.ours(whole), key, value))
         target.value, target.seen = value, target.memory.writes
         return target

@@ -23,7 +23,8 @@ from tests.interop.fuse.common import (
     torch,
 )
 
-# Each is of a and h, which are (batch, 6); p in (0, 1), of that shape too; the vector v; and the matrix w.
+# Each is of a and h, which are (batch, 6); p in (0, 1), of that shape too;
+# the vector v; the matrix w; and the indices i and j.
 EXPRESSIONS = """
 torch.add(a, h, alpha=2) + a.sub(v, alpha=0.5) + torch.rsub(a, h) + torch.mul(a, other=h) + torch.neg(input=a)
 (2 - a) + (2 / (1 + p)) + 2**a + p**h + torch.pow(2, a) + (+a) + abs(a) + v / (1 + p) - v * a
@@ -53,9 +54,19 @@ torch.concat(a.split(2, 1)[::-1], dim=1) + torch.hstack(torch.tensor_split(a, 4,
 torch.stack(a.view(-1, 2, 3).unbind(1), 1).flatten(1) + a.unflatten(1, (3, 2)).view_as(h) + a.narrow(1, -3, 3).tile(2)
 a.select(1, 2)[:, None].expand_as(h) + a[..., :3].repeat(1, 2) + F.pad(a[:, 1:], (1, 0)) + a[:, None].squeeze(1)
 torch.einsum("bi,ij->bj", a, w) + torch.einsum("bi,bi->b", [a, h])[:, None] + a.contiguous().clone()
+(w @ a.T).t() + torch.stack([a, h]).mean(0) + a.view(-1, 2).flip(1).view(-1, 6) + a[:, torch.tensor([5, 0, 1, 1, 2, 3])]
+torch.bmm(a.unsqueeze(2), h.unsqueeze(1)).mT.sum(1) + torch.diag_embed(a).movedim(1, 2)[:, 0] + a.index_select(1, i)
+F.one_hot(a.argmax(1), 6) * a + a.gather(1, a.argsort(1)) + a.topk(6)[0] + F.embedding(a.argmin(-1), w)
+F.scaled_dot_product_attention(*[a.view(-1, 3, 2)] * 3, is_causal=True).flatten(1)
+F.conv1d(a[:, None], v[:3].view(1, 1, 3), None, 1, 1)[:, 0]
+F.conv2d(a.view(-1, 1, 2, 3), w[None, None, :1, :1]).flatten(1)
+torch.zeros_like(a).scatter_(1, a.argmax(1, True), 1.0) + a.scatter(1, a.topk(2)[1], h[:, :2]) + a.take_along_dim(j, 1)
+a.scatter_add(1, j, h) + (a[:, None] * w).diagonal(0, 1, 2) + (a[:, None] * w).diagonal(-2, 2, 1).sum(1, keepdim=True)
+torch.cdist(a, w) + torch.linalg.cross(*a.chunk(2, 1)).repeat(1, 2) + F.pad(a[:, None, 2:], (1, 1), "circular")[:, 0]
 torch.zeros(a.size(0), 6, device=a.device, dtype=a.dtype) + a.new_ones(len(a), 6) * torch.full_like(h, 2) + a
 a + a.new_tensor([2.0]) + torch.tensor(0.5, dtype=torch.float64) * h + v.type_as(a).expand_as(a) + float(v[0].detach())
 a.clone().add_(h).mul_(2).sigmoid_() + F.relu(a * 2, inplace=True) + (a + 1).clamp_(max=1).addcmul_(a, h, value=2)
+a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
 
@@ -69,6 +80,8 @@ def written(function, **members):
 def test_pytorchs_spellings_fuse(expression):
     def function(self, a, h):
         names = {"torch": torch, "F": F, "a": a, "h": h, "p": a.sigmoid(), "v": self.v, "w": self.w}
+        names["i"] = torch.tensor([1, 0, 3, 3, 5, 4])
+        names["j"] = names["i"].expand(a.shape)
         return (0.2 * eval(expression, names)).sin()
 
     check(written(function, v=nn.Parameter(leaf(HIDDEN)), w=nn.Parameter(leaf(HIDDEN, HIDDEN) / 3)))
@@ -114,6 +127,78 @@ def test_submodules_buffers_and_hooks_fuse():
     inner = nn.Sequential(nn.LayerNorm(HIDDEN), nn.ReLU(inplace=True), nn.BatchNorm1d(HIDDEN), nn.PReLU())
     inner[0].register_forward_hook(lambda module, inputs, output: output * 2)
     check(written(lambda self, a, h: self.gru(self.inner(a), h), inner=inner, gru=nn.GRUCell(HIDDEN, HIDDEN)).eval())
+
+
+def test_a_recurrent_layer_that_takes_one_step_fuses():
+    def function(self, a, h):
+        y, (_, c) = self.lstm(a[None], (torch.stack([h, -h]), torch.stack([a, h])))
+        return self.gru(torch.stack([y[0], c[0]], 1))[1][0]
+
+    check(written(function, lstm=nn.LSTM(HIDDEN, HIDDEN, 2), gru=nn.GRU(HIDDEN, HIDDEN, bias=False, batch_first=True)))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_attention_layers_fuse(training):
+    def function(self, a, h):
+        slots = self.block(torch.stack([a, h, a * h], 1))
+        keys, padding = slots.transpose(0, 1), torch.tensor([False, True, False]).expand(len(a), 3)
+        seen, chances = self.attention(a[None], keys, keys[..., :2], padding, attn_mask=torch.zeros(1, 3).bool())
+        return seen[0] + chances[:, 0].repeat(1, 2)
+
+    block = nn.TransformerEncoderLayer(HIDDEN, 2, 8, dropout=0, batch_first=True)
+    check(written(function, block=block, attention=nn.MultiheadAttention(HIDDEN, 3, vdim=2)).train(training))
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        if x.requires_grad:
+            ctx.save_for_backward(x)
+        ctx.slope = slope
+        out = torch.zeros_like(x)
+        out[x > 0] = 1.0
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        passed = grad.clone()
+        passed[x.abs() > 1] = 0
+        return passed / (ctx.slope * torch.abs(x) + 1) ** 2, None
+
+
+class Halves(torch.autograd.Function):
+    """In the newer form, with two results, and a gradient that is not the true one."""
+
+    @staticmethod
+    def forward(x, h, scale=3.0):
+        return x * h, (x > 0).float()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[1], output[0])
+        ctx.scale = inputs[2]
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        h, product = ctx.saved_tensors
+        return ctx.scale * grad * h, grad * product if ctx.needs_input_grad[1] else None, None
+
+
+spike = Spike.apply  # bound long before any trace
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, a, h: spike(a, 2.0) + 0.5 * h,
+        lambda self, a, h: (sum(Halves.apply(a, h)) + a).tanh(),
+        lambda self, a, h: (a * spike(self.wh.bias, 2.0)).tanh(),
+    ],
+)
+def test_an_autograd_function_keeps_its_own_gradient(function):
+    check(written(function), **flags())
 
 
 @pytest.mark.parametrize(

@@ -180,6 +180,14 @@ def test_two_calls_share_a_backward_pass_and_retain_graph_allows_another():
         loss.backward()
 
 
+def test_nothing_that_it_borrows_is_written():
+    layer, given = peephole(), [sequence(), *given_state(), leaf(STEPS, BATCH, HIDDEN), leaf(BATCH, HIDDEN, seed=2)]
+    before = copy.deepcopy([*given, *layer.parameters()])
+    y, (_, c) = layer(given[0], tuple(given[1:3]))
+    torch.autograd.backward([y, c], given[3:])
+    assert_close([*given, *layer.parameters()], before, 0)
+
+
 def test_an_unused_parameter_gets_no_gradient_and_a_frozen_one_none():
     layer = peephole()
     layer.module.unused = nn.Parameter(torch.ones(1))
@@ -284,11 +292,15 @@ def test_under_torch_compile_it_is_a_graph_break():
     assert_same(compiled(x), own_loop(layer, x.sin())[0].cos(), [x, *layer.parameters()])
 
 
-def test_under_torch_func_pytorch_loops():
-    layer, x = peephole(), sequence()
-    with pytest.warns(UserWarning, match="torch.func"):
-        got = torch.func.grad(lambda x: weighted_sum(layer(x)[0]))(x)
-    assert_close(got, gradients(own_loop(layer, x)[0], [x]))
+@pytest.mark.filterwarnings("ignore:.*runs step by step")
+def test_under_pytorchs_transforms_pytorch_loops():
+    layer, x, forward_ad = peephole(), sequence(), torch.autograd.forward_ad
+    (want,), other = gradients(own_loop(layer, x)[0], [x]), 2 * x.detach()
+    assert_close(torch.func.grad(lambda x: weighted_sum(layer(x)[0]))(x), want)
+    with forward_ad.dual_level():
+        loss = weighted_sum(layer(forward_ad.make_dual(x, other))[0])
+        assert_close(forward_ad.unpack_dual(loss).tangent, (want * other).sum())
+    assert_close(torch.export.export(layer, (x.detach(),)).module()(other), layer(other))
 
 
 def test_under_distributed_data_parallel(tmp_path):
