@@ -144,3 +144,15 @@ def as_tf32(values):
     """Rounded to 11 significant bits, with ties away from zero, in float64."""
     fraction, exponent = np.frexp(np.asarray(values, float))
     return np.ldexp(np.trunc(fraction * 2048 + np.copysign(0.5, fraction)), exponent - 11)
+
+
+@contextlib.contextmanager
+def on_one_torch_thread():
+    """Beside other processes, PyTorch's threads wait for each other for far longer than tiny tensors take."""
+    torch = library("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -11,7 +11,7 @@ import pytest
 import rnnx
 from examples import dates
 from examples.cells import __main__ as cells
-from tests.helpers import ROOT, library
+from tests.helpers import ROOT, library, on_one_torch_thread
 
 library("pandas"), library("conllu")
 
@@ -35,8 +35,8 @@ def test_accuracy_is_above_the_baseline(scores, name, option, count):
 
 
 def test_ppo_learns_to_remember_the_cue(scores):
-    library("torch")
-    trained, untrained = scores("ppo", "--iterations", 4, "--corridor", 3)
+    with on_one_torch_thread():
+        trained, untrained = scores("ppo", "--iterations", 4, "--corridor", 3)
     assert trained > 0.8 > untrained
 
 
