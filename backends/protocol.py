@@ -163,6 +163,11 @@ class Device(abc.ABC):
         return reuse.relocated(launches, numbers)
 
     @property
+    def vector_bytes(self) -> int:
+        """How much of a row one instruction takes, where a loop works along vectors; or 0."""
+        return 0
+
+    @property
     def window_bytes(self) -> int:
         """How much of a long sequence's intermediate values to hold at once: what a processor's last cache keeps."""
         return 8 << 20

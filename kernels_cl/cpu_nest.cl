@@ -1,22 +1,24 @@
 if (stage == $number) {
-    // A nest of cpu_loop.cl. Innermost are BLOCK vectors along one axis, then the lines along another, and then the
-    // blocks. So a sum over the lines stays in registers, and one along a line is folded once for each block.
-    enum { BLOCK = $block, RAGGED = $ragged };
+    // A nest of cpu_loop.cl. Innermost are BLOCK vectors along one axis, and outside them the lines along another.
+    // If anything is summed over the lines, a block goes through all of them, so that its sums stay in registers.
+    // Otherwise a line is taken whole. A product of matrices has TILE rows of sums, which share the loads of a factor.
+    enum { BLOCK = $block, RAGGED = $ragged, WHOLE_LINES = $whole_lines, TILE = $tile };
+    int first_row = top, end_row = bottom;
     $sizes
-    int first_row = top, last_row = bottom;
     $share
-    for (int row = first_row; row < last_row; ++row) {
-        $outer_loops
-        for (int unit = first_unit; unit < end_unit; unit += BLOCK * LANES) {
-            $begin_block
-            for (int line = first_line; line < end_line; ++line) {
-                $begin_line
+    $outer_loops
+    for (int unit = first_unit; unit < (WHOLE_LINES ? MIN(end_unit, first_unit + 1) : end_unit); unit += BLOCK * LANES) {
+        const int block = unit, height = $height;
+        $begin_block
+        for (int line = first_line; line < end_line; ++line) {
+            $begin_line
+            for (int unit = block; WHOLE_LINES ? unit < end_unit : unit == block; unit += BLOCK * LANES) {
                 FOR_EACH_VECTOR {
                     $body
                 }
-                $end_line
             }
-            $end_block
+            $end_line
         }
+        $end_block
     }
 }

@@ -1,8 +1,12 @@
 // What the nests of a loop on a CPU share: see cpu_nest.cl.
 
-// Vector v of a block, which has n elements.
+// Vector v of row r of a tile, which has n elements.
 #define ELEMENTS(v) (RAGGED ? MIN(LANES, end_unit - unit - (v) * LANES) : LANES)
-#define FOR_EACH_VECTOR UNROLL for (int v = 0; v < BLOCK; ++v) for (int n = ELEMENTS(v); n > 0; n = 0)
+#define FOR_EACH_ROW UNROLL for (int r = 0; r < TILE; ++r) if (!r || r < height)
+#define FOR_EACH_VECTOR FOR_EACH_ROW UNROLL for (int v = 0; v < BLOCK; ++v) for (int n = ELEMENTS(v); n > 0; n = 0)
+#define SUMS(name, start) \
+    V name[TILE][BLOCK]; \
+    UNROLL for (int r = 0; r < TILE; ++r) UNROLL for (int v = 0; v < BLOCK; ++v) name[r][v] = start
 
 // This member's part of the indices from `first` to `end`, in whole grains.
 #define SHARE(first, end, grain) { \
@@ -14,9 +18,12 @@
 // Partial results go to memory, where they meet those of other passes unless they are the `first`.
 #define SETTLE_LANES(COMBINE, total, p, stride, first) \
     store_strided((first) ? (total) : COMBINE(load_strided(p, stride, n), total), p, stride, n)
-#define SETTLE_ONE(COMBINE, total, p, first) \
+#define SETTLE_ONE(COMBINE, totals, p, first) FOR_EACH_ROW { \
+    V total = totals[r][0]; \
+    UNROLL for (int v = 1; v < BLOCK; ++v) total = COMBINE(total, totals[r][v]); \
     FOLD_LANES(total, COMBINE); \
-    *(p) = first_lane((first) ? (total) : COMBINE(K(*(p)), total))
+    *(p) = first_lane((first) ? total : COMBINE(K(*(p)), total)); \
+}
 
 // Each lane's element of a table of `size`.
 APART V fetch(GLOBAL const real *p, const int stride, const int n, const V places, const int size, const int step)

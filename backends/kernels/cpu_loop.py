@@ -72,7 +72,7 @@ class CpuLoop:
     def _stage_source(self, number: int, text: LoopSource) -> str:
         stage = self.loop.stages[number]
         if stage.axes:
-            return nest_source(number, stage, text, self.schedule.lanes(self.dtype))
+            return nest_source(number, stage, text, self.schedule.lanes(self.dtype), self.schedule.tile_vectors)
         products, locate, gates, before = [], text.locate(stage), [], 0
         first_weight = sum(len(earlier.products) for earlier in self.loop.stages[:number])
         for i, (left, _, _, count) in enumerate(stage.products):

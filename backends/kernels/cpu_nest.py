@@ -9,10 +9,12 @@ from rnnx.backends.expr import nodes
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, LoopSource
-from rnnx.backends.loop import Ref, Stage, Store
+from rnnx.backends.loop import At, Ref, Stage, Store
 
 _COPIED_OPERATIONS = 96  # a program is written out once for each vector of a block, up to this much
 _MOST_VECTORS = 4
+_PRODUCT_OPERATIONS = 5  # with more, loading a factor is not what takes the time
+_ROW = -1  # among the axes
 _FOLD_COST = 8  # in loads of a vector
 
 
@@ -46,13 +48,16 @@ def shared_axis(stage: Stage) -> int | None:
 
 
 class _Nest:
-    def __init__(self, stage: Stage, text: LoopSource, lanes: int) -> None:
+    def __init__(self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int) -> None:
         self.stage, self.text = stage, text
         self.lane = _lane_axis(stage, lanes)
         others = [axis for axis in range(len(stage.axes)) if axis != self.lane]
         self.line = max(reversed(others), key=lambda axis: (stage.axes[axis] > 1, self._sums_lines(axis)))
-        self.outer = [axis for axis in others if axis != self.line]
-        self.index = {self.lane: "unit", self.line: "line", **{axis: f"i{axis}" for axis in self.outer}}
+        self.outer = [_ROW, *(axis for axis in others if axis != self.line)]
+        self.index = {**{axis: f"i{axis}" for axis in others}, _ROW: "row", self.lane: "unit", self.line: "line"}
+        self.whole_lines = not self._sums_lines(self.line)
+        self.tiled = self._tiled_axis()
+        self.tile = 1 if self.tiled is None else tile_rows
         most = min(_MOST_VECTORS, max(1, _COPIED_OPERATIONS // len(nodes(stage.program))))
         vectors = ceil_div(stage.axes[self.lane], lanes)
         self.block = ceil_div(vectors, ceil_div(vectors, most))
@@ -62,22 +67,34 @@ class _Nest:
     def _sums_lines(self, axis: int) -> bool:
         return any(s.reduce and s.target.strides[self.lane] and not s.target.strides[axis] for s in self.stage.stores)
 
+    def _stride(self, ref: Ref, axis: int) -> int:
+        return ref.strides[axis] if axis != _ROW else 0 if ref.at is At.SHARED else self.text.loop.widths[ref.slot]
+
+    def _tiled_axis(self) -> int | None:
+        """If it is a product of matrices: an outer axis along which its largest factor stays the same."""
+        stage, (store, *others) = self.stage, self.stage.stores
+        if others or not store.reduce or len(nodes(stage.program)) > _PRODUCT_OPERATIONS:
+            return None
+        matrices = [ref for ref in stage.loads if ref.strides[self.lane] and ref.strides[self.line]]
+        kept = [axis for axis in reversed(self.outer) if self._stride(store.target, axis)]
+        return next((axis for axis in kept if any(not self._stride(ref, axis) for ref in matrices)), None)
+
     def _size(self, name: str, value: int) -> str:
         self.parts["sizes"].append(f"const int {name} = {self.text.dim(value)};")
         return name
 
     def _locate(self, name: str, ref: Ref) -> tuple[str, str]:
-        """Declares a pointer to the block's first line. Returns the current vector's address, and its stride."""
+        """Declares a pointer to the first line. Returns the current vector's address, and its stride."""
         strides = {
-            axis: "1" if stride == 1 and axis == self.lane else self._size(f"{name}_{axis}", stride)
-            for axis, stride in enumerate(ref.strides)
-            if stride
+            axis: "1" if stride == 1 and axis == self.lane else self._size(f"{name}_{self.index[axis]}", stride)
+            for axis in self.index
+            if (stride := self._stride(ref, axis))
         }
-        offset = "".join(f" + {self.index[axis]} * {stride}" for axis, stride in strides.items() if axis != self.line)
-        self.parts["begin_block"].append(f"GLOBAL real *const {name} = {self.text.address(ref, 'row')}{offset};")
-        line = f" + line * {strides[self.line]}" if self.line in strides else ""
-        vector = f" + v * LANES * {strides[self.lane]}" if self.lane in strides else ""
-        return name + line + vector, strides.get(self.lane, "0")
+        outer = "".join(f" + i{axis} * {strides[axis]}" for axis in self.outer[1:] if axis in strides)
+        self.parts["begin_block"].append(f"GLOBAL real *const {name} = {self.text.address(ref, 'row')}{outer};")
+        inner = {self.tiled: "r", self.line: "line", self.lane: "(unit + v * LANES)"}
+        offset = "".join(f" + {inner[axis]} * {stride}" for axis, stride in strides.items() if axis in inner)
+        return name + offset, strides.get(self.lane, "0")
 
     def _load(self, name: str, ref: Ref) -> str:
         address, stride = self._locate(name, ref)
@@ -86,60 +103,53 @@ class _Nest:
             return f"fetch({address}, {stride}, n, {{}}, {size}, {step})"
         if ref.strides[self.lane]:
             return f"load_strided({address}, {stride}, n)"
-        self.parts["begin_line"].append(f"const V one_{name} = K(*({address}));")
+        if self.tiled is not None:
+            return f"K(*({address}))"
+        self.parts["begin_line"].append(f"const V one_{name} = K(*({address}));")  # which no store can then change
         return f"one_{name}"
 
     def _store(self, name: str, store: Store, value: str) -> None:
-        parts, strides, total = self.parts, store.target.strides, f"total_{name}"
+        parts, totals, combine = self.parts, f"sums_{name}", f"rx_{store.reduce or 'sum'}"
         address, stride = self._locate(name, store.target)
-        over = [axis for axis, step in enumerate(strides) if store.reduce and not step]
-        combine = f"rx_{store.reduce or 'sum'}"
-        first = " && ".join(f"!{self.index[axis]}" for axis in over if axis != self.line) or "1"
-        first = "0" if store.add else first
+        over = [axis for axis, step in enumerate(store.target.strides) if store.reduce and not step]
+        first = "0" if store.add else " && ".join(f"!{self.index[axis]}" for axis in over if axis != self.line) or "1"
         if not store.reduce or not {self.lane, self.line} & {*over}:
             parts["body"].append(f"SETTLE_LANES({combine}, {value}, {address}, {stride}, {first});")
             return
-        start = START[store.reduce]
-        value = f"(n < LANES ? keep_lanes({value}, n, {start}) : {value})" if self.lane in over else value
-        if self.line not in over:
-            parts["begin_line"].append(f"V {total} = {start};")
-            parts["body"].append(f"{total} = v ? {combine}({total}, {value}) : {value};")
-            parts["end_line"].append(f"SETTLE_ONE({combine}, {total}, {address}, {first});")
-            return
-        parts["begin_block"].append(f"V {total}[BLOCK] = {{{', '.join([start] * self.block)}}};")
-        parts["body"].append(f"{total}[v] = {combine}({total}[v], {value});")
+        start, span = START[store.reduce], "block" if self.line in over else "line"
+        parts[f"begin_{span}"].append(f"SUMS({totals}, {start});")
         if self.lane in over:
-            parts["end_block"] += [f"{total}[0] = {combine}({total}[0], {total}[{v}]);" for v in range(1, self.block)]
-            parts["end_block"].append(f"SETTLE_ONE({combine}, {total}[0], {address}, {first});")
+            value = f"n < LANES ? keep_lanes({value}, n, {start}) : {value}"
+            settle = f"SETTLE_ONE({combine}, {totals}, {address}, {first})"
         else:
-            parts["end_block"].append(
-                f"FOR_EACH_VECTOR SETTLE_LANES({combine}, {total}[v], {address}, {stride}, {first});"
-            )
+            settle = f"FOR_EACH_VECTOR SETTLE_LANES({combine}, {totals}[r][v], {address}, {stride}, {first});"
+        parts["body"].append(f"{totals}[r][v] = {combine}({totals}[r][v], {value});")
+        parts[f"end_{span}"].append(settle)
 
     def source(self, number: int) -> str:
-        stage, parts = self.stage, self.parts
+        stage, parts, index = self.stage, self.parts, self.index
         for axis, size in enumerate(stage.axes):
-            parts["sizes"].append(f"int first_{self.index[axis]} = 0, end_{self.index[axis]} = {self.text.dim(size)};")
+            parts["sizes"].append(f"int first_{index[axis]} = 0, end_{index[axis]} = {self.text.dim(size)};")
         loads = [self._load(f"in{i}", ref) for i, ref in enumerate(stage.loads)]
         parts["body"], results = source.statements(stage.program, loads, self.text.dtype)
         for i, (store, result) in enumerate(zip(stage.stores, results, strict=True)):
             self._store(f"out{i}", store, result)
-        shared = shared_axis(stage)
-        bounds = "first_row, last_row" if shared is None else f"first_{self.index[shared]}, end_{self.index[shared]}"
-        indices = [self.index[axis] for axis in self.outer]
+        axis = shared_axis(stage)
+        shared, grain = index[_ROW if axis is None else axis], "BLOCK * LANES" if axis == self.lane else "1"
+        steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
             "cpu_nest",
             number=str(number),
-            block=str(self.block),
-            ragged=str(int(self.ragged)),
-            share=f"if (parts > 1) SHARE({bounds}, {'BLOCK * LANES' if shared == self.lane else 1})",
-            outer_loops=[f"for (int {i} = first_{i}; {i} < end_{i}; ++{i})" for i in indices],
+            **{key: str(int(getattr(self, key))) for key in ("block", "ragged", "whole_lines", "tile")},
+            share=f"if (parts > 1) SHARE(first_{shared}, end_{shared}, {grain})",
+            outer_loops=[f"for (int {i} = first_{i}; {i} < end_{i}; {i} += {step})" for i, step in steps.items()],
+            height="1" if self.tiled is None else f"end_{index[self.tiled]} - {index[self.tiled]}",
             **{key: parts[key] for key in ("sizes", "begin_block", "begin_line", "body", "end_line", "end_block")},
         )
 
 
-def nest_source(number: int, stage: Stage, text: LoopSource, lanes: int) -> str:
-    return _Nest(_padded(stage), text, lanes).source(number)
+def nest_source(number: int, stage: Stage, text: LoopSource, lanes: int, tile_rows: int) -> str:
+    return _Nest(_padded(stage), text, lanes, tile_rows).source(number)
 
 
 def nest_cost(stage: Stage) -> int:

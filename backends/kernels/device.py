@@ -81,6 +81,10 @@ class KernelDevice(Device):
         return None
 
     @property
+    def vector_bytes(self) -> int:
+        return self.limits.vector_bytes if self.schedule.group == 1 else 0
+
+    @property
     def window_bytes(self) -> int:
         # No window would stay in a GPU's cache, and each costs launches and loads the weights onto the chip again.
         return super().window_bytes if self.limits.coherent else min(128 << 20, self.limits.allocation_bytes // 4)

@@ -76,7 +76,11 @@ class Lowering:
         return self._lowered(self._plain[node])
 
     def _lower(self, node: Expr) -> Expr:
-        if node in self._strided:
+        if node.op == "view" and node.width == node.args[0].width == node.attr.distinct and min(node.attr.strides) > 0:
+            # A transposition keeps the loops of its argument, with whose other readers it may then share them.
+            order = sorted(range(len(node.attr.sizes)), key=node.attr.strides.__getitem__, reverse=True)
+            parts = [self._part(node.args[0], node.attr.permuted(order), View.dense(node.attr.sizes).permuted(order))]
+        elif node in self._strided:
             whole = View.dense([node.width])
             parts = [self._part(node, whole, whole, inline=True)]
         elif node.op == "reduce" and (node.width > 1 or node.args[0] in self._strided):

@@ -12,6 +12,7 @@ from rnnx._compiler import custom, graph
 from rnnx._compiler.captures import Captures, moves_rows
 from rnnx._compiler.hoist import stays
 from rnnx._compiler.integers import Integers, is_integer
+from rnnx._compiler.products import product
 from rnnx._compiler.symbolic import Symbolic, Untraceable
 from rnnx._compiler.views import View
 from rnnx._core import Tensor
@@ -147,18 +148,6 @@ class Trace(Captures):
             node = self._integers.call("maximum", x.dtype, [node, node], [node] * (1 + (reduction == "sum")))
         return self.symbolic(node, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype, x._axis)
 
-    def _product(self, left: Expr, weight: Tensor) -> Expr:
-        depth, columns = weight.shape
-        if left.op != "concat" or left.attr > 1 or left.width > depth:
-            return graph.product(left, graph.Weight(self.capture(weight)), left.width // depth * columns)
-        # cat([x, h]) @ w is x @ w[:k] + h @ w[k:], of which the first leaves the loop.
-        runs = [graph.concat(list(run)) for _, run in itertools.groupby(left.args, stays)]
-        terms = []
-        for run, start in zip(runs, itertools.accumulate((run.width for run in runs), initial=0), strict=False):
-            block = weight[start : start + run.width] if len(runs) > 1 else weight
-            terms.append(graph.product(run, graph.Weight(self.capture(block)), columns))
-        return functools.reduce(Expr.__add__, terms)
-
     def _multiplied(self, x: Tensor, weight: Tensor) -> Tensor:
         shape = (*x.shape[:-1], weight.shape[1])
         if not isinstance(x, Symbolic):
@@ -166,9 +155,9 @@ class Trace(Captures):
                 return x @ weight
             return self._multiplied(weight.T, x.reshape(-1, len(weight)).T).T.reshape(shape)
         self.within_rows(x.ndim - 1, x._axis)
-        if isinstance(weight, Symbolic) or (x._node.width > len(weight) and stays(x._node)):
+        if isinstance(weight, Symbolic):
             return (x.unsqueeze(-1) * weight).sum(-2)
-        return self.symbolic(self._product(x._node, weight), shape, x.dtype, x._axis)
+        return self.symbolic(product(self, x._node, weight), shape, x.dtype, x._axis)
 
     def affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(x, Symbolic) and x.shape == (self.batch,) and x._node.op == "input":

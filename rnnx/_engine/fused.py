@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from rnnx._compiler import hoist
+from rnnx._compiler import hoist, turning
 from rnnx._compiler.differentiate import in_use
 from rnnx._compiler.drafts import Compiled
 from rnnx._compiler.places import Place
@@ -27,15 +27,19 @@ from rnnx.backends.protocol import Job
 
 Slots = dict[Hashable, Array]
 
+_LEAST_STEPS_TO_TURN = 8  # with fewer, transposing a state costs more than it saves
+
 
 class _Call:
     """One call's loops. It lives until the backward pass, so it holds only what that needs."""
 
-    def __init__(self, planned: Plan, trace: Trace, layout: Layout, outputs: Program) -> None:
+    def __init__(
+        self, planned: Plan, trace: Trace, captured: Sequence[Tensor], layout: Layout, outputs: Program
+    ) -> None:
         self.plan, self.layout, self.steps, self.outputs = planned, layout, layout.steps, outputs
         self.widths = [node.width for node in outputs]
         self.device, self.dtype = trace.device, trace.dtype
-        self.captured = [tensor._array for tensor in trace.tensors]
+        self.captured = [tensor._array for tensor in captured]
         self.saved: Slots = {}
         self.history: History | None = None
         if thinned := sum(width for width, at in zip(self.widths, planned.states, strict=True) if at is At.AFTER):
@@ -182,7 +186,10 @@ def run(
     """`outputs` are the nodes of the new states."""
     nodes, inside = hoist.split(outputs)
     hoisted = _hoisted(nodes, trace, x, layout)
-    inputs = hoisted | {("tensor", i): tensor for i, tensor in enumerate(trace.tensors)}
+    lanes = trace.device.vector_bytes // trace.dtype.itemsize if len(layout.steps) >= _LEAST_STEPS_TO_TURN else 0
+    turned = turning.turned(inside, lanes, len(trace.tensors))
+    inside, captured, states = turned.outputs, turned.captured(trace.tensors), turned.states(states)
+    inputs = hoisted | {("tensor", i): tensor for i, tensor in enumerate(captured)}
     wanted = frozenset(name for name, tensor in inputs.items() if wants_gradient(tensor))
     inputs.update((("state", k), state) for k, state in enumerate(states) if state is not None)
     try:
@@ -193,7 +200,7 @@ def run(
         if reason := trace.device.declines(compiled.loop, trace.dtype):
             raise Untraceable(reason)
 
-    call = _Call(planned, trace, layout, inside)
+    call = _Call(planned, trace, captured, layout, inside)
     given = [state if state is None else state._array for state in states]
     arrays = call.forward({name: tensor._array for name, tensor in hoisted.items()}, trace.scalars, given)
     names = [name if wants_gradient(tensor) else None for name, tensor in inputs.items()]
@@ -206,4 +213,4 @@ def run(
         return [found.get(name) for name in names]
 
     output, *finals = record_many(arrays, list(inputs.values()), backward)
-    return output, finals
+    return output, turned.finals(finals)
