@@ -1,13 +1,17 @@
-if (stage == $number) {
-    // A nest of cpu_loop.cl. Innermost are BLOCK vectors along one axis, and outside them the lines along another.
-    // If anything is summed over the lines, a block goes through all of them, so that its sums stay in registers.
-    // Otherwise a line is taken whole. A product of matrices has TILE rows of sums, which share the loads of a factor.
+// A nest of cpu_loop.cl. Innermost are BLOCK vectors along one axis, and outside them the lines along another.
+// If anything is summed over the lines, a block goes through all of them, so that its sums stay in registers.
+// Otherwise a line is taken whole. A product of matrices has TILE rows of sums, which share the loads of a factor.
+APART void NEST(GLOBAL const int *restrict dims, GLOBAL const int *restrict step, const int top, const int bottom,
+                const int part, const int parts,
+                $parameters)
+{
     enum { BLOCK = $block, RAGGED = $ragged, WHOLE_LINES = $whole_lines, TILE = $tile };
     int first_row = top, end_row = bottom;
     $sizes
     $share
+    const int end_block = WHOLE_LINES ? MIN(end_unit, first_unit + 1) : end_unit;
     $outer_loops
-    for (int unit = first_unit; unit < (WHOLE_LINES ? MIN(end_unit, first_unit + 1) : end_unit); unit += BLOCK * LANES) {
+    for (int unit = first_unit; unit < end_block; unit += BLOCK * LANES) {
         const int block = unit, height = $height;
         $begin_block
         for (int line = first_line; line < end_line; ++line) {

@@ -3,8 +3,9 @@
 import numpy as np
 
 import rnnx
-from examples.cells import MinimalGated
+from examples.cells import AttentionDecoder, GatedDeltaNet, MinimalGated
 from rnnx import nn, optim
+from tests.helpers import array, flatten, gradients
 
 
 def train(hidden=19, rows=5, steps=4, layer_norm=True):
@@ -38,6 +39,28 @@ def recognise():
     loss = nn.ctc_loss(log_probs, targets, [23, 11, 4, 9], [16, 3, 3, 0], zero_infinity=True)
     loss.backward()
     return [tensor.numpy() for tensor in (loss, x.grad, convolution.weight.grad)]
+
+
+class Chooser(nn.Cell):
+    """It embeds its largest unit, and mixes its units in a fixed order."""
+
+    def __init__(self, width):
+        super().__init__(state_size=width)
+        self.embedding = nn.Embedding(width, width)
+
+    def forward(self, x, h):
+        return (self.embedding((x + h).argmax(-1)) + x + h[:, [0, 0, *range(x.shape[1] - 2)]]).tanh()
+
+
+def remember(steps=4, rows=3):
+    """Cells that have a matrix for each head, attend, and embed their own choice, with gaps and resets."""
+    rnnx.manual_seed(0)
+    model = nn.Sequencer(GatedDeltaNet(5, 36, heads=2), AttentionDecoder(36, 7), Chooser(14))
+    x, memory = (rnnx.randn(*shape, requires_grad=True) for shape in ((steps, rows, 5), (rows, 9, 7)))
+    order = np.arange(steps * rows).reshape(steps, rows)
+    context = {"memory": memory, "padding": np.arange(9) > 3 + np.arange(rows)[:, None]}
+    y, state = model(x, mask=order % 5 != 3, reset=order == 7, context=context)
+    return [*map(array, flatten([y, state])), *gradients([y, state], [x, memory, *model.parameters()])]
 
 
 def sources(device, job=train, **sizes):

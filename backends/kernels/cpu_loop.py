@@ -11,7 +11,7 @@ import numpy as np
 from rnnx.backends import placement
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.kernels import source
-from rnnx.backends.kernels.cpu_nest import nest_cost, nest_source, shared_axis
+from rnnx.backends.kernels.cpu_nest import Nests, nest_cost, shared_axis
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
 from rnnx.backends.loop import At, Loop, Stage, Steps
@@ -62,17 +62,18 @@ class CpuLoop:
         text = LoopSource(loop, dtype)
         parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(len(self.products)))]
         names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
-        parts = [self._stage_source(number, text) for number in range(len(stages))]
+        nests = Nests(text, lanes, schedule.tile_vectors)
+        parts = [
+            f"if (stage == {number}) {nests.call(stage)}" if stage.axes else self._stage_source(number, text)
+            for number, stage in enumerate(stages)
+        ]
         body = source.fill("cpu_loop", parameters=",\n".join(parameters), arguments=names, stages=parts)
-        body = body if loop.is_flat else source.read("cpu_nests") + body
         defines = {"STAGES": len(stages), "BLOCK_ROWS": _BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
-        self.kernel = schedule.with_tile("cpu_loop", body, dtype, self.terms, **defines)
+        self.kernel = schedule.with_tile("cpu_loop", nests.functions() + body, dtype, self.terms, **defines)
         self.dims = self.device.ints(text.dims)
 
     def _stage_source(self, number: int, text: LoopSource) -> str:
         stage = self.loop.stages[number]
-        if stage.axes:
-            return nest_source(number, stage, text, self.schedule.lanes(self.dtype), self.schedule.tile_vectors)
         products, locate, gates, before = [], text.locate(stage), [], 0
         first_weight = sum(len(earlier.products) for earlier in self.loop.stages[:number])
         for i, (left, _, _, count) in enumerate(stage.products):

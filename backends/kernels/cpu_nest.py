@@ -126,7 +126,7 @@ class _Nest:
         parts["body"].append(f"{totals}[r][v] = {combine}({totals}[r][v], {value});")
         parts[f"end_{span}"].append(settle)
 
-    def source(self, number: int) -> str:
+    def source(self, parameters: str) -> str:
         stage, parts, index = self.stage, self.parts, self.index
         for axis, size in enumerate(stage.axes):
             parts["sizes"].append(f"int first_{index[axis]} = 0, end_{index[axis]} = {self.text.dim(size)};")
@@ -139,7 +139,7 @@ class _Nest:
         steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
             "cpu_nest",
-            number=str(number),
+            parameters=parameters,
             **{key: str(int(getattr(self, key))) for key in ("block", "ragged", "whole_lines", "tile")},
             share=f"if (parts > 1) SHARE(first_{shared}, end_{shared}, {grain})",
             outer_loops=[f"for (int {i} = first_{i}; {i} < end_{i}; {i} += {step})" for i, step in steps.items()],
@@ -148,8 +148,24 @@ class _Nest:
         )
 
 
-def nest_source(number: int, stage: Stage, text: LoopSource, lanes: int, tile_rows: int) -> str:
-    return _Nest(_padded(stage), text, lanes, tile_rows).source(number)
+class Nests:
+    """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one."""
+
+    def __init__(self, text: LoopSource, lanes: int, tile_rows: int) -> None:
+        self._text, self._lanes, self._tile_rows = text, lanes, tile_rows
+        self._names: dict[str, str] = {}
+
+    def call(self, stage: Stage) -> str:
+        own, slots = LoopSource(self._text.loop, self._text.dtype), sorted({ref.slot for ref in stage.refs})
+        parameters = ", ".join(own.slot_parameters()[slot] for slot in slots)
+        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows).source(parameters)
+        name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(self._text.dims)
+        self._text.dims += own.dims
+        return f"{name}(dims + {first}, step, top, bottom, part, parts, {', '.join(f'slot{slot}' for slot in slots)});"
+
+    def functions(self) -> str:
+        functions = [function.replace("NEST(", f"{name}(") for function, name in self._names.items()]
+        return "".join([source.read("cpu_nests"), *functions]) if functions else ""
 
 
 def nest_cost(stage: Stage) -> int:

@@ -199,7 +199,7 @@ class KernelDevice(Device):
         return ctc.gradient(self, x, transcripts, lattice, scales)
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
-        buffers = len(loop.widths) + 3 * sum(len(stage.products) for stage in loop.stages)  # a weight has strides
+        buffers = len(loop.widths) + sum(len(stage.products) for stage in loop.stages)
         most = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
         if buffers > most:
             return f"the cell needs {buffers} buffers in one kernel, and this device allows {most}"

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rnnx._compiler import graph
+from rnnx._compiler.pieces import is_shredded
 from rnnx._compiler.views import Split, View
 from rnnx.backends.expr import Expr, walk
 from rnnx.backends.functions import FUNCTIONS
@@ -49,20 +50,20 @@ class Lowering:
     def __init__(self, roots: Sequence[Expr]) -> None:
         self._plain = graph.for_values(roots)
         order = walk(self._plain[root] for root in roots)
+        # Slices that are shifted against each other, as by `roll`, would cut everything into many small pieces.
+        self._cuts_nothing = is_shredded(order)
         self._strided: set[Expr] = set()  # views, gathers, and pointwise work on those
         self._by_pieces: set[Expr] = set()  # products, joins, and pointwise work on those alone
         for node in order:
             alike = [a for a in node.args if a.width == node.width or node.op == "slice"]
-            passes_on = node.op in FUNCTIONS
-            if (
-                node.op in ("gather", "embed")
-                or (node.op == "view" and node.args[0].width > 1)
-                or (passes_on and not self._strided.isdisjoint(alike))
-            ):
+            is_view = node.op == "view" or (node.op == "slice" and self._cuts_nothing and node.width > 1)
+            if node.op in ("gather", "embed") or (is_view and node.args[0].width > 1):
                 self._strided.add(node)
-            elif node.op in ("product", "concat") or (
-                (passes_on or node.op == "slice") and not self._by_pieces.isdisjoint(alike)
-            ):
+            if node.op in ("product", "concat"):
+                self._by_pieces.add(node)
+            if node.op in FUNCTIONS and not self._strided.isdisjoint(alike):
+                self._strided.add(node)
+            if node.op in (*FUNCTIONS, "slice") and node not in self._strided and not self._by_pieces.isdisjoint(alike):
                 self._by_pieces.add(node)
         # A maximum is compared with its candidates, so all must see the same bits: those are computed only once.
         maxima = [node for node in order if node.op == "reduce" and node.attr.kind == "max"]
@@ -86,7 +87,7 @@ class Lowering:
         elif node.op == "reduce" and (node.width > 1 or node.args[0] in self._strided):
             kind, into = node.attr
             parts = [self._part(node.args[0], View.dense(into.sizes), into)._replace(reduction=kind)]
-        elif node.op == "concat" and node.attr > 1:
+        elif node.op == "concat" and (node.attr > 1 or self._cuts_nothing):
             places = [into.simplest() for into in graph.parts_of(node)]
             parts = [self._part(x, View.dense(into.sizes), into) for x, into in zip(node.args, places, strict=True)]
         else:

@@ -18,6 +18,8 @@ from rnnx._compiler.differentiate import ZERO
 from rnnx.backends.expr import Expr, call, walk
 from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
 
+_FEW_PIECES, _PIECES_TO_A_NODE = 200, 3
+
 
 class Columns(NamedTuple):
     node: Expr
@@ -33,7 +35,7 @@ def _overlaps(node: Expr) -> Iterator[tuple[Expr, int]]:
     """The arguments whose columns line up with the node's, each with the node's column at which it starts."""
     if node.op == "slice":
         yield node.args[0], -node.attr
-    elif node.op == "concat":
+    elif node.op == "concat" and node.attr == 1:
         yield from zip(node.args, itertools.accumulate((a.width for a in node.args), initial=0), strict=False)
     elif node.op in FUNCTIONS:
         yield from ((a, 0) for a in node.args if a.width == node.width)
@@ -61,10 +63,16 @@ def _cuts(roots: Sequence[Expr]) -> dict[Expr, set[int]]:
     return cuts
 
 
+def is_shredded(nodes: Sequence[Expr]) -> bool:
+    pieces = sum(len(cuts) - 1 for cuts in _cuts(nodes).values())
+    return pieces > _FEW_PIECES + _PIECES_TO_A_NODE * len(nodes)
+
+
 class Pieces:
     def __init__(self, roots: Sequence[Expr]) -> None:
         self._cuts = _cuts(roots)
         self._piece = functools.cache(self._make)
+        self.all_of(self._cuts)  # arguments first, which keeps the recursion shallow
 
     def of(self, node: Expr) -> list[tuple[Expr, int, int]]:
         """(piece, column, width) for each piece of a node. A piece of width 1 may stand for a wider run."""

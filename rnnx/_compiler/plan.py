@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,21 +14,24 @@ from rnnx._compiler.differentiate import differentiate, zeros
 from rnnx._compiler.drafts import Compiled
 from rnnx._compiler.nests import Lowering
 from rnnx._compiler.pieces import Pieces
-from rnnx._compiler.places import Place, Slots
+from rnnx._compiler.places import Place, SlotName, Slots
 from rnnx._compiler.stages import LoopBuilder
 from rnnx._compiler.views import View
-from rnnx.backends.expr import Expr, Program, walk
+from rnnx.backends.expr import Expr, Program, nodes, walk
 from rnnx.backends.loop import At
 
 # A leaf's slot is called (op, attribute). These are the others.
 SCALARS = ("scalars", None)
-COUNT = ("count", None)
 TAPE = ("tape", None)  # what the forward loop saves for the backward one
 SUMS = ("sums", None)  # each row's part of the gradients of vectors
 OUTPUT_GRADIENT = ("output_gradient", None)
 
 # In a cell with axes, a value is bulky if it has more numbers than both of these, the second in outputs.
 _FEW_NUMBERS, _FEW_OUTPUTS = 256, 4
+_MOST_SLOTS = 12  # for one kind of value. Any more share one, since a kernel has few arguments
+# In operations, each of which takes a compiler about two milliseconds.
+_STAGE_COST, _MOST_BUILD_COST = 30, 12_000
+_MOST_TERMS = 32  # of a vector's gradient, that are looked at one by one
 _LEAVES_AT = {"vector": At.SHARED, "memory": At.ROW}
 
 Source = tuple[str, int]  # ("sequence", j), ("memory", j), or ("tensor", i) for a captured one
@@ -45,6 +49,7 @@ class Outer(NamedTuple):
 class Plan:
     forward: Compiled
     states: list[At]  # where the forward loop writes each
+    bundled: dict[SlotName, Place]  # the leaves that have no slot of their own
     backward: Compiled | None = None
     replay: Compiled | None = None  # computes again the states that are not kept at every step
     sequence_gradients: dict[Expr, Place] = field(default_factory=dict)
@@ -55,7 +60,8 @@ class Plan:
 
     @property
     def loops(self) -> list[Compiled]:
-        return [compiled for compiled in (self.forward, self.replay, self.backward) if compiled]
+        """In the order in which they were planned."""
+        return [compiled for compiled in (self.forward, self.backward, self.replay) if compiled]
 
 
 def source_of(node: Expr) -> Source | None:
@@ -67,9 +73,15 @@ def source_of(node: Expr) -> Source | None:
     return None
 
 
-def _terms(total: Expr) -> Iterator[Expr]:
-    is_sum = total.op == "add" and all(a.width == total.width for a in total.args)
-    yield from (term for a in total.args for term in _terms(a)) if is_sum else [total]
+def _terms(total: Expr) -> list[Expr]:
+    terms, waiting = [], [total]
+    while waiting and len(terms) < _MOST_TERMS:
+        node = waiting.pop()
+        if node.op == "add" and all(a.width == node.width for a in node.args):
+            waiting += node.args
+        else:
+            terms.append(node)
+    return terms + waiting
 
 
 def _is_outer(node: Expr) -> bool:
@@ -87,6 +99,10 @@ class _Planner:
     def __init__(self, outputs: Program) -> None:
         self.outputs, self.slots = outputs, Slots()
         self.states = [At.NEW, *[At.PONG] * (len(outputs) - 1)]  # the first state's history is the output
+        self._bundled: dict[Expr, Place] = {}
+        for op, at in {"sequence": At.STEP, **_LEAVES_AT}.items():
+            many = [node for node in walk(outputs) if node.op == op][_MOST_SLOTS:]
+            self._bundled.update((leaf, self.slots.allocate(("bundle", op), at, leaf.width)) for leaf in many)
 
     def place(self, leaf: Expr, new: bool = False) -> Place:
         """Where a leaf is read, or with `new`, where its next value is written."""
@@ -97,7 +113,13 @@ class _Planner:
             at = written if new else {At.NEW: At.OLD, At.PONG: At.PING, At.AFTER: At.BEFORE}[written]
         else:
             at = At.SHARED if leaf.op == "count" else _LEAVES_AT.get(leaf.op, At.STEP)
+        if leaf in self._bundled:
+            return self._bundled[leaf]
         return self.slots.share((leaf.op, leaf.attr), at, 0, leaf.width)
+
+    @property
+    def bundled(self) -> dict[SlotName, Place]:
+        return {(leaf.op, leaf.attr): place for leaf, place in self._bundled.items()}
 
     def leaves(self, op: str) -> list[Expr]:
         return [Expr(op, attr=k, width=output.width) for k, output in enumerate(self.outputs)]
@@ -111,7 +133,7 @@ class _Planner:
         outputs = list(map(Lowering(self.outputs), self.outputs))
         forward = LoopBuilder(Pieces(outputs), self.slots, self.place, "forward")
         self.write(forward, "state", dict(enumerate(outputs)))
-        return Plan(forward.finish(), self.states)
+        return Plan(forward.finish(), self.states, self.bundled)
 
 
 class _Training(_Planner):
@@ -125,20 +147,17 @@ class _Training(_Planner):
         reached = {node: gradients[node] for node in walk(outputs) if node in gradients and source_of(node) in wanted}
         lower = Lowering([*outputs, *of_states, *reached.values()])
 
-        self.outers: list[tuple[Expr, Expr]] = []
-        for vector in [node for node in reached if node.op == "vector"]:
-            terms = list(_terms(reached[vector]))
-            if outers := [term for term in terms if _is_outer(lower(term))]:
-                self.outers += [(vector, lower(term)) for term in outers]
-                del reached[vector]
-                if rest := [term for term in terms if term not in outers]:
-                    reached[vector] = functools.reduce(operator.add, rest)
-        if self.outers:
-            lower = Lowering([*outputs, *of_states, *reached.values()])
-
         self.new, self.of_states = list(map(lower, outputs)), list(map(lower, of_states))
-        self.gradients = {node: lower(g) for node, g in reached.items()}
         self.lefts = {node: lower(node.args[0]) for node in reached if node.args}
+        self.gradients: dict[Expr, Expr] = {}
+        self.outers: list[tuple[Expr, Expr]] = []
+        for node, g in reached.items():
+            terms = list(map(lower, _terms(g))) if node.op == "vector" else []
+            if not any(map(_is_outer, terms)):
+                self.gradients[node] = lower(g)
+            elif rest := list(itertools.filterfalse(_is_outer, terms)):
+                self.gradients[node] = functools.reduce(operator.add, rest)
+            self.outers += [(node, term) for term in filter(_is_outer, terms)]
         self.factors = [factor for _, outer in self.outers for factor in outer.args]
         self.roots = [*self.of_states, *self.gradients.values(), *self.factors]
         self.has_axes = any(node.op == "nest" for node in walk(self.new))
@@ -176,13 +195,13 @@ class _Training(_Planner):
         )
         replay.given = backward.given = self._save(pieces, forward)
         lefts = {node: forward.in_memory(left)[0] for node, left in self.lefts.items()}
-        planned = Plan(forward.finish(), self.states)
+        planned = Plan(forward.finish(), self.states, self.bundled)
 
         summed = {node: g for node, g in self.gradients.items() if node.op in _LEAVES_AT}
         by_step = {node: g for node, g in self.gradients.items() if node not in summed}
         for number, g in enumerate(dict.fromkeys([*by_step.values(), *self.factors])):
-            backward.homes[g] = self.slots.allocate(("gradient", number), At.STEP, g.width)
-        slots = {g: (SUMS[0], node.attr) for node, g in summed.items()}
+            backward.homes[g] = self.slots.allocate(("gradient", min(number, _MOST_SLOTS)), At.STEP, g.width)
+        slots = {g: (SUMS[0], min(node.attr, _MOST_SLOTS)) for node, g in summed.items()}
         slots.update((g, SUMS) for node, g in summed.items() if node.op == "vector")
         sums = {g: self.slots.allocate(slot, At.ROW, g.width) for g, slot in slots.items()}
         for g, place in sums.items():
@@ -207,7 +226,23 @@ class _Training(_Planner):
         return planned
 
 
+def _build_cost(planned: Plan) -> int:
+    stages = [stage for compiled in planned.loops for stage in compiled.loop.stages]
+    return sum(
+        len(nodes(stage.program)) + _STAGE_COST * (1 + bool(stage.axes) + len(stage.products)) for stage in stages
+    )
+
+
 @functools.lru_cache(maxsize=512)
-def plan(outputs: Program, wanted: frozenset[Source] | None) -> Plan:
-    """With None for the sources that need a gradient, there is no backward pass."""
-    return _Planner(outputs).inference() if wanted is None else _Training(outputs, wanted).plan()
+def plan(outputs: Program, wanted: frozenset[Source] | None) -> Plan | str:
+    """Or why there is none. With None for the sources that need a gradient, there is no backward pass."""
+    operations = sum(bool(node.args) for node in walk(outputs))
+    if operations <= _MOST_BUILD_COST // 2:
+        with contextlib.suppress(RecursionError):
+            planned = _Planner(outputs).inference() if wanted is None else _Training(outputs, wanted).plan()
+            if _build_cost(planned) <= _MOST_BUILD_COST:
+                return planned
+    return (
+        f"its step of {operations:,} operations is too long to build in half a minute. A loop in Python is written out "
+        "in full, so make it one operation along an axis, or a cell of its own"
+    )

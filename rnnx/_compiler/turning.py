@@ -53,7 +53,11 @@ def _short_lines(new: Expr, lanes: int) -> Shape | None:
 @functools.lru_cache(maxsize=512)
 def turned(outputs: Program, lanes: int, captured: int) -> Turned:
     """For vectors of so many lanes, and a trace that has captured so many tensors."""
-    lowered = list(map(Lowering(outputs), outputs)) if lanes else []
+    has_axes = lanes and len(outputs) > 1 and any(node.op == "view" for node in walk(outputs))
+    try:
+        lowered = list(map(Lowering(outputs), outputs)) if has_axes else []
+    except RecursionError:  # of which the planner will say more
+        lowered = []
     shapes = {k: shape for k, new in enumerate(lowered) if k and (shape := _short_lines(new, lanes))}
     by_width = {lines * length: (lines, length) for lines, length in shapes.values()}
     vectors = {

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rnnx._compiler import hoist, turning
 from rnnx._compiler.differentiate import in_use
 from rnnx._compiler.drafts import Compiled
-from rnnx._compiler.places import Place
-from rnnx._compiler.plan import COUNT, OUTPUT_GRADIENT, SCALARS, SUMS, Plan, Source, plan
+from rnnx._compiler.places import Place, SlotName
+from rnnx._compiler.plan import OUTPUT_GRADIENT, SUMS, Plan, Source, plan
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace
 from rnnx._core import Tensor, compute
@@ -73,27 +74,32 @@ class _Call:
         after = {at: np.concatenate([[0], steps.first_rows(at)])[layout.lengths] for at in set(self.plan.states)}
         return [device.take(slot, np.append(after[at] + np.arange(steps.rows), -1)[layout.final]) for slot, at in pairs]
 
-    def _shared(self, scalars: list[float]) -> Slots:
-        """The slots that are the same for all rows."""
-        slots: Slots = {}
-        for compiled in self.plan.loops:
-            for (name, at), width in zip(compiled.slots, compiled.loop.widths, strict=True):
-                if at is not At.SHARED or (name in slots and name != COUNT):
-                    continue
-                if name == SCALARS:
-                    slots[name] = self.device.upload(np.array([scalars], self.dtype))
-                elif name == COUNT:  # of which a later loop needs no less
-                    slots[name] = self.device.upload(np.arange(width, dtype=self.dtype)[None])
-                else:
-                    vector = compute.cast(self.captured[name[1]], self.dtype)
-                    slots[name] = self.device.whole(compute.reshape(vector, (1, vector.size)))
-        return slots
+    def _leaf(self, name: SlotName, width: int, hoisted: Slots, scalars: list[float]) -> Array | None:
+        """What the loops only read."""
+        match name:
+            case "scalars", _:
+                return self.device.upload(np.array([scalars], self.dtype))
+            case "count", _:
+                return self.device.upload(np.arange(width, dtype=self.dtype)[None])
+            case "vector", number:
+                return compute.reshape(compute.cast(self.captured[number], self.dtype), (1, width))
+            case "bundle", _:
+                places = {leaf: place for leaf, place in self.plan.bundled.items() if place.slot == name}
+                parts: list[Any] = [self._leaf(leaf, place.width, hoisted, scalars) for leaf, place in places.items()]
+                bundle = self.device.empty((parts[0].shape[0], width), self.dtype)
+                targets = [bundle.narrow(1, place.column, place.width) for place in places.values()]
+                self.device.assign_many(list(zip(parts, targets, strict=True)))
+                return bundle
+        return hoisted.get(name)
 
     def forward(self, hoisted: Slots, scalars: list[float], states: list[Array | None]) -> list[Array]:
         """The output, then the final states."""
         planned, device = self.plan, self.device
         steps = self.history.forward if self.history else self.steps
-        slots = self._shared(scalars) | {name: device.whole(array) for name, array in hoisted.items()}
+        # Of two loops, the one that was planned later knows a slot's whole width.
+        widths = {name: width for c in planned.loops for (name, _), width in zip(c.slots, c.loop.widths, strict=True)}
+        leaves = {name: self._leaf(name, width, hoisted, scalars) for name, width in widths.items()}
+        slots: Slots = {name: device.whole(leaf) for name, leaf in leaves.items() if leaf is not None}
         histories = [
             device.empty((steps.height(at), self.widths[k]), self.dtype) for k, at in enumerate(planned.states)
         ]
@@ -192,10 +198,9 @@ def run(
     inputs = hoisted | {("tensor", i): tensor for i, tensor in enumerate(captured)}
     wanted = frozenset(name for name, tensor in inputs.items() if wants_gradient(tensor))
     inputs.update((("state", k), state) for k, state in enumerate(states) if state is not None)
-    try:
-        planned = plan(inside, wanted if any(map(wants_gradient, inputs.values())) else None)
-    except RecursionError:
-        raise Untraceable("its chain of operations is too long") from None
+    planned = plan(inside, wanted if any(map(wants_gradient, inputs.values())) else None)
+    if isinstance(planned, str):
+        raise Untraceable(planned)
     for compiled in planned.loops:
         if reason := trace.device.declines(compiled.loop, trace.dtype):
             raise Untraceable(reason)

@@ -23,9 +23,15 @@ def card(**limits):
 
 
 @functools.cache
+def nests():
+    return [(name, text) for name, text in workload.sources(card(), workload.remember) if name == "gpu_nests"]
+
+
+@functools.cache
 def kernels():
     sources = workload.sources(card())
     sources += [(name, text) for name, text in workload.sources(card(), workload.recognise) if "ctc" in name]
+    sources += nests()
     for strategy in ("wide", "streamed"):
         device = card()
         device.schedule.preferred = strategy
@@ -77,6 +83,10 @@ def test_the_rules_choice_spills_no_register(architecture, cell, units):
         assert not spills(text, architecture)
 
 
+def test_loops_with_axes_spill_no_register():
+    assert len(nests()) >= 6 and not any(spills(text, "sm_90") for _, text in nests())
+
+
 def test_a_spill_would_be_seen():
     forward, _ = loops.of("peepholes", 128)
     _, text = loops.program(loops.rules_choice(card(**loops.H100, item_registers=400), forward))
@@ -99,6 +109,15 @@ def test_ctc_gives_numpys_results(device, monkeypatch, backward):
     got = workload.recognise()
     with rnnx.use("numpy"):
         assert_close(got, workload.recognise())
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("backward", [False, True])
+def test_matrices_and_attention_give_numpys_results(device, monkeypatch, backward):
+    monkeypatch.setattr(shim, "backward", backward)
+    got = workload.remember()
+    with rnnx.use("numpy"):
+        assert_close(got, workload.remember())
 
 
 def test_the_shim_shows_a_missing_barrier(monkeypatch):

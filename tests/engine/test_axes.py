@@ -1,0 +1,270 @@
+"""Cells with axes: what they may do, how large their programs are, and how their work and memory are shared out."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import rnnx
+from examples.cells import AttentionDecoder, GatedDeltaNet, Mamba, MinGRU
+from rnnx import nn
+from rnnx._engine import history
+from rnnx.backends.array import FLOAT32
+from rnnx.backends.expr import nodes
+from rnnx.backends.kernels import cpu_loop, gpu_nests
+from tests import workload
+from tests.backends import loops
+from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise
+from tests.targets import GPU_SCHEDULE, with_limits
+
+F = nn.functional
+
+
+class Equation(nn.Cell):
+    """With parameters of the given shapes."""
+
+    def __init__(self, equation, size=12, **shapes):
+        super().__init__(state_size=size)
+        self.equation = equation
+        for number, (name, shape) in enumerate(shapes.items()):
+            setattr(self, name, nn.Parameter(normal(*shape, seed=number) / shape[-1] ** 0.5))
+
+    def forward(self, x, h):
+        return self.equation(self, x, h)
+
+
+class Clipped(rnnx.Function):
+    """Two results, of which one is no float, and a gradient that is not linear."""
+
+    @staticmethod
+    def forward(ctx, a, scale, b):
+        ctx.save_for_backward(b)
+        return a * b * scale, a > b
+
+    @staticmethod
+    def backward(ctx, g, _):
+        return g.clamp(-0.1, 0.1) * ctx.saved_tensors[0], None, None
+
+
+def heads(h, count=3):
+    return h.view(len(h), count, -1)
+
+
+def merged_batch(m, x, h):
+    a, b = h.view(-1, 2, 2), x.view(-1, 2, 2)
+    return rnnx.bmm(a + 1, b).tanh().view(len(h), -1)
+
+
+def joined_query(m, x, h):
+    both = rnnx.cat([heads(h)[:, :1].repeat(1, 5, 1), m.memory[None].expand(len(h), 5, 2), (h * x)[:, :5, None]], -1)
+    return x + F.pad((both @ m.w).tanh().flatten(1), (1, 1))
+
+
+def likeliest(m, x, h):
+    values, places = (h + x).topk(3)
+    return rnnx.cat(
+        [values, x.gather(1, places), m.table[places - 12].sum(1), F.one_hot(places[:, 0] % 3, 3) * h[:, :3]], 1
+    )
+
+
+EQUATIONS = {
+    "batch merged with heads": (merged_batch, {}),
+    "batch last": (lambda m, x, h: (m.w @ h.T + x.T).tanh().T, {"w": (12, 12)}),
+    "batch second": (lambda m, x, h: (rnnx.stack([h, x, h * x]).softmax(0) * m.w).sum(0), {"w": (3, 1, 12)}),
+    "block diagonal": (
+        lambda m, x, h: x + rnnx.einsum("bhi,hij->bhj", heads(h, 1), m.w).flatten(1).tanh(),
+        {"w": (1, 12, 12)},
+    ),
+    "shared on both sides": (lambda m, x, h: (m.a @ heads(h + x) @ m.b).tanh().flatten(1), {"a": (3, 3), "b": (4, 4)}),
+    "query joined to a memory": (joined_query, {"memory": (5, 2), "w": (7, 2)}),
+    "input's heads": (lambda m, x, h: h / 2 + (F.normalize(heads(x), dim=1).mT @ m.w).flatten(1), {"w": (3, 3)}),
+    "ties": (lambda m, x, h: (heads(x.round() + h * 0).amax(1, keepdim=True) + heads(h)).flatten(1), {}),
+    "ranks": (likeliest, {"table": (12, 3)}),
+    "sorted": (lambda m, x, h: heads(h / 2 + x).sort(1).values.flatten(1), {}),
+    "rolled often": (lambda m, x, h: sum((x + h * k).tanh().roll(k, 1) * h.roll(-k, 1).cos() for k in range(1, 8)), {}),
+    "function": (lambda m, x, h: x + rnnx.where(*Clipped.apply(h, 0.5, x)[::-1], h), {}),
+}
+
+
+def assert_like_the_loop(model, x, *others, **options):
+    assert set(paths(model, x, **options)) == {"fused"}
+    leaves, got = [x, *others, *model.parameters()], model(x, **options)
+    with stepwise():
+        want = model(x, **options)
+    assert_close([got, gradients(got, leaves)], [want, gradients(want, leaves)])
+
+
+def inputs(*shape):
+    return rnnx.tensor(normal(*shape), requires_grad=True)
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_spelling_fuses(name, batch):
+    equation, shapes = EQUATIONS[name]
+    assert_like_the_loop(nn.Sequencer(Equation(equation, **shapes)), inputs(4, batch, 12), reset=normal(4, batch) > 1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("ranks", "shared on both sides")))
+        for name in EQUATIONS
+    ],
+)
+def test_a_spelling_is_right_on_a_device(device, name):
+    equation, shapes = EQUATIONS[name]
+    assert_like_the_loop(nn.Sequencer(Equation(equation, **shapes)), inputs(4, 5, 12), lengths=[4, 0, 2, 4, 3])
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [
+        lambda m, x, h: h - h.mean(0),
+        lambda m, x, h: x @ (h.T @ h),
+        lambda m, x, h: h.T.reshape(len(h), -1),
+        lambda m, x, h: h.T,
+    ],
+)
+def test_a_cell_that_mixes_rows_is_not_fused(equation):
+    (record,) = rnnx.explain(nn.Sequencer(Equation(equation)), normal(2, 12, 12))
+    assert record.path == "stepwise" and "batch axis" in record.reason
+
+
+def test_an_id_that_a_cell_computes_is_never_read_past_the_table(device):
+    cell = Equation(lambda m, x, h: F.embedding((h[:, 0] + x[:, 0]).long(), m.table), 2, table=(3, 2))
+    with rnnx.no_grad():
+        y = nn.Sequencer(cell)(np.array([[[2.0], [3.0], [-1.0]]]))[0].numpy()[0]
+    assert y[0].tolist() == cell.table.numpy()[2].tolist() and np.isnan(y[1:]).all()
+
+
+@pytest.mark.core
+def test_matrices_attention_and_computed_ids_give_numpys_results(device):
+    got = workload.remember()
+    with rnnx.use("numpy"), stepwise():
+        assert_close(got, workload.remember())
+
+
+@pytest.mark.on("numpy", "cpu", GPU_SCHEDULE)
+@pytest.mark.parametrize(
+    "make", [lambda: GatedDeltaNet(5, 36, heads=2), lambda: Mamba(5, 40, 8)], ids=["heads", "short lines"]
+)
+@pytest.mark.parametrize("lengths", [None, [11, 3, 0, 6, 9]])
+def test_a_matrix_is_kept_at_intervals_and_computed_again(device, monkeypatch, make, lengths):
+    monkeypatch.setattr(history, "_LEAST_STEPS", 3)
+    monkeypatch.setattr(type(device), "window_bytes", 0)
+    model, x = nn.Sequencer(make()), inputs(11, 5, 5)
+    state = [inputs(*part.shape) for part in flatten(model(x)[1])]
+    assert_like_the_loop(model, x, *state, state=(tuple(state),), lengths=lengths)
+    y = model(x, lengths=lengths)[0].sum()
+    twice = []
+    for _ in range(2):
+        x.grad = None
+        y.backward(retain_graph=True)
+        twice.append(array(x.grad))
+    assert_close(twice[1], twice[0], 1e-6)
+
+
+def loops_of(model, x, **options):
+    """With the arrays that each was given."""
+    device = rnnx.device()
+    with mock.patch.object(device, "run_loop", wraps=device.run_loop) as spy:
+        model(x, **options)[0].sum().backward()
+    return {call.args[0]: call.args[2] for call in spy.call_args_list}
+
+
+def test_a_matrixs_whole_history_is_never_held():
+    held = loops_of(nn.Sequencer(GatedDeltaNet(5, 128, heads=1)), inputs(200, 8, 5))
+    assert len(held) == 3 and max(slot.size for slots in held.values() for slot in slots) < 200 * 8 * 128**2 / 5
+
+
+def attend(source, hidden=40):
+    context = {"memory": inputs(2, source, hidden), "padding": np.zeros((2, source), bool)}
+    return loops_of(nn.Sequencer(AttentionDecoder(5, hidden)), inputs(6, 2, 5), context=context)
+
+
+def test_a_programs_size_does_not_depend_on_a_tensors_and_a_memory_is_not_copied_to_each_step():
+    short, long = attend(9), attend(700)
+    assert [[len(nodes(stage.program)) for stage in loop.stages] for loop in short] == [
+        [len(nodes(stage.program)) for stage in loop.stages] for loop in long
+    ]
+    assert max(slot.size for slots in long.values() for slot in slots) == 2 * 700 * 40
+
+
+@pytest.mark.on("cpu", GPU_SCHEDULE)
+def test_a_memory_of_another_length_builds_no_loop(device):
+    other = with_limits(device)
+    other.build = mock.Mock(return_value=mock.Mock(library=mock.Mock()))
+    built = []
+    for source in (9, 23, 300):
+        for loop in loops_on_numpy(source):
+            assert other.declines(loop, FLOAT32) is None
+        built.append(other.build.call_count)
+    assert built == [2, 2, 2]
+
+
+def loops_on_numpy(source):
+    with rnnx.use("numpy"):
+        return attend(source)
+
+
+def planned(cell, rows=1):
+    with rnnx.use("numpy"):
+        return list(loops_of(nn.Sequencer(cell()), inputs(2, rows, 5)))
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("make", [lambda: MinGRU(5, 1024), lambda: GatedDeltaNet(5, 256)], ids=["units", "heads"])
+def test_one_row_is_spread_over_the_cores(device, make):
+    forward, _ = (cpu_loop.CpuLoop(device.schedule, loop, FLOAT32, 1) for loop in planned(make))
+    assert forward.members(rows=1, cores=2) == 2 and forward.members(rows=8, cores=2) == 1
+    with rnnx.use(with_limits(device, cores=2, wake_cost=1)):
+        assert_like_the_loop(nn.Sequencer(make()), inputs(9, 1, 5))
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+def test_one_row_is_spread_over_a_cards_groups_with_no_wait_between_them(device):
+    card = with_limits(device, **loops.H100)
+    for loop in planned(lambda: MinGRU(5, 1024)):
+        choice = loops.rules_choice(card, loop)
+        assert choice.members >= 32 and not choice.waits
+    for loop in planned(lambda: GatedDeltaNet(5, 512, heads=8)):
+        sharing = gpu_nests.GpuNests(card, loop, FLOAT32).choose(1)
+        assert sharing.members == 8 and sharing.steps > 1
+
+
+@pytest.mark.on(GPU_SCHEDULE, "cuda-alone")
+@pytest.mark.parametrize("which", ["heads", "launches"])
+def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, which):
+    def choose(self, rows):
+        return max(s for s in self.sharings if s.steps) if which == "heads" else gpu_nests.Sharing(3, 0)
+
+    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", choose)
+    with rnnx.use(with_limits(device)):
+        assert_like_the_loop(nn.Sequencer(GatedDeltaNet(5, 36, heads=2)), inputs(4, 3, 5), lengths=[4, 1, 3])
+
+
+@pytest.mark.on("numpy", GPU_SCHEDULE)
+def test_a_cell_of_very_many_small_parts_fuses(device):
+    class Many(nn.Cell):
+        def __init__(self):
+            super().__init__(state_size=3)
+            self.linears = nn.ModuleList(nn.Linear(2, 3) for _ in range(60))
+
+        def forward(self, x, h):
+            for linear in self.linears:
+                h = (h + linear(x)).tanh()
+            return h
+
+    assert_like_the_loop(nn.Sequencer(Many()), inputs(3, 2, 2))
+
+
+def test_a_cell_that_would_build_for_too_long_runs_step_by_step_at_once():
+    def equation(m, x, h):
+        for _ in range(400):
+            h = (h + x).softmax(-1)
+        return h
+
+    with mock.patch.object(rnnx.device(), "declines") as build:
+        (record,) = rnnx.explain(nn.Sequencer(Equation(equation)), normal(2, 2, 12))
+    assert record.path == "stepwise" and "too long to build" in record.reason and not build.called
