@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 from rnnx._compiler import graph
@@ -19,10 +21,15 @@ def zeros(width: int) -> Expr:
 
 
 def _padded(x: Expr, lines: int, before: int, length: int) -> Expr:
-    """Each of its lines among zeros, `before` into a line of that length."""
-    after = length - before - x.width // lines
-    parts = [zeros(lines * count) if count else None for count in (before, after)]
-    return graph.concat([part for part in (parts[0], x, parts[1]) if part], lines)
+    """Each of its lines among zeros, `before` into a line of that length. Any excess is zeros, and is dropped."""
+    own = min(x.width // lines, length - before)
+    x = graph.view(x, View.dense([lines, x.width // lines]).narrowed(1, 0, own))
+    parts = [
+        zeros(lines * before) if before else None,
+        x,
+        zeros(lines * after) if (after := length - before - own) else None,
+    ]
+    return graph.concat([part for part in parts if part], lines)
 
 
 def _unviewed(g: Expr, view: View, width: int) -> Expr:
@@ -35,13 +42,14 @@ def _unviewed(g: Expr, view: View, width: int) -> Expr:
             view, own = (each.narrowed(axis, size - 1, size, -1) for each in (view, own))
     order = sorted(range(len(view.sizes)), key=view.strides.__getitem__, reverse=True)
     g, view = graph.view(g, own.permuted(order)), view.permuted(order)
-    # The elements are in order now. From the innermost axis out, the gaps between them are filled.
-    start, block = view.start, 1
-    for axis, stride in reversed(list(enumerate(view.strides))):
-        before = min(start % stride, stride - block)
-        g = _padded(g, math.prod(view.sizes[: axis + 1]), before, stride)
-        start, block = start - before, view.sizes[axis] * stride
-    return _padded(graph.columns(g, 0, min(block, width - start)), 1, start, width)
+    # The elements are in order now. From the innermost axis out, each line is given its stride as its length.
+    strides = (width, *view.strides)
+    starts = list(itertools.accumulate(view.strides, operator.mod, initial=view.start))
+    placed = 0
+    for axis in reversed(range(len(strides))):
+        g = _padded(g, math.prod(view.sizes[:axis]), starts[axis] - placed, strides[axis])
+        placed = starts[axis]
+    return g
 
 
 def _ungathered(g: Expr, node: Expr) -> Expr:

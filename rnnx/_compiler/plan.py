@@ -161,6 +161,7 @@ class _Training(_Planner):
         self.factors = [factor for _, outer in self.outers for factor in outer.args]
         self.roots = [*self.of_states, *self.gradients.values(), *self.factors]
         self.has_axes = any(node.op == "nest" for node in walk(self.new))
+        self.largest_leaf = max((node.width for node in walk(outputs) if node.op in ("state", "memory")), default=0)
         multiplied = {(left.args or [left])[0] for left in self.lefts.values() if LoopBuilder.is_state(left)}
         self.thinned = {
             k: self.new[k]
@@ -170,7 +171,9 @@ class _Training(_Planner):
         self.states = [At.AFTER if k in self.thinned else At.NEW for k in range(len(outputs))]
 
     def is_bulky(self, node: Expr) -> bool:
-        return self.has_axes and node.width > max(_FEW_NUMBERS, _FEW_OUTPUTS * self.outputs[0].width)
+        """Whether it is better computed again than kept for every step."""
+        least = 0 if node.op == "state" else self.largest_leaf // _FEW_OUTPUTS**2
+        return self.has_axes and node.width > max(_FEW_NUMBERS, _FEW_OUTPUTS * self.outputs[0].width, least)
 
     def _save(self, pieces: Pieces, forward: LoopBuilder) -> dict[Expr, Place]:
         """Writes the forward loop, and returns what it leaves to the others."""
