@@ -123,7 +123,7 @@ def test_an_h100_holds_twice_the_weights_in_bfloat16():
     [
         case(level, cell, units, core=(level, cell, units) == ("medium", "peepholes", 768))
         for level in ROUNDINGS
-        for cell in ("peepholes", "layer norm", "GRU", "MuFuRu")
+        for cell in ("peepholes", "layer norm", "GRU", "MinimalGated")
         for units in (256, 768, 1024)
     ],
 )
