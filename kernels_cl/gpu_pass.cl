@@ -10,7 +10,9 @@
     for (int first = member * share; first < end; first += across) {
         const int mine = first + own < end, output = MIN(first + own, end - 1);
         $begin
-        for (int term = way; term < (mine ? terms : 0); term += ways) {
+        const int count = mine ? (terms - way + ways - 1) / ways : 0;
+        _Pragma("unroll $in_flight") for (int k = 0; k < count; ++k) {
+            const int term = way + k * ways;
             $body
         }
         $end

@@ -1,8 +1,11 @@
 import re
+from unittest import mock
 
 import pytest
 
 import rnnx
+from rnnx._compiler import printing
+from rnnx._engine import fused
 from tests.helpers import ROOT, library
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,3 +38,12 @@ def test_every_public_name_is_in_the_reference():
     text = (ROOT / "docs" / "interface.md").read_text()
     modules = (rnnx, rnnx.nn, rnnx.optim, rnnx.data, rnnx.interop, rnnx.distributed)
     assert [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def test_the_architecture_shows_the_graph_and_the_plan_that_an_lstm_has():
+    with mock.patch.object(fused, "plan", wraps=fused.plan) as spy:
+        rnnx.nn.LSTM(3, 8)(rnnx.ones(2, 2, 3))
+    graph, wanted = spy.call_args.args
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    for shown in (printing.graph_text(graph), *map(printing.loop_text, fused.plan(graph, wanted).loops)):
+        assert f"```text\n{shown}\n```" in text

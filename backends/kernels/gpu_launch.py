@@ -10,7 +10,8 @@ from rnnx.backends.kernels.launch import LOOP_CAP, Limits
 MOST_GROUPS = 65_535
 # A desktop's watchdog ends a kernel that runs for seconds. The weakest GPUs do this many in a fifth of one.
 PRODUCTS_TO_A_LAUNCH = 1 << 32
-LAUNCH_CYCLES = 15_000
+LAUNCH_CYCLES, BARRIER_CYCLES = 15_000, 2000
+COUNTER_INTS = 32  # a cache line to each barrier between groups
 _STEPS_TO_A_LAUNCH = 4096  # however little they do, so that no watchdog loses patience
 _ITERATIONS_TO_A_LAUNCH = LOOP_CAP * 7 // 8
 _DIVISION_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod at the worst, by the bytes of a float

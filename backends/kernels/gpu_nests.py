@@ -4,66 +4,76 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rnnx.backends.array import Array, DType
+from rnnx.backends import recording
+from rnnx.backends.array import INT32, Array, DType
 from rnnx.backends.derived import derived
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.device import KernelDevice
-from rnnx.backends.kernels.gpu_launch import LAUNCH_CYCLES, launches, steps_to_a_launch
-from rnnx.backends.kernels.launch import ceil_div
+from rnnx.backends.kernels.gpu_launch import BARRIER_CYCLES, COUNTER_INTS, LAUNCH_CYCLES, launches, steps_to_a_launch
+from rnnx.backends.kernels.launch import Kernel, ceil_div
 from rnnx.backends.kernels.loop_source import STEP_DEFINES, LoopSource, step_table
 from rnnx.backends.kernels.passes import as_nests, independent_parts, passes_of
 from rnnx.backends.loop import Loop, Steps
 
-_MEMBERS = [1 << power for power in range(13)]
-_GROUPS_TO_A_CORE = 2  # that run side by side at no loss
+_MOST_MEMBERS = 4096
+_GROUPS_TO_A_CORE = 4  # that run side by side at no loss
+_MEETING_CYCLES = {"never": 0, "barrier": BARRIER_CYCLES, "launch": LAUNCH_CYCLES}
 
 
 class Sharing(NamedTuple):
     members: int  # groups to a row
-    steps: int  # to a launch; or 0, where each stage is a launch, since the members need each other's work
+    meeting: str  # how they wait for each other after a stage
 
 
 class GpuNests:
     def __init__(self, device: KernelDevice, loop: Loop, dtype: DType) -> None:
         self.device, self.loop, self.dtype, self.nests = device, loop, dtype, as_nests(loop)
         self.passes = [list(passes_of(stage, device.schedule.group)) for stage in self.nests.stages]
-        self.sharings = self._sharings()
-        if not self.sharings:
+        self.parts = independent_parts(self.nests)
+        self.choose, self._kernel = functools.lru_cache(maxsize=256)(self._choose), functools.cache(self._build)
+        self._steps_to_a_launch = functools.cache(self._most_steps)
+        if not self._most_steps(_MOST_MEMBERS):
             raise DeviceError("one step of the cell needs longer loops than this device has")
-        self.choose = functools.lru_cache(maxsize=256)(self._choose)
 
-    def _steps_to_a_launch(self, members: int) -> int:
+    def _most_steps(self, members: int) -> int:
         iterations = sum(each.iterations(members, self.dtype.itemsize) for own in self.passes for each in own)
         return steps_to_a_launch(self.device.limits, iterations + 2)
 
-    def _sharings(self) -> list[Sharing]:
-        parts = independent_parts(self.nests)
-        divisors = [members for members in range(1, min(parts, _MEMBERS[-1]) + 1) if parts % members == 0]
-        apart = [Sharing(members, steps) for members in divisors if (steps := self._steps_to_a_launch(members))]
-        return apart + [Sharing(members, 0) for members in _MEMBERS if self._steps_to_a_launch(members)]
+    def sharings(self, rows: int) -> list[Sharing]:
+        limits = self.device.limits
+        found = [Sharing(n, "never") for n in range(1, min(self.parts, _MOST_MEMBERS) + 1) if self.parts % n == 0]
+        for members in (1 << power for power in range(1, _MOST_MEMBERS.bit_length())):
+            found.append(Sharing(members, "launch"))
+            if limits.has_grid_barrier and rows * members <= limits.cores:  # each core surely holds one group
+                found.append(Sharing(members, "barrier"))
+        return [sharing for sharing in found if self._steps_to_a_launch(sharing.members)]
 
     def _choose(self, rows: int) -> Sharing:
         def cycles(sharing: Sharing) -> int:
             waves = ceil_div(rows * sharing.members, _GROUPS_TO_A_CORE * self.device.limits.cores)
             work = sum(each.cycles(sharing.members) for own in self.passes for each in own)
-            return waves * work + (0 if sharing.steps else LAUNCH_CYCLES * len(self.passes))
+            return waves * work + _MEETING_CYCLES[sharing.meeting] * len(self.passes)
 
-        return min(self.sharings, key=cycles)
+        return min(self.sharings(rows), key=cycles)
 
-    def text(self) -> tuple[str, list[int]]:
-        """The kernel, and the sizes that it reads."""
+    def _build(self, whole_grid: bool) -> tuple[Kernel, Any]:
+        """The kernel, and a buffer of the sizes that it reads."""
         text, stages = LoopSource(self.nests, self.dtype), []
         for number, own in enumerate(self.passes):
-            stages += [*(each.source(number, text) for each in own), "SYNC_ALL;"]
-        return source.fill("gpu_nests", parameters=",\n".join(text.slot_parameters()), stages=stages), text.dims
+            stages += [*(each.source(number, text) for each in own), "END_STAGE;"]
+        body = source.fill("gpu_nests", parameters=",\n".join(text.slot_parameters()), stages=stages)
+        defines = {"STAGES": len(self.passes), "BACKWARD": int(self.loop.backward), "WHOLE_GRID": int(whole_grid)}
+        with recording.unrecorded():
+            kernel = self.device.compile(
+                "gpu_nests", body, self.dtype, COUNTER_INTS=COUNTER_INTS, **defines, **STEP_DEFINES
+            )
+            return kernel, self.device.ints(text.dims)
 
     def built(self) -> GpuNests:
-        body, dims = self.text()
-        defines = {"STAGES": len(self.passes), "BACKWARD": int(self.loop.backward), **STEP_DEFINES}
-        self.kernel, self.dims = self.device.compile("gpu_nests", body, self.dtype, **defines), self.device.ints(dims)
+        self._kernel(False)
         return self
 
     def _slots(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> list[Array]:
@@ -75,17 +85,23 @@ class GpuNests:
         return every
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        every = self._slots(steps, slots, weights)
-        buffers = [self.dims, step_table(self.device, steps), *(slot.storage.data for slot in every)]
         rows, stages = int(steps.counts[0]), len(self.passes)
-        members, most_steps = self.choose(rows)
+        members, meeting = self.choose(rows)
+        kernel, dims = self._kernel(meeting == "barrier")
+        every = self._slots(steps, slots, weights)
+        buffers = [dims, step_table(self.device, steps), *(slot.storage.data for slot in every)]
         work = sum(stage.units for stage in self.nests.stages)
-        if most_steps:
-            runs = [(low * stages, (low + n) * stages) for low, n in launches(len(steps), rows * work, most_steps)]
-        else:
+        if meeting == "launch":
             runs = [(turn, turn + 1) for turn in range(len(steps) * stages)]
+        else:
+            spans = launches(len(steps), rows * work, self._steps_to_a_launch(members))
+            runs = [(low * stages, (low + count) * stages) for low, count in spans]
         counts = steps.counts[:: -1 if self.loop.backward else 1].tolist()
         for first, end in runs:
             live = max(counts[first // stages], counts[(end - 1) // stages])
+            if meeting == "barrier":
+                arrivals = self.device.full((live, COUNTER_INTS), 0, INT32)
+                kernel(live * members, 0, members, first, end, len(steps), arrivals.storage.data, *buffers)
+                continue
             for first_group, groups in launches(live * members, work // members):
-                self.kernel(groups, first_group, members, first, end, len(steps), *buffers)
+                kernel(groups, first_group, members, first, end, len(steps), dims, *buffers)

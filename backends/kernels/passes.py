@@ -16,6 +16,8 @@ from rnnx.backends.loop import At, Loop, Ref, Stage, Store
 
 _MULTIPLY = program(lambda a, b: a * b)
 _MOST_WAYS = 32
+_TERMS_IN_FLIGHT, _SHORT_PROGRAM = 8, 6  # a longer one has loads enough in a single term
+_LOAD_CYCLES = 300
 _TERMS_TO_A_WAY = 8  # with fewer, meeting costs more than it saves
 
 
@@ -78,6 +80,7 @@ class Pass:
         self.stores, self.program = [stage.stores[i] for i in stores], tuple(stage.program[i] for i in stores)
         self.terms = math.prod(stage.axes[axis] for axis in reduced)
         self.outputs = stage.units // self.terms
+        self.in_flight = _TERMS_IN_FLIGHT if reduced and len(nodes(self.program)) <= _SHORT_PROGRAM else 1
         self.adjacent = len(stage.axes) - 1 in reduced
         wanted = self.terms // 2 if self.adjacent else self.terms // _TERMS_TO_A_WAY
         self.ways = 1 << max(1, min(wanted, _MOST_WAYS if self.adjacent else group // 32, group)).bit_length() - 1
@@ -86,10 +89,10 @@ class Pass:
         return ceil_div(ceil_div(self.outputs, members), self.group // self.ways)
 
     def cycles(self, members: int) -> int:
-        """A guess, for a group whose items run side by side."""
-        return self.rounds(members) * (
-            ceil_div(self.terms, self.ways) * (20 + 2 * len(nodes(self.program))) + 8 * self.ways
-        )
+        """A guess: items wait for memory once for all the terms that they have in flight."""
+        terms = ceil_div(self.terms, self.ways)
+        waiting = _LOAD_CYCLES * ceil_div(terms, self.in_flight)
+        return self.rounds(members) * (waiting + 4 * terms * len(nodes(self.program)) + 8 * self.ways)
 
     def iterations(self, members: int, itemsize: int) -> int:
         """A bound on an item's loops. llvmpipe counts one more pass through each, even if it is not entered."""
@@ -135,7 +138,9 @@ class Pass:
                 body.append(f"{assign} {result};")
         sizes = {name: text.dim(getattr(self, name)) if self.reduced else "1" for name in ("terms", "ways")}
         settings = {"number": str(number), "outputs": text.dim(self.outputs), "adjacent": str(int(self.adjacent))}
-        return source.fill("gpu_pass", **sizes, **settings, begin=begin, body=body, end=end)
+        return source.fill(
+            "gpu_pass", **sizes, **settings, in_flight=str(self.in_flight), begin=begin, body=body, end=end
+        )
 
 
 def passes_of(stage: Stage, group: int) -> Iterator[Pass]:

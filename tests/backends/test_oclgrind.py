@@ -61,15 +61,14 @@ def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
 @pytest.mark.parametrize(
     "schedule, sharing",
     [
-        ("gpu", 0),
-        pytest.param("gpu", -1, marks=pytest.mark.exhaustive),
-        pytest.param("cpu", 0, marks=pytest.mark.exhaustive),
+        ("gpu", (1, "never")),
+        pytest.param("gpu", (3, "launch"), marks=pytest.mark.exhaustive),
+        pytest.param("cpu", None, marks=pytest.mark.exhaustive),
     ],
 )
 def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, sharing):
-    """With one group to a row, or with three that take a launch for each stage."""
     forced = "from rnnx.backends.kernels import gpu_nests as g\ng.GpuNests._choose = lambda *_: "
-    forced += "g.Sharing(3, 0)" if sharing else "g.Sharing(1, 2)"
+    forced += f"g.Sharing{sharing}"
     code = forced + TRAIN.format(sizes={"steps": 3, "rows": 2}).replace("train", "remember")
     result = oclgrind(code, schedule, "--max-wgsize", "32")
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")

@@ -2,11 +2,13 @@
 
 import functools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import rnnx
+from rnnx.backends.kernels.gpu_nests import GpuNests
 from tests import workload
 from tests.backends import loops
 from tests.cuda import shim
@@ -24,7 +26,9 @@ def card(**limits):
 
 @functools.cache
 def nests():
-    return [(name, text) for name, text in workload.sources(card(), workload.remember) if name == "gpu_nests"]
+    with mock.patch.object(GpuNests, "built", lambda self: self._kernel(True) and self):  # with its barriers
+        sources = workload.sources(card(), workload.remember)
+    return [(name, text) for name, text in sources if name == "gpu_nests" and "#define WHOLE_GRID 1" in text]
 
 
 @functools.cache

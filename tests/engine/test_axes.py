@@ -15,7 +15,7 @@ from rnnx.backends.kernels import cpu_loop, gpu_nests
 from tests import workload
 from tests.backends import loops
 from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise
-from tests.targets import GPU_SCHEDULE, with_limits
+from tests.targets import CUDA_ALONE, GPU_SCHEDULE, with_limits
 
 F = nn.functional
 
@@ -229,18 +229,16 @@ def test_one_row_is_spread_over_a_cards_groups_with_no_wait_between_them(device)
         choice = loops.rules_choice(card, loop)
         assert choice.members >= 32 and not choice.waits
     for loop in planned(lambda: GatedDeltaNet(5, 512, heads=8)):
-        sharing = gpu_nests.GpuNests(card, loop, FLOAT32).choose(1)
-        assert sharing.members == 8 and sharing.steps > 1
+        assert gpu_nests.GpuNests(card, loop, FLOAT32).choose(1) == (8, "never")
 
 
-@pytest.mark.on(GPU_SCHEDULE, "cuda-alone")
-@pytest.mark.parametrize("which", ["heads", "launches"])
-def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, which):
-    def choose(self, rows):
-        return max(s for s in self.sharings if s.steps) if which == "heads" else gpu_nests.Sharing(3, 0)
-
-    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", choose)
-    with rnnx.use(with_limits(device)):
+@pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
+@pytest.mark.parametrize("sharing", [(2, "never"), (3, "launch"), (3, "barrier")], ids=lambda sharing: sharing[1])
+def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, sharing):
+    if sharing[1] == "barrier" and not device.limits.has_grid_barrier:
+        pytest.skip("its groups cannot wait for each other")
+    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.Sharing(*sharing))
+    with rnnx.use(with_limits(device, cores=9)):
         assert_like_the_loop(nn.Sequencer(GatedDeltaNet(5, 36, heads=2)), inputs(4, 3, 5), lengths=[4, 1, 3])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rnnx.backends.array import INT32, Array
 from rnnx.backends.kernels import source
+from rnnx.backends.kernels.gpu_launch import BARRIER_CYCLES, COUNTER_INTS
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.strategies.strategy import Job, Shape
 from rnnx.backends.kernels.strategies.teams import Teams
@@ -13,9 +14,7 @@ from rnnx.backends.kernels.strategies.text import LoopText, enumerators
 from rnnx.backends.kernels.strategies.tiling import QUAD
 from rnnx.backends.loop import Ref, Stage, Steps
 
-_COUNTER_INTS = 32  # a cache line to each team
 _BATCH_BYTES = 128  # of a left factor, that an item has in flight
-_BARRIER_CYCLES = 2000
 
 
 class Wide(Teams):
@@ -24,7 +23,7 @@ class Wide(Teams):
         self.keep_weights(busy_registers=0)
 
     def defines(self) -> dict[str, int]:
-        return {**super().defines(), "WHOLE_GRID": 1, "COUNTER_INTS": _COUNTER_INTS}
+        return {**super().defines(), "WHOLE_GRID": 1, "COUNTER_INTS": COUNTER_INTS}
 
     def areas(self) -> dict[str, int]:
         quads = max((ceil_div(tiling.product.left.width, QUAD) for tiling in self.tilings), default=0)
@@ -37,7 +36,7 @@ class Wide(Teams):
 
     @property
     def cycles(self) -> float:
-        return super().cycles + _BARRIER_CYCLES * max(1, self.waits)
+        return super().cycles + BARRIER_CYCLES * max(1, self.waits)
 
     def stage_left(self, text: LoopText, left: Ref) -> str:
         quads = ceil_div(left.width, QUAD)
@@ -71,5 +70,5 @@ class Wide(Teams):
         buffers = self.buffers(steps, slots, weights)
         for low, high in self.spans(len(steps), steps.rows):
             teams = min(self.device.limits.cores // self.members, ceil_div(int(steps.counts[low]), self.rows))
-            arrivals = self.device.full((teams, _COUNTER_INTS), 0, INT32)
+            arrivals = self.device.full((teams, COUNTER_INTS), 0, INT32)
             self.kernel(teams * self.members, low, high, arrivals.storage.data, *buffers)
