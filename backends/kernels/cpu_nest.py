@@ -134,8 +134,8 @@ class _Nest:
         parts["body"], results = source.statements(stage.program, loads, self.text.dtype)
         for i, (store, result) in enumerate(zip(stage.stores, results, strict=True)):
             self._store(f"out{i}", store, result)
-        axis = shared_axis(stage)
-        shared, grain = index[_ROW if axis is None else axis], "BLOCK * LANES" if axis == self.lane else "1"
+        among = shared_axis(stage)
+        shared, grain = index[_ROW if among is None else among], "BLOCK * LANES" if among == self.lane else "1"
         steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
             "cpu_nest",

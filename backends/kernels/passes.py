@@ -32,7 +32,7 @@ def as_nests(loop: Loop) -> Loop:
         if stage.axes:
             stages.append(stage)
             continue
-        units, gates = stage.units, []
+        units, gates = stage.units, list[Ref]()
         for left, _, _, count in stage.products:
             columns = count * units
             weight = Ref(len(widths), At.SHARED, 0, left.width * columns, (columns, 1))

@@ -82,7 +82,7 @@ def _cast(operand: Any, dtype: DType) -> Any:
     return operand.to(dtype=dtype) if isinstance(operand, Tensor) and operand.dtype != dtype else operand
 
 
-def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any, Tensor], positions: Index) -> Tensor:
+def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any, Tensor], positions: Index) -> Any:
     """With a row for each position, and any axes after that."""
     count, tensors = len(positions), trace.tensors
     match node.op:
@@ -99,8 +99,8 @@ def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any
             ids = positions if node.attr.per_step else positions % trace.batch
             return random.noise(trace.device, trace.noises[node.attr.key], (count, node.width), trace.dtype, ids)
         case "embed":
-            ids = inputs[node.args[0].attr] if node.args[0].op == "input" else _cast(args[0], INT64)
-            return indexing.lookup(tensors[node.attr.tensor], ids, node.attr.frozen)
+            tokens = inputs[node.args[0].attr] if node.args[0].op == "input" else _cast(args[0], INT64)
+            return indexing.lookup(tensors[node.attr.tensor], tokens, node.attr.frozen)
         case "product":
             weight, left = tensors[node.attr.tensor], _cast(args[0], trace.dtype)
             if left.shape[1] != len(weight):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from rnnx._compiler import graph
 from rnnx._compiler.pieces import is_shredded
+from rnnx._compiler.unrolling import unrolled
 from rnnx._compiler.views import Split, View
 from rnnx.backends.expr import Expr, walk
 from rnnx.backends.functions import FUNCTIONS
@@ -48,7 +49,9 @@ class Lowering:
     """Called with a node under `roots`, it gives the same values as a graph of flat operations and nests."""
 
     def __init__(self, roots: Sequence[Expr]) -> None:
-        self._plain = graph.for_values(roots)
+        plain = graph.for_values(roots)
+        flat = unrolled([plain[root] for root in roots])
+        self._plain = {node: flat.get(value, value) for node, value in plain.items()}
         order = walk(self._plain[root] for root in roots)
         # Slices that are shifted against each other, as by `roll`, would cut everything into many small pieces.
         self._cuts_nothing = is_shredded(order)

@@ -74,7 +74,7 @@ def source_of(node: Expr) -> Source | None:
 
 
 def _terms(total: Expr) -> list[Expr]:
-    terms, waiting = [], [total]
+    terms, waiting = list[Expr](), [total]
     while waiting and len(terms) < _MOST_TERMS:
         node = waiting.pop()
         if node.op == "add" and all(a.width == node.width for a in node.args):

@@ -48,7 +48,11 @@ def choose(
         # Shifted slices can make the backward step ask for columns of a product that the forward one cut otherwise.
         return piece in computed or (piece.op == "gate" and piece.attr.node in nodes)
 
-    wanted = dict.fromkeys(filter(can_be_saved, pieces.reach(roots, can_be_saved)))
+    needed = pieces.reach(roots, can_be_saved)
+    wanted = dict.fromkeys(filter(can_be_saved, needed))
+    # Computed again, the largest of them might differ from the maximum in its last bit.
+    compared = {a for piece in needed if piece.op == "eq" for a in piece.args}
+    candidates = compared & {piece.args[0] for piece in computed if piece.op == "fold" and piece.attr.kind == "max"}
     free: set[Expr] = set()
     saved: dict[Expr, None] = {}
     for piece in walk(wanted):
@@ -57,7 +61,8 @@ def choose(
         elif piece.op == "load":
             available = piece.attr.node.op != "sequence" or piece in wanted
         else:
-            available = piece in kept or (piece.op not in ("gate", "fold") and free.issuperset(piece.args))
+            is_exact = piece.op in ("gate", "fold") or piece in candidates
+            available = piece in kept or (not is_exact and free.issuperset(piece.args))
         if not available and piece in wanted:
             saved[piece.attr.node if _is_nest(piece) else piece] = None
         if available or piece in wanted:

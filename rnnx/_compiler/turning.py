@@ -59,7 +59,7 @@ def turned(outputs: Program, lanes: int, captured: int) -> Turned:
     except RecursionError:  # of which the planner will say more
         lowered = []
     shapes = {k: shape for k, new in enumerate(lowered) if k and (shape := _short_lines(new, lanes))}
-    by_width = {lines * length: (lines, length) for lines, length in shapes.values()}
+    by_width: dict[int, Shape] = {lines * length: (lines, length) for lines, length in shapes.values()}
     vectors = {
         node.attr: by_width[node.width] for node in walk(outputs) if node.op == "vector" and node.width in by_width
     }

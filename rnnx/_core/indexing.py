@@ -136,8 +136,8 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     if count < 1:
         raise ValueError(f"one_hot needs at least one class; got {count}.")
     if (trace := classes._trace) is not None and trace.computes(classes):
-        wide = as_ids(classes, device, "one_hot's classes").unsqueeze(-1).expand(*classes.shape, count)
-        wide = wide.to(dtype=trace.dtype)
+        as_ids(classes, device, "one_hot's classes")
+        wide = classes.to(dtype=trace.dtype).unsqueeze(-1).expand(*classes.shape, count)
         hits = (wide == trace.places(wide, classes.ndim)).to(dtype=trace.dtype)
         result: Tensor = trace.as_places(choose((wide >= 0) & (wide < count), hits, math.nan))
         return result
@@ -177,10 +177,25 @@ def _is_mask(entry: Any) -> bool:
     return isinstance(entry, np.ndarray) and entry.dtype == bool
 
 
+def _is_computed(entry: Any) -> bool:
+    """Whether it is ids that a cell is tracing."""
+    return isinstance(entry, Tensor) and entry._trace is not None and entry.dtype.kind == "i"
+
+
+def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
+    """`x[arange(batch), ids]`"""
+    places = choose(ids < 0, ids + x.shape[1], ids).reshape(len(x), *[1] * (x.ndim - 1))
+    result: Tensor = ids._trace.gathered(x, 1, places, (len(x), 1, *x.shape[2:]))
+    return result.squeeze(1)
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """PyTorch's rules: integers and slices apply first, then the arrays together."""
-    if isinstance(key, Tensor) and key._trace is not None and key.dtype.kind == "i" and x._trace is None:
+    if _is_computed(key) and x._trace is None:
         return lookup(x, choose(key < 0, key + len(x), key), None)
+    by_row = type(key) is tuple and len(key) == 2 <= x.ndim and _is_computed(key[1]) and key[1].shape == x.shape[:1]
+    if by_row and np.array_equal(_entry(key[0], x), np.arange(len(x))):
+        return _one_of_each_row(x, key[1])
     shape: list[int] = []  # after the slices, integers and new axes
     chosen: dict[int, Ids] = {}  # by axis of `shape`
     axis = 0
@@ -251,12 +266,9 @@ def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
             f"got {chosen.shape} for {x.shape}."
         )
     if trace := x._trace or getattr(chosen, "_trace", None):
-        places = (
-            as_tensor(wrapped(chosen, Bounds(_GATHER_RULE, x.shape[axis])), x)
-            if isinstance(chosen, np.ndarray)
-            else chosen
-        )
-        result: Tensor = trace.gathered(x, axis, places, places.shape)
+        if isinstance(chosen, np.ndarray):
+            chosen = as_tensor(wrapped(chosen, Bounds(_GATHER_RULE, x.shape[axis])), x)
+        result: Tensor = trace.gathered(x, axis, chosen, chosen.shape)
         return result
     size, stride = (x.shape[axis], math.prod(x.shape[axis + 1 :])) if x.ndim else (1, 1)
     flat, bounds = reshaped(x, (math.prod(x.shape),)), Bounds(_GATHER_RULE, size)

@@ -38,7 +38,7 @@ class History:
         stretch, within = np.divmod(np.arange(len(heights)), length)
 
         def places(turn: NDArray[np.integer]) -> NDArray[np.integer]:
-            return starts[np.where(within == 0, stretch, len(kept) - 1 + turn)]
+            return np.take(starts, np.where(within == 0, stretch, len(kept) - 1 + turn))
 
         height, spans = int(starts[-1]), [slice(low, low + length) for low in range(0, len(steps), length)]
         self.stretches = [Stretch(steps, span, places(within), height) for span in spans]

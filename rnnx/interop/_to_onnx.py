@@ -150,7 +150,8 @@ def to_onnx(
                 problems.append(error)
     refusals = [problem for problem in problems if isinstance(problem, Refusal) or len(candidates) == 1]
     if not made and refusals:
-        raise ValueError(str(refusals[-1]))
+        guessed = example is None and not isinstance(refusals[-1], Refusal)
+        raise ValueError(f"{refusals[-1]}{' If its weights do not show its input, pass example=x.' * guessed}")
     if len(made) != 1:
         raise ValueError(f"The weights of this {type(model).__name__} do not show what input it takes. Pass example=x.")
     if sum(len(constant.raw_data) for constant in made[0].graph.initializer) > _MOST_BYTES:

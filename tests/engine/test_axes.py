@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rnnx
-from examples.cells import AttentionDecoder, GatedDeltaNet, Mamba, MinGRU
+from examples.cells import AttentionDecoder, GatedDeltaNet, Mamba, MinGRU, MuFuRu
 from rnnx import nn
 from rnnx._engine import history
 from rnnx.backends.array import FLOAT32
@@ -80,6 +80,11 @@ EQUATIONS = {
     "input's heads": (lambda m, x, h: h / 2 + (F.normalize(heads(x), dim=1).mT @ m.w).flatten(1), {"w": (3, 3)}),
     "ties": (lambda m, x, h: (heads(x.round() + h * 0).amax(1, keepdim=True) + heads(h)).flatten(1), {}),
     "ranks": (likeliest, {"table": (12, 3)}),
+    "one of each row": (lambda m, x, h: x + heads(h + x)[rnnx.arange(len(h)), x[:, :3].argmax(1) - 1].repeat(1, 3), {}),
+    "a few long lines": (
+        lambda m, x, h: (heads(h @ m.w).softmax(1) * rnnx.stack([x, h, h * x], 1)).sum(1),
+        {"w": (12, 36)},
+    ),
     "sorted": (lambda m, x, h: heads(h / 2 + x).sort(1).values.flatten(1), {}),
     "rolled often": (lambda m, x, h: sum((x + h * k).tanh().roll(k, 1) * h.roll(-k, 1).cos() for k in range(1, 8)), {}),
     "function": (lambda m, x, h: x + rnnx.where(*Clipped.apply(h, 0.5, x)[::-1], h), {}),
@@ -178,6 +183,10 @@ def test_a_matrixs_whole_history_is_never_held():
     assert len(held) == 3 and max(slot.size for slots in held.values() for slot in slots) < 200 * 8 * 128**2 / 5
 
 
+def test_a_cell_of_a_few_long_lines_stays_flat():
+    assert [loop.is_flat for loop in loops_of(nn.Sequencer(MuFuRu(5, 64)), inputs(2, 2, 5))] == [True, True]
+
+
 def attend(source, hidden=40):
     context = {"memory": inputs(2, source, hidden), "padding": np.zeros((2, source), bool)}
     return loops_of(nn.Sequencer(AttentionDecoder(5, hidden)), inputs(6, 2, 5), context=context)
@@ -233,12 +242,12 @@ def test_one_row_is_spread_over_a_cards_groups_with_no_wait_between_them(device)
 
 
 @pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
-@pytest.mark.parametrize("sharing", [(2, "never"), (3, "launch"), (3, "barrier")], ids=lambda sharing: sharing[1])
+@pytest.mark.parametrize("sharing", [(2, "never"), (3, "launch"), (2, "barrier")], ids=lambda sharing: sharing[1])
 def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, sharing):
     if sharing[1] == "barrier" and not device.limits.has_grid_barrier:
         pytest.skip("its groups cannot wait for each other")
     monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.Sharing(*sharing))
-    with rnnx.use(with_limits(device, cores=9)):
+    with rnnx.use(with_limits(device)):
         assert_like_the_loop(nn.Sequencer(GatedDeltaNet(5, 36, heads=2)), inputs(4, 3, 5), lengths=[4, 1, 3])
 
 

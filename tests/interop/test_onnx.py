@@ -45,10 +45,10 @@ def serve(model, inputs):
     return onnxruntime.InferenceSession(source, options).run(None, inputs)
 
 
-def exported(model, x, tmp_path, state=None, lengths=None):
+def exported(model, x, tmp_path, state=None, lengths=None, **options):
     """What onnxruntime gives for the model's file."""
     path = tmp_path / "model.onnx"
-    interop.to_onnx(model, path, lengths=lengths is not None, state=state is not None)
+    interop.to_onnx(model, path, lengths=lengths is not None, state=state is not None, **options)
     onnx.checker.check_model(path, full_check=True)
     inputs = {"x": x} | ({} if lengths is None else {"lengths": np.asarray(lengths, np.int64)})
     return serve(path, inputs | {f"state_{k}": np.asarray(s) for k, s in enumerate(flatten(state)) if s is not None})
