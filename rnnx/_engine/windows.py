@@ -21,23 +21,32 @@ from rnnx._engine.stacked import Results
 from rnnx.backends.array import Array
 from rnnx.backends.expr import COPY
 
-_LEAST_POSITIONS = 512  # with fewer, a product waits for its weights
+_ENOUGH_WINDOWS = 24  # with which what a window holds is a small part of the output
+# Of a window, so that it pays for its Python and for reading the weights. Whoever recomputes has asked to save memory.
+_LEAST_POSITIONS, _LEAST_POSITIONS_TO_LEARN = 2048, 512
 
 
-def _least_positions(cells: Bound) -> int:
-    return max(_LEAST_POSITIONS, cells.cells[0].trace.device.window_bytes // max(cells.position_bytes()))
+def _count(cells: Bound, positions: int) -> int:
+    """Windows are as large as suits the device, or smaller where they would then be few."""
+    window_bytes, held = cells.cells[0].trace.device.window_bytes, cells.position_bytes()
+    if any(cells.wanted):  # all the cells' values stay until the window's backward pass, and it takes more Python
+        usual = 2 * window_bytes // sum(held)
+        least = max(_LEAST_POSITIONS_TO_LEARN, usual // 8)
+    else:
+        usual = window_bytes // max(held)
+        least = max(_LEAST_POSITIONS, usual // 4 if positions >= 2 * usual else usual)
+    return max(1, positions // max(least, min(usual, positions // _ENOUGH_WINDOWS)))
 
 
 def are_needed(cells: Bound, layout: Layout, recompute: bool) -> bool:
     if len(layout.steps) < 2:
         return False
-    return recompute if any(cells.wanted) else layout.steps.total >= 2 * _least_positions(cells)
+    return recompute if any(cells.wanted) else _count(cells, layout.steps.total) > 1
 
 
 def _cut(cells: Bound, layout: Layout) -> list[Window]:
     """Into windows of about equal size."""
-    steps = layout.steps
-    count = max(1, steps.total // _least_positions(cells))
+    steps, count = layout.steps, _count(cells, layout.steps.total)
     firsts = np.searchsorted(steps.starts, np.arange(count) * (steps.total / count)).tolist()
     return [Window(layout, first, end) for first, end in itertools.pairwise(sorted({*firsts, len(steps)}))]
 

@@ -23,7 +23,7 @@ def cut(monkeypatch):
             made.append(self)
 
     def to(positions):
-        monkeypatch.setattr(windows, "_least_positions", lambda cells: positions)
+        monkeypatch.setattr(windows, "_count", lambda cells, total: -(-total // positions))
         monkeypatch.setattr(windows, "Window", Noted)
         return made
 
@@ -171,10 +171,9 @@ def test_a_captured_update(device, cut):
 
 
 @pytest.mark.parametrize(("learns", "most"), [(False, 1.5), (True, 4)])
-def test_little_is_held_beside_the_output(cut, learns, most):
-    layer, x = nn.LSTM(64, 64, 2, recompute=True), rnnx.tensor(normal(400, 32, 64), requires_grad=learns)
+def test_little_is_held_beside_the_output(learns, most):
+    layer, x = nn.LSTM(64, 64, recompute=True), rnnx.tensor(normal(160, 400, 64), requires_grad=learns)
     layer.requires_grad_(learns)
-    cut(320)
     tracemalloc.start()
     try:
         outputs = layer(x)
