@@ -128,7 +128,7 @@ def has_live_graph(tensor: Tensor) -> bool:
     return bool(seen)
 
 
-class GradientSum:
+class _Sum:
     """The gradient of one tensor, as it arrives in parts."""
 
     __slots__ = ("dense", "patches")
@@ -142,10 +142,8 @@ class GradientSum:
             self.patches.append(part)
         elif self.dense is None:
             self.dense = part
-        elif len(part.shape) == 2 and not part.contiguous and part.mT.contiguous:  # as a weight's is, under `.T`
-            self.dense = compute.run(ADD, [self.dense.mT, part.mT], part.mT.shape, part.dtype)[0].mT
         else:
-            (self.dense,) = compute.run(ADD, [self.dense, part], part.shape, part.dtype)
+            self.dense = compute.added(self.dense, part)
 
     def total(self) -> Array | None:
         if not self.patches:
@@ -175,12 +173,10 @@ def backward(root: Tensor, grad: TensorLike | None = None, retain_graph: bool = 
     _propagate(root, seed, retain_graph)
 
 
-def _flow(
-    seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int = 0
-) -> dict[int, tuple[Any, GradientSum]]:
+def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int = 0) -> dict[int, tuple[Any, _Sum]]:
     """What reaches each leaf, by its id, from tensors with these gradients. An edge to a node whose serial is
     below `since` counts as a leaf."""
-    leaves: dict[int, tuple[Edge, GradientSum]] = {}
+    leaves: dict[int, tuple[Edge, _Sum]] = {}
     # For each output a first dense part, which is mostly the only one, or else the sum so far.
     waiting: dict[int, tuple[Node, list[Any]]] = {}
     latest_first: list[int] = []  # a node's consumers were all recorded after it
@@ -189,7 +185,7 @@ def _flow(
     def send(edge: Edge, part: Array | Patch) -> None:
         if not isinstance(edge, tuple) or edge[0].serial < since:
             if id(edge) not in leaves:
-                leaves[id(edge)] = edge, GradientSum()
+                leaves[id(edge)] = edge, _Sum()
             leaves[id(edge)][1].add(part)
             return
         node, place = edge
@@ -200,15 +196,15 @@ def _flow(
         if sums[place] is None and type(part) is Array:
             sums[place] = part
             return
-        if type(sums[place]) is not GradientSum:
-            sums[place] = GradientSum(sums[place])
+        if type(sums[place]) is not _Sum:
+            sums[place] = _Sum(sums[place])
         sums[place].add(part)
 
     def visit(node: Node, totals: list[Any]) -> None:
         if watching:
             watching.note_node(node.serial)
         for place, parts in enumerate(totals):
-            if type(parts) is GradientSum:
+            if type(parts) is _Sum:
                 totals[place] = parts.total()
         for place, reference in node.retained:
             if (tensor := reference()) is not None and (total := totals[place]) is not None:

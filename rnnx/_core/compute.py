@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rnnx._core import mirror
 from rnnx.backends.array import Array, DType, Shape, dense_strides
-from rnnx.backends.expr import Program
+from rnnx.backends.expr import ADD, Program
 from rnnx.backends.protocol import Device, Job, Operand
 
 
@@ -30,6 +30,13 @@ def run(
         outputs.append(device.empty(shape, dtype if result is None else result))
     device.map(program, operands, outputs, dtype)
     return outputs
+
+
+def added(a: Array, b: Array) -> Array:
+    """Of one shape. The sum is laid out like b if that is a transposed matrix, as a weight's gradient often is."""
+    if len(b.shape) == 2 and not b.contiguous and b.mT.contiguous:
+        return added(a.mT, b.mT).mT
+    return run(ADD, [a, b], b.shape, b.dtype)[0]
 
 
 def update(program: Program, inputs: Sequence[Operand], outputs: Sequence[Array]) -> None:

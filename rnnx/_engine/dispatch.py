@@ -134,14 +134,11 @@ class _Call:
 def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, layout: Layout, states: States) -> Results:
     """`body`, in windows where that saves memory. The whole, or each window, is a routine if it has come before."""
     cells = Bound(body, traces, x, states)
-    if not windows.are_needed(cells, layout, options.recompute):
-        is_replayed = len(traces) == 1 and _is_replayed(traces[0], x, layout)  # which is quicker still
-        return body(x, layout, states) if is_replayed else routines.run(owner, cells, layout)
-
-    def run_window(x: Any, window: Layout, states: States) -> Results:
-        return routines.run(owner, Bound(body, traces, x, states), window)
-
-    return windows.run(Bound(run_window, traces, x, states), layout)
+    if windows.are_needed(cells, layout, options.recompute):
+        return windows.run(owner, cells, layout)
+    if len(traces) == 1 and _is_replayed(traces[0], x, layout):  # which is quicker still
+        return body(x, layout, states)
+    return routines.run(owner, cells, layout)
 
 
 def _is_replayed(found: Traced, x: Inputs, layout: Layout) -> bool:

@@ -5,7 +5,7 @@ In a small training step that Python takes as long as the kernels. The results a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rnnx._capture.quiet import kept_for
@@ -19,6 +19,8 @@ from rnnx.backends.array import Array
 from rnnx.backends.recording import Recorder
 from rnnx.backends.routine import Routine
 
+Piece = Callable[[Layout, list[Tensor], Arrays], Arrays]
+
 _MOST_BYTES = 24 << 20  # of a call's positions; with more, Python is a small part of it
 _MOST_MADE_BYTES = 128 << 20  # by a pass, all of which stay until it has been recorded
 _MOST_ENTRIES = 16
@@ -27,21 +29,32 @@ _FREE_RECORDINGS = 16
 _RUNS_TO_A_RECORDING = 4
 
 
-class _Backward(NamedTuple):
-    routine: Routine  # of the forward one's arguments and results, and then the seeds that are given
-    found: list[int]  # the sources that get a gradient
+class _Sparse(NamedTuple):
+    """A routine for a function of which some results are None."""
+
+    routine: Routine
+    present: list[bool]
+
+    @staticmethod
+    def of(recorder: Recorder, arguments: Arrays, results: Arrays) -> _Sparse | None:
+        routine = Routine.of(recorder, _given(arguments), _given(results))
+        return None if routine is None else _Sparse(routine, [result is not None for result in results])
+
+    def __call__(self, arguments: Arrays) -> Arrays:
+        results = iter(self.routine(_given(arguments)))
+        return [next(results) if present else None for present in self.present]
 
 
 class _Entry(NamedTuple):
     forward: Routine  # its results are the output and the final states, and then what is saved
-    backward: dict[Hashable, _Backward]  # by the forms of the seeds
+    backward: dict[Hashable, _Sparse]  # by the forms of the seeds, which follow the other's arguments and results
 
 
 class _Repertoire:
     """One module's routines. It records only what comes again, and only as often as that has paid."""
 
     def __init__(self) -> None:
-        self.entries: dict[Hashable, _Entry | None] = {}  # None where a call cannot be a routine
+        self.entries: dict[Hashable, Any] = {}  # an _Entry or a _Sparse, or None where a call cannot be a routine
         self.runs = 0
         self._seen: set[Hashable] = set()
         self._recordings = 0
@@ -55,7 +68,7 @@ class _Repertoire:
         self._recordings += 1
         return True
 
-    def add(self, key: Hashable, entry: _Entry | None) -> None:
+    def add(self, key: Hashable, entry: _Entry | _Sparse | None) -> None:
         self.entries = {**dict(list(self.entries.items())[1 - _MOST_ENTRIES :]), key: entry}
 
 
@@ -81,6 +94,11 @@ def _forms(arrays: Arrays) -> Hashable:
     return tuple(forms)
 
 
+def _key(cells: Bound, layout: Layout, arrays: Arrays) -> Hashable:
+    traces = [(cell.graph, *map(repr, cell.trace.scalars)) for cell in cells.cells]  # as text, since 0.0 == -0.0
+    return (*traces, layout.length, layout.batch, layout.reverse, cells.names, *cells.wanted, _forms(arrays))
+
+
 def _given(arrays: Arrays) -> list[Array]:
     return [array for array in arrays if array is not None]
 
@@ -93,17 +111,8 @@ class _Call:
         data = len(cells.parts) + len(cells.states)
         self.arrays = [source if source is None else source._array for source in cells.sources]
         self.arrays[:data] = map(_movable, self.arrays[:data])
-        traces = [(cell.graph, *map(repr, cell.trace.scalars)) for cell in cells.cells]  # since 0.0 == -0.0
-        self.key = (
-            *traces,
-            layout.length,
-            layout.batch,
-            layout.reverse,
-            cells.names,
-            *cells.wanted,
-            _forms(self.arrays),
-        )
-        self.entry = repertoire.entries.get(self.key)
+        self.key = _key(cells, layout, self.arrays)
+        self.entry: _Entry | None = repertoire.entries.get(self.key)
         self._kept: list[Array] = []  # the forward routine's results
 
     def _record(self) -> tuple[Routine | None, list[Array], Backward]:
@@ -129,11 +138,7 @@ class _Call:
         seeds = list(map(_movable, seeds))
         forms = _forms([*seeds, *self.arrays])
         known = self.entry and self.entry.backward.get(forms)
-        if not known:
-            return self._learn_backward(seeds, forms)
-        results = known.routine(_given([*self.arrays, *self._kept, *seeds]))
-        gradients = dict(zip(known.found, results, strict=True))
-        return [gradients.get(number) for number in range(len(self.arrays))]
+        return known([*self.arrays, *self._kept, *seeds]) if known else self._learn_backward(seeds, forms)
 
     def _learn_backward(self, seeds: Arrays, forms: Hashable) -> Arrays:
         """A routine leaves no graph, so the first backward pass of each kind computes the forward one again."""
@@ -142,9 +147,9 @@ class _Call:
         with recording.recorded_by(recorder := Recorder(None, _MOST_MADE_BYTES)):
             gradients = graph(seeds)
         if entry is not None:
-            routine = Routine.of(recorder, _given([*self.arrays, *results, *seeds]), _given(gradients))
+            routine = _Sparse.of(recorder, [*self.arrays, *results, *seeds], gradients)
             if routine and forward and forward.views == entry.forward.views and len(entry.backward) < _MOST_ENTRIES:
-                entry.backward[forms] = _Backward(routine, [n for n, g in enumerate(gradients) if g is not None])
+                entry.backward[forms] = routine
                 self.entry, self._kept = entry, results
             else:
                 self.repertoire.add(self.key, None)
@@ -163,8 +168,30 @@ def _may_be_routine(cells: Bound, layout: Layout) -> bool:
 
 
 def run(owner: object, cells: Bound, layout: Layout) -> Results:
+    """The call, as a node of the autograd graph."""
     if _may_be_routine(cells, layout):
         call = _Call(cells, layout, kept_for(owner, _Repertoire))
         if call.entry or call.repertoire.is_worth_recording(call.key):
             return as_node(call.forward(), cells.sources, call.backward)
     return cells(cells.parts, layout, cells.states)
+
+
+def run_piece(owner: object, cells: Bound, layout: Layout, piece: Piece, parts: list[Tensor], others: Arrays) -> Arrays:
+    """`piece(layout, parts, others)`, a method that runs `cells` on those parts of their input, and leaves no graph."""
+    if not _may_be_routine(cells, layout):
+        return piece(layout, parts, others)
+    repertoire = kept_for(owner, _Repertoire)
+    data = [_movable(array) for array in (*(part._array for part in parts), *others)]
+    arguments = [*data, *(tensor._array for tensor in cells.captured)]
+    key = (piece.__name__, _key(cells, layout, arguments))
+    known: _Sparse | None = repertoire.entries.get(key)
+    if known:
+        repertoire.runs += 1
+        return known(arguments)
+    parts, others = list(map(Tensor._wrap, _given(data[: len(parts)]))), data[len(parts) :]
+    if not repertoire.is_worth_recording(key):
+        return piece(layout, parts, others)
+    with recording.recorded_by(recorder := Recorder(None, _MOST_MADE_BYTES)):
+        results = piece(layout, parts, others)
+    repertoire.add(key, _Sparse.of(recorder, arguments, results))
+    return results

@@ -7,14 +7,15 @@ window again. Its positions are the caller's own, so it draws the same dropout a
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rnnx._core import Tensor
-from rnnx._core.autograd import GradientSum
+from rnnx._core import Tensor, compute
 from rnnx._core.context import context, setting
 from rnnx._core.indexing import rows_between, take
+from rnnx._engine import routines
 from rnnx._engine.bound import Arrays, Backward, Bound, as_node
 from rnnx._engine.layout import Index, Layout, Window
 from rnnx._engine.stacked import Results
@@ -72,39 +73,57 @@ def _grown(total: Array | None, size: int, axis: int, start: int, part: Array | 
     return total
 
 
+def _sum(a: Array | None, b: Array | None) -> Array | None:
+    return compute.added(a, b) if a and b else a or b
+
+
+def _tensors(arrays: Arrays) -> list[Tensor | None]:
+    return [array if array is None else Tensor._wrap(array) for array in arrays]
+
+
 class _Windows:
     """One call. It lives until the backward pass, and holds its input and the states between its windows."""
 
-    def __init__(self, cells: Bound, layout: Layout) -> None:
-        self.cells, self.windows = cells, _cut(cells, layout)
+    def __init__(self, owner: object, cells: Bound, layout: Layout) -> None:
+        self.owner, self.cells, self.windows = owner, cells, _cut(cells, layout)
         self.positions, self.pieces = layout.steps.total, layout.steps.rows
         self.checkpoints: list[Arrays] = []
 
-    def _sources(self, window: Window, starts: Arrays) -> tuple[list[Tensor], list[Tensor | None]]:
-        parts = [rows_between(part, window.first, window.end) for part in self.cells.parts]
-        return parts, [start if start is None else Tensor._wrap(start) for start in starts]
+    def _parts(self, window: Window) -> list[Tensor]:
+        return [rows_between(part, window.first, window.end) for part in self.cells.parts]
 
-    def _infer(self, window: Window, starts: Arrays) -> list[Array]:
-        with setting(context, "grad_enabled", False):
-            parts, states = self._sources(window, starts)
-            output, finals = self.cells(parts, window, states)
+    def _infer(self, window: Layout, parts: list[Tensor], starts: Arrays) -> Arrays:
+        """The output and the final states."""
+        output, finals = self.cells(parts, window, _tensors(starts))
         return [result._array for result in (output, *finals)]
 
-    def _learn(self, window: Window, starts: Arrays) -> tuple[list[Array], Backward]:
-        parts, states = self._sources(window, starts)
+    def _learn(self, window: Layout, parts: list[Tensor], starts: Arrays) -> tuple[list[Array], Backward]:
         wanted = self.cells.wanted.copy()
-        wanted[len(parts) : len(parts) + len(states)] = [state is not None for state in states]
-        return self.cells.apart([*parts, *states, *self.cells.captured], wanted, window)
+        wanted[len(parts) : len(parts) + len(starts)] = [start is not None for start in starts]
+        return self.cells.apart([*parts, *_tensors(starts), *self.cells.captured], wanted, window)
+
+    def _differentiate(self, window: Layout, parts: list[Tensor], arrays: Arrays) -> Arrays:
+        """From the states, the seeds and the captured tensors' gradients so far, to all the sources' gradients."""
+        count, given = len(self.cells.states), len(parts) + len(self.cells.states)
+        starts, seeds, so_far = arrays[:count], arrays[count : 2 * count + 1], arrays[2 * count + 1 :]
+        found = self._learn(window, parts, starts)[1](seeds)
+        return [*found[:given], *map(_sum, so_far, found[given:])]
+
+    def _forward(self, window: Window, starts: Arrays) -> Sequence[Any]:
+        if self.checkpoints and not window.first:
+            # Planned for training, since only now can a cell whose backward loop is declined still go stepwise.
+            return self._learn(window, self._parts(window), starts)[0]
+        with setting(context, "grad_enabled", False):
+            return routines.run_piece(self.owner, self.cells, window, self._infer, self._parts(window), starts)
 
     def forward(self, starts: Arrays) -> list[Any]:
         """The output, then the state in which each piece ends."""
-        learns, output = any(self.cells.wanted), None
+        output = None
         lasts: Arrays = [None] * len(starts)
         for window in self.windows:
-            if learns:
+            if any(self.cells.wanted):
                 self.checkpoints.append(starts)
-            # The first is planned for training, since now a cell whose backward loop is declined can still go stepwise.
-            y, *finals = self._learn(window, starts)[0] if learns and output is None else self._infer(window, starts)
+            y, *finals = self._forward(window, starts)
             output = output or y.device.empty((self.positions, *y.shape[1:]), y.dtype)
             y.device.assign(output.narrow(0, window.first, y.shape[0]), y)
             lasts = [
@@ -119,25 +138,24 @@ class _Windows:
         of_output, *of_lasts = seeds
         of_parts: Arrays = [None] * len(self.cells.parts)
         carries: Arrays = [None] * len(of_lasts)
-        of_captured = [GradientSum() for _ in self.cells.captured]
+        of_captured: Arrays = [None] * len(self.cells.captured)
         for window, starts in zip(self.windows[::-1], self.checkpoints[::-1], strict=True):
             rows, going_on = window.batch, window.going_on
             own = [of_output and of_output.narrow(0, window.first, window.end - window.first)]
             for carry, of_last in zip(carries, of_lasts, strict=True):
                 seed = _grown(None, rows, -2, 0, carry)
                 own.append(_grown(seed, rows, -2, going_on, _rows(of_last, going_on, rows)))
-            found = iter(self._learn(window, starts)[1](own))
+            parts, arrays = self._parts(window), [*starts, *own, *of_captured]
+            found = iter(routines.run_piece(self.owner, self.cells, window, self._differentiate, parts, arrays))
             of_parts = [_grown(total, self.positions, 0, window.first, next(found)) for total in of_parts]
             carries = [next(found) for _ in carries]
-            for total, part in zip(of_captured, found, strict=True):
-                if part is not None:
-                    total.add(part)
-        return [*of_parts, *carries, *(total.total() for total in of_captured)]
+            of_captured = list(found)
+        return [*of_parts, *carries, *of_captured]
 
 
-def run(cells: Bound, layout: Layout) -> Results:
+def run(owner: object, cells: Bound, layout: Layout) -> Results:
     starts = [state if state is None or layout.whole else _taken(state, layout.given) for state in cells.states]
-    call = _Windows(cells, layout)
+    call = _Windows(owner, cells, layout)
     results = call.forward([start if start is None else start._array for start in starts])
     output, lasts = as_node(results, [*cells.parts, *starts, *cells.captured], call.backward)
     return output, lasts if layout.whole else [_taken(last, layout.final) for last in lasts]

@@ -7,8 +7,9 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from rnnx._engine import windows
+from rnnx._engine import fused, windows
 from tests.engine.test_masks import Draw
+from tests.engine.test_routines import counted
 from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, with_core
 
 
@@ -123,6 +124,19 @@ def test_a_loss_on_the_final_state_alone_and_a_graph_that_is_used_twice(cut):
     assert len(made) == 4
 
 
+@pytest.mark.core
+def test_equal_windows_come_to_run_as_routines(device, cut, monkeypatch):
+    layer, x = nn.LSTM(3, 4, 2), rnnx.tensor(normal(12, 2, 3), requires_grad=True)
+    leaves = [x, *layer.parameters()]
+    want = [layer(x), gradients(layer(x), leaves)]
+    layer.recompute, made = True, cut(4)
+    for _ in range(3):
+        planned = counted(monkeypatch, fused, "run")
+        assert_close([layer(x), gradients(layer(x), leaves)], want)
+    assert len(made) == 3 * 2 * 6
+    assert len(planned) == 2 * 2 or not device._can_replay or device.backend == "cuda"  # the first window's
+
+
 def test_a_weight_that_is_written_before_the_backward_pass_is_refused():
     layer = nn.GRU(3, 4, recompute=True)
     y = layer(normal(5, 2, 3))[0]
@@ -171,8 +185,9 @@ def test_a_captured_update(device, cut):
 
 
 @pytest.mark.parametrize(("learns", "most"), [(False, 1.5), (True, 4)])
-def test_little_is_held_beside_the_output(learns, most):
-    layer, x = nn.LSTM(64, 64, recompute=True), rnnx.tensor(normal(160, 400, 64), requires_grad=learns)
+def test_little_is_held_beside_the_output(monkeypatch, learns, most):
+    monkeypatch.setattr(type(rnnx.device()), "window_bytes", 1 << 20)
+    layer, x = nn.LSTM(32, 32, recompute=True), rnnx.tensor(normal(384, 128, 32), requires_grad=learns)
     layer.requires_grad_(learns)
     tracemalloc.start()
     try:
