@@ -144,7 +144,9 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
 def _is_replayed(found: Traced, x: Inputs, layout: Layout) -> bool:
     if context.grad_enabled or not layout.whole or isinstance(layout, Window) or found.trace.noises:
         return False
-    return math.prod(inputs.first(x).shape) <= MOST_ELEMENTS
+    # Weights that are no parameters, such as another library's, would be copied in at every replay.
+    has_parameters = any(tensor._array.storage.derived is not None for tensor in found.trace.tensors)
+    return has_parameters and math.prod(inputs.first(x).shape) <= MOST_ELEMENTS
 
 
 def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:

@@ -7,13 +7,12 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core.context import setting
 from rnnx._core.frames import users_level
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout
@@ -162,23 +161,13 @@ class Fused(torch.nn.Module):
                 y, finals = run_cell(recurrence, x, False, states)
         return y, finals[0] if single else tuple(finals)
 
-    @contextlib.contextmanager
-    def _reporting_as_itself(self) -> Iterator[None]:
-        outcomes = dispatch.options.outcomes
-        inner: list[dispatch.Outcome] | None = None if outcomes is None else []
-        with setting(dispatch.options, "outcomes", inner):
-            yield
-        for outcome in inner or ():
-            dispatch.report(self, outcome.path, outcome.reason)
-
     def _over(self, recurrence: Recurrence, x: Inputs, layout: Layout, states: States, precision: Precision) -> Results:
         """Fused, or else by PyTorch's own loop."""
         if any(map(torch.nn.parameter.is_lazy, self.module.parameters())):  # this call makes them, and the next fuses
             return plain.loop(recurrence, x, layout, states, precision.dtype)
         try:
             crossing = Crossing(inputs.first(x).device, precision.dtype, self._runs_on, precision.autocast)
-            with self._reporting_as_itself():
-                return fused.run(recurrence, x, layout, states, crossing)
+            return fused.run(self, recurrence, x, layout, states, crossing)
         except Untraceable as error:
             reason = fused.reason_for(error)
         results = plain.loop(recurrence, x, layout, states, precision.dtype)

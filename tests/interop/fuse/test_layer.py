@@ -169,13 +169,17 @@ def test_training_with_layers_before_and_after_equals_the_loop():
     assert_close(trained(lambda layer, x: layer(x)), trained(own_loop))
 
 
-def test_two_calls_share_a_backward_pass_and_retain_graph_allows_another():
-    layer, x = peephole(), sequence()
-    first, state = layer(x[:2])
-    second, _ = layer(x[2:], state)
-    loss, leaves = weighted_sum(torch.cat([first, second])), [x, *layer.parameters()]
-    once, twice = torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves)
-    assert_close([once, twice], [gradients(own_loop(layer, x)[0], leaves)] * 2)
+def test_several_calls_share_a_backward_pass_and_retain_graph_allows_another():
+    layer = peephole()
+    for seed in range(4):
+        x = leaf(6, BATCH, INPUTS, seed=seed)
+        layer.module.wh.weight.data *= -1.1
+        first, state = layer(x[:2])
+        second, state = layer(x[2:4], state)
+        third, _ = layer(x[4:], state)
+        loss, leaves = weighted_sum(torch.cat([first, second, third])), [x, *layer.parameters()]
+        once, twice = torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves)
+        assert_close([once, twice], [gradients(own_loop(layer, x)[0], leaves)] * 2)
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
 
@@ -186,6 +190,12 @@ def test_nothing_that_it_borrows_is_written():
     y, (_, c) = layer(given[0], tuple(given[1:3]))
     torch.autograd.backward([y, c], given[3:])
     assert_close([*given, *layer.parameters()], before, 0)
+
+
+def test_a_long_sequence_takes_a_second_backward_pass():
+    layer, x = peephole(), leaf(3000, 200, INPUTS)
+    loss, leaves = layer(x)[0].square().mean(), list(layer.parameters())
+    assert_close(torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves), 0)
 
 
 def test_an_unused_parameter_gets_no_gradient_and_a_frozen_one_none():
@@ -334,15 +344,16 @@ def test_threads_may_share_a_layer():
 
 
 def test_a_backward_pass_frees_what_the_call_kept():
-    layer, x = peephole(), sequence() * 2
-    kept = weakref.ref(x.untyped_storage())
+    layer = peephole()
     gc.disable()
     try:
-        loss = layer(x)[0].sum()
-        del x
-        assert kept() is not None
-        loss.backward()
-        assert kept() is None
+        for _ in range(4):  # a call that comes again takes a shorter way
+            x = sequence() * 2
+            kept, loss = weakref.ref(x.untyped_storage()), layer(x)[0].sum()
+            del x
+            assert kept() is not None
+            loss.backward()
+            assert kept() is None
     finally:
         gc.enable()
 
