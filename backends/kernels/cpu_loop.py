@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rnnx.backends import placement
+from rnnx.backends import placement, recording
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.cpu_nest import Nests, nest_cost, shared_axis
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
+from rnnx.backends.kernels.parts import as_nests, independent_parts
 from rnnx.backends.loop import At, Loop, Stage, Steps
 
 if TYPE_CHECKING:
@@ -23,7 +25,8 @@ _BLOCK_ROWS = 96  # whose products are still in the cache when their tail reads 
 _FLAG_INTS = 32  # two cache lines, which some processors fetch together
 _BYTES_TO_A_MEMBER = 64 << 10  # of weights; with fewer, waiting for each other costs more than it saves
 _COST_APART = 6_400  # of a step, in multiplications, to a member that never waits: its units fill a few cache lines
-_COST_TO_A_WAIT = 16_000  # likewise, for each time that it has to wait
+_COST_TO_A_WAIT = 400_000  # likewise, for each time that it has to wait
+_LEAST_STEPS_IN_PARTS = 8  # fewer are not worth another kernel
 _TAIL_COST = 100  # of a unit's pointwise work, in multiplications
 ROWS_TO_A_PASS = 3  # with fewer, a core waits for weights even from its own cache
 _ROWS_TO_A_STREAM = 48  # with as many, it no longer waits for them from anywhere
@@ -40,6 +43,8 @@ def _cost(stage: Stage) -> int:
 
 
 class CpuLoop:
+    private: dict[int, int] | None = None  # see Nests
+
     def __init__(self, schedule: CpuSchedule, loop: Loop, dtype: DType, terms: int) -> None:
         self.schedule, self.device, self.loop, self.dtype = schedule, schedule.device, loop, dtype
         stages, lanes = loop.stages, schedule.lanes(dtype)
@@ -62,7 +67,7 @@ class CpuLoop:
         text = LoopSource(loop, dtype)
         parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(len(self.products)))]
         names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
-        nests = Nests(text, lanes, schedule.tile_vectors)
+        nests = Nests(text, lanes, schedule.tile_vectors, self.private)
         parts = [
             f"if (stage == {number}) {nests.call(stage)}" if stage.axes else self._stage_source(number, text)
             for number, stage in enumerate(stages)
@@ -132,7 +137,22 @@ class CpuLoop:
         found: tuple[int, int, Any] = steps.built[key]
         return found
 
+    @functools.cached_property
+    def parted(self) -> PartedLoop | None:
+        """Another way to run it, where the rows are too few for the cores."""
+        if self.loop.is_flat or self.products or not self.device.limits.coherent:
+            return None
+        nests = as_nests(self.loop)
+        most = min(self.device.limits.cores, self.position_cost // (_COST_APART * len(nests.stages)))
+        parts = _largest_divisor(independent_parts(nests), most)
+        with recording.unrecorded():
+            return PartedLoop(self.schedule, nests, self.dtype, parts) if parts > 1 else None
+
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        is_narrow = 2 * steps.total <= len(steps) * self.device.limits.cores and len(steps) >= _LEAST_STEPS_IN_PARTS
+        (self.parted if is_narrow and self.parted else self).run(steps, slots, weights)
+
+    def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         device, length = self.device, len(steps)
         buffers = [array.storage.data for array in slots]
         for stage, (_, weight, column, gates) in self.products:
@@ -153,6 +173,29 @@ class CpuLoop:
             self.kernel(
                 items, *timing, launch, members, self.joins, self.apart, flags, scratch, self.gates_row, *buffers
             )
+
+
+class PartedLoop(CpuLoop):
+    """For nests whose `parts` never meet. Each has scratch of its own, so that no two write one cache line."""
+
+    def __init__(self, schedule: CpuSchedule, nests: Loop, dtype: DType, parts: int) -> None:
+        stores = [store for stage in nests.stages for store in stage.stores]
+        scratch = {store.target.slot for store in stores if store.target.at is At.ROW and not store.add}
+        self.parts, self.private = parts, {slot: nests.widths[slot] + _FLAG_INTS for slot in sorted(scratch)}
+        widths = [parts * self.private[slot] if slot in scratch else n for slot, n in enumerate(nests.widths[:-1])]
+        super().__init__(schedule, Loop(nests.stages, tuple(widths), nests.backward), dtype, terms=1)
+        self.apart = True
+
+    def members(self, rows: float, cores: int) -> int:
+        return _largest_divisor(self.parts, int(cores / rows))
+
+    def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        own = {slot: self.device.empty((steps.rows, self.loop.widths[slot]), self.dtype) for slot in self.private or ()}
+        super().run(steps, [own.get(slot, array) for slot, array in enumerate(slots)], weights)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)
 
 
 def _prefetches(stage: Stage, text: LoopSource) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Mapping
 
 from rnnx.backends.expr import nodes
 from rnnx.backends.kernels import source
@@ -48,8 +49,8 @@ def shared_axis(stage: Stage) -> int | None:
 
 
 class _Nest:
-    def __init__(self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int) -> None:
-        self.stage, self.text = stage, text
+    def __init__(self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int, parted: int | None) -> None:
+        self.stage, self.text, self.parted = stage, text, parted
         self.lane = _lane_axis(stage, lanes)
         others = [axis for axis in range(len(stage.axes)) if axis != self.lane]
         self.line = max(reversed(others), key=lambda axis: (stage.axes[axis] > 1, self._sums_lines(axis)))
@@ -61,7 +62,7 @@ class _Nest:
         most = min(_MOST_VECTORS, max(1, _COPIED_OPERATIONS // len(nodes(stage.program))))
         vectors = ceil_div(stage.axes[self.lane], lanes)
         self.block = ceil_div(vectors, ceil_div(vectors, most))
-        self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0
+        self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0 or parted == self.lane
         self.parts: dict[str, list[str]] = collections.defaultdict(list)
 
     def _sums_lines(self, axis: int) -> bool:
@@ -134,8 +135,9 @@ class _Nest:
         parts["body"], results = source.statements(stage.program, loads, self.text.dtype)
         for i, (store, result) in enumerate(zip(stage.stores, results, strict=True)):
             self._store(f"out{i}", store, result)
-        among = shared_axis(stage)
-        shared, grain = index[_ROW if among is None else among], "BLOCK * LANES" if among == self.lane else "1"
+        among = shared_axis(stage) if self.parted is None else self.parted
+        shared = index[_ROW if among is None else among]
+        grain = "BLOCK * LANES" if among == self.lane != self.parted else "1"
         steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
             "cpu_nest",
@@ -149,19 +151,27 @@ class _Nest:
 
 
 class Nests:
-    """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one."""
+    """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one.
 
-    def __init__(self, text: LoopSource, lanes: int, tile_rows: int) -> None:
-        self._text, self._lanes, self._tile_rows = text, lanes, tile_rows
+    With `private`, the members of a team cut every first axis equally, and each has so many columns of those slots.
+    """
+
+    def __init__(self, text: LoopSource, lanes: int, tile_rows: int, private: Mapping[int, int] | None) -> None:
+        self._text, self._lanes, self._tile_rows, self._private = text, lanes, tile_rows, private
         self._names: dict[str, str] = {}
 
     def call(self, stage: Stage) -> str:
-        own, slots = LoopSource(self._text.loop, self._text.dtype), sorted({ref.slot for ref in stage.refs})
+        text, private = self._text, self._private
+        own, slots = LoopSource(text.loop, text.dtype), sorted({ref.slot for ref in stage.refs})
         parameters = ", ".join(own.slot_parameters()[slot] for slot in slots)
-        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows).source(parameters)
-        name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(self._text.dims)
-        self._text.dims += own.dims
-        return f"{name}(dims + {first}, step, top, bottom, part, parts, {', '.join(f'slot{slot}' for slot in slots)});"
+        parted = None if private is None else int(len(stage.axes) == 1)
+        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows, parted).source(parameters)
+        name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(text.dims)
+        text.dims += own.dims
+        buffers = [
+            f"slot{s} + part * {text.dim(private[s])}" if private and s in private else f"slot{s}" for s in slots
+        ]
+        return f"{name}(dims + {first}, step, top, bottom, part, parts, {', '.join(buffers)});"
 
     def functions(self) -> str:
         functions = [function.replace("NEST(", f"{name}(") for function, name in self._names.items()]

@@ -15,7 +15,8 @@ from rnnx.backends.kernels.device import KernelDevice
 from rnnx.backends.kernels.gpu_launch import BARRIER_CYCLES, COUNTER_INTS, LAUNCH_CYCLES, launches, steps_to_a_launch
 from rnnx.backends.kernels.launch import Kernel, ceil_div
 from rnnx.backends.kernels.loop_source import STEP_DEFINES, LoopSource, step_table
-from rnnx.backends.kernels.passes import as_nests, independent_parts, passes_of
+from rnnx.backends.kernels.parts import as_nests, independent_parts
+from rnnx.backends.kernels.passes import passes_of
 from rnnx.backends.loop import Loop, Steps
 
 _MOST_MEMBERS = 4096

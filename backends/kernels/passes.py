@@ -1,76 +1,21 @@
-"""A loop as a GPU runs one with axes: nothing but nests, each cut into passes. See kernels_cl/gpu_pass.cl."""
+"""A nest as a GPU runs it: in a pass for each set of axes that it reduces. See kernels_cl/gpu_pass.cl."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from rnnx.backends.expr import nodes, program
+from rnnx.backends.expr import nodes
 from rnnx.backends.kernels import source
 from rnnx.backends.kernels.gpu_launch import iterations_of
 from rnnx.backends.kernels.launch import ceil_div
 from rnnx.backends.kernels.loop_source import START, LoopSource
-from rnnx.backends.loop import At, Loop, Ref, Stage, Store
+from rnnx.backends.loop import Ref, Stage
 
-_MULTIPLY = program(lambda a, b: a * b)
 _MOST_WAYS = 32
 _TERMS_IN_FLIGHT, _SHORT_PROGRAM = 8, 6  # a longer one has loads enough in a single term
 _LOAD_CYCLES = 300
 _TERMS_TO_A_WAY = 8  # with fewer, meeting costs more than it saves
-
-
-def _along_units(ref: Ref) -> Ref:
-    return ref._replace(strides=(int(ref.width > 1),))
-
-
-def as_nests(loop: Loop) -> Loop:
-    """Its further slots are the products' results, and then the columns of each product's weight."""
-    widths, stages, gates_slot = [*loop.widths, 1], [], len(loop.widths)
-    for stage in loop.stages:
-        if stage.axes:
-            stages.append(stage)
-            continue
-        units, gates = stage.units, list[Ref]()
-        for left, _, _, count in stage.products:
-            columns = count * units
-            weight = Ref(len(widths), At.SHARED, 0, left.width * columns, (columns, 1))
-            results = Ref(gates_slot, At.ROW, len(gates) * units, columns, (0, 1))
-            loads, store = (left._replace(strides=(1, 0)), weight), Store(results, reduce="sum")
-            stages.append(Stage(weight.width, (), loads, _MULTIPLY, (store,), (left.width, columns)))
-            widths.append(weight.width)
-            gates += [Ref(gates_slot, At.ROW, results.column + gate * units, units) for gate in range(count)]
-        widths[gates_slot] = max(widths[gates_slot], len(gates) * units)
-        stores = tuple(store._replace(target=_along_units(store.target)) for store in stage.stores)
-        stages.append(
-            Stage(units, (), tuple(map(_along_units, [*gates, *stage.loads])), stage.program, stores, (units,))
-        )
-    return Loop(tuple(stages), tuple(widths), loop.backward)
-
-
-class _Reach(NamedTuple):
-    low: int
-    high: int
-    in_parts: bool  # each index of the first axis has a run of these columns to itself
-
-
-def _reach(ref: Ref, stage: Stage) -> _Reach:
-    moves = [(size - 1) * stride for size, stride in zip(stage.axes, ref.strides, strict=True)]
-    moves += [(ref.table.size - 1) * ref.table.stride] if ref.table else []
-    if min(moves) >= 0 and sum(moves[1:]) < ref.strides[0]:
-        return _Reach(ref.column, ref.column + stage.axes[0] * ref.strides[0], True)
-    return _Reach(ref.column + sum(min(m, 0) for m in moves), ref.column + sum(max(m, 0) for m in moves) + 1, False)
-
-
-def independent_parts(nests: Loop) -> int:
-    """Into how many equal parts the first axis of every stage can be cut, so that no part meets another."""
-    written = {(store.target.slot, _reach(store.target, stage)) for stage in nests.stages for store in stage.stores}
-    touched = {(ref.slot, _reach(ref, stage)) for stage in nests.stages for ref in stage.refs}
-    for (slot, a), (other, b) in itertools.product(written, touched):
-        if slot == other and a.low < b.high and b.low < a.high and not (a == b and a.in_parts):
-            return 1
-    return math.gcd(*(stage.axes[0] for stage in nests.stages))
 
 
 class Pass:

@@ -222,13 +222,30 @@ def planned(cell, rows=1):
         return list(loops_of(nn.Sequencer(cell()), inputs(2, rows, 5)))
 
 
+WIDE = {"units": lambda: MinGRU(5, 1024), "heads": lambda: GatedDeltaNet(5, 256), "channels": lambda: Mamba(5, 520, 8)}
+
+
 @pytest.mark.on("cpu")
-@pytest.mark.parametrize("make", [lambda: MinGRU(5, 1024), lambda: GatedDeltaNet(5, 256)], ids=["units", "heads"])
-def test_one_row_is_spread_over_the_cores(device, make):
-    forward, _ = (cpu_loop.CpuLoop(device.schedule, loop, FLOAT32, 1) for loop in planned(make))
-    assert forward.members(rows=1, cores=2) == 2 and forward.members(rows=8, cores=2) == 1
+@pytest.mark.parametrize("name", WIDE)
+def test_one_row_is_spread_over_cores_that_never_wait(device, name):
+    launched, run = [], cpu_loop.CpuLoop.run
+
+    def spy(loop, *arguments):
+        launched.append((loop.members(rows=1, cores=2), loop.apart))
+        run(loop, *arguments)
+
+    with rnnx.use(with_limits(device, cores=2, wake_cost=1)), mock.patch.object(cpu_loop.CpuLoop, "run", spy):
+        assert_like_the_loop(nn.Sequencer(WIDE[name]()), inputs(9, 1, 5))
+    assert launched[0] == (2, True)
+
+
+@pytest.mark.on("cpu")
+def test_cores_that_wait_for_each_other_share_a_rows_nests(device, monkeypatch):
+    monkeypatch.setattr(cpu_loop, "_COST_TO_A_WAIT", 1)
     with rnnx.use(with_limits(device, cores=2, wake_cost=1)):
-        assert_like_the_loop(nn.Sequencer(make()), inputs(9, 1, 5))
+        got = workload.remember(rows=1)
+    with rnnx.use("numpy"):
+        assert_close(got, workload.remember(rows=1))
 
 
 @pytest.mark.on(GPU_SCHEDULE)
