@@ -8,11 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from rnnx._compiler.effects import Snapshot
-from rnnx.nn import _explain
 
 
 @contextlib.contextmanager
-def _restored(model: torch.nn.Module) -> Iterator[dict[int, str]]:
+def restored(model: torch.nn.Module) -> Iterator[dict[int, str]]:
     """Undoes what a call may change, and gives each module's name by its id."""
     snapshot, buffers = Snapshot(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
     cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
@@ -24,6 +23,3 @@ def _restored(model: torch.nn.Module) -> Iterator[dict[int, str]]:
         for buffer, before in buffers:
             if not torch.equal(buffer, before):
                 buffer.data.copy_(before)
-
-
-_explain.FOREIGN_MODULES[torch.nn.Module] = _restored

@@ -23,13 +23,13 @@ from rnnx.interop._torch import checks, explanation, fused, plain, stacks
 from rnnx.interop._torch.checks import Precision
 from rnnx.interop._torch.crossing import Crossing
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.nn import _explain
 from rnnx.nn._cell import Cell
 from rnnx.nn._masks import Grid
 
-__all__ = ["Fused", "explanation"]  # importing the second teaches `rnnx.explain` of PyTorch's modules
-
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 _warned: weakref.WeakSet[Fused] = weakref.WeakSet()
+_explain.FOREIGN_MODULES[torch.nn.Module] = explanation.restored
 
 RunCell = Callable[[Recurrence, Any, bool, States], Results]
 
