@@ -8,7 +8,6 @@ from rnnx.backends.kernels import transposing
 from tests.helpers import normal
 
 
-@pytest.mark.on("cpu", "opencl:pocl")
 @pytest.mark.parametrize("shape", [(2, 17, 67), (3, 16, 2, 35), (2, 3, 2, 3, 5)])
 def test_pointwise_work_takes_its_axes_in_any_order(device, monkeypatch, shape):
     monkeypatch.setattr(transposing, "LEAST_ELEMENTS", 1)

@@ -60,6 +60,7 @@ def test_the_forecaster_takes_a_skipped_day_as_missing_and_does_not_forecast_a_c
     assert baseline == pytest.approx(np.sqrt(np.mean(np.diff(np.arange(119, 150) % 7) ** 2)), abs=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_recogniser_learns_its_whistles(scores):
     library("soundfile")
     (errors,) = scores("speech", "--updates", 60, "--utterances", 30)

@@ -1,5 +1,8 @@
 """The recogniser's WAV files, and its score."""
 
+import re
+import sys
+
 import numpy as np
 import pytest
 
@@ -42,6 +45,15 @@ def test_a_file_from_a_pipe_has_no_size_and_is_whole(tmp_path):
     whole = path.read_bytes()
     path.write_bytes(whole[:4] + b"\xff" * 4 + whole[8:40] + b"\xff" * 4 + whole[44:])
     assert_close(speech.read_sound(path), chord(8000), 5e-3)
+
+
+def test_a_few_updates_lower_the_loss_and_end_with_the_score(monkeypatch, capsys):
+    losses = []
+    for updates in ("1", "6"):
+        monkeypatch.setattr(sys, "argv", ["speech", "--updates", updates, "--utterances", "3"])
+        speech.main()
+        losses += re.findall(r"training loss (.+)\ndigit error rate \d+\.\d%\n\Z", capsys.readouterr().out)
+    assert float(losses[1]) < 0.7 * float(losses[0])
 
 
 def test_a_folder_that_holds_something_else_is_named(tmp_path):

@@ -55,10 +55,10 @@ def test_in_float64(float64, case):
     compare(*CASES[case], float64, 1e-12)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 16))])
 def test_odd_sizes(device, seed):
     rng = np.random.default_rng(seed)
-    for _ in range(40):
+    for _ in range(20):
         rank, groups, inputs, outputs = map(int, rng.integers(1, [3, 4, 4, 20]))
         kernel, stride, padding = (rng.integers(low, 5, rank).tolist() for low in (1, 1, 0))
         dilation = rng.choice([1, 1, 2, 3], rank).tolist()

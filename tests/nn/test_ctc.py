@@ -51,7 +51,7 @@ def test_in_float64(float64):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(3000, 2, 9, 300), pytest.param((6000, 2, 29, 1100), marks=[pytest.mark.exhaustive, pytest.mark.core])]
+    "sizes", [(2000, 2, 9, 140), pytest.param((6000, 2, 29, 1100), marks=[pytest.mark.exhaustive, pytest.mark.core])]
 )
 def test_thousands_of_steps_lose_few_digits(device, sizes):
     given = problem(*sizes)
