@@ -16,6 +16,9 @@ import pytest
 os.environ.setdefault("RNNX_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "test-cache"))
 os.environ.setdefault("RNNX_TUNE", "0")  # the tuner has tests of its own; elsewhere its builds would only take time
 os.environ["RNNX_BACKEND"] = "numpy"
+# NumPy's and PyTorch's threads spin while they wait for each other, which beside other workers takes most of the time.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch keeps its threads, since `fuse` computes on them
 
 import rnnx
 from tests.helpers import REQUIRED
