@@ -50,15 +50,14 @@ def imported(name):
 class SameNoise(torch.overrides.TorchFunctionMode):
     """Makes one step's draws in PyTorch from the uniform noise that rnnx gives those positions under `key`."""
 
-    def __init__(self, key, positions):
+    def __init__(self, key, positions, dtype):
         super().__init__()
-        self.key, self.positions, self.sites = key, positions, 0
+        self.key, self.positions, self.dtype, self.sites = key, positions, dtype, 0
 
     def uniform(self, shape):
         key, self.sites = self.key().under(self.sites), self.sites + 1
-        return torch.from_numpy(
-            random.noise(rnnx.device("numpy"), key, tuple(shape), np.dtype("f"), self.positions).numpy()
-        )
+        noise = random.noise(rnnx.device("numpy"), key, tuple(shape), np.dtype("f"), self.positions)
+        return torch.from_numpy(noise.numpy()).to(self.dtype)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         match function.__name__:
@@ -70,7 +69,7 @@ class SameNoise(torch.overrides.TorchFunctionMode):
                 radius, turn = self.uniform(args[0].shape), self.uniform(args[0].shape)
                 return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * turn).cos()
             case "bernoulli":
-                return (self.uniform(args[0].shape) < args[0]).float()
+                return (self.uniform(args[0].shape) < args[0]).to(self.dtype)
             case "multinomial":
                 return (args[0] / -self.uniform(args[0].shape).log()).argmax(1, keepdim=True)
         return function(*args, **(kwargs or {}))
@@ -94,7 +93,7 @@ def loop(cell, x, states, mask, reset, reverse=False, **context):
             states = [state.masked_fill(cut[t + reverse], 0) for state in states]
         shaped = tuple(state.view(batch, *shape) for state, shape in zip(states, state_shapes(cell), strict=True))
         step = {name: part[t] for name, part in x.items()} if isinstance(x, dict) else x[t]
-        with SameNoise(key, t * batch + np.arange(batch)):
+        with SameNoise(key, t * batch + np.arange(batch), states[0].dtype):
             result = cell(step, shaped[0] if single else shaped, **context)
         output, new = result if cell.output_size else (result if single else result[0], result)
         outputs[t] = output.flatten(1).masked_fill(~live[t], 0)
