@@ -194,6 +194,11 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if _is_computed(key) and x._trace is None:
         return lookup(x, choose(key < 0, key + len(x), key), None)
     by_row = type(key) is tuple and len(key) == 2 <= x.ndim and _is_computed(key[1]) and key[1].shape == x.shape[:1]
+    is_pair = type(key) is tuple and len(key) == 2 <= x.ndim and x._trace is None and _is_computed(key[1])
+    if is_pair and _is_computed(key[0]) and key[0].shape == key[1].shape == (key[1]._trace.batch,):
+        return _one_of_each_row(getitem(x, key[0]), key[1])
+    if is_pair and key[1].ndim == 1 and isinstance(key[0], slice):
+        return getitem(getitem(x, key[0]).transpose(0, 1), key[1]).transpose(0, 1)
     if by_row and np.array_equal(_entry(key[0], x), np.arange(len(x))):
         return _one_of_each_row(x, key[1])
     shape: list[int] = []  # after the slices, integers and new axes

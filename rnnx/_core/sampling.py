@@ -53,16 +53,19 @@ def _require(holds: Callable[[], Tensor], rule: str) -> None:
 
 
 def _cell_with_rows(shape: Shape, device: DeviceSpec) -> CellScope | None:
-    """The running cell, if a tensor of this shape has a row for each of its rows."""
+    """The running cell, if a tensor of this shape has a row for each of its rows, or several, as for heads."""
     cell = context.cell
-    if cell is None or shape[:1] != (cell.batch,):
+    if cell is None or not shape:
+        return None
+    if shape[0] != cell.batch and (len(shape) == 1 or not cell.batch or shape[0] % cell.batch):
         return None
     return cell if device is None or registry.device(device) is cell.device else None
 
 
 def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpec) -> Tensor:
     if cell := _cell_with_rows(shape, device):
-        return cell.uniform(shape, cell.dtype if dtype is None else _float_dtype(dtype, what))
+        by_row = shape if shape[0] == cell.batch else (cell.batch, shape[0] // cell.batch, *shape[1:])
+        return cell.uniform(by_row, cell.dtype if dtype is None else _float_dtype(dtype, what)).reshape(shape)
     side_effect(f"it draws from {what} a tensor whose first axis is not the batch")
     kind, key = _float_dtype(dtype, what), random.noise_key(by_rank=False)  # they may be initial weights
     return random.noise(registry.device(device), key, (math.prod(shape),), kind).reshape(shape)

@@ -92,6 +92,11 @@ IN_A_CELL = {  # a draw, with its mean and deviation
     "bernoulli": (lambda h: rnnx.bernoulli(h * 0 + 0.2), 0.2, 0.4),
     "bernoulli of constants": (lambda h: rnnx.full(h.shape, 0.2).bernoulli(), 0.2, 0.4),
     "multinomial": (lambda h: h * 0 + (h[:, :5] * 0 + WEIGHTS[0]).multinomial(1), 2.6, 1.24**0.5),
+    "multinomial by heads": (
+        lambda h: (h[..., None] * 0 + WEIGHTS[0]).view(-1, 5).multinomial(1).view_as(h) * 1.0,
+        2.6,
+        1.24**0.5,
+    ),
     "dropout of noise": (lambda h: nn.functional.dropout(rnnx.rand_like(h)), 0.5, (5 / 12) ** 0.5),
 }
 

@@ -146,14 +146,28 @@ FUSED = {
         fn(m).cosine_similarity(x, fixed(m, 8)),
         fn(m).cosine_similarity(heads(x), x[:, None, :4], dim=-1),
     ),
+    "places": lambda m, x: (m.argmin(x, 1), heads(x).argmin(dim=1, keepdim=True), x.argmax(-1) // 3),
+    "sorted rows": lambda m, x: (*m.sort(x, stable=True), *heads(x).sort(dim=1, descending=True), *x.topk(3)),
+    "counting": lambda m, x: ((x > 0).cumsum(1), x.repeat(1, 9).cumsum(1), (x * 5).long()),
+    "matrices": lambda m, x: (heads(x).mT, m.einsum("bij,bjk->bki", heads(x), columns(x)), fixed(m, 5, 4) @ columns(x)),
+    "the batch elsewhere": lambda m, x: (x.t().softmax(0).t(), x.view(-1, 4).cumsum(1).view(-1, 8)),
+    "chosen features": lambda m, x: (x.index_select(1, m.tensor([5, 0])), x.repeat_interleave(m.arange(8) % 3, 1)),
+    "computed ids": lambda m, x: (
+        fn(m).one_hot(x.argmax(1), num_classes=9),
+        fn(m).embedding(x.argmin(1), fixed(m, 8, 2)),
+        x.sin().gather(1, x.argmax(1, keepdim=True)),
+        (fixed(m, 8, 9) * 2)[x.argmax(1), x.argmin(1)],
+        fixed(m, 5, 8)[1:, x.argmax(1)].t(),
+    ),
     "Identity": lambda m, x: m.nn.Identity(3, bias=False)(x),
 }
 
+# Each of these mixes the rows, or needs a tensor's values or exact integers of any size.
 STEPWISE = {
     "extremes of all": lambda m, x: (x.max(), m.min(x), *x.max(0), (x > 9).any(), m.all(x)),
     "statistics of all": lambda m, x: (x.std(), x.var(False), x.norm(), x.logsumexp((0, 1))),
     "argmin": lambda m, x: (m.argmin(x), x.argmin(dim=1, keepdim=True)),
-    "cumsum of rows": lambda m, x: (x.cumsum(0), x.repeat(1, 9).cumsum(1), (x > 0).cumsum(1), x[0, 0].cumsum(0)),
+    "cumsum of rows": lambda m, x: (x.cumsum(0), (x > 0).cumsum(0), x[0, 0].cumsum(0)),
     "sort": lambda m, x: (*m.sort(x, stable=True), *x.sort(dim=0, descending=True, stable=True)),
     "outer": lambda m, x: (m.outer(x[0], x[1, :3]), x[0].outer(vec2=x[0])),
     "einsum of rows": lambda m, x: (
