@@ -39,7 +39,8 @@ def _of_outer(outer: Outer, slots: Mapping[Hashable, Array]) -> Array:
         return Tensor._wrap(slot.view((slot.shape[0], *shape), (slot.strides[0], *strides), place.column))
 
     left = ",".join("N" + subscripts(place.strides) for place in outer.factors)
-    return einsum(f"{left}->{subscripts(outer.into.strides)}", *map(factor, outer.factors))._array
+    kept = sorted(subscripts(outer.into.strides), key=lambda letter: -outer.into.strides[letters.index(letter)])
+    return einsum(f"{left}->{''.join(kept)}", *map(factor, outer.factors))._array
 
 
 def parts(

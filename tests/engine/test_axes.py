@@ -170,6 +170,16 @@ def test_a_matrix_is_kept_at_intervals_and_computed_again(device, monkeypatch, m
     assert_close(twice[1], twice[0], 1e-6)
 
 
+@pytest.mark.on("cpu")
+def test_a_matrix_that_is_transposed_with_a_state_gets_its_gradient(device):
+    def equation(m, x, state):
+        h, s = state
+        s = s / 2 + h[:, :, None] * x[:, None, :8]
+        return ((s + m.w) * x[:, None, :8]).sum(2).tanh() + (m.v * x[:, None, 4:]).sum(2), s
+
+    assert_like_the_loop(nn.Sequencer(Equation(equation, (40, (40, 8)), w=(40, 8), v=(40, 8))), inputs(9, 2, 12))
+
+
 def loops_of(model, x, **options):
     """With the arrays that each was given."""
     device = rnnx.device()
