@@ -1,7 +1,8 @@
 """Runs a long sequence a window of steps at a time, so that what a cell needs for each step exists only for those.
 
-That is all that inference takes. To train, only the states between windows are kept, and the backward pass runs each
-window again. Its positions are the caller's own, so it draws the same dropout and reads the same context.
+That is all that inference takes. To train, only the states between windows are kept, and the backward pass runs all
+but the last few windows again. Their positions are the caller's own, so they draw the same noise and read the same
+context.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from rnnx.backends.expr import COPY
 _ENOUGH_WINDOWS = 24  # with which what a window holds is a small part of the output
 # Of a window, so that it pays for its Python and for reading the weights. Whoever recomputes has asked to save memory.
 _LEAST_POSITIONS, _LEAST_POSITIONS_TO_LEARN = 2048, 512
+_WINDOWS_TO_A_GRAPH = 12  # so few of the last keep their graphs, which take half an output and need no second run
 
 
 def _count(cells: Bound, positions: int) -> int:
@@ -60,16 +62,25 @@ def _taken(state: Tensor, index: Index) -> Tensor:
     return take(state.transpose(0, -2), index).transpose(0, -2)
 
 
-def _grown(total: Array | None, size: int, axis: int, start: int, part: Array | None) -> Array | None:
-    """`total`, with `part` written from `start` on. It is made as zeros, `size` long, once there is a part."""
+def _grown(state: Array | None, rows: int, start: int, part: Array | None) -> Array | None:
+    """`state`, with the rows of `part` written from `start` on. It is made as zeros once there is a part."""
     if part is None or not part.size:
-        return total
-    axis %= len(part.shape)
-    if total is None:
-        if part.shape[axis] == size:
+        return state
+    if state is None:
+        if part.shape[-2] == rows:
             return part
-        total = part.device.full((*part.shape[:axis], size, *part.shape[axis + 1 :]), 0, part.dtype)
-    part.device.map(COPY, [part], [total.narrow(axis, start, part.shape[axis])], part.dtype)
+        state = part.device.full((*part.shape[:-2], rows, part.shape[-1]), 0, part.dtype)
+    part.device.assign(state.narrow(len(part.shape) - 2, start, part.shape[-2]), part)
+    return state
+
+
+def _preceded(total: Array | None, positions: int, window: Window, part: Array | None) -> Array | None:
+    """An input's gradient from this window on, given that of the windows after it."""
+    if total is None and part is not None:
+        total = part.device.empty((positions, *part.shape[1:]), part.dtype)
+        total.device.map(COPY, [0], [total.narrow(0, window.end, positions - window.end)], total.dtype)
+    if total is not None:
+        total.device.map(COPY, [part or 0], [total.narrow(0, window.first, window.end - window.first)], total.dtype)
     return total
 
 
@@ -88,6 +99,7 @@ class _Windows:
         self.owner, self.cells, self.windows = owner, cells, _cut(cells, layout)
         self.positions, self.pieces = layout.steps.total, layout.steps.rows
         self.checkpoints: list[Arrays] = []
+        self.graphs: dict[Layout, Backward] = {}
 
     def _parts(self, window: Window) -> list[Tensor]:
         return [rows_between(part, window.first, window.end) for part in self.cells.parts]
@@ -104,15 +116,20 @@ class _Windows:
 
     def _differentiate(self, window: Layout, parts: list[Tensor], arrays: Arrays) -> Arrays:
         """From the states, the seeds and the captured tensors' gradients so far, to all the sources' gradients."""
-        count, given = len(self.cells.states), len(parts) + len(self.cells.states)
+        count = len(self.cells.states)
         starts, seeds, so_far = arrays[:count], arrays[count : 2 * count + 1], arrays[2 * count + 1 :]
-        found = self._learn(window, parts, starts)[1](seeds)
-        return [*found[:given], *map(_sum, so_far, found[given:])]
+        found = (self.graphs.pop(window, None) or self._learn(window, parts, starts)[1])(seeds)
+        return [*found[: len(parts) + count], *map(_sum, so_far, found[len(parts) + count :])]
 
-    def _forward(self, window: Window, starts: Arrays) -> Sequence[Any]:
-        if self.checkpoints and not window.first:
-            # Planned for training, since only now can a cell whose backward loop is declined still go stepwise.
-            return self._learn(window, self._parts(window), starts)[0]
+    def _forward(self, window: Window, starts: Arrays, later: int) -> Sequence[Any]:
+        """`later` windows follow it."""
+        kept = len(self.windows) // (_WINDOWS_TO_A_GRAPH * len(self.cells.cells))
+        # The last is always planned for training, since only now can a cell with no backward loop still go stepwise.
+        if self.checkpoints and later < max(kept, 1):
+            results, graph = self._learn(window, self._parts(window), starts)
+            if kept:
+                self.graphs[window] = graph
+            return results
         with setting(context, "grad_enabled", False):
             return routines.run_piece(self.owner, self.cells, window, self._infer, self._parts(window), starts)
 
@@ -120,14 +137,14 @@ class _Windows:
         """The output, then the state in which each piece ends."""
         output = None
         lasts: Arrays = [None] * len(starts)
-        for window in self.windows:
+        for number, window in enumerate(self.windows, 1):
             if any(self.cells.wanted):
                 self.checkpoints.append(starts)
-            y, *finals = self._forward(window, starts)
+            y, *finals = self._forward(window, starts, len(self.windows) - number)
             output = output or y.device.empty((self.positions, *y.shape[1:]), y.dtype)
             y.device.assign(output.narrow(0, window.first, y.shape[0]), y)
             lasts = [
-                _grown(last, self.pieces, -2, window.going_on, _rows(final, window.going_on, window.batch))
+                _grown(last, self.pieces, window.going_on, _rows(final, window.going_on, window.batch))
                 for last, final in zip(lasts, finals, strict=True)
             ]
             starts = [_rows(final, 0, window.going_on) for final in finals]
@@ -143,11 +160,14 @@ class _Windows:
             rows, going_on = window.batch, window.going_on
             own = [of_output and of_output.narrow(0, window.first, window.end - window.first)]
             for carry, of_last in zip(carries, of_lasts, strict=True):
-                seed = _grown(None, rows, -2, 0, carry)
-                own.append(_grown(seed, rows, -2, going_on, _rows(of_last, going_on, rows)))
-            parts, arrays = self._parts(window), [*starts, *own, *of_captured]
-            found = iter(routines.run_piece(self.owner, self.cells, window, self._differentiate, parts, arrays))
-            of_parts = [_grown(total, self.positions, 0, window.first, next(found)) for total in of_parts]
+                seed = _grown(None, rows, 0, carry)
+                own.append(_grown(seed, rows, going_on, _rows(of_last, going_on, rows)))
+            piece = self._parts(window), [*starts, *own, *of_captured]
+            if window in self.graphs:
+                found = iter(self._differentiate(window, *piece))
+            else:
+                found = iter(routines.run_piece(self.owner, self.cells, window, self._differentiate, *piece))
+            of_parts = [_preceded(total, self.positions, window, next(found)) for total in of_parts]
             carries = [next(found) for _ in carries]
             of_captured = list(found)
         return [*of_parts, *carries, *of_captured]

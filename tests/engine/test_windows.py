@@ -10,7 +10,7 @@ from rnnx import nn, optim
 from rnnx._engine import fused, windows
 from tests.engine.test_masks import Draw
 from tests.engine.test_routines import counted
-from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, with_core
+from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, weighted_sum, with_core
 
 
 @pytest.fixture
@@ -113,15 +113,19 @@ def test_hooks_and_plain_members_run_once(cut):
     assert (len(calls), len(made)) == (2, 2 * 3) and "recompute=True" in repr(model)
 
 
-def test_a_loss_on_the_final_state_alone_and_a_graph_that_is_used_twice(cut):
-    layer, x = nn.LSTM(3, 4, 2), rnnx.tensor(normal(9, 3, 3), requires_grad=True)
+@pytest.mark.parametrize("positions", [16, 2])
+def test_a_loss_on_the_final_state_alone_and_a_graph_that_is_used_twice(cut, positions):
+    layer, x, lengths = nn.LSTM(3, 4, 2), rnnx.tensor(normal(40, 3, 3), requires_grad=True), [2, 40, 22]
     leaves = [x, *layer.parameters()]
-    want = gradients(layer(x, lengths=[2, 9, 5])[1][1], leaves)
-    layer.recompute, made = True, cut(4)
-    c = layer(x, lengths=[2, 9, 5])[1][1]
-    c.sum().backward(retain_graph=True)
+    want = gradients(layer(x, lengths=lengths)[1][1], leaves)
+    layer.recompute, made = True, cut(positions)
+    c = layer(x, lengths=lengths)[1][1]
+    for leaf in leaves:
+        leaf.grad = None
+    weighted_sum(c).backward(retain_graph=True)
+    assert_close([leaf.grad for leaf in leaves], want)
     assert_close(gradients(c, leaves), want)
-    assert len(made) == 4
+    assert len(made) >= 60 // positions
 
 
 @pytest.mark.core
@@ -134,7 +138,18 @@ def test_equal_windows_come_to_run_as_routines(device, cut, monkeypatch):
         planned = counted(monkeypatch, fused, "run")
         assert_close([layer(x), gradients(layer(x), leaves)], want)
     assert len(made) == 3 * 2 * 6
-    assert len(planned) == 2 * 2 or not device._can_replay or device.backend == "cuda"  # the first window's
+    assert len(planned) == 2 * 2 or not device._can_replay or device.backend == "cuda"  # the last window's
+
+
+def test_windows_that_the_loss_does_not_reach_get_zeros(cut):
+    class Last(nn.Cell):
+        def forward(self, x, h):
+            return x.tanh()
+
+    model, x = nn.Sequencer(Last(3), recompute=True), rnnx.tensor(normal(6, 2, 3), requires_grad=True)
+    cut(4)
+    model(x)[1][0].sum().backward()
+    assert_close(x.grad, (np.arange(6) == 5)[:, None, None] / np.cosh(x.numpy()) ** 2)
 
 
 def test_a_weight_that_is_written_before_the_backward_pass_is_refused():
