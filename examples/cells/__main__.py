@@ -19,11 +19,11 @@ def adding_problem(rng: np.random.Generator, steps: int = 20, batch: int = 32) -
     return np.stack([numbers, marks], -1), (numbers * marks).sum(0)[:, None]
 
 
-def main(updates: int = 600, steps: int = 20) -> None:
+def main(updates: int = 600, steps: int = 20, kinds: tuple[type[nn.Cell], ...] = KINDS) -> None:
     rnnx.manual_seed(0)
     rng = np.random.default_rng(0)
     print(f"Mean squared error on {rnnx.device()}. Always answering 0 gives 0.667.")
-    for kind in KINDS:
+    for kind in kinds:
         model = nn.Sequencer(nn.Linear(2, 16), nn.ReLU(), kind(16, 32), nn.Linear(32, 1))
         adam = optim.Adam(model.parameters(), lr=1e-2)
         for _ in range(updates):

@@ -32,8 +32,10 @@ Gradients = Callable[[Sequence[Array], Sequence[Array]], list[Array | None]]  # 
 class _Observer(Recorder):
     """With its watcher, it finds what the step takes from outside, and refuses any effect."""
 
-    def __init__(self) -> None:
+    def __init__(self, forward: _Observer | None = None) -> None:
+        """That of a backward pass is given the step's own."""
         super().__init__(None, _MOST_BYTES)
+        self._forward = forward
         self.since = next_serial()
         self.watcher = _Watcher(self)
         self.learning: dict[int, Tensor] = {}  # from outside, by the id of where their gradients go
@@ -44,7 +46,9 @@ class _Observer(Recorder):
     def is_constant(self, array: Array) -> bool:
         """Whether it is the same at every step."""
         storage = array.storage
-        return storage in self.uploaded or (storage not in self.born and storage.serial < self.since)
+        if storage in self.born:
+            return storage in self.uploaded
+        return self._forward.is_constant(array) if self._forward else storage.serial < self.since
 
     def note_read(self, array: Array, values: NDArray[Any]) -> None:
         if self.is_constant(array):
@@ -192,7 +196,8 @@ class StepRecording:
     def _flow(self, seeded: Sequence[bool], sources: Sequence[Array], seeds: Sequence[Array]) -> tuple[Any, _Observer]:
         """Through the recorded step's own graph, once its memory holds this step's values."""
         self._forward(sources)
-        roots, observer = [root for root, has_seed in zip(self.results, seeded, strict=True) if has_seed], _Observer()
+        roots = [root for root, has_seed in zip(self.results, seeded, strict=True) if has_seed]
+        observer = _Observer(self._observer)
         for seed in seeds:
             observer.note_birth(seed)
         with recorded_by(observer):

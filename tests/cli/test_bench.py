@@ -30,7 +30,13 @@ def results(contender, case):
 
 
 @pytest.mark.parametrize(
-    "peer, case", [(peer, case) for peer in INSTALLED for case in CASES if peer in CASES[case].peers]
+    "peer, case",
+    [
+        pytest.param(peer, case, marks=[pytest.mark.exhaustive] * (peer == "jax_remat" and case != "mamba"))
+        for peer in INSTALLED
+        for case in CASES
+        if peer in CASES[case].peers
+    ],
 )
 def test_a_peer_computes_what_rnnx_does(peer, case):
     assert race.agree(results("rnnx", case), results(peer, case), CASES[case].tolerance)

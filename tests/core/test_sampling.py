@@ -108,8 +108,8 @@ def test_a_cell_draws_afresh_for_each_row_and_step(name):
     np.testing.assert_allclose([y.mean(), y.std(0).mean(), y.std(1).mean()], [mean, std, std], atol=0.02)
 
 
-@pytest.mark.parametrize("name", with_core(IN_A_CELL, ["multinomial"]))
-def test_a_cell_draws_alike_on_both_paths_and_under_any_mask(device, name):
+@pytest.mark.parametrize("name", IN_A_CELL)
+def test_a_cell_draws_alike_on_both_paths_and_under_any_mask(name):
     model, x = nn.BiSequencer(Noisy(IN_A_CELL[name][0])), normal(5, 3, 1)
     live = normal(5, 3) > -0.5
 
@@ -121,6 +121,11 @@ def test_a_cell_draws_alike_on_both_paths_and_under_any_mask(device, name):
         want = run()
     assert paths(model, x) == ["fused", "fused"]
     assert_close(run(mask=live, reset=normal(5, 3, seed=1) > 0.5), want * live[..., None], 1e-5)
+
+
+@pytest.mark.parametrize("name", with_core(["rand_like", "randn_like", "multinomial"], ["rand_like"]))
+def test_and_on_every_device(device, name):
+    test_a_cell_draws_alike_on_both_paths_and_under_any_mask(name)
 
 
 @pytest.mark.parametrize(

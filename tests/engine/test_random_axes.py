@@ -46,11 +46,15 @@ def check(seed, dtype="float64"):
     assert_close([got, gradients(got, leaves)], want, 1e-8 if dtype == "float64" else 1e-3)
 
 
-@pytest.mark.parametrize("seed", range(80))
+def seeds(always, exhaustive):
+    return [*always, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in exhaustive)]
+
+
+@pytest.mark.parametrize("seed", seeds(range(40), range(40, 400)))
 def test_on_numpy(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", [80, 81, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(82, 110))])
+@pytest.mark.parametrize("seed", seeds([400], range(401, 420)))
 def test_on_a_device(float64, seed):
     check(seed)

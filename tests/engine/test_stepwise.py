@@ -35,7 +35,7 @@ class Unfused(nn.Cell):
         return new, h, spare + (new[:, :1] * 0).sqrt()
 
 
-class Clipped(rnnx.Function):
+class Scaled(rnnx.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
@@ -43,7 +43,7 @@ class Clipped(rnnx.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0] / max(1, grad.norm().item())
+        return grad / float(np.linalg.norm(ctx.saved_tensors[0].numpy()))
 
 
 def branching(m, h):
@@ -74,7 +74,7 @@ REPLAYED = {
     "noise": lambda m, h: F.dropout(h) @ F.dropout(m.wh.weight) + rnnx.randn_like(h) + F.dropout(h.T).T,
     "branch": branching,
     "constant read": lambda m, h: h * m.total[0].item() + h[:, rnnx.tensor([True] * 4)],
-    "backward that reads": lambda m, h: Clipped.apply(h),
+    "backward that reads": lambda m, h: Scaled.apply(h),
     "no_grad": lambda m, h: h.detach(),
 }
 PLAIN = {

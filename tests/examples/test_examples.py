@@ -40,10 +40,11 @@ def test_ppo_learns_to_remember_the_cue(scores):
     assert trained > 0.8 > untrained
 
 
-def test_each_of_the_cells_learns_fused(capsys):
-    cells.main(updates=120, steps=4)
+@pytest.mark.parametrize("kinds", [cells.CELLS, pytest.param(cells.KINDS, marks=pytest.mark.exhaustive)])
+def test_each_of_the_cells_learns_fused(capsys, kinds):
+    cells.main(updates=120, steps=4, kinds=kinds)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [path for _, path, _ in rows] == ["fused"] * len(cells.KINDS)
+    assert [path for _, path, _ in rows] == ["fused"] * len(kinds)
     assert all(float(error) < 0.2 for _, _, error in rows), rows
 
 

@@ -93,6 +93,13 @@ def test_a_published_cell_fuses_and_agrees_with_pytorch(name):
     check(name, "gaps and resets")
 
 
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("name", ["GatedDeltaNet", "AttentionDecoder", "ScheduledSampling"])
+def test_so_it_does_in_compiled_kernels(device, name):
+    check(name, "gaps and resets")
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_cell_agrees_step_by_step(name):
     check(name, "gaps and resets", fused=False)
