@@ -12,7 +12,7 @@ from rnnx import nn, optim
 from rnnx._compiler import tracing
 from rnnx._core.context import context, setting
 from rnnx._engine import fused
-from tests.helpers import assert_close, flatten, gradients, normal, stepwise, weighted_sum
+from tests.helpers import assert_close, flatten, gradients, normal, stepwise, weighted_sum, with_core
 
 
 def counted(monkeypatch, owner, name):
@@ -30,8 +30,7 @@ def both_ways(program):
     assert_close(program(), want, 0)
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("options", [{"num_layers": 2}, {"bidirectional": True}])
+@pytest.mark.parametrize("options", with_core([{"num_layers": 2}, {"bidirectional": True}], [{"num_layers": 2}]))
 def test_training_on_new_data_with_changing_weights(device, monkeypatch, options):
     planned = counted(monkeypatch, fused, "run")
 

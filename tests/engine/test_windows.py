@@ -10,7 +10,7 @@ from rnnx import nn, optim
 from rnnx._engine import fused, windows
 from tests.engine.test_masks import Draw
 from tests.engine.test_routines import counted
-from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, weighted_sum, with_core
+from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, weighted_sum
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def check_draw(seed, cut, standard=False):
     assert_close(inferred(draw.run), want[0])
 
 
-@pytest.mark.parametrize("seed", with_core([1, 2, 4], [2]))
+@pytest.mark.parametrize("seed", [1, 2, 4])
 def test_any_model_mask_and_dropout(device, cut, seed):
     check_draw(seed, cut)
 
