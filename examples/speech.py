@@ -32,7 +32,7 @@ def read_sound(path: Path) -> np.ndarray:
     with soundfile.SoundFile(path) as file:
         samples, rate = file.read(always_2d=True).mean(1), file.samplerate
         # libsndfile only notes a file that ends early. One from a pipe claims about the largest size that there is.
-        claimed = re.search(r"^data : (\d+) \(should be", file.extra_info, re.MULTILINE)
+        claimed = re.search(r"^(?:data|riff| +Riff size) : (\d+) \(should be", file.extra_info, re.MULTILINE)
     if claimed and int(claimed[1]) < 2**31 - 2**20:
         raise ValueError("it is shorter than its header says")
     if len(samples) * RATE < WINDOW * rate or not np.isfinite(samples).all():

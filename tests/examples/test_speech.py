@@ -30,10 +30,11 @@ def test_any_rate_width_and_channels_give_the_same_sound(tmp_path, rate, gains, 
     assert_close(samples, chord(8000), 5e-3)
 
 
+@pytest.mark.parametrize("kind", ["WAV", "RF64", "W64"])
 @pytest.mark.parametrize("kept", [0, 30, 44, 2000])
-def test_a_file_that_was_cut_short_is_named(tmp_path, kept):
+def test_a_file_that_was_cut_short_is_named(tmp_path, kept, kind):
     path = tmp_path / "1_a_0.wav"
-    soundfile.write(path, chord(8000), 8000)
+    soundfile.write(path, chord(8000), 8000, format=kind)
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"1_a_0\.wav is damaged"):
         speech.read(tmp_path)
