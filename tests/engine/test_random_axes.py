@@ -38,7 +38,8 @@ def check(seed, dtype="float64"):
     want = [want, gradients(want, leaves)]
 
     cell, x, memory, states, leaves = side(rnnx, nn.Cell, seed, batch, np.dtype(dtype))
-    model, options = nn.Sequencer(cell), {"mask": mask, "reset": reset, "context": memory}
+    model = nn.Sequencer(cell, recompute=seed % 5 == 0)
+    options = {"mask": mask, "reset": reset, "context": memory}
     (record,) = rnnx.explain(model, x, [tuple(states)], **options)
     assert record.path == "fused", record.reason
     rnnx.manual_seed(1)
