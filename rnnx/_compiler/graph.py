@@ -49,6 +49,7 @@ class Embedding(NamedTuple):
     tensor: int
     entries: int
     frozen: int | None  # the one that gets no gradient
+    is_index: bool = False  # as in `table[ids]`, where a negative id counts from the end
 
 
 class Reduction(NamedTuple):

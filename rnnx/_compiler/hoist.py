@@ -100,7 +100,8 @@ def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any
             return random.noise(trace.device, trace.noises[node.attr.key], (count, node.width), trace.dtype, ids)
         case "embed":
             tokens = inputs[node.args[0].attr] if node.args[0].op == "input" else _cast(args[0], INT64)
-            return indexing.lookup(tensors[node.attr.tensor], tokens, node.attr.frozen)
+            table = tensors[node.attr.tensor]
+            return table[tokens] if node.attr.is_index else indexing.lookup(table, tokens, node.attr.frozen)
         case "product":
             weight, left = tensors[node.attr.tensor], _cast(args[0], trace.dtype)
             if left.shape[1] != len(weight):

@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 def _as_gather(embed: Expr) -> Expr:
-    (ids,), (tensor, entries, _) = embed.args, embed.attr
+    (ids,), (tensor, entries, *_) = embed.args, embed.attr
     sizes = (ids.width, embed.width // ids.width)
     table = Expr("vector", attr=tensor, width=entries * sizes[1])
     how = graph.Gather(View.repeating(sizes, [0]).simplest(), Table(entries, sizes[1]))

@@ -20,6 +20,7 @@ from rnnx._core.context import context
 from rnnx._core.convert import NUMBERS, broadcast_shapes, promote
 from rnnx._core.ids import as_ids
 from rnnx._core.pointwise import dtypes
+from rnnx._core.pointwise import where as choose
 from rnnx.backends.array import BOOL, INT64, Shape
 from rnnx.backends.expr import Expr, call
 from rnnx.backends.functions import FUNCTIONS
@@ -168,11 +169,13 @@ class Trace(Captures):
         result = self._multiplied(x, weight)
         return result if bias is None else result + bias
 
-    def lookup(self, table: Tensor, ids: Any, frozen: int | None) -> Symbolic:
+    def lookup(self, table: Tensor, ids: Any, frozen: int | None, is_index: bool = False) -> Symbolic:
         if isinstance(table, Symbolic) or len(table) > _MOST_PLACES:
             raise Untraceable("it looks up ids in a table that changes from step to step, or is very long")
         as_ids(ids, self.device, "Token ids")
-        how = graph.Embedding(self.capture(table), len(table), frozen)
+        if is_index and stays(ids._node):
+            ids = choose(ids < 0, ids + len(table), ids)
+        how = graph.Embedding(self.capture(table), len(table), frozen, is_index)
         node = Expr("embed", (ids._node,), how, ids._node.width * math.prod(table.shape[1:]))
         return self.symbolic(node, (*ids.shape, *table.shape[1:]), table.dtype, ids._axis)
 

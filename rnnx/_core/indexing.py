@@ -189,18 +189,26 @@ def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
     return result.squeeze(1)
 
 
+def _by_computed_ids(x: Tensor, first: Any, ids: Tensor) -> Tensor | None:
+    """`x[first, ids]`, in the forms that stay within a row."""
+    is_table, is_vector = x._trace is None, ids.ndim == 1
+    if is_table and is_vector and isinstance(first, slice):
+        return getitem(getitem(x, first).transpose(0, 1), ids).transpose(0, 1)
+    if is_table and _is_computed(first) and first.shape == ids.shape == (ids._trace.batch,):
+        return _one_of_each_row(getitem(x, first), ids)
+    if ids.shape == x.shape[:1] and np.array_equal(_entry(first, x), np.arange(len(x))):
+        return _one_of_each_row(x, ids)
+    return None
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """PyTorch's rules: integers and slices apply first, then the arrays together."""
     if _is_computed(key) and x._trace is None:
-        return lookup(x, choose(key < 0, key + len(x), key), None)
-    by_row = type(key) is tuple and len(key) == 2 <= x.ndim and _is_computed(key[1]) and key[1].shape == x.shape[:1]
-    is_pair = type(key) is tuple and len(key) == 2 <= x.ndim and x._trace is None and _is_computed(key[1])
-    if is_pair and _is_computed(key[0]) and key[0].shape == key[1].shape == (key[1]._trace.batch,):
-        return _one_of_each_row(getitem(x, key[0]), key[1])
-    if is_pair and key[1].ndim == 1 and isinstance(key[0], slice):
-        return getitem(getitem(x, key[0]).transpose(0, 1), key[1]).transpose(0, 1)
-    if by_row and np.array_equal(_entry(key[0], x), np.arange(len(x))):
-        return _one_of_each_row(x, key[1])
+        rows: Tensor = key._trace.lookup(x, key, None, is_index=True)
+        return rows
+    is_pair = type(key) is tuple and len(key) == 2 <= x.ndim and _is_computed(key[1])
+    if is_pair and (found := _by_computed_ids(x, *key)) is not None:
+        return found
     shape: list[int] = []  # after the slices, integers and new axes
     chosen: dict[int, Ids] = {}  # by axis of `shape`
     axis = 0

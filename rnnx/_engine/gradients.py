@@ -18,7 +18,7 @@ _ID_RULE = "An id that a cell computes for an Embedding of {size} must be from {
 
 
 def _of_table(embed: Expr, ids: Array, g: Array) -> Array:
-    device, (_, entries, frozen) = g.device, embed.attr
+    device, (_, entries, frozen, _) = g.device, embed.attr
     index = locate(compute.cast(ids, INT64), Bounds(_ID_RULE, entries))
     rows = device.dense(compute.reshape(g, (index.size, g.shape[1] // ids.shape[1])))
     total = device.sum_groups(rows, device.group(index, entries))

@@ -150,7 +150,7 @@ def test_the_earliest_fault_is_the_one_named_and_its_row_is_zeros(device):
     assert rows.numpy().tolist() == [[1, 1], [0, 0]] and table.grad.numpy().tolist() == [[0, 0], [1, 1], [0, 0]]
 
 
-def test_known_ids_are_checked_at_the_call_on_the_way_through_a_plain_loop():
+def test_known_ids_are_checked_at_the_call_on_the_way_through_a_cell():
     class Looks(nn.Cell):
         def __init__(self):
             super().__init__(state_size=2)
@@ -159,7 +159,9 @@ def test_known_ids_are_checked_at_the_call_on_the_way_through_a_plain_loop():
         def forward(self, x, h):
             return h + self.table[x]
 
-    assert paths(nn.Sequencer(Looks()), IDS % 6) == ["stepwise"]
+    assert paths(nn.Sequencer(Looks()), IDS % 6) == ["fused"]
+    with pytest.raises(IndexError, match="got 6"):
+        nn.Sequencer(Looks())(rnnx.tensor(IDS), mask=~LIVE)
     with pytest.raises(IndexError, match="got 6"), stepwise():
         nn.Sequencer(Looks())(rnnx.tensor(IDS), mask=~LIVE)
 

@@ -1,7 +1,6 @@
 """Whole models of the kinds that people bring."""
 
 import numpy as np
-import pytest
 
 import rnnx
 from rnnx import nn, optim
@@ -71,10 +70,9 @@ class Translator(nn.Module):
         return beams[:, 1:], scores
 
 
-@pytest.mark.filterwarnings("ignore:Attending runs step by step")
 def test_a_decoder_with_attention_learns_and_a_beam_search_runs_on_it(device):
     model, source = Translator(), np.random.default_rng(0).integers(1, 6, (3, 12))
-    assert paths(model, source, source[::-1]) == [standard_path(), standard_path(), "stepwise"]
+    assert paths(model, source, source[::-1]) == [standard_path(), standard_path(), "fused"]
     train(model, lambda: nn.cross_entropy(model(source, source[::-1]), source[::-1]), 60, 0.02)
     with rnnx.no_grad():
         beams, scores = model.beam_search(source[:, 0], 3)

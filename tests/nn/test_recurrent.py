@@ -8,7 +8,17 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, check_finite_differences, flatten, gradients, normal, paths, standard_path
+from tests.helpers import (
+    assert_close,
+    check_finite_differences,
+    flatten,
+    gradients,
+    normal,
+    paths,
+    standard_path,
+    with_core,
+)
+from tests.targets import EXHAUSTIVE
 
 KINDS = ["LSTM", "GRU", "RNN"]
 
@@ -34,13 +44,13 @@ def compare(ours, theirs, x, call=lambda model, x, state: model(x, state)):
     assert_close(*results)
 
 
-@pytest.mark.core
+SIZES = [(1, 1, 1, 1), (3, 2, 5, 2), (7, 13, 17, 33), (50, 3, 8, 16), (4, 1, 70, 130), (2, 67, 3, 300)]
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "steps, batch, inputs, hidden",
-    [(1, 1, 1, 1), (3, 2, 5, 2), (7, 13, 17, 33), (50, 3, 8, 16), (4, 1, 70, 130), (2, 67, 3, 300)],
-)
-def test_sizes(device, kind, steps, batch, inputs, hidden):
+@pytest.mark.parametrize("sizes", with_core(SIZES, SIZES if EXHAUSTIVE else [SIZES[0], SIZES[2], SIZES[4]]), ids=str)
+def test_sizes(device, kind, sizes):
+    steps, batch, inputs, hidden = sizes
     ours, theirs = pair(kind, inputs, hidden)
     x = normal(steps, batch, inputs)
     compare(ours, theirs, x)
