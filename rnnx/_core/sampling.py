@@ -74,14 +74,23 @@ def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpe
 def randn(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of standard normal numbers, which `manual_seed` makes repeatable."""
-    shape = shape_of(size)
-    if _cell_with_rows(shape, device):  # by Box and Muller's transform
-        radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
-        normal = radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
-    else:
-        normal = _drawn("randn", lambda source: source.standard_normal(shape), _float_dtype(dtype, "randn"), device)
+    """A tensor of standard normal numbers, which `manual_seed` makes repeatable.
+
+    They come from the host's generator, in a cell too, so there it is `randn_like` that fuses.
+    """
+    shape, kind = shape_of(size), _float_dtype(dtype, "randn")
+    what = "randn, where randn_like would fuse" if _cell_with_rows(shape, device) else "randn"
+    normal = _drawn(what, lambda source: source.standard_normal(shape), kind, device)
     return normal.requires_grad_() if requires_grad else normal
+
+
+def fusing_randn(*size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None) -> Tensor:
+    """`randn`, or a row for each of a cell's rows by Box and Muller's transform."""
+    shape = shape_of(size)
+    if not _cell_with_rows(shape, device):
+        return randn(shape, dtype=dtype, device=device)
+    radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
+    return radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
 
 
 def rand(
@@ -97,7 +106,8 @@ def randn_like(
 ) -> Tensor:
     """`randn` with the shape, dtype and device of x."""
     shape, dtype, device = like(x, dtype, device)
-    return randn(shape, dtype=dtype, device=device, requires_grad=requires_grad)
+    normal = fusing_randn(shape, dtype=dtype, device=device)
+    return normal.requires_grad_() if requires_grad else normal
 
 
 def rand_like(

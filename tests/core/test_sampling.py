@@ -88,7 +88,7 @@ IN_A_CELL = {  # a draw, with its mean and deviation
     "rand_like": (rnnx.rand_like, 0.5, 12**-0.5),
     "rand": (lambda h: rnnx.rand(len(h), 2, 20).flatten(1), 0.5, 12**-0.5),
     "randn_like": (rnnx.randn_like, 0, 1),
-    "randn": (lambda h: rnnx.randn(h.shape) + rnnx.randn(h.shape, device=h.device), 0, 2**0.5),
+    "two draws": (lambda h: rnnx.randn_like(h) + rnnx.randn_like(h, device=h.device), 0, 2**0.5),
     "bernoulli": (lambda h: rnnx.bernoulli(h * 0 + 0.2), 0.2, 0.4),
     "bernoulli of constants": (lambda h: rnnx.full(h.shape, 0.2).bernoulli(), 0.2, 0.4),
     "multinomial": (lambda h: h * 0 + (h[:, :5] * 0 + WEIGHTS[0]).multinomial(1), 2.6, 1.24**0.5),

@@ -15,6 +15,7 @@ from torch.nn import functional
 import rnnx
 from rnnx import Tensor
 from rnnx._compiler.symbolic import Untraceable
+from rnnx._core.sampling import fusing_randn
 from rnnx.interop._torch import attention, layers, recurrent, spellings, writes
 from rnnx.nn import functional as our_functional
 
@@ -46,7 +47,7 @@ _SAME = """abs all amax amin any argmax argmin argsort atan bmm cat ceil chunk c
     diag erf exp expand expm1 flatten flip floor gather isfinite isnan lerp lgamma log log1p logaddexp logsumexp
     masked_fill matmul max maximum mean min minimum nan_to_num norm outer permute pow reciprocal relu repeat
     repeat_interleave reshape roll round rsqrt sigmoid sign sin sort split sqrt square squeeze stack std sum t tanh topk
-    transpose tril triu unbind unsqueeze var view where bernoulli multinomial rand rand_like randn randn_like"""
+    transpose tril triu unbind unsqueeze var view where bernoulli multinomial rand rand_like randn_like"""
 _SAME_METHODS = """add sub mul mm neg eq ne lt le gt ge clamp_min clamp_max logical_not index_select unflatten view_as
     expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rfloordiv__ __rmod__ __rpow__ __rmatmul__"""
 _SAME_FUNCTIONAL = """conv1d cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
@@ -99,6 +100,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
     "__setitem__": writes.with_item,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
+    "randn": fusing_randn,
     "T": operator.attrgetter("T"),
     "mT": operator.attrgetter("mT"),
     "data": operator.methodcaller("detach"),

@@ -12,6 +12,7 @@ import rnnx
 from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core.convert import broadcast_shapes
+from rnnx._core.sampling import fusing_randn
 from rnnx.backends.array import BOOL, DType
 
 
@@ -122,7 +123,7 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
 
 
 def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dtype: Any = None) -> Any:
-    return mean + std * (rnnx.randn_like(mean + std) if size is None else rnnx.randn(size, dtype=dtype))
+    return mean + std * (rnnx.randn_like(mean + std) if size is None else fusing_randn(size, dtype=dtype))
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
