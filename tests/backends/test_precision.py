@@ -93,7 +93,7 @@ def test_instructions_that_are_no_quicker_are_not_used(rounding, monkeypatch, sl
 
     monkeypatch.setenv("RNNX_TUNE", "1")
     monkeypatch.setattr("rnnx.backends.kernels.cpu_pairs._workload", workload)
-    other = with_limits(rounding)
+    other = with_limits(rounding, bfloat16_pairs=rounding.limits.bfloat16_pairs)
     monkeypatch.setattr(tuner.cache, "read", lambda *key: None)
     monkeypatch.setattr(tuner.cache, "write", lambda *entry: None)
     assert other.schedule.precision("medium") == level
