@@ -41,11 +41,13 @@ APART void multiply(GLOBAL const real *left, int left_row, const int rows, int d
         for (int k = 0; k < depth; k += block) {
             t.b = packed + (panel * depth + k) * TILE_VECTORS + v % TILE_VECTORS;
             t.depth = MIN(block, depth - k);
-            for (int r = 0, height; r < rows; r += height) {
+            const int next = k + block < depth ? panel * depth + k + block : (downward ? panel - 1 : panel + 1) * depth;
+            for (int r = 0, number = 0, height; r < rows; r += height, ++number) {
                 height = tile_height(rows - r);
                 t.a = left + r * left_row + k;
                 t.c = gates + r * gates_row + v * LANES;
                 t.start = k ? t.c : 0;
+                fetch_meanwhile(&t, packed + next * TILE_VECTORS, number);
                 tile(&t, height, vectors);
             }
         }

@@ -24,6 +24,13 @@ APART void copy_strips(GLOBAL const real *a, const int a_row, const int a_step, 
     }
 }
 
+INLINE void fetch_tile(GLOBAL const real *c, const long row)
+{
+    for (int r = 0; r < TILE_ROWS; ++r) {
+        for (int j = 0; j < PANEL; j += LINE) PREFETCH_FAR(c + r * row + j);
+    }
+}
+
 KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, const int task_panels,
                   const int m, const int n, const int terms,
                   const int first_k, const int end_k,        // this launch's part of the depth, in words
@@ -46,6 +53,7 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
         const int first_row = task / across % down * task_rows, end_row = MIN(first_row + task_rows, m);
         const int first_panel = task % across * task_panels, end_panel = MIN(first_panel + task_panels, panels);
         for (int k = first_k; k < end_k; k += block) {
+            const long next_block = k + block < end_k ? block : (long)task_panels * depth - k;  // this task's or the next
             for (int top = first_row; top < end_row; top += STRIP_ROWS) {
                 const int height = MIN(STRIP_ROWS, end_row - top);
                 GLOBAL const real *const source = a + a_offset + batch * a_batch + top * a_row + k * TERMS * a_step;
@@ -82,6 +90,8 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
                             GLOBAL const real *const later = source + (long)(r + (TERMS > 1 ? STRIP_ROWS : rows) + i) * a_row;
                             for (int j = 0; j < t.depth * TERMS; j += LINE) PREFETCH(later + j);
                         }
+                        fetch_tile(panel + 1 < end_panel ? out + PANEL : out + rows * n - (panel - first_panel) * PANEL, n);
+                        fetch_meanwhile(&t, t.b + next_block * TILE_VECTORS, (end_row - top - r - 1) / TILE_ROWS);
                         if (columns % LANES == 0) {
                             tile(&t, rows, columns / LANES);
                             continue;

@@ -8,9 +8,11 @@
 #if defined(__x86_64__) || defined(__aarch64__)
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
 #define PREFETCH_TO_WRITE(p) __builtin_prefetch((const void *)(size_t)(p), 1)
+#define PREFETCH_FAR(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)  // as far as the second level
 #else
 #define PREFETCH(p)
 #define PREFETCH_TO_WRITE(p)
+#define PREFETCH_FAR(p)
 #endif
 
 typedef struct {
@@ -22,6 +24,8 @@ typedef struct {
     int start_row;
     GLOBAL real *c;            // (rows, PANEL) = start + a @ b
     int c_row;
+    GLOBAL const real *later;  // what other tiles will need, of which this one asks for a little with each word
+    int later_step;
 } Tile;
 
 #ifdef TILE_IS_LINKED
@@ -60,7 +64,9 @@ INLINE void tile_of(const int ROWS, const int VECTORS, const Tile t, const int l
         }
         ADD_SPARE(0) ADD_SPARE(1) ADD_SPARE(2) ADD_SPARE(3)
     }
-    _Pragma("nounroll") for (; b != end; a += t.a_step, b += TILE_VECTORS) {
+    GLOBAL const real *later = t.later;
+    _Pragma("nounroll") for (; b != end; a += t.a_step, b += TILE_VECTORS, later += t.later_step) {
+        PREFETCH_FAR(later);
         EACH_SUM(ADD_TO_SUM)
     }
     EACH_SUM(STORE_SUM)
@@ -92,6 +98,15 @@ APART void tile(const Tile *t, const int rows, const int vectors)
 }
 
 #endif
+
+// A block of b that comes from the last cache would hold up its first tile. So the tiles of the block before it, as
+// many as it takes, each fetch a line with every word.
+INLINE void fetch_meanwhile(Tile *t, GLOBAL const V *next_block, const int number)
+{
+    const int takes_part = number * LINE < PANEL;
+    t->later = takes_part ? (GLOBAL const real *)next_block + number * LINE * t->depth : t->a;
+    t->later_step = takes_part ? LINE : 0;
+}
 
 // The height of the next tile. Heights are even, since a short tile is slow: 7 rows become 4 and 3.
 INLINE int tile_height(int rows_left)

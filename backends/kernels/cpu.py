@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rnnx.backends import precision
+from rnnx.backends import placement, precision
 from rnnx.backends.array import Array, DType
 from rnnx.backends.derived import derived
 from rnnx.backends.kernels import cpu_pairs, source
@@ -106,7 +106,9 @@ class CpuSchedule:
     def _cut_product(self, batch: int, m: int, n: int, depth: int, dtype: DType, cores: int) -> tuple[int, int]:
         """The rows and the panels of a task."""
         panel = self.tile_vectors * self.lanes(dtype)
-        panels, block_bytes = ceil_div(n, panel), self.device.limits.cache_bytes // 2
+        # Other lines push a part of a large block out, which costs much where the shared cache is slow.
+        block_bytes = self.device.limits.cache_bytes // (2 if placement.quick_shared_bytes() else 4)
+        panels = ceil_div(n, panel)
         across = ceil_div(panels, max(1, block_bytes // (min(depth, _BLOCK_DEPTH) * panel * dtype.itemsize)))
         down = min(ceil_div(m, 10 * _STRIP_ROWS * cores) * cores, ceil_div(m, 2 * _TILE_ROWS))
         if m <= _STRIP_ROWS and panels >= 4 * cores:  # each core then needs only its own part of the larger factor
