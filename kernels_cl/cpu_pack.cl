@@ -18,16 +18,16 @@ KERNEL cpu_pack(TASK_PARAMETERS,
         int k = (row_stride == 1 ? within % blocks : within / vectors) * PACK_DEPTH;
         const int end = MIN(k + PACK_DEPTH, depth), unit = v / gates * LANES, n = MIN(LANES, units - unit);
         GLOBAL V *to = packed + (batch * panels + v / TILE_VECTORS) * depth * TILE_VECTORS + v % TILE_VECTORS;
-        if (n <= 0) {
-            for (; k < end; ++k) to[k * TILE_VECTORS] = K(0);
-            continue;
-        }
+        if (n <= 0) continue;  // no tile reads the rest of the last panel
         GLOBAL const real *from = b + offset + batch * batch_stride + (v % gates * units + unit) * column_stride;
 #if LANES > 1
-        for (; row_stride == 1 && n == LANES && (k + LANES) * TERMS <= MIN(end * TERMS, terms); k += LANES) {
+        for (; row_stride == 1 && (k + LANES) * TERMS <= MIN(end * TERMS, terms); k += LANES) {
             V block[LANES];
             GLOBAL const real *const corner = from + k * TERMS;
-            UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_run(corner + i * column_stride, TERMS * LANES);
+            UNROLL for (int i = 0; i < LANES; ++i) {
+                const V run = load_run(corner + MIN(i, n - 1) * column_stride, TERMS * LANES);
+                block[i] = i < n ? run : K(0);
+            }
             transpose(block);
             UNROLL for (int i = 0; i < LANES; ++i) to[(k + i) * TILE_VECTORS] = block[i];
         }

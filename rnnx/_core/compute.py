@@ -89,24 +89,27 @@ def cast(x: Array, dtype: DType) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _reduction(shape: Shape, axes: Shape) -> tuple[Shape | None, Shape, Shape]:
-    """An order that brings the axes together if they are apart, (outer, size, inner), and the result's shape."""
-    result = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    long = [axis for axis in axes if shape[axis] != 1] or [0]
-    first, last, size = long[0], long[-1], math.prod(shape[axis] for axis in axes)
-    if size == math.prod(shape[first : last + 1]):
-        return None, (math.prod(shape[:first]), size, math.prod(shape[last + 1 :])), result
-    return (*(axis for axis in range(len(shape)) if axis not in long), *long), (math.prod(result), size, 1), result
+def _passes(shape: Shape, axes: Shape) -> tuple[tuple[Shape, Shape], ...]:
+    """For each run of neighbouring axes, the largest first: (outer, size, inner), and the shape that is left."""
+    groups = itertools.groupby((axis for axis, size in enumerate(shape) if size != 1), key=axes.__contains__)
+    runs = [list(run) for is_reduced, run in groups if is_reduced]
+    passes = []
+    for run in sorted(runs, key=lambda run: math.prod(shape[axis] for axis in run), reverse=True):
+        first, end = run[0], run[-1] + 1
+        three = math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+        shape = (*shape[:first], *[1] * (end - first), *shape[end:])
+        passes.append((three, shape))
+    return tuple(passes)
 
 
 def reduce(reduction: str, x: Array, axes: Sequence[int]) -> Array:
     """Reduce the ascending `axes`, and keep each with size 1."""
-    order, three, shape = _reduction(x.shape, tuple(axes))
-    if shape == x.shape:
-        return x
     device = x.storage.device
-    dense = device.dense(x if order is None else x.permute(order))
-    return device.reduce(reduction, dense.view(three, dense_strides(three))).view(shape, dense_strides(shape))
+    for three, shape in _passes(x.shape, tuple(axes)):
+        x = device.reduce(reduction, device.dense(x).view(three, dense_strides(three))).view(
+            shape, dense_strides(shape)
+        )
+    return x
 
 
 @functools.lru_cache(maxsize=1024)
