@@ -103,6 +103,14 @@ class Device(abc.ABC):
         """(batch, m, k) @ (batch, k, n) + (n,) -> (batch, m, n). The factors have any strides, the bias is dense."""
 
     @abc.abstractmethod
+    def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
+        """The sums of a * b over the first `summed` axes, plus a dense vector along the last.
+
+        The two have one shape, of up to three summed axes and four others. They may have any strides but on the last,
+        which is dense.
+        """
+
+    @abc.abstractmethod
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
         """An index from a vector of any integers. It has -1 where an id is ignored, or where the booleans `live` are
         false. It has -1 too for any other id that is out of range, of which `faults.record` gets one if it is empty."""

@@ -31,14 +31,15 @@ def train(hidden=19, rows=5, steps=4, layer_norm=True):
 
 
 def recognise():
-    """CTC after a convolution, on rows with no label, repeated ones, too many, and a whole vector of them."""
+    """CTC after two convolutions, on rows with no label, repeated ones, too many, and a whole vector of them."""
     rnnx.manual_seed(0)
     convolution, x = nn.Conv1d(3, 5, 3, stride=2, padding=1), rnnx.randn(4, 3, 45, requires_grad=True)
+    depthwise = nn.Conv1d(5, 5, 3, padding=1, groups=5)
     targets = [[1, 2] * 8, [3] * 16, [4] * 16, [-1] * 16]
-    log_probs = convolution(x).permute(2, 0, 1).log_softmax(-1)
+    log_probs = depthwise(convolution(x)).permute(2, 0, 1).log_softmax(-1)
     loss = nn.ctc_loss(log_probs, targets, [23, 11, 4, 9], [16, 3, 3, 0], zero_infinity=True)
     loss.backward()
-    return [tensor.numpy() for tensor in (loss, x.grad, convolution.weight.grad)]
+    return [tensor.numpy() for tensor in (loss, x.grad, convolution.weight.grad, depthwise.weight.grad)]
 
 
 class Chooser(nn.Cell):

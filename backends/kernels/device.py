@@ -15,7 +15,7 @@ from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.ids import Bounds, Groups
-from rnnx.backends.kernels import ctc, indices, source
+from rnnx.backends.kernels import ctc, indices, source, sum_products
 from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, ceil_div
 from rnnx.backends.kernels.maps import Maps
 from rnnx.backends.kernels.source import Defines
@@ -168,6 +168,12 @@ class KernelDevice(Device):
         if not (a.size and b.size):
             return self.full(shape, 0, a.dtype) if bias is None else self.copy(bias.broadcast(shape))
         return self.schedule.matmul(a, b, bias)
+
+    def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
+        if not a.size:
+            shape = a.shape[summed:]
+            return self.full(shape, 0, a.dtype) if bias is None else self.copy(bias.broadcast(shape))
+        return sum_products.run(self, a, b, summed, bias)
 
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
         return indices.locate(self, ids, bounds, live)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,6 +23,8 @@ from rnnx.backends.protocol import Device, Operand
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_LONG_SUM = 256
 
 
 def _like_a_device(operation: Callable[P, R]) -> Callable[P, R]:
@@ -112,6 +115,16 @@ class NumpyDevice(Device):
     @_like_a_device
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         result = _view(a) @ _view(b)
+        if bias is not None:
+            result += _view(bias)
+        return self._adopt(result)
+
+    @_like_a_device
+    def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
+        axes = list(range(len(a.shape)))
+        # As in `reduce`, a long float32 sum needs more digits.
+        wide = np.float64 if math.prod(a.shape[:summed]) > _LONG_SUM else a.dtype
+        result = np.einsum(_view(a), axes, _view(b), axes, axes[summed:], dtype=wide).astype(a.dtype, copy=False)
         if bias is not None:
             result += _view(bias)
         return self._adopt(result)

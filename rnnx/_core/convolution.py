@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 
 from rnnx._core import compute
 from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import traced_as
-from rnnx._core.products import linear
+from rnnx._core.products import linear, matmul
 from rnnx._core.shapes import cat, expanded, permuted, reshaped
 from rnnx._core.tensor import Tensor
 from rnnx._core.windows import Window, frame, padded, place, unfolded
 from rnnx.backends.array import Array
-from rnnx.backends.expr import COPY, Program, arg, program
+from rnnx.backends.expr import COPY
 
 _MOST_AT_ONCE = 1 << 27  # numbers in all the windows of a product, which a library wants copied out
 _SMALL_RESULT, _LONG_SUM, _MOST_RUNS = 1 << 14, 1 << 12, 64  # of the product that gives a weight's gradient
-_TAPS_TO_A_PASS = 4  # of a depthwise convolution
-
-_PRODUCT = program(lambda a, b: a * b)
+_FEW_CHANNELS = 4
+_LEAST_COLUMNS = 64  # that fill a product's tiles
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -121,61 +118,77 @@ def _by_products(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequen
     return _channels_first(y if bias is None or groups == 1 else y + bias)
 
 
-@functools.cache
-def _add_products(count: int) -> Program:
-    return (sum((arg(2 * i + 1) * arg(2 * i + 2) for i in range(count)), arg(0)),)
+def _by_columns(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
+    """With each window copied out as a column, so that the channels stay first and nothing is transposed."""
+    x, places = padded(x, 2, windows), [window.places for window in windows]
+    for number, window in enumerate(windows):
+        x = unfolded(x, 2 + 2 * number, window, 2 + number)  # (batch, channels, taps..., places...)
+    matrix = weight.flatten(1)
+    y = matmul(matrix, reshaped(x, (len(x), matrix.shape[1], math.prod(places))))
+    return reshaped(y if bias is None else y + bias[:, None], (len(x), len(weight), *places))
+
+
+def _under_taps(x: Array, windows: Sequence[Window]) -> Array:
+    """A view of a padded (batch, ..., channels) as (taps..., batch, places..., channels)."""
+    axes = list(zip(windows, x.strides[1:-1], strict=True))
+    shape = (*(window.taps for window in windows), x.shape[0], *(window.places for window in windows), x.shape[-1])
+    taps, places = [w.dilation * stride for w, stride in axes], [w.stride * stride for w, stride in axes]
+    return x.view(shape, (*taps, x.strides[0], *places, 1))
+
+
+def _weighed(x: Array, weight: Array, bias: Array | None, windows: Sequence[Window]) -> Array:
+    under, rank = _under_taps(x, windows), len(windows)
+    scales = weight.view(under.shape, (*weight.strides[:-1], *[0] * (rank + 1), 1))
+    return x.device.sum_products(under, scales, rank, bias)
+
+
+def _weighed_back(g: Array, weight: Array, windows: Sequence[Window]) -> Array:
+    """The padded input's gradient is a convolution too: of g, spaced by the strides, with the taps reversed."""
+    back = [Window(w.covered - w.reach + 1, w.taps, 1, w.dilation, w.reach - 1, w.reach - 1) for w in windows]
+    shape = (g.shape[0], *(window.covered for window in back), g.shape[-1])
+    if all(window.stride == 1 for window in windows):
+        spaced = frame(g, (0, *(window.before for window in back), 0), shape)
+    else:
+        spaced = own = g.device.full(shape, 0, g.dtype)
+        for axis, window in enumerate(windows, 1):
+            own = own.narrow(axis, window.reach - 1, window.places, window.stride)
+        g.device.assign(own, g)
+    for axis, window in enumerate(windows):
+        weight = weight.narrow(axis, window.taps - 1, window.taps, -1)
+    return _weighed(spaced, weight, None, back)
 
 
 def _weigh_taps(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window]) -> Tensor:
-    """x (batch, ..., channels), padded, and weight (taps, channels) -> (batch, places..., channels)."""
-    device, dtype, source, scales = x.device, x.dtype, x._array, x.device.dense(weight._array)
-    shape = (len(x), *(window.places for window in windows), x.shape[-1])
-    taps = list(itertools.product(*(range(window.taps) for window in windows)))
+    """x (batch, ..., channels), padded, and weight (taps..., channels) -> (batch, places..., channels)."""
+    device, rank, source, scales = x.device, len(windows), x._array, x.device.dense(weight._array)
     inputs = [x, weight] if bias is None else [x, weight, bias]
     wanted = [wants_gradient(t) for t in inputs]
 
-    def under(array: Array, tap: int) -> Array:
-        for axis, (window, own) in enumerate(zip(windows, taps[tap], strict=True), 1):
-            array = array.narrow(axis, *window.under(own))
-        return array
-
-    def scale(tap: int) -> Array:
-        return scales.narrow(0, tap, 1).broadcast(shape)
-
-    def by_input(g: Array) -> Array:
-        total = device.full(source.shape, 0, dtype)
-        for tap in range(len(taps)):
-            part = under(total, tap)
-            device.map(_add_products(1), [part, g, scale(tap)], [part], dtype)
-        return total
-
     def by_weight(g: Array) -> Array:
-        total = device.empty(scales.shape, dtype)
-        for tap in range(len(taps)):
-            (products,) = compute.run(_PRODUCT, [g, under(source, tap)], shape, dtype)
-            device.assign(total.narrow(0, tap, 1), compute.sum_to(products, (1, shape[-1])))
-        return total
+        places_first = (*range(rank, 2 * rank + 1), *range(rank), 2 * rank + 1)
+        under = _under_taps(source, windows)
+        return device.sum_products(
+            under.permute(places_first), g.broadcast(under.shape).permute(places_first), rank + 1
+        )
 
     def backward(g: Array) -> list[Array | None]:
         g = device.dense(g)
-        ways = (by_input, by_weight, lambda g: compute.sum_to(g, shape[-1:]))
-        return [way(g) if want else None for way, want in zip(ways, wanted, strict=False)]
+        return [
+            _weighed_back(g, scales, windows) if wanted[0] else None,
+            by_weight(g) if wanted[1] else None,
+            *(compute.sum_to(g, g.shape[-1:]) if want else None for want in wanted[2:]),
+        ]
 
-    y = device.empty(shape, dtype)
-    for first in range(0, len(taps), _TAPS_TO_A_PASS):
-        some = range(len(taps))[first : first + _TAPS_TO_A_PASS]
-        start = y if first else 0 if bias is None else bias._array.broadcast(shape)
-        factors = [factor for tap in some for factor in (under(source, tap), scale(tap))]
-        device.map(_add_products(len(some)), [start, *factors], [y], dtype)
+    y = _weighed(source, scales, None if bias is None else device.dense(bias._array), windows)
     return record(y, inputs, backward)
 
 
 def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
-    """Each output reads one channel, so a product would be a column wide. This is pointwise work instead."""
+    """Each output reads one channel, so a product would be a column wide. Vectors run along the channels instead."""
     outputs, x = len(weight), _channels_last(x)
     repeated = expanded(x.unsqueeze(-1), (*x.shape, outputs // groups))
     x = padded(reshaped(repeated, (*x.shape[:-1], outputs)), 1, windows)
-    by_tap = permuted(reshaped(weight, (outputs, math.prod(weight.shape[1:]))), (1, 0))
+    by_tap = permuted(reshaped(weight, (outputs, *weight.shape[2:])), (*range(1, len(windows) + 1), 0))
     return _channels_first(_weigh_taps(x, by_tap, bias, windows))
 
 
@@ -195,8 +208,12 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[W
     """x (batch, channels, ...) and weight (outputs, channels / groups, ...) -> (batch, outputs, ...), all checked."""
     if groups > 1 and weight.shape[1] == 1:
         return _depthwise(x, weight, bias, windows, groups)
-    under_windows = len(x) * x.shape[1] * math.prod(window.places * window.taps for window in windows)
+    places, taps = math.prod(window.places for window in windows), math.prod(weight.shape[2:])
+    # A first layer, on sound or pixels, has so few channels that its output outweighs its windows.
+    is_first = x.shape[1] <= _FEW_CHANNELS and x.shape[1] * taps <= 2 * len(weight)
+    way = _by_columns if is_first and groups == 1 and places >= _LEAST_COLUMNS else _by_products
+    under_windows = len(x) * x.shape[1] * places * taps
     if under_windows <= _MOST_AT_ONCE:
-        return _by_products(x, weight, bias, windows, groups)
+        return way(x, weight, bias, windows, groups)
     parts = x.chunk(math.ceil(under_windows / _MOST_AT_ONCE))
-    return cat([_by_products(part, weight, bias, windows, groups) for part in parts])
+    return cat([way(part, weight, bias, windows, groups) for part in parts])

@@ -28,6 +28,8 @@ def kernels(device):
     for cell, units in [("peepholes", 64), ("peepholes", 130), ("layer norm", 520)]:
         found += [loops.program(loops.rules_choice(radeon, loop)) for loop in loops.of(cell, units)]
     found += [(name, text) for name, text in workload.sources(radeon, workload.remember) if name == "gpu_nests"]
+    speech = workload.sources(radeon, workload.recognise)
+    found += [(name, text) for name, text in speech if name.startswith(("ctc", "sum_products"))]
     a, b = (radeon.empty((1, 2, 2), FLOAT32) for _ in range(2))
     radeon.build = lambda name, text, *_: found.append((name, text)) or (lambda *_: None)
     radeon.schedule._matmul.tiled(a, b, None, item_rows=8)
@@ -46,7 +48,7 @@ def build(card, text):
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_builds_without_calls_or_spills(device, card):
-    assert {"gpu_loop", "gpu_nests", "gpu_matmul", "map", "take", "uniform_noise"} <= {
+    assert {"gpu_loop", "gpu_nests", "gpu_matmul", "map", "take", "uniform_noise", "sum_products"} <= {
         name for name, _ in kernels(device)
     }
     for name, text in kernels(device):

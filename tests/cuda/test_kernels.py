@@ -34,7 +34,8 @@ def nests():
 @functools.cache
 def kernels():
     sources = workload.sources(card())
-    sources += [(name, text) for name, text in workload.sources(card(), workload.recognise) if "ctc" in name]
+    speech = workload.sources(card(), workload.recognise)
+    sources += [(name, text) for name, text in speech if name.startswith(("ctc", "sum_products"))]
     sources += nests()
     for strategy in ("wide", "streamed"):
         device = card()

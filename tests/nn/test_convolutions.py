@@ -27,6 +27,10 @@ CASES = {
     "long": ((6, 2, 37, 47), 19, 3, {"padding": (0, 1)}),
     "wide": ((2, 3, 4, 23), 4, 3, {"stride": (1, 2), "padding": 1, "padding_mode": "circular"}),
     "small image": ((2, 4, 3, 3), 6, 3, {"groups": 2, "padding": "same", "dilation": (2, 1)}),
+    "sound": ((3, 1, 331), 7, 10, {"stride": 5, "padding": 2}),
+    "pixels": ((2, 3, 19, 23), 17, (3, 2), {"stride": (2, 1), "padding": 1, "dilation": (1, 2)}),
+    "depthwise, long sums": ((3, 5, 1300), 5, 1100, {"groups": 5, "bias": False}),
+    "depthwise, empty batch": ((0, 4, 9), 4, 3, {"groups": 4}),
     "depthwise image": ((2, 3, 9, 8), 3, (3, 2), {"groups": 3, "stride": (2, 1), "padding": 1}),
 }
 
@@ -43,7 +47,7 @@ def compare(shape, outputs, kernel, options, dtype="float32", tolerance=1e-5):
     assert_close(*results, tolerance)
 
 
-@pytest.mark.parametrize("case", with_core(CASES, ["speech"]))
+@pytest.mark.parametrize("case", with_core(CASES, ["speech", "depthwise image"]))
 def test_a_convolution_is_pytorchs(device, case):
     compare(*CASES[case])
 
