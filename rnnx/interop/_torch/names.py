@@ -16,7 +16,7 @@ import rnnx
 from rnnx import Tensor
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core.sampling import fusing_randn
-from rnnx.interop._torch import attention, layers, recurrent, spellings, writes
+from rnnx.interop._torch import attention, layers, recurrent, spellings, statistics, writes
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
@@ -35,7 +35,7 @@ _KINDS = {
     CONVERSION: "to type type_as float double half bfloat16 long int bool cpu cuda as_tensor",
     VIEW: """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes swapdims permute
         movedim moveaxis t T mT expand expand_as broadcast_to __getitem__ chunk unsafe_chunk split split_with_sizes
-        tensor_split unbind narrow select diagonal detach data contiguous positive __pos__""",
+        tensor_split unbind narrow select diagonal unfold detach data contiguous positive __pos__""",
 }
 _DRAWS = re.compile(
     r"^rand|dropout|attention|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet"
@@ -108,17 +108,19 @@ EQUALS: dict[str, Callable[..., Any]] = {
     **spellings.BY_NAME,
     **writes.BY_NAME,
     **layers.BY_NAME,
+    **statistics.BY_NAME,
     **attention.BY_NAME,
     **recurrent.BY_NAME,
 }
 EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other in others.split()}
 
 # Where one name has other arguments in another place.
-_EXCEPTIONS: dict[Any, Callable[..., Any]] = {
+_EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
     torch.Tensor.where: lambda x, condition, other: rnnx.where(condition, x, other),
     torch.Tensor.split: Tensor.split,
     torch.Tensor.normal_: lambda x, mean=0.0, std=1.0: mean + std * rnnx.randn_like(x),
     torch.Tensor.bernoulli_: lambda x, p=0.5: rnnx.rand_like(x) < p,
+    functional.unfold: None,  # which gathers an image's patches
     torch.embedding: lambda weight, ids: our_functional.embedding(ids, weight),
     torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: rnnx.norm(x, ord, dim, keepdim),
     torch.linalg.norm: spellings.linalg_norm,
@@ -156,7 +158,7 @@ def operation(func: Any) -> Operation:
     # Another library's function may share a name with one of PyTorch's.
     module = getattr(getattr(func, "__objclass__", func), "__module__", None)
     is_torchs = is_property or str(module).startswith(_MODULES) or getattr(torch, name, None) is func
-    equal = _EXCEPTIONS.get(func) or (EQUALS.get(plain) if is_torchs else None)
+    equal = _EXCEPTIONS.get(func, EQUALS.get(plain) if is_torchs else None)
     return Operation(name, equal, kind if is_torchs or kind == RANDOM else "", in_place, inspect.isfunction(func))
 
 

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import rnnx
@@ -142,6 +143,31 @@ def _cross(x: Tensor, other: Tensor, dim: int = -1) -> Tensor:
     return x.roll(-1, dim) * other.roll(1, dim) - x.roll(1, dim) * other.roll(-1, dim)
 
 
+def _cross_on_first_triple(x: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    return _cross(x, other, x.shape.index(3) if dim is None else dim)
+
+
+def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
+    x = rnnx.cat([part for part in (prepend, x, append) if part is not None], dim)
+    for _ in range(n):
+        x = sliced(x, dim, slice(1, None)) - sliced(x, dim, slice(-1))
+    return x
+
+
+def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    reach = x.shape[dimension] - size + 1
+    return rnnx.stack([sliced(x, dimension, slice(tap, tap + reach, step)) for tap in range(size)], -1)
+
+
+def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left, right = list(ascii_lowercase[: a.ndim]), list(ascii_lowercase[a.ndim : a.ndim + b.ndim])
+    for own, other in zip(*summed, strict=True):
+        right[other] = left[own]
+    kept = [letter for letter in left + right if (left + right).count(letter) == 1]
+    return rnnx.einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", a, b)
+
+
 def _with_dtype(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, *args, dtype=None, **kwargs: function(cast(x, dtype), *args, **kwargs)
 
@@ -193,6 +219,10 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "take_along_dim": lambda x, indices, dim: x.gather(dim, indices),
     "cdist": _cdist,
     "linalg_cross": _cross,
+    "cross": _cross_on_first_triple,
+    "diff": _diff,
+    "unfold": _unfold,
+    "tensordot": _tensordot,
     "broadcast_tensors": _broadcast_tensors,
     "normal": _normal,
     "uniform": lambda x, low=0.0, to=1.0: low + (to - low) * rnnx.rand_like(x),

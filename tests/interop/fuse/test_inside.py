@@ -66,6 +66,14 @@ torch.cdist(a, w) + torch.linalg.cross(*a.chunk(2, 1)).repeat(1, 2) + F.pad(a[:,
 torch.zeros(a.size(0), 6, device=a.device, dtype=a.dtype) + a.new_ones(len(a), 6) * torch.full_like(h, 2) + a
 a + a.new_tensor([2.0]) + torch.tensor(0.5, dtype=torch.float64) * h + v.type_as(a).expand_as(a) + float(v[0].detach())
 a.clone().add_(h).mul_(2).sigmoid_() + F.relu(a * 2, inplace=True) + (a + 1).clamp_(max=1).addcmul_(a, h, value=2)
+torch.diff(a, prepend=h[:, :1]) + torch.cross(*a.chunk(2, 1), dim=1).repeat(1, 2) + a.unfold(1, 3, 2).flatten(1)
+torch.tensordot(a, w, 1) + torch.tensordot(a.view(-1, 2, 3), w.view(3, 6, 2), ([1, 2], [2, 0])) + torch.xlogy(a, p)
+F.mse_loss(a, h, reduction="none") + F.binary_cross_entropy_with_logits(a, p, reduction="none", pos_weight=v.detach())
+D.Normal(a, p).log_prob(h) + D.kl_divergence(D.Normal(a, p), D.Normal(h, 1.0)) + D.Normal(a, p).entropy()
+D.Bernoulli(logits=a).log_prob((h > 0).float()) + D.Bernoulli(p).entropy() + D.Laplace(a, p).log_prob(h)
+a + (D.Categorical(logits=a).log_prob(h.argmax(1)) + D.Categorical(p).entropy())[:, None]
+a + D.kl_divergence(D.Categorical(logits=a), D.Categorical(p))[:, None]
+a + D.Independent(D.Normal(a, 1 + p), 1).log_prob(h)[:, None]
 a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
@@ -80,6 +88,7 @@ def written(function, **members):
 def test_pytorchs_spellings_fuse(expression):
     def function(self, a, h):
         names = {"torch": torch, "F": F, "a": a, "h": h, "p": a.sigmoid(), "v": self.v, "w": self.w}
+        names["D"] = torch.distributions
         names["i"] = torch.tensor([1, 0, 3, 3, 5, 4])
         names["j"] = names["i"].expand(a.shape)
         return (0.2 * eval(expression, names)).sin()
@@ -214,7 +223,10 @@ def test_an_autograd_function_keeps_its_own_gradient(function):
         (lambda a: torch.bernoulli(torch.full_like(a, 0.2)), 0.2, 0.4),
         (lambda a: F.dropout(torch.ones_like(a), 0.2), 1, 0.5),
         (lambda a: F.gumbel_softmax(0 * a, hard=True), 1 / 6, math.sqrt(5) / 6),
-        (lambda a: torch.distributions.Normal(0 * a, 2.0, validate_args=False).rsample(), 0, 2),
+        (lambda a: torch.distributions.Normal(0 * a, 2.0).rsample(), 0, 2),
+        (lambda a: torch.distributions.Normal(1.0, 2.0).sample(a.shape), 1, 2),
+        (lambda a: torch.distributions.Bernoulli(0 * a + 0.2).sample(), 0.2, 0.4),
+        (lambda a: torch.distributions.OneHotCategoricalStraightThrough(logits=0 * a).rsample(), 1 / 6, 5**0.5 / 6),
     ],
 )
 def test_each_step_draws_anew(draw, mean, deviation):
