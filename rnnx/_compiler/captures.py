@@ -41,6 +41,7 @@ class Captures:
         self.noises: list[random.Key] = []
         self.failure: Untraceable | None = None  # which the cell's own code may have caught
         self.records = context.grad_enabled
+        self.in_backward = False  # of a Function
         self._site_key, self._sites = site_key, itertools.count()
 
     def check_open(self) -> None:

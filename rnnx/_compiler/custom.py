@@ -8,9 +8,10 @@ from typing import Any
 
 from rnnx._compiler import graph
 from rnnx._compiler.captures import Captures
+from rnnx._compiler.row_sums import RowSum
 from rnnx._compiler.symbolic import Symbolic, Untraceable
 from rnnx._core import Tensor
-from rnnx._core.context import context, no_grad
+from rnnx._core.context import context, no_grad, setting
 from rnnx._core.function import FunctionContext
 from rnnx.backends.expr import Expr, call
 
@@ -20,10 +21,10 @@ def _parts(whole: Expr, likes: Sequence[Symbolic]) -> list[Symbolic]:
     return [x._like(graph.columns(whole, start, x._node.width)) for x, start in zip(likes, starts, strict=False)]
 
 
-def _backward(function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> Sequence[Any]:
+def _backward(trace: Captures, function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> Sequence[Any]:
     """Whatever else is wrong with it shows step by step, in a backward pass."""
     try:
-        with no_grad():
+        with no_grad(), setting(trace, "in_backward", True):
             returned = function.backward(ctx, *seeds)
     except Untraceable:
         raise
@@ -35,10 +36,17 @@ def _backward(function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> S
     return returned
 
 
-def _gradient(trace: Captures, name: str, x: Tensor, g: Any) -> Expr:
-    if not (isinstance(x, Symbolic) and isinstance(g, Tensor) and g.shape == x.shape):
-        raise Untraceable(f"{name}.backward gives a gradient that is not one for each row of the batch")
-    return trace.whole(g, x.shape, trace.batch_axis(x.ndim, x, g))
+def _with_gradient(trace: Captures, name: str, x: Tensor, g: Any) -> tuple[Expr, Expr]:
+    """The nodes of an argument and of its gradient, or of one row's term in that."""
+    is_shared = not isinstance(x, Symbolic)
+    fits = isinstance(g, Tensor) and g.shape == x.shape
+    if not fits or (isinstance(g, RowSum) and not is_shared) or (is_shared and not isinstance(g, Symbolic)):
+        raise Untraceable(
+            f"{name}.backward gives a gradient that is neither one for each row of the batch nor their sum"
+        )
+    g = g.terms if isinstance(g, RowSum) else g
+    axis = trace.batch_axis(g.ndim, x, g)
+    return trace.whole(x, g.shape, axis), trace.whole(g, g.shape, axis)
 
 
 def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> Any:
@@ -55,9 +63,9 @@ def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> A
         raise Untraceable(f"{name}.forward returns something that does not depend on the step")
     node = call("detach", graph.concat([y._node for y in outputs]))
     if any(ctx.needs_input_grad):
-        returned = _backward(function, ctx, _parts(Expr("seed", attr=number, width=node.width), outputs))
+        returned = _backward(trace, function, ctx, _parts(Expr("seed", attr=number, width=node.width), outputs))
         given = zip(args, returned, ctx.needs_input_grad, strict=True)
-        pairs = [(x, _gradient(trace, name, x, g)) for x, g, needed in given if needed and g is not None]
-        node = Expr("custom", (node, *(x._node for x, _ in pairs), *(g for _, g in pairs)), number, node.width)
+        pairs = [_with_gradient(trace, name, x, g) for x, g, needed in given if needed and g is not None]
+        node = Expr("custom", (node, *(x for x, _ in pairs), *(g for _, g in pairs)), number, node.width)
     results = [new if y.dtype.kind == "f" else y for y, new in zip(outputs, _parts(node, outputs), strict=True)]
     return tuple(results) if isinstance(result, tuple) else results[0]

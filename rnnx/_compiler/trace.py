@@ -13,6 +13,7 @@ from rnnx._compiler.captures import Captures, moves_rows
 from rnnx._compiler.hoist import stays
 from rnnx._compiler.integers import Integers, is_integer
 from rnnx._compiler.products import product
+from rnnx._compiler.row_sums import RowSum
 from rnnx._compiler.symbolic import Symbolic, Untraceable
 from rnnx._compiler.views import View
 from rnnx._core import Tensor
@@ -142,6 +143,8 @@ class Trace(Captures):
         return self.symbolic(node, shape, promote([tensor.dtype for tensor in tensors]), batch_axis)
 
     def reduced(self, x: Symbolic, reduction: str, axes: list[int]) -> Tensor:
+        if self.in_backward and reduction == "sum" and 0 in axes and x._axis == 0 and self.batch > 1:
+            return RowSum(self.reduced(self.reshaped(x, (self.batch, *x._sizes)), "sum", [axis + 1 for axis in axes]))
         for axis in axes:
             self.within_rows(axis, x._axis)
         node = graph.reduce(reduction, x._node, View.repeating(x._sizes, axes))

@@ -46,6 +46,29 @@ class Clipped(rnnx.Function):
         return g.clamp(-0.1, 0.1) * ctx.saved_tensors[0], None, None
 
 
+def with_gradient(of_shared):
+    """A spike, whose other argument is not the step's own. It gets `of_shared(the spike's gradient, itself)`."""
+
+    class Spike(rnnx.Function):
+        @staticmethod
+        def forward(ctx, v, threshold):
+            ctx.save_for_backward(v, threshold)
+            return (v > threshold).float()
+
+        @staticmethod
+        def backward(ctx, g):
+            v, threshold = ctx.saved_tensors
+            g = g / (1 + (v - threshold).square())
+            return g, of_shared(g, threshold)
+
+    return Spike.apply
+
+
+def spiking(of_shared, shape=lambda v: v):
+    spike = with_gradient(of_shared)
+    return lambda m, x, h: h / 2 + spike(shape(x + h), m.w).view(h.shape) + spike(shape(x), m.w).view(h.shape)
+
+
 def heads(h, count=3):
     return h.view(len(h), count, -1)
 
@@ -88,6 +111,12 @@ EQUATIONS = {
     "sorted": (lambda m, x, h: heads(h / 2 + x).sort(1).values.flatten(1), {}),
     "rolled often": (lambda m, x, h: sum((x + h * k).tanh().roll(k, 1) * h.roll(-k, 1).cos() for k in range(1, 8)), {}),
     "function": (lambda m, x, h: x + rnnx.where(*Clipped.apply(h, 0.5, x)[::-1], h), {}),
+    "function of a vector": (spiking(lambda g, w: -g.sum(0) * w + g.mean(0) / 2), {"w": (12,)}),
+    "function of a number": (spiking(lambda g, w: 3 * g.sum().view_as(w)), {"w": (1,)}),
+    "function of heads": (
+        spiking(lambda g, w: g.view(-1, 3, 4).sum(0).T.sum(1).unsqueeze(0) - g.sum(0), lambda v: v.view(-1, 4)),
+        {"w": (1, 4)},
+    ),
 }
 
 
@@ -113,7 +142,9 @@ def test_a_spelling_fuses(name, batch):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("ranks", "shared on both sides")))
+        pytest.param(
+            name, marks=[pytest.mark.exhaustive] * (name not in ("ranks", "shared on both sides", "function of heads"))
+        )
         for name in EQUATIONS
     ],
 )
@@ -134,6 +165,31 @@ def test_a_spelling_is_right_on_a_device(device, name):
 def test_a_cell_that_mixes_rows_is_not_fused(equation):
     (record,) = rnnx.explain(nn.Sequencer(Equation(equation)), normal(2, 12, 12))
     assert record.path == "stepwise" and "batch axis" in record.reason
+
+
+@pytest.mark.parametrize(
+    "of_shared",
+    [
+        lambda g, w: g.sum(0).clamp(-0.1, 0.1),
+        lambda g, w: g.sum(0) + w,
+        lambda g, w: g.sum(0) * g.sum(0),
+        lambda g, w: (g * g.sum(0)).sum(0),
+        lambda g, w: g.sum(0).flip(0).amax().expand(12),
+        lambda g, w: g.amax(0),
+        lambda g, w: w,
+    ],
+)
+def test_a_gradient_that_is_no_sum_over_the_rows_is_not_fused(of_shared):
+    assert paths(nn.Sequencer(Equation(spiking(of_shared), w=(12,))), normal(2, 3, 12)) == ["stepwise"]
+
+
+def test_a_function_gives_a_context_its_gradient():
+    class Reads(nn.Cell):
+        def forward(self, x, h, context):
+            return h / 2 + with_gradient(lambda g, _: -g)(x + h, context)
+
+    context = inputs(3, 12)
+    assert_like_the_loop(nn.Sequencer(Reads(12)), inputs(4, 3, 12), context, context=context, lengths=[4, 0, 2])
 
 
 def test_an_id_that_a_cell_computes_is_never_read_past_the_table(device):

@@ -75,6 +75,17 @@ class _Context:
         raise Untraceable("its autograd.Function writes to an input")
 
 
+def _summed_to(gradient: Any, argument: Any) -> Any:
+    """PyTorch sums a gradient over the axes along which its argument would be broadcast."""
+    if not (isinstance(gradient, Tensor) and isinstance(argument, torch.Tensor)) or gradient.ndim < argument.ndim:
+        return gradient
+    added = gradient.ndim - argument.ndim
+    sizes = enumerate((*[1] * added, *argument.shape))
+    axes = [axis for axis, size in sizes if size == 1 and gradient.shape[axis] != 1]
+    total = gradient.sum(axes, keepdim=True) if axes else gradient
+    return total.reshape(total.shape[added:])
+
+
 def translated(translator: Translator, cls: Any, *args: Any) -> Any:
     ctx = _Context(tuple(isinstance(a, StandIn) or getattr(a, "requires_grad", False) for a in args))
     constant: list[bool] = []
@@ -107,7 +118,9 @@ def translated(translator: Translator, cls: Any, *args: Any) -> Any:
         with inside():
             result = method(ctx, *given)
         found = ours(result if isinstance(result, tuple) else (result,))
-        return found[: len(args)] if all(extra is None for extra in found[len(args) :]) else found
+        if len(found) < len(args) or any(extra is not None for extra in found[len(args) :]):
+            return found
+        return tuple(map(_summed_to, found, args))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(cls.__name__, (Function,), methods)

@@ -195,6 +195,21 @@ class Halves(torch.autograd.Function):
         return ctx.scale * grad * h, grad * product if ctx.needs_input_grad[1] else None, None
 
 
+class Learnt(torch.autograd.Function):
+    """It sums the slope's gradient, and leaves the threshold's for PyTorch to sum."""
+
+    @staticmethod
+    def forward(ctx, x, threshold, slope):
+        ctx.save_for_backward(x - threshold, slope)
+        return (x > threshold).to(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        excess, slope = ctx.saved_tensors
+        passed = grad * torch.sigmoid(slope * excess)
+        return passed, -passed, (passed * excess).sum()
+
+
 spike = Spike.apply  # bound long before any trace
 
 
@@ -204,6 +219,7 @@ spike = Spike.apply  # bound long before any trace
         lambda self, a, h: spike(a, 2.0) + 0.5 * h,
         lambda self, a, h: (sum(Halves.apply(a, h)) + a).tanh(),
         lambda self, a, h: (a * spike(self.wh.bias, 2.0)).tanh(),
+        lambda self, a, h: Learnt.apply(a, self.wh.bias, self.wx.bias[0]) + 0.5 * h,
     ],
 )
 def test_an_autograd_function_keeps_its_own_gradient(function):
