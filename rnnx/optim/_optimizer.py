@@ -234,7 +234,9 @@ class Optimizer:
             raise self._misfit(f"it has no setting for {', '.join(missing)}")
         if isinstance(settings.get("betas"), (list, tuple)):
             settings["betas"] = tuple(map(_plain, settings["betas"]))
-        self._check(settings)
+        # A linear schedule's last step, which no update follows, takes the rate below 0.
+        is_scheduled = "initial_lr" in settings and isinstance(settings["lr"], Real)
+        self._check(Group(settings, lr=abs(settings["lr"])) if is_scheduled else settings)
         return settings
 
     def _restored_buffers(self, saved: Mapping[str, Any], parameter: Tensor, number: int) -> dict[str, Any]:

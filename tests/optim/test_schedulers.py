@@ -101,6 +101,15 @@ def test_a_schedule_goes_on_from_a_file(name, options, order, tmp_path):
     assert_same_rates(train(model, optimizer, [scheduler], range(9, STEPS)), want[9:])
 
 
+def test_the_file_at_the_end_of_a_linear_cycle_loads(tmp_path):
+    case = "OneCycleLR", {"max_lr": 0.2, "total_steps": 5, "anneal_strategy": "linear"}
+    rates, model, optimizer, _ = run(rnnx, [case], 5)
+    rnnx.save(tmp_path / "run", model, optimizer)
+    model, optimizer = build(rnnx)
+    rnnx.load(tmp_path / "run", model, optimizer)
+    assert optimizer.lr == rates[-1, 0, 0] < 0
+
+
 @each_case
 def test_a_schedule_goes_on_from_pytorchs_state(name, options):
     _, reference, theirs, (scheduled,) = run(torch, [(name, options)], 9)
