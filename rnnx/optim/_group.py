@@ -21,13 +21,24 @@ def rescheduled(step: Callable[[], None]) -> None:
 
 
 class Group(dict[str, Any]):
-    def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
+    def _note_read(self, name: str) -> None:
         if recording.active.recorder is not None:  # the function's own Python depends on it
-            recording.active.recorder.guards.append(lambda: self.get(name) is value)
+            value = dict.get(self, name)
+            recording.active.recorder.guards.append(lambda: dict.get(self, name) is value)
             if recording.active.recorder in _rescheduling and name in ("lr", "momentum", "betas"):
                 recording.refuse("it reads a setting that its scheduler has changed")
-        return value
+
+    def __getitem__(self, name: str) -> Any:
+        self._note_read(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._note_read(name)
+        return super().get(name, default)
+
+    def update(self, *others: Any, **settings: Any) -> None:
+        for name, value in dict(*others, **settings).items():
+            self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         recording.refuse("it changes an optimiser's settings")

@@ -136,8 +136,8 @@ class Optimizer:
         for group in self.param_groups:
             outline += [
                 id(group),
-                *map(id, group.get("params", ())),
-                *[bool(group.get(name)) for name in self._defaults],
+                *map(id, dict.get(group, "params", ())),  # a Group's own get would tie a recording to the values
+                *[bool(dict.get(group, name)) for name in self._defaults],
             ]
         return outline
 

@@ -22,6 +22,17 @@ class Scheduler:
         self.optimizer = optimizer
         self._last_lr = self._rates()
 
+    @property
+    def last_epoch(self) -> int:
+        """The number of steps so far."""
+        recording.refuse("it reads a scheduler's number of steps")
+        return int(vars(self)["last_epoch"])
+
+    @last_epoch.setter
+    def last_epoch(self, count: int) -> None:
+        recording.refuse("it sets a scheduler's number of steps")
+        vars(self)["last_epoch"] = count
+
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 

@@ -162,7 +162,9 @@ class OneCycleLR(LRScheduler):
             group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
 
     def step(self) -> None:
-        if self.last_epoch >= self.total_steps:
+        with recording.unrecorded():
+            is_over = self.last_epoch >= self.total_steps
+        if is_over:
             raise ValueError(
                 f"This OneCycleLR has taken all of its {self.total_steps} steps. Give it the number of batches in the "
                 "whole run as total_steps."

@@ -190,6 +190,37 @@ def test_a_captured_function_that_reads_the_rate_it_scheduled_gets_the_new_one(d
     assert_close(got, [model.bias * 0.01 * 0.5**n for n in (1, 2, 3)], 1e-6)
 
 
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda scheduler, group: scheduler.last_epoch,
+        lambda scheduler, group: group.get("lr"),
+        lambda scheduler, group: group.update(lr=1.0) or 1,
+    ],
+    ids=["last_epoch", "get", "update"],
+)
+def test_no_replay_misses_a_use_of_the_schedule(device, use, inside, recwarn):
+    def results(wrap):
+        model, optimizer = build(rnnx)
+        scheduler, seen = lr_scheduler.ExponentialLR(optimizer, 0.5), []
+
+        @wrap
+        def scaled():
+            if inside:
+                scheduler.step()
+            return model.bias.detach() * use(scheduler, optimizer.param_groups[0])
+
+        for _ in range(4):
+            if not inside:
+                scheduler.step()
+            seen.append([scaled(), np.array(optimizer.lr)])
+        return seen
+
+    assert_close(results(rnnx.capture), results(lambda function: function), 1e-6)
+
+
 @pytest.mark.parametrize(
     "make, message",
     [
