@@ -123,6 +123,8 @@ class OneCycleLR(LRScheduler):
             total_steps = self._count("epochs", epochs) * self._count("steps_per_epoch", steps_per_epoch)
         self._check("pct_start", pct_start, 0 <= pct_start <= 1, "from 0 to 1")
         self._check("anneal_strategy", anneal_strategy, anneal_strategy in ("cos", "linear"), "'cos' or 'linear'")
+        for name, factor in {"div_factor": div_factor, "final_div_factor": final_div_factor}.items():
+            self._check(name, factor, factor > 0, "more than 0")
         self.total_steps, self.cycle_momentum = self._count("total_steps", total_steps), cycle_momentum
         self._anneal_func_type = anneal_strategy
 
@@ -133,6 +135,10 @@ class OneCycleLR(LRScheduler):
 
         momenta = {"base_momentum": base_momentum, "max_momentum": max_momentum} if cycle_momentum else {}
         bounds = {name: self._for_each_group(name, value) for name, value in {"max_lr": max_lr, **momenta}.items()}
+        for name, values in bounds.items():
+            self._check(name, values, all(value >= 0 for value in values), "at least 0")
+            if name in momenta and "betas" in optimizer.param_groups[0]:
+                self._check(name, values, max(values) < 1, "less than 1, as Adam's first beta")
         for number, group in enumerate(optimizer.param_groups if last_epoch == -1 else ()):
             group.update({name: values[number] for name, values in bounds.items()})
             group["initial_lr"] = group["max_lr"] / div_factor
@@ -141,6 +147,11 @@ class OneCycleLR(LRScheduler):
 
     def _annealed(self, group: Group, what: str) -> float:
         """The "lr" or the "momentum" at this step."""
+        if ("max_lr" if what == "lr" else "max_momentum") not in group:
+            raise ValueError(
+                "OneCycleLR keeps its bounds in the optimiser's groups, which were loaded from a run without them. "
+                "Load the optimiser's state first, and then make the scheduler, without last_epoch."
+            )
         first = 0.0
         for phase in self._schedule_phases:
             if self.last_epoch <= phase["end_step"] or phase is self._schedule_phases[-1]:

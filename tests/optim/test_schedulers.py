@@ -229,6 +229,9 @@ def test_no_replay_misses_a_use_of_the_schedule(device, use, inside, recwarn):
         (lambda o: lr_scheduler.LambdaLR(o, 0.5), "must be a function"),
         (lambda o: lr_scheduler.OneCycleLR(o, 0.1), "needs total_steps"),
         (lambda o: lr_scheduler.OneCycleLR(o, [0.1] * 3, 10), "each of the 2 parameter groups; got 3"),
+        (lambda o: lr_scheduler.OneCycleLR(o, -0.1, 10), "max_lr must be at least 0"),
+        (lambda o: lr_scheduler.OneCycleLR(o, 0.1, 10, max_momentum=1), "max_momentum must be less than 1"),
+        (lambda o: lr_scheduler.OneCycleLR(o, 0.1, 10, div_factor=0), "div_factor must be more than 0"),
         (lambda o: lr_scheduler.ReduceLROnPlateau(o, "lowest"), "'min' or 'max'; got 'lowest'"),
         (lambda o: lr_scheduler.StepLR(o, 2).load_state_dict({"gamma": 1}), "unchanged: it has no step_size"),
         (lambda o: lr_scheduler.StepLR(build(torch)[1], 2), "optimiser of rnnx.optim first; got a torch"),
@@ -247,3 +250,11 @@ def test_a_group_added_later_is_scaled_or_else_refused():
     assert scaling.get_last_lr() == [0.5, 2]
     with pytest.raises(ValueError, match="after the last add_param_group"):
         absolute.step()
+
+
+def test_a_cycle_whose_optimiser_comes_from_another_run_says_so():
+    optimizer = build(rnnx)[1]
+    scheduler = lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    optimizer.load_state_dict(build(rnnx)[1].state_dict())
+    with pytest.raises(ValueError, match="and then make the scheduler"):
+        scheduler.step()
