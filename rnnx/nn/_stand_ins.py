@@ -39,9 +39,19 @@ class _StandIn(Member):
     def _shown(self, x: Any, layout: Layout) -> Any:
         return inputs.each(lambda part: self._swapped(part.flip(0) if layout.reverse else part), layout.unpack(x))
 
-    def _taken_back(self, y: Any, layout: Layout) -> Any:
-        y = inputs.each(self._swapped, y)
-        return layout.pack(inputs.each(lambda part: part.flip(0), y) if layout.reverse else y)
+    def _taken_back(self, result: Any, layout: Layout, source: str) -> tuple[Any, Any]:
+        """`source` is what returned the result, in words."""
+        module = self.module
+        axes = (layout.batch, layout.length) if module.batch_first else (layout.length, layout.batch)
+        is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+        if not is_pair or any(getattr(part, "shape", ())[:2] != axes for part in inputs.named(result[0]).values()):
+            raise ValueError(
+                f"In a Sequencer, {source} {type(module).__name__} must return the outputs, whose first axes are "
+                f"({module._axes}) = {axes}, and the state; got {describe(result)}. Apply anything that changes those "
+                "axes outside the Sequencer."
+            )
+        y = inputs.each(self._swapped, result[0])
+        return layout.pack(inputs.each(lambda part: part.flip(0), y) if layout.reverse else y), result[1]
 
 
 class Overridden(_StandIn):
@@ -53,8 +63,7 @@ class Overridden(_StandIn):
         options: dict[str, Any] = {name: value.T if module.batch_first else value for name, value in flags.items()}
         if layout.context is not None and any(member._takes_context() for _, member in module._named_modules()):
             options["context"] = layout.context
-        y, state = module(self._shown(x, layout), state, **options)
-        return self._taken_back(y, layout), state
+        return self._taken_back(module(self._shown(x, layout), state, **options), layout, "the forward of")
 
     def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has its own forward")
@@ -71,12 +80,7 @@ class Hooked(_StandIn):
         y, final = module._run(x, layout, started, zeros_masked)
         shown = self._shown(y, layout), final
         result = module._through_hooks(lambda x, state: shown, self._shown(x, layout), given)
-        if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise ValueError(
-                f"A forward hook on {type(module).__name__} must return None, or the outputs and the state; got "
-                f"{describe(result)}."
-            )
-        return self._taken_back(result[0], layout), result[1]
+        return self._taken_back(result, layout, "a forward hook on")
 
     def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has a forward hook")

@@ -87,6 +87,18 @@ def test_a_hook_on_a_member_replaces_its_output():
     assert_close([got[0], got[1][1]], [-y, state])
 
 
+@pytest.mark.parametrize("how", ["hook", "forward"])
+@pytest.mark.parametrize("change", [lambda y, h: (y.transpose(0, 1), h), lambda y, h: (y[::2], h), lambda y, h: y])
+def test_a_member_must_keep_its_steps_its_batch_and_its_state(how, change):
+    layer = nn.GRU(4, 4)
+    if how == "hook":
+        layer.register_forward_hook(lambda module, args, output: change(*output))
+    else:
+        layer.forward = lambda *args: change(*nn.GRU.forward(layer, *args))
+    with pytest.raises(ValueError, match=r"GRU must return the outputs, .* \(steps, batch\) = \(5, 3\), and the state"):
+        nn.Sequencer(layer)(X)
+
+
 @pytest.mark.filterwarnings("ignore:.*step by step")
 @pytest.mark.parametrize("place", ["", "0", "1", "1.0", "2", "3"])
 @pytest.mark.parametrize("how", ["step", "call", "captured"])
