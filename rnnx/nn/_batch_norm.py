@@ -144,7 +144,8 @@ class BatchNorm1d(Module):
                 "or call eval() to use the running averages."
             )
         if not count:
-            return x if self.weight is None else x * self.weight
+            y = x if self.weight is None else x * self.weight
+            return y if self.bias is None else y + self.bias
         y, mean, variance = _normalised(x.reshape(count, self.num_features), self.weight, self.bias, self.eps)
         if self.training and self.track_running_stats:
             self._track(mean, variance)

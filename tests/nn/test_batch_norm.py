@@ -45,6 +45,12 @@ def test_values_gradients_and_averages_are_pytorchs(device, case):
         )
 
 
+def test_an_empty_batch_gives_every_parameter_a_gradient(device):
+    norm = nn.BatchNorm1d(3)
+    norm(normal(0, 3)).sum().backward()
+    assert [parameter.grad.tolist() for parameter in norm.parameters()] == [[0] * 3] * 2
+
+
 def test_a_large_mean_does_not_swallow_the_variance(device):
     x = normal(500, 3) + 1000
     assert_close(nn.BatchNorm1d(3)(x), torch.nn.BatchNorm1d(3).double()(torch.tensor(x).double()), 1e-3)
