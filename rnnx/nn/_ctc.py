@@ -92,9 +92,9 @@ def _on_device(labels: Array, steps: Array, lengths: Array, rules: _Rules) -> Tr
     return Transcripts(compute.reshape(index, labels.shape), steps, lengths, rules.blank)
 
 
-def _lengths(value: Any, name: str, x: Tensor, unbatched: bool) -> Ids:
+def _lengths(value: Any, name: str, x: Tensor) -> Ids:
     lengths, rows = ids.as_ids(value, x.device, f"ctc_loss's {name}"), x.shape[1]
-    if lengths.shape != (rows,) and not (unbatched and lengths.shape == ()):
+    if math.prod(lengths.shape) != rows:
         raise ValueError(
             f"ctc_loss expects {name} with an entry for each row, ({rows},); got shape {lengths.shape}. log_probs is "
             "read as (steps, batch, classes): transpose it if its batch is first."
@@ -120,8 +120,8 @@ def _transcripts(
     (count, rows, classes), device = x.shape, x.device
     if not isinstance(blank, Integral) or not 0 <= blank < classes:
         raise ValueError(f"ctc_loss's blank must be one of the {classes} classes, from 0; got {blank!r}.")
-    steps = _lengths(input_lengths, "input_lengths", x, unbatched)
-    lengths = _lengths(target_lengths, "target_lengths", x, unbatched)
+    steps = _lengths(input_lengths, "input_lengths", x)
+    lengths = _lengths(target_lengths, "target_lengths", x)
     labels = ids.as_ids(targets, device, "ctc_loss's targets")
     if labels.ndim == 1:
         labels = labels[None] if unbatched else _padded(labels, lengths)

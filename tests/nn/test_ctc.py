@@ -68,8 +68,10 @@ def test_targets_and_lengths_come_in_any_form(device, form):
     want, used = pytorchs(x, targets, counts, lengths), np.arange(5) < lengths[:, None]
     for labels in (np.where(used, targets, -100), targets[used]):
         assert_close(results(x, form(labels), form(counts), form(lengths)), want)
+    assert_close(results(x, form(targets), form(counts[:, None]), form(lengths[:, None])), want)
     alone = x[:, 0], targets[0], np.array(13), np.array(5)
     assert_close(results(alone[0], *map(form, alone[1:]), reduction="none"), pytorchs(*alone, reduction="none"))
+    assert_close(results(x[:, :1], *map(form, alone[1:])), pytorchs(x[:, :1], *alone[1:]))
 
 
 def test_any_strides_do_and_padding_is_never_read(device):
