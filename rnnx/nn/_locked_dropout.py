@@ -58,5 +58,11 @@ class LockedDropout(SequenceModule):
             return dropout(self._input(x), self.p if self.training else 0, per_step=False), None
         return super().forward(x, state, **options)
 
+    def _take_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
+        if current.cell is None or any(option is not None for option in (state, mask, reset, context)):
+            return super()._take_step(x, state, mask, reset, context)
+        result: tuple[Tensor, Any] = self(x)
+        return result
+
     def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.masked(x)

@@ -210,17 +210,19 @@ def test_locked_dropout_has_one_mask_for_each_row_and_call_under_any_mask(device
     assert_close(drop.eval()(x)[0], x, 0)
 
 
-def test_locked_dropout_holds_its_mask_inside_a_cell(device):
+@pytest.mark.parametrize("method", ["__call__", "step"])
+def test_locked_dropout_holds_its_mask_inside_a_cell(device, method):
     class Dropping(nn.Cell):
         def __init__(self):
             super().__init__(state_size=50)
             self.drop = nn.LockedDropout(0.5)
 
         def forward(self, x, h):
-            return self.drop(x)[0]
+            return getattr(self.drop, method)(x)[0]
 
     y = nn.Sequencer(Dropping())(np.ones((5, 3, 50)))[0].numpy()
     assert (y == y[0]).all() and set(y[0, 0]) == {0, 2} and (y[0, 0] != y[0, 1]).any()
+    assert paths(nn.Sequencer(Dropping()), y) == ["fused"]
 
 
 def test_a_captured_update_of_such_a_stack_equals_the_plain_one(device):
