@@ -30,7 +30,7 @@ Speakers = list[list[tuple[int, np.ndarray]]]  # each one's digits and their sam
 def read_sound(path: Path) -> np.ndarray:
     """One channel at RATE."""
     with soundfile.SoundFile(path) as file:
-        samples, rate = file.read(always_2d=True).mean(1), file.samplerate
+        samples, rate = file.read(file.frames, always_2d=True).mean(1), file.samplerate
         # libsndfile only notes a file that ends early. One from a pipe claims about the largest size that there is.
         claimed = re.search(r"^(?:data|riff| +Riff size) : (\d+) \(should be", file.extra_info, re.MULTILINE)
     if claimed and int(claimed[1]) < 2**31 - 2**20:

@@ -30,6 +30,11 @@ def test_any_rate_width_and_channels_give_the_same_sound(tmp_path, rate, gains, 
     assert_close(samples, chord(8000), 5e-3)
 
 
+def test_a_telephones_codec_which_cannot_seek_is_read(tmp_path):
+    soundfile.write(tmp_path / "1_a_0.wav", chord(8000), 8000, "GSM610")
+    assert np.corrcoef(speech.read_sound(tmp_path / "1_a_0.wav")[:1600], chord(8000))[0, 1] > 0.9
+
+
 @pytest.mark.parametrize("kind", ["WAV", "RF64", "W64"])
 @pytest.mark.parametrize("kept", [0, 30, 44, 2000])
 def test_a_file_that_was_cut_short_is_named(tmp_path, kept, kind):
