@@ -14,7 +14,7 @@ from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core.convert import broadcast_shapes
 from rnnx._core.sampling import fusing_randn
-from rnnx.backends.array import BOOL, DType
+from rnnx.backends.array import BOOL, FLOAT64, DType
 
 
 def cast(x: Tensor, dtype: DType | None) -> Tensor:
@@ -40,17 +40,38 @@ def _added_product(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, a
     return product + _scaled(x, beta) if beta else product
 
 
+def _has_minus(x: Tensor) -> Tensor:
+    """True of -0.0 too."""
+    return (x < 0) | (1 / x.detach() < 0)
+
+
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    """The smaller over the larger, which keeps the quotient and its gradient finite."""
-    steep, turn = y.abs() > x.abs(), where(y < 0, rnnx.full_like(y, -math.pi), math.pi)
+    """The smaller over the larger, which keeps the quotient and its gradient finite. At the origin it has none."""
+    steep, turn = y.abs() > x.abs(), where(_has_minus(y), rnnx.full_like(y, -math.pi), math.pi)
     larger = where(steep, y, x)
-    angle = (where(steep, x, y) / where(larger == 0, 1, larger)).atan()
-    return where(steep, turn / 2 - angle, where(x < 0, angle + turn, angle))
+    angle = (where(steep, x, y) / where(larger == 0, math.inf, larger)).atan()
+    return where(steep, turn / 2 - angle, where(_has_minus(x), angle + turn, angle))
+
+
+def _hypot(x: Tensor, other: Tensor) -> Tensor:
+    """In units of the larger, since the squares themselves may overflow or vanish."""
+    larger = rnnx.maximum(x.abs(), other.abs()).detach()
+    unit = where((larger == 0) | (larger == math.inf), 1, larger)
+    return ((x / unit).square() + (other / unit).square()).sqrt() * unit
+
+
+def _erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) has no digits left in the tail, where Laplace's continued fraction needs few terms."""
+    start = 3 if x.dtype == FLOAT64 else 2
+    far = fraction = x.clamp(start, 30)  # beyond 30 it is 0 in any precision
+    for term in range(12, 0, -1):
+        fraction = far + term / 2 / fraction
+    return where(x > start, (-far * far).exp() / (math.sqrt(math.pi) * fraction), 1 - x.erf())
 
 
 def _asinh(x: Tensor) -> Tensor:
     size = where(x < 0, -x, x)
-    value = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
+    value = (size + size * (size / (1 + _hypot(size, rnnx.ones_like(size))))).log1p()
     return where(x < 0, -value, value)
 
 
@@ -194,12 +215,12 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "asinh": _asinh,
     "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
     "atan2": _atan2,
-    "hypot": lambda x, other: (x * x + other * other).sqrt(),
+    "hypot": _hypot,
     "exp2": lambda x: (x * math.log(2)).exp(),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
     "logit": _logit,
-    "erfc": lambda x: 1 - x.erf(),
+    "erfc": _erfc,
     **{name: _with_dtype(getattr(rnnx, name)) for name in ("sum", "mean", "cumsum", "norm", "softmax", "log_softmax")},
     "prod": _prod,
     "cumprod": _cumprod,

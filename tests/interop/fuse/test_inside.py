@@ -74,6 +74,8 @@ D.Bernoulli(logits=a).log_prob((h > 0).float()) + D.Bernoulli(p).entropy() + D.L
 a + (D.Categorical(logits=a).log_prob(h.argmax(1)) + D.Categorical(p).entropy())[:, None]
 a + D.kl_divergence(D.Categorical(logits=a), D.Categorical(p))[:, None]
 a + D.Independent(D.Normal(a, 1 + p), 1).log_prob(h)[:, None]
+a + torch.atan2(h, h.flip(1)) + torch.atan2(-h, -p) / 2 + torch.atan2(h, -h.flip(1)) / 3
+(1e25 * a.data).asinh() / 50 + torch.hypot(1e-25 * a, 1e-25 * h) * 1e25 + torch.erfc(7 * p - 1).log()
 a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
