@@ -95,6 +95,8 @@ def _cumprod(x: Tensor, dim: int) -> Tensor:
 def _with_mean(
     spread: Any, x: Tensor, dim: Any, unbiased: bool | None = None, keepdim: bool = False, **options: Any
 ) -> tuple[Tensor, Tensor]:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
     return spread(x, dim, unbiased, keepdim, **options), x.mean(dim, keepdim)
 
 
@@ -169,9 +171,10 @@ def _cross_on_first_triple(x: Tensor, other: Tensor, dim: int | None = None) -> 
 
 
 def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
-    x = rnnx.cat([part for part in (prepend, x, append) if part is not None], dim)
+    x = rnnx.cat([part for part in (prepend, x, append) if part is not None] if n else [x], dim)
+    difference = operator.ne if x.dtype == BOOL else operator.sub
     for _ in range(n):
-        x = sliced(x, dim, slice(1, None)) - sliced(x, dim, slice(-1))
+        x = difference(sliced(x, dim, slice(1, None)), sliced(x, dim, slice(-1)))
     return x
 
 
@@ -187,6 +190,20 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
         right[other] = left[own]
     kept = [letter for letter in left + right if (left + right).count(letter) == 1]
     return rnnx.einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", a, b)
+
+
+def _take_along_dim(x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    """Unlike gather, it broadcasts along the other axes, and counts a negative index from the end."""
+    x, indices = _movedim(x, dim, -1), _movedim(indices, dim, -1)
+    others = broadcast_shapes([x.shape[:-1], indices.shape[:-1]], "take_along_dim")
+    indices = where(indices < 0, indices + x.shape[-1], indices)
+    return _movedim(x.expand(*others, -1).gather(-1, indices.expand(*others, -1)), -1, dim)
+
+
+def _bitwise(function: Callable[..., Tensor], *operands: Any) -> Tensor:
+    if not all(isinstance(x, bool) or getattr(x, "dtype", None) == BOOL for x in operands):
+        raise Untraceable("it works on the bits of integers")
+    return function(*operands)
 
 
 def _with_dtype(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -207,6 +224,10 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "logical_and": lambda x, other: (x != 0) & (other != 0),
     "logical_or": lambda x, other: (x != 0) | (other != 0),
     "logical_xor": lambda x, other: (x != 0) != (other != 0),
+    "bitwise_and": functools.partial(_bitwise, operator.and_),
+    "bitwise_or": functools.partial(_bitwise, operator.or_),
+    "bitwise_xor": functools.partial(_bitwise, operator.ne),
+    "bitwise_not": functools.partial(_bitwise, operator.invert),
     "tan": lambda x: x.sin() / x.cos(),
     "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
     "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
@@ -237,7 +258,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "hstack": lambda tensors: rnnx.cat(tensors, int(tensors[0].ndim > 1)),
     "vstack": lambda tensors: rnnx.cat([part if part.ndim > 1 else part[None] for part in tensors]),
     "diagonal": _diagonal,
-    "take_along_dim": lambda x, indices, dim: x.gather(dim, indices),
+    "take_along_dim": _take_along_dim,
     "cdist": _cdist,
     "linalg_cross": _cross,
     "cross": _cross_on_first_triple,

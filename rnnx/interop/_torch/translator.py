@@ -158,6 +158,8 @@ class Translator(TorchFunctionMode):
     def _by_rnnx(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         if operation.equal is None:
             raise Untraceable(f"it uses {operation.name}, which has no fused form")
+        if any(type(given) in (tuple, list) and not given for given in (*args[1:], kwargs.get("dim"))):
+            raise Untraceable(f"it gives {operation.name} an empty list of axes, which to PyTorch may mean all of them")
         in_place = kwargs.pop("inplace", False) or operation.in_place
         options = kwargs and mapped(self.ours, names.our_options(kwargs, self._crossing.place))
         context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own

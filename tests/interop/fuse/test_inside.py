@@ -76,6 +76,8 @@ a + D.kl_divergence(D.Categorical(logits=a), D.Categorical(p))[:, None]
 a + D.Independent(D.Normal(a, 1 + p), 1).log_prob(h)[:, None]
 a + torch.atan2(h, h.flip(1)) + torch.atan2(-h, -p) / 2 + torch.atan2(h, -h.flip(1)) / 3
 (1e25 * a.data).asinh() / 50 + torch.hypot(1e-25 * a, 1e-25 * h) * 1e25 + torch.erfc(7 * p - 1).log()
+a.take_along_dim(i[None] - 3, 1) + w[:1].take_along_dim(a.argsort(1), 1) + a.diff(0, prepend=h)
+a * torch.diff(a > 0, append=h[:, :1] > 0) + (True & (a > 0) | False) + torch.bitwise_xor(a > 0, v > 0)
 a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
@@ -302,6 +304,22 @@ def test_what_cannot_fuse_is_pytorchs_loop_with_the_line_named(function, line, r
     layer.reverse = reverse
     reason = check(layer, state=leaf(BATCH, HIDDEN), fused=False, **flags())
     assert __file__ in reason and line in reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, a, h: a * (a.argsort(1) & 2),
+        lambda self, a, h: a / ~a.argsort(1),
+        lambda self, a, h: a - a.mean((), True),
+        lambda self, a, h: a - a.amax(dim=[]),
+        lambda self, a, h: a - torch.var_mean(a, True)[1],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*runs step by step")
+def test_what_only_looks_like_an_operation_of_rnnxs_is_not_taken_for_it(function):
+    layer, x = written(function), leaf(1, BATCH, INPUTS)
+    assert_close(layer(x)[1], layer.step(x[0])[1])
 
 
 def test_torchscript_is_pytorchs_loop():
