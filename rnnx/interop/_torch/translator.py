@@ -6,6 +6,7 @@ so it must neither draw random numbers nor write to anything that lasts.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,6 +55,13 @@ def _blank(value: Any) -> Any:
     return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if isinstance(value, StandIn) else value
 
 
+def _reads_only_forms(operation: Operation, args: Any, kwargs: dict[str, Any]) -> bool:
+    """True of `x.new_zeros(3)` and `weight.to(x)`, but not of `x.new_tensor(h)` or `torch.as_tensor([h])`."""
+    if operation.kind == names.LIKE:
+        return operation.name == "result_type" or not _has_stand_in(args[1:], kwargs)
+    return operation.kind == names.CONVERSION and not _has_stand_in(args[:1], {})
+
+
 class Translator(TorchFunctionMode):
     """For one run of `forward`."""
 
@@ -70,6 +78,9 @@ class Translator(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         return StandIn.of(value, self._crossing.place, memory or Memory(self))
+
+    def _view_of(self, base: torch.Tensor, value: Any) -> Any:
+        return self.stand_in(value, base.memory if isinstance(base, StandIn) else None)
 
     def _as_written(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not isinstance(value, StandIn) and _address(value) in self._overwritten:
@@ -118,10 +129,10 @@ class Translator(TorchFunctionMode):
             return self._by_torch(func, operation, args, kwargs)
         if operation.name == "requires_grad" and self.in_function:  # it asks whether to save for its backward
             return args[0].is_floating_point()
-        if operation.kind == names.LIKE or (operation.kind == names.CONVERSION and not isinstance(args[0], StandIn)):
+        if _reads_only_forms(operation, args, kwargs):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
-        if operation.kind == names.CONVERSION:
-            return self._converted(args[0], func(*mapped(_blank, args), **mapped(_blank, kwargs)))
+        if operation.kind == names.CONVERSION and isinstance(args[0], StandIn):
+            return self._converted(func, args, kwargs)
         return self._by_rnnx(operation, args, kwargs)
 
     def _is_temporary(self, tensor: torch.Tensor) -> bool:
@@ -146,12 +157,14 @@ class Translator(TorchFunctionMode):
         self._done.append(((args, kwargs), result))
         return result
 
-    def _converted(self, x: StandIn, like: Any) -> Any:
+    def _converted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        x, blanks = args[0], mapped(_blank, args)
+        like = func(*blanks, **mapped(_blank, kwargs))
         if not isinstance(like, torch.Tensor):  # as from x.type()
             return like
         if like.device != x.device:
             raise Untraceable("it moves a tensor to another device")
-        if like.dtype == x.dtype:
+        if like is blanks[0]:
             return x
         return self._by_rnnx(Operation("to", spellings.cast), (x, like.dtype), {})
 
@@ -168,11 +181,15 @@ class Translator(TorchFunctionMode):
         if in_place:
             written = self._write(first, result)
             return None if operation.name == "__setitem__" else written
+        if operation.name == "broadcast_tensors":
+            return tuple(map(self._view_of, args, result))
+        if operation.name == "einsum" and len(operands := list(_tensors(args))) == 1:  # which may only permute
+            return self._view_of(operands[0], result)
         if operation.kind not in (names.VIEW, names.RANDOM) or not isinstance(first, StandIn):
             return mapped(self.stand_in, result)
         if operation.kind == names.RANDOM:  # a dropout that does nothing returns its input
             return first if result is first.value else mapped(self.stand_in, result)
-        views = mapped(lambda view: self.stand_in(view, first.memory), result)
+        views = mapped(functools.partial(self._view_of, first), result)
         if operation.name == "__getitem__" and writes.is_basic(args[1]):
             views.part_of = first, args[1]
         return views

@@ -78,6 +78,7 @@ a + torch.atan2(h, h.flip(1)) + torch.atan2(-h, -p) / 2 + torch.atan2(h, -h.flip
 (1e25 * a.data).asinh() / 50 + torch.hypot(1e-25 * a, 1e-25 * h) * 1e25 + torch.erfc(7 * p - 1).log()
 a.take_along_dim(i[None] - 3, 1) + w[:1].take_along_dim(a.argsort(1), 1) + a.diff(0, prepend=h)
 a * torch.diff(a > 0, append=h[:, :1] > 0) + (True & (a > 0) | False) + torch.bitwise_xor(a > 0, v > 0)
+a.to(a.dtype, copy=True).mul_(2) + a.to(h, False, True).zero_() + a.to(torch.result_type(a, h))
 a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
@@ -314,9 +315,12 @@ def test_what_cannot_fuse_is_pytorchs_loop_with_the_line_named(function, line, r
         lambda self, a, h: a - a.mean((), True),
         lambda self, a, h: a - a.amax(dim=[]),
         lambda self, a, h: a - torch.var_mean(a, True)[1],
+        lambda self, a, h: h.new_tensor(a.detach()) + h.new(a),
+        lambda self, a, h: torch.broadcast_tensors(h, a)[1].mul_(2) + a,
+        lambda self, a, h: torch.einsum("bi->ib", a).mul_(2).T + a,
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*runs step by step")
+@pytest.mark.filterwarnings("ignore:.*runs step by step", "ignore:To copy construct")
 def test_what_only_looks_like_an_operation_of_rnnxs_is_not_taken_for_it(function):
     layer, x = written(function), leaf(1, BATCH, INPUTS)
     assert_close(layer(x)[1], layer.step(x[0])[1])
