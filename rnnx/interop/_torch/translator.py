@@ -69,8 +69,9 @@ class Translator(TorchFunctionMode):
         super().__init__()
         self._crossing = crossing
         self._done: list[tuple[Any, Any]] = []  # the arguments and the results of what PyTorch has done
-        # PyTorch's temporaries into which a stand-in was written, by their memory, and what each has become.
-        self._overwritten: dict[int, tuple[torch.Tensor, StandIn]] = {}
+        # PyTorch's temporaries into which a stand-in was written, by their memory and id, and what each has become.
+        self._overwritten: dict[int, dict[int, StandIn]] = {}
+        self._slices: dict[int, tuple[torch.Tensor, Any]] = {}  # by a result's id: what it was sliced from, and the key
         self._records = torch.is_grad_enabled()
         self.in_function = False  # a user's autograd.Function, which records nothing itself
 
@@ -84,8 +85,8 @@ class Translator(TorchFunctionMode):
 
     def _as_written(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not isinstance(value, StandIn) and _address(value) in self._overwritten:
-            written, stand_in = self._overwritten[_address(value)]
-            if written is not value:
+            stand_in = self._overwritten[_address(value)].get(id(value))
+            if stand_in is None:
                 raise Untraceable("it reads a tensor after writing in place to another view of it")
             return stand_in
         return value
@@ -155,6 +156,8 @@ class Translator(TorchFunctionMode):
                 raise Untraceable("it writes in place to a tensor that it has already used")
         result = func(*args, **kwargs)
         self._done.append(((args, kwargs), result))
+        if operation.name == "__getitem__" and writes.is_basic(args[1]):
+            self._slices[id(result)] = args[0], args[1]
         return result
 
     def _converted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -200,10 +203,18 @@ class Translator(TorchFunctionMode):
         if value.shape != target.shape or (value.dtype.kind == "f" and not target.is_floating_point()):
             raise Untraceable("it writes in place a result that does not fit")
         value = spellings.cast(value, self.ours(target.dtype))
+        if id(target) in self._slices:
+            whole, key = self._slices[id(target)]
+            whole = self._write(whole, writes.with_item(self.ours(whole), key, value))
+            part: StandIn = self._view_of(whole, value)
+            part.part_of = whole, key
+            self._overwritten[_address(target)][id(target)] = part
+            return part
         if not isinstance(target, StandIn):
             self._check_writable(target)
+            self._done.append(((), target))  # which keeps its id from being used again
             stand_in: StandIn = self.stand_in(value)
-            self._overwritten[_address(target)] = target, stand_in
+            self._overwritten[_address(target)] = {id(target): stand_in}
             return stand_in
         if target.part_of is None:
             target.memory.writes += 1

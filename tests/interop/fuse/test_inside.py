@@ -117,6 +117,16 @@ def writes_slices(self, a, h):
     return out.tanh()
 
 
+def adds_to_slices(self, a, h):
+    out, other = torch.zeros_like(a), torch.ones(len(a), 2, 3)
+    out[:, 1:] += a[:, :-1]
+    out[:, :-1] -= h[:, 1:]
+    corner = other[:, 1][:, :2]
+    corner.copy_(a[:, :2])
+    corner *= 2
+    return (out + other.flatten(1) * corner[:, :1]).tanh()
+
+
 def builds_a_constant(self, a, h):
     mask = torch.zeros(HIDDEN)
     mask[::2] = 1
@@ -132,7 +142,9 @@ def makes_a_constant_once(self, a, h):
     return (a * self.scale).tanh()
 
 
-@pytest.mark.parametrize("function", [leaks_and_fires, writes_slices, builds_a_constant, makes_a_constant_once])
+@pytest.mark.parametrize(
+    "function", [leaks_and_fires, writes_slices, adds_to_slices, builds_a_constant, makes_a_constant_once]
+)
 def test_writes_to_temporaries_fuse(function):
     check(written(function), **flags())
 
