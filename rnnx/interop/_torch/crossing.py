@@ -27,6 +27,7 @@ from rnnx.backends.protocol import Device
 
 OUR_DTYPES = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32, torch.float64: FLOAT64}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
+NARROW = (torch.uint8, torch.int8, torch.int16)  # which cross as int32
 
 
 def dlpack_place(place: torch.device) -> tuple[int, int] | None:
@@ -107,7 +108,7 @@ class Crossing:
             return tensor
         if tensor.is_floating_point() and (not tensor.ndim or (self._widens and tensor.element_size() < 4)):
             tensor = tensor.to(self.dtype)  # as in PyTorch, a tensor without axes widens nothing
-        elif tensor.dtype in (torch.uint8, torch.int8, torch.int16):
+        elif tensor.dtype in NARROW:
             tensor = tensor.int()
         if tensor.dtype not in OUR_DTYPES or tensor.layout != torch.strided:
             raise Untraceable(f"it uses a tensor of {tensor.dtype} and {tensor.layout}")

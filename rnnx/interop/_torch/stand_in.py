@@ -14,8 +14,9 @@ from rnnx.interop._torch.crossing import THEIR_DTYPES
 class Memory:
     """What PyTorch would have a tensor and its views share. A write through one of them outdates the others."""
 
-    def __init__(self, owner: object) -> None:
-        self.owner, self.writes = owner, 0
+    def __init__(self, owner: object, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is what PyTorch has there, where that may not be what rnnx has."""
+        self.owner, self.dtype, self.writes = owner, dtype, 0
 
 
 class StandIn(torch.Tensor):
@@ -33,7 +34,7 @@ class StandIn(torch.Tensor):
     @classmethod
     def of(cls, value: Tensor, place: torch.device, memory: Memory) -> StandIn:
         made: StandIn = torch.Tensor._make_wrapper_subclass(
-            cls, value.shape, dtype=THEIR_DTYPES[value.dtype], device=place
+            cls, value.shape, dtype=memory.dtype or THEIR_DTYPES[value.dtype], device=place
         )
         made.value, made.memory, made.seen, made.part_of = value, memory, memory.writes, None
         return made

@@ -17,7 +17,7 @@ from rnnx._compiler.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx.interop._torch import functions, names, spellings, writes
-from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
+from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.stand_in import Memory, StandIn
 
@@ -62,6 +62,16 @@ def _reads_only_forms(operation: Operation, args: Any, kwargs: dict[str, Any]) -
     return operation.kind == names.CONVERSION and not _has_stand_in(args[:1], {})
 
 
+def _check_narrow(operation: Operation, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """As int32, narrow integers would not wrap around, and an index of uint8 would not be a mask."""
+    operands = args[1:] if operation.kind == names.VIEW or operation.name == "to" else args
+    for operand in _tensors((operands, kwargs)):
+        if operand.dtype in NARROW:
+            results = result if isinstance(result, (tuple, list)) else [result]
+            if operation.name in ("__getitem__", "__setitem__") or any(part.dtype.kind == "i" for part in results):
+                raise Untraceable(f"it computes in {operand.dtype}")
+
+
 class Translator(TorchFunctionMode):
     """For one run of `forward`."""
 
@@ -79,6 +89,12 @@ class Translator(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         return StandIn.of(value, self._crossing.place, memory or Memory(self))
+
+    def step_of(self, whole: Any, value: Any) -> Any:
+        """Stands in for a step of the input `whole`. A cell may ask if an image is of uint8, and then scale it."""
+        if isinstance(whole, dict):
+            return {name: self.step_of(part, value[name]) for name, part in whole.items()}
+        return self.stand_in(value, Memory(self, whole.dtype if whole.dtype in NARROW else None))
 
     def _view_of(self, base: torch.Tensor, value: Any) -> Any:
         return self.stand_in(value, base.memory if isinstance(base, StandIn) else None)
@@ -180,6 +196,7 @@ class Translator(TorchFunctionMode):
         options = kwargs and mapped(self.ours, names.our_options(kwargs, self._crossing.place))
         context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own
         result = operation.equal(*mapped(self.ours, args), **options)
+        _check_narrow(operation, args, kwargs, result)
         first = args[0] if args else None
         if in_place:
             written = self._write(first, result)

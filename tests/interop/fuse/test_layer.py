@@ -99,6 +99,30 @@ def test_a_dict_a_context_and_a_state_with_a_shape():
         layer({**x, "ids": x["ids"] + 7}, context={"gain": gain})
 
 
+class Watching(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.gru = function, nn.GRUCell(INPUTS, HIDDEN)
+
+    def forward(self, pixels, h):
+        return self.gru(self.function(pixels), h)
+
+
+@pytest.mark.parametrize(
+    "function, fused",
+    [
+        (lambda pixels: pixels / 255 if pixels[:, None].dtype == torch.uint8 else pixels.float(), True),
+        (lambda pixels: (pixels.view(-1, 2, 2).mT.int() - 128).flatten(1) / 128 + (pixels > 9), True),
+        (lambda pixels: (pixels - 128) / 128, False),
+        (lambda pixels: (pixels / 255)[:, torch.ones(INPUTS, dtype=torch.uint8)], False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:indexing with dtype")
+def test_bytes_behave_as_bytes(function, fused):
+    pixels = torch.randint(256, (STEPS, BATCH, INPUTS), dtype=torch.uint8)
+    check(fuse(Watching(function), HIDDEN, device="numpy"), pixels, leaf(BATCH, HIDDEN), fused)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_pytorchs_cells_need_no_state_size(kind):
     check(fuse(kind(INPUTS, HIDDEN), device="numpy"), **flags())
