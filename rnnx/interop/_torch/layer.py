@@ -76,7 +76,6 @@ class Fused(torch.nn.Module):
         super().__init__()
         if isinstance(module, Fused):
             raise ValueError("This module is fused already. To fuse it with other settings, pass its .module.")
-        self.module: Any = module
         self.training = module.training
         self._name, self._is_stack = f"The fused {type(module).__name__}", isinstance(module, torch.nn.RNNBase)
         sizes = Cell(_state_size(module, state_size, output_size), output_size)  # which checks them
@@ -84,6 +83,8 @@ class Fused(torch.nn.Module):
         self.batch_first = self._is_stack and bool(module.batch_first) if batch_first is None else batch_first
         self.reverse, self._runs_on = reverse, None if device is None else registry.device(device)
         self._takes_context = _takes_context(module)
+        self.module: Any = module  # last, since its attributes may share names with those above
+        self._register_state_dict_hook(Fused._save_under_own_keys)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(Fused._name_keys_as_given)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
@@ -100,14 +101,31 @@ class Fused(torch.nn.Module):
                 raise
             return getattr(self.module, name)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Under the module's own keys, as are those that it loads."""
-        return self.module.state_dict(*args, **kwargs)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the module is written to it, or `layer.temperature = 0.5` would change nothing."""
+        is_own = name.startswith("_") or name == "module" or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(self._modules.get("module"), name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _save_under_own_keys(self, state_dict: Any, prefix: str, _: Any) -> None:
+        inner = f"{prefix}module."
+        for key in [key for key in state_dict if key.startswith(inner)]:
+            state_dict[prefix + key.removeprefix(inner)] = state_dict.pop(key)
+        # A submodule's version is looked up by its path, so it is kept under both: with fuse, and without.
+        versions = getattr(state_dict, "_metadata", {})
+        for path, version in list(versions.items()):
+            if f"{path}.".startswith(inner):
+                versions[(prefix + f"{path}.".removeprefix(inner))[:-1]] = version
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, False, *args)  # type: ignore[no-untyped-call]
         self._loads_under = prefix
-        own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-        state_dict.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in own.items()})
+        added = {*self._parameters, *self._buffers, *self._modules} - {"module"}  # to this one, after fuse
+        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        moved = {name: state_dict.pop(prefix + name) for name in names if name.partition(".")[0] not in added}
+        state_dict.update({f"{prefix}module.{name}": value for name, value in moved.items()})
 
     def _name_keys_as_given(self, mismatch: Any) -> None:
         inner = f"{self._loads_under}module."

@@ -276,6 +276,25 @@ def test_checkpoints_have_the_modules_own_keys():
     assert tuple(fused.load_state_dict(wrong, strict=False)) == (["cell.peep"], ["cell.other"])
 
 
+def test_a_checkpoint_goes_through_the_layers_hooks_and_has_what_was_added_to_it():
+    layer, twin, seen = peephole(), peephole(), []
+    for value, each in enumerate([layer, twin]):
+        each.register_buffer("updates", torch.tensor(value))
+        each.module.norm = nn.BatchNorm1d(2)
+    layer.register_state_dict_post_hook(lambda module, saved, *_: saved.update(old=saved.pop("peep")))
+    twin.register_load_state_dict_pre_hook(lambda module, saved, *_: saved.update(peep=saved.pop("old") + 1))
+    twin.norm.register_load_state_dict_pre_hook(lambda module, saved, prefix, metadata, *_: seen.append(metadata))
+    twin.load_state_dict(saved := layer.state_dict())
+    assert twin.updates == 0 and torch.equal(twin.peep, layer.peep + 1)
+    assert seen == [saved._metadata["norm"]] == [{"version": 2}]
+
+
+def test_an_attribute_of_the_module_is_written_where_it_is_read():
+    layer = fuse(Written(lambda self, a, h: (a / self.heat).tanh(), heat=1.0, reverse="its own"), HIDDEN)
+    layer.heat, layer.wh, layer.reverse = 2.0, (new := nn.Linear(HIDDEN, HIDDEN)), True
+    assert (layer.module.heat, layer.module.wh, layer.module.reverse, layer.reverse) == (2.0, new, "its own", True)
+
+
 def through_torch_save(layer):
     torch.save(layer, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
