@@ -215,6 +215,7 @@ class Fused(torch.nn.Module):
         context  (batch, ...), or a dict of such tensors, for a `forward` that has a parameter of that name
         """
         if self._is_stack and getattr(x, "ndim", None) == 2:
+            self._context(context, 1)  # which such a layer refuses
             return self._unbatched(x, state, lengths, mask, reset)
         checks.tensors(self._name, "an input", x, ["batch", "steps"] if self.batch_first else ["steps", "batch"])
         if self.batch_first:

@@ -27,9 +27,10 @@ def cell_count(module: torch.nn.RNNBase) -> int:
 def prepare(module: torch.nn.RNNBase, x: torch.Tensor) -> None:
     """The layer itself is never called. Pruning and the old weight norms are hooks that compute its weights."""
     hooks = [*module._forward_pre_hooks.values()]
-    if module._forward_hooks or not all(type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks):
+    has_others = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    if has_others or not all(type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks):
         raise ValueError(
-            f"This {type(module).__name__} has a forward hook, which fuse would not call. Register it on the module "
+            f"This {type(module).__name__} has a hook, which fuse would not call. Register it on the module "
             "that fuse returned."
         )
     for hook in hooks:

@@ -428,6 +428,12 @@ def returning(function, **options):
     return fuse(Written(function), HIDDEN, **options)
 
 
+def hooked(register):
+    layer = fuse(nn.GRU(INPUTS, HIDDEN))
+    register(layer.module, print)
+    return layer
+
+
 @pytest.mark.parametrize(
     "action, message",
     [
@@ -454,6 +460,9 @@ def returning(function, **options):
         (lambda x: peephole()(x, torch.zeros(BATCH, HIDDEN)), "tuple of tensors"),
         (lambda x: peephole()(x, mask=torch.ones(BATCH, STEPS)), "Transpose"),
         (lambda x: peephole()(x, context=x[0]), "no parameter of that name"),
+        (lambda x: fuse(nn.GRU(INPUTS, 2))(x[0], context=x[0]), "no parameter of that name"),
+        (lambda x: hooked(nn.Module.register_forward_hook)(x), "hook.*that fuse returned"),
+        (lambda x: hooked(nn.Module.register_full_backward_hook)(x), "hook.*that fuse returned"),
         (lambda x: peephole().step(x[0], reset=[True]), "each row"),
         (lambda x: peephole(reverse=True).step(x[0]), "whole sequences"),
         (lambda x: fuse(nn.GRU(3, 2))(x), "last axis"),
