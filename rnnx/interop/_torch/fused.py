@@ -32,11 +32,11 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 reach.add_library("torch", torch.Tensor, ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"))
 
 
-def _step(recurrence: Recurrence, crossing: Crossing, whole: Inputs, x: Any, states: Sequence[Tensor]) -> list[Tensor]:
+def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, states: Sequence[Tensor]) -> list[Tensor]:
     """To the engine, states are flat, and an output that is apart from them is a first one that no step reads."""
     translator, batch, apart = Translator(crossing), len(states[0]), recurrence.output_size is not None
     shaped = [reshaped(state, (batch, *shape)) for state, shape in zip(states[apart:], recurrence.shapes, strict=True)]
-    x, state = translator.step_of(whole, x), recurrence.packed([*map(translator.stand_in, shaped)])
+    x, state = translator.step_of(dtypes, x), recurrence.packed([*map(translator.stand_in, shaped)])
     try:
         with functions.noticed(), setting(context, "grad_enabled", context.grad_enabled), translator:
             returned = recurrence.function(x, state)
@@ -71,7 +71,8 @@ def run(
             None if state is None else reshaped(crossing.enter(state), (batch, width))
             for state, width in zip([None, *states] if apart else states, widths, strict=True)
         ]
-        step, rows = functools.partial(_step, recurrence, crossing, x), layout.pack(inputs.each(crossing.enter, x))
+        step = functools.partial(_step, recurrence, crossing, inputs.each(lambda part: part.dtype, x))
+        rows = layout.pack(inputs.each(crossing.enter, x))
         y, finals = dispatch.run(owner, step, rows, layout, starts, widths, OUR_DTYPES[crossing.dtype])
         y = reshaped(layout.unpack(y), (layout.length, batch, *recurrence.output_shape))
         finals = [reshaped(final, (batch, *shape)) for final, shape in zip(finals[apart:], shapes, strict=True)]

@@ -90,11 +90,11 @@ class Translator(TorchFunctionMode):
             return value
         return StandIn.of(value, self._crossing.place, memory or Memory(self))
 
-    def step_of(self, whole: Any, value: Any) -> Any:
-        """Stands in for a step of the input `whole`. A cell may ask if an image is of uint8, and then scale it."""
-        if isinstance(whole, dict):
-            return {name: self.step_of(part, value[name]) for name, part in whole.items()}
-        return self.stand_in(value, Memory(self, whole.dtype if whole.dtype in NARROW else None))
+    def step_of(self, dtype: Any, value: Any) -> Any:
+        """Stands in for a step of an input, or a dict of them. A cell may scale an image only if it is of uint8."""
+        if isinstance(dtype, dict):
+            return {name: self.step_of(own, value[name]) for name, own in dtype.items()}
+        return self.stand_in(value, Memory(self, dtype if dtype in NARROW else None))
 
     def _view_of(self, base: torch.Tensor, value: Any) -> Any:
         return self.stand_in(value, base.memory if isinstance(base, StandIn) else None)
