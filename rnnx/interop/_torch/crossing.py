@@ -135,6 +135,17 @@ class Crossing:
             self._entered[id(tensor)] = tensor, ours
         return self._entered[id(tensor)][1]
 
+    def gradient(self, given: torch.Tensor | None) -> Array | None:
+        """Of a result, in any of the forms that PyTorch's autograd has for one."""
+        if given is None or given._is_zerotensor():
+            return None
+        if torch._C._functorch.is_legacy_batchedtensor(given) or torch._C._functorch.is_batchedtensor(given):
+            raise RuntimeError(
+                "A fused layer's backward pass takes one gradient at a time; got a batch of them. Leave out "
+                "vectorize=True or is_grads_batched=True, or use torch.func.jacrev."
+            )
+        return self.array(given.to_dense())
+
     def leave(self, results: Sequence[Tensor], first_is_saved: bool) -> Sequence[torch.Tensor]:
         """If the backward pass may read the first result, the caller gets a copy, which it may then change in place."""
         self.device.raise_fault()  # an id that was out of range: no later read of ours would tell of it
@@ -147,19 +158,32 @@ class Crossing:
             arrays[0] = self.device.copy(arrays[0])
         theirs, leaves = zip(*self._entered.values(), strict=True)
         self._entered = {}
-        return _applied(_Node, _Graph(self, leaves, results), arrays, *theirs)
+        return _applied(_Node, _Graph(self, leaves, results, theirs if self._shares else ()), arrays, *theirs)
 
 
 class _Graph:
     """rnnx's own graph of the call."""
 
-    def __init__(self, crossing: Crossing, leaves: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    def __init__(
+        self, crossing: Crossing, leaves: Sequence[Tensor], results: Sequence[Tensor], borrowed: Sequence[torch.Tensor]
+    ) -> None:
         self.crossing, self._leaves, self._results = crossing, leaves, results
+        self._addresses = [(storage, storage.data_ptr()) for storage in map(torch.Tensor.untyped_storage, borrowed)]
+
+    def _check_unmoved(self) -> None:
+        """PyTorch can free a storage's memory whoever has borrowed it, and counts that as no write."""
+        if any(storage.data_ptr() != address for storage, address in self._addresses):
+            raise RuntimeError(
+                "The memory of a fused layer's input or parameter moved between the call and its backward pass, as it "
+                "does in share_memory_(), in a storage's resize_(), and when FSDP reshards after forward. Move it "
+                "before the call or after the backward pass, or keep this layer's parameters out of FSDP."
+            )
 
     def gradients(self, of_results: Sequence[torch.Tensor | None], again: bool) -> list[torch.Tensor | None]:
+        self._check_unmoved()
         crossing = self.crossing
         with crossing.beside(), setting(context, "grad_enabled", True):
-            seeds = [None if gradient is None else crossing.array(gradient) for gradient in of_results]
+            seeds = [crossing.gradient(given) for given in of_results]
             root = record(self._results[0]._array, self._results, lambda _: seeds)
             root.backward(root.detach(), retain_graph=again)
             found = [leaf.grad for leaf in self._leaves]

@@ -259,6 +259,21 @@ def test_a_write_between_the_passes_is_refused_as_in_pytorch():
         y.sum().backward()
 
 
+def test_memory_that_moved_between_the_passes_is_not_read():
+    layer = peephole()
+    y = layer(sequence())[0]
+    layer.share_memory()
+    with pytest.raises(RuntimeError, match="moved between"):
+        y.sum().backward()
+
+
+def test_a_gradient_may_arrive_sparse_or_as_zeros_without_memory():
+    layer, x, ids = peephole(), sequence(), torch.tensor([1])
+    h, want = layer(x)[1][0], own_loop(layer, x)[1][0]
+    assert_same(nn.functional.embedding(ids, h, sparse=True), want[ids], [x])
+    assert not gradients(layer(x)[0].sgn(), [x])[0].any()
+
+
 def test_a_parametrisation_learns():
     layer = peephole()
     nn.utils.parametrizations.orthogonal(layer.module.wh)
@@ -422,6 +437,14 @@ def test_a_gradient_of_a_gradient_is_refused_and_steps_give_it():
         torch.autograd.grad(first.square().sum() + x.sum(), x)
     (first,) = torch.autograd.grad(layer.step(x[0])[0].sum(), x, create_graph=True)
     assert torch.autograd.grad(first.square().sum(), x)[0].any()
+
+
+def test_a_batch_of_gradients_is_refused_and_jacrev_gives_it():
+    layer, x, jacobian = peephole(), leaf(2, 1, INPUTS), torch.autograd.functional.jacobian
+    with pytest.raises(RuntimeError, match="jacrev"):
+        jacobian(lambda x: layer(x)[0], x, vectorize=True)
+    with pytest.warns(UserWarning, match="step by step"):
+        assert_close(torch.func.jacrev(lambda x: layer(x)[0])(x), jacobian(lambda x: layer(x)[0], x))
 
 
 def returning(function, **options):
