@@ -165,6 +165,8 @@ class Translator(TorchFunctionMode):
             raise Untraceable("it writes in place to a tensor that outlasts the step")
 
     def _by_torch(self, func: Any, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operation.name == "register_hook":
+            raise Untraceable("it registers a hook, which must see each step's gradient")
         in_place = operation.in_place or kwargs.get("inplace")
         for target in _tensors([args[0] if in_place else None, kwargs.get("out")]):
             self._check_writable(target)

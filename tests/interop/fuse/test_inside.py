@@ -293,6 +293,12 @@ def writes_without_a_gradient(self, a, h):
     return a
 
 
+def hooks_a_constant(self, a, h):
+    gain = 2 * self.wh.bias
+    gain.register_hook(lambda gradient: 3 * gradient)
+    return (a * gain).tanh()
+
+
 def swallows_errors(self, a, h):
     try:
         return torch.special.i0(a).tanh()
@@ -308,6 +314,7 @@ def swallows_errors(self, a, h):
         (writes_through_a_view, "a.tanh()"),
         (writes_to_a_constant_that_it_used, "scale *= 2"),
         (writes_without_a_gradient, "clamp_"),
+        (hooks_a_constant, "register_hook"),
         (swallows_errors, "i0"),
     ],
 )
