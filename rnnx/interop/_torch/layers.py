@@ -61,6 +61,20 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, train: bool = T
     return where(rnnx.rand_like(x) < p, 0, x / (1 - p) if p < 1 else 0.0)
 
 
+def _feature_dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """Of whole channels."""
+    if not (train and p):
+        return x
+    one_each = x[(..., *[slice(1)] * (x.ndim - 2))]
+    return x * dropout(rnnx.ones_like(one_each), p)
+
+
+def _alpha_dropout(x: Tensor, p: float = 0.5, training: bool = False) -> Tensor:
+    if training and p:
+        raise Untraceable("it uses alpha dropout in training")
+    return x
+
+
 def _embedding(
     ids: Tensor,
     weight: Tensor,
@@ -111,6 +125,8 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "group_norm": _group_norm,
     "rms_norm": _rms_norm,
     "dropout": dropout,
+    "feature_dropout": _feature_dropout,
+    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), _alpha_dropout),
     "embedding": _embedding,
     "bilinear": _bilinear,
     "gumbel_softmax": _gumbel_softmax,

@@ -79,6 +79,7 @@ a + torch.atan2(h, h.flip(1)) + torch.atan2(-h, -p) / 2 + torch.atan2(h, -h.flip
 a.take_along_dim(i[None] - 3, 1) + w[:1].take_along_dim(a.argsort(1), 1) + a.diff(0, prepend=h)
 a * torch.diff(a > 0, append=h[:, :1] > 0) + (True & (a > 0) | False) + torch.bitwise_xor(a > 0, v > 0)
 a.to(a.dtype, copy=True).mul_(2) + a.to(h, False, True).zero_() + a.to(torch.result_type(a, h))
+F.alpha_dropout(a, 0.5, False) + F.dropout2d(h.view(-1, 2, 3, 1), 0.5, False).flatten(1)
 a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
@@ -265,6 +266,14 @@ def test_an_autograd_function_keeps_its_own_gradient(function):
 def test_each_step_draws_anew(draw, mean, deviation):
     y = written(lambda self, a, h: draw(a) + 0 * h)(torch.zeros(500, 20, INPUTS))[0].detach()
     assert abs(y.mean() - mean) < 0.03 * deviation and abs(y.std(0).mean() - deviation) < 0.03 * deviation
+
+
+def test_channels_are_dropped_whole():
+    layer = written(lambda self, a, h: F.dropout2d((0 * a + 1).view(-1, 2, 1, 3), 0.75).flatten(1))
+    y = layer(torch.zeros(100, 20, INPUTS))[0].detach().unflatten(-1, (2, 3))
+    assert y.unique().tolist() == [0, 4] and torch.equal(y.amax(-1), y.amin(-1)) and abs(y.mean() - 1) < 0.1
+    assert y.std(0).min() > 1 and y.std(1).mean() > 1 and y.std(2).any()
+    assert rnnx.explain(layer, sequence())[0].path == "fused"
 
 
 def branches(self, a, h):
