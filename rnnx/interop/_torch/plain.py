@@ -33,9 +33,12 @@ def _called(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor]) -
     except _MISFITS as error:
         if type(error) not in _MISFITS:
             raise
+        cure = "Check fuse's state_size, and the input's features."
+        if "dtype" in str(error):
+            cure = f"The layer computes in {states[0].dtype}: convert its input or its parameters with .to()."
         raise ValueError(
             f"{recurrence.name}.forward(x, state) failed on an input of shape {inputs.each(describe, x)} and a state "
-            f"that is {recurrence.state_in_words(batch)}: {error}. Check fuse's state_size, and the input's features."
+            f"that is {recurrence.state_in_words(batch)}: {error}. {cure}"
         ) from error
     return recurrence.results(returned, batch, states[0].dtype)
 

@@ -477,6 +477,8 @@ def hooked(register):
         (lambda x: peephole()(x.to("meta")), "one device.*meta"),
         (lambda x: peephole()(x.half()), "float16.*autocast"),
         (lambda x: peephole().bfloat16()(x), "bfloat16.*autocast"),
+        (lambda x: peephole()(x.long()), "computes in torch.float32: convert"),
+        (lambda x: torch.autocast("cpu")(peephole().bfloat16().step)(x[0]), "computes in torch.float32: convert"),
         (lambda x: peephole()(x.double()), "one precision"),
         (lambda x: peephole()(x.detach().numpy()), "torch.as_tensor"),
         (lambda x: peephole()(x[0, 0]), "batch axis"),
