@@ -82,6 +82,7 @@ class Translator(TorchFunctionMode):
         # PyTorch's temporaries into which a stand-in was written, by their memory and id, and what each has become.
         self._overwritten: dict[int, dict[int, StandIn]] = {}
         self._slices: dict[int, tuple[torch.Tensor, Any]] = {}  # by a result's id: what it was sliced from, and the key
+        self._viewed: dict[int, Memory] = {}  # PyTorch's memory of which a stand-in is a view, as after `w.view_as(x)`
         self._records = torch.is_grad_enabled()
         self.in_function = False  # a user's autograd.Function, which records nothing itself
 
@@ -97,7 +98,9 @@ class Translator(TorchFunctionMode):
         return self.stand_in(value, Memory(self, dtype if dtype in NARROW else None))
 
     def _view_of(self, base: torch.Tensor, value: Any) -> Any:
-        return self.stand_in(value, base.memory if isinstance(base, StandIn) else None)
+        if isinstance(base, StandIn):
+            return self.stand_in(value, base.memory)
+        return self.stand_in(value, self._viewed.setdefault(_address(base), Memory(self)))
 
     def _as_written(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not isinstance(value, StandIn) and _address(value) in self._overwritten:
@@ -199,7 +202,7 @@ class Translator(TorchFunctionMode):
         context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own
         result = operation.equal(*mapped(self.ours, args), **options)
         _check_narrow(operation, args, kwargs, result)
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if in_place:
             written = self._write(first, result)
             return None if operation.name == "__setitem__" else written
@@ -207,10 +210,10 @@ class Translator(TorchFunctionMode):
             return tuple(map(self._view_of, args, result))
         if operation.name == "einsum" and len(operands := list(_tensors(args))) == 1:  # which may only permute
             return self._view_of(operands[0], result)
-        if operation.kind not in (names.VIEW, names.RANDOM) or not isinstance(first, StandIn):
+        if operation.kind == names.RANDOM and isinstance(first, StandIn) and result is first.value:
+            return first  # a dropout that does nothing returns its input
+        if operation.kind != names.VIEW or (operation.name == "__getitem__" and writes.gathers(args[1])):
             return mapped(self.stand_in, result)
-        if operation.kind == names.RANDOM:  # a dropout that does nothing returns its input
-            return first if result is first.value else mapped(self.stand_in, result)
         views = mapped(functools.partial(self._view_of, first), result)
         if operation.name == "__getitem__" and writes.is_basic(args[1]):
             views.part_of = first, args[1]
@@ -221,6 +224,8 @@ class Translator(TorchFunctionMode):
             raise Untraceable("it writes in place under no_grad")
         if value.shape != target.shape or (value.dtype.kind == "f" and not target.is_floating_point()):
             raise Untraceable("it writes in place a result that does not fit")
+        if target.memory in self._viewed.values() if isinstance(target, StandIn) else _address(target) in self._viewed:
+            raise Untraceable("it writes in place to a constant that it has viewed in the shape of another tensor")
         value = spellings.cast(value, self.ours(target.dtype))
         if id(target) in self._slices:
             whole, key = self._slices[id(target)]

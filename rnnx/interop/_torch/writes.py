@@ -22,6 +22,12 @@ def is_basic(key: Any) -> bool:
     return all(e is ... or type(e) is int or (isinstance(e, slice) and e.step in (None, 1)) for e in entries)
 
 
+def gathers(key: Any) -> bool:
+    """Whether an index has a list or a tensor with axes, so that what it picks is a copy."""
+    entries = key if isinstance(key, tuple) else (key,)
+    return any(isinstance(entry, list) or getattr(entry, "ndim", 0) for entry in entries)
+
+
 def _spliced(x: Tensor, spans: Sequence[range], value: Tensor, axis: int = 0) -> Tensor:
     if axis == x.ndim:
         return value

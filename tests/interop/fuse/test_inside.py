@@ -80,6 +80,7 @@ a.take_along_dim(i[None] - 3, 1) + w[:1].take_along_dim(a.argsort(1), 1) + a.dif
 a * torch.diff(a > 0, append=h[:, :1] > 0) + (True & (a > 0) | False) + torch.bitwise_xor(a > 0, v > 0)
 a.to(a.dtype, copy=True).mul_(2) + a.to(h, False, True).zero_() + a.to(torch.result_type(a, h))
 F.alpha_dropout(a, 0.5, False) + F.dropout2d(h.view(-1, 2, 3, 1), 0.5, False).flatten(1)
+a[:, i].mul_(2) + a[:, [1, 0, 2, 3, 4, 5]].zero_() + w[a.argmax(1)].add_(h) + a
 a.data.new(a.size()).zero_() + a
 torch.zeros_like(a).add_(a) + torch.empty(a.shape).copy_(h) + (a * 1).masked_fill_(a > 0, 1) + (a * 1).zero_()
 """.strip().splitlines()
@@ -346,6 +347,8 @@ def test_what_cannot_fuse_is_pytorchs_loop_with_the_line_named(function, line, r
         lambda self, a, h: h.new_tensor(a.detach()) + h.new(a),
         lambda self, a, h: torch.broadcast_tensors(h, a)[1].mul_(2) + a,
         lambda self, a, h: torch.einsum("bi->ib", a).mul_(2).T + a,
+        lambda self, a, h: (out := torch.zeros(a.shape)).view_as(a).add_(a) + out,
+        lambda self, a, h: torch.add((out := torch.zeros(a.shape)).view_as(a), out.add_(a)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*runs step by step", "ignore:To copy construct")
