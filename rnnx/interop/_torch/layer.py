@@ -120,7 +120,7 @@ class Fused(torch.nn.Module):
                 versions[(prefix + f"{path}.".removeprefix(inner))[:-1]] = version
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *args: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, metadata, False, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, metadata, False, *args)
         self._loads_under = prefix
         added = {*self._parameters, *self._buffers, *self._modules} - {"module"}  # to this one, after fuse
         names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]

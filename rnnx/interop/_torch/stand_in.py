@@ -8,15 +8,15 @@ import torch
 
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core import Tensor
-from rnnx.interop._torch.crossing import THEIR_DTYPES
+from rnnx.interop._torch.crossing import NARROW, THEIR_DTYPES
 
 
 class Memory:
     """What PyTorch would have a tensor and its views share. A write through one of them outdates the others."""
 
     def __init__(self, owner: object, dtype: torch.dtype | None = None) -> None:
-        """`dtype` is what PyTorch has there, where that may not be what rnnx has."""
-        self.owner, self.dtype, self.writes = owner, dtype, 0
+        """`dtype` is what PyTorch has there. It is kept only if rnnx has another."""
+        self.owner, self.dtype, self.writes = owner, dtype if dtype in NARROW else None, 0
 
 
 class StandIn(torch.Tensor):

@@ -95,12 +95,12 @@ class Translator(TorchFunctionMode):
         """Stands in for a step of an input, or a dict of them. A cell may scale an image only if it is of uint8."""
         if isinstance(dtype, dict):
             return {name: self.step_of(own, value[name]) for name, own in dtype.items()}
-        return self.stand_in(value, Memory(self, dtype if dtype in NARROW else None))
+        return self.stand_in(value, Memory(self, dtype))
 
     def _view_of(self, base: torch.Tensor, value: Any) -> Any:
         if isinstance(base, StandIn):
             return self.stand_in(value, base.memory)
-        return self.stand_in(value, self._viewed.setdefault(_address(base), Memory(self)))
+        return self.stand_in(value, self._viewed.setdefault(_address(base), Memory(self, base.dtype)))
 
     def _as_written(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not isinstance(value, StandIn) and _address(value) in self._overwritten:
@@ -202,17 +202,23 @@ class Translator(TorchFunctionMode):
         context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own
         result = operation.equal(*mapped(self.ours, args), **options)
         _check_narrow(operation, args, kwargs, result)
-        first: Any = args[0] if args else None
         if in_place:
-            written = self._write(first, result)
+            written = self._write(args[0], result)
             return None if operation.name == "__setitem__" else written
+        return self._returned(operation, args, result)
+
+    def _returned(self, operation: Operation, args: Any, result: Any) -> Any:
+        """As stand-ins, which share an argument's memory where PyTorch's results would."""
+        first: Any = args[0] if args else None
         if operation.name == "broadcast_tensors":
             return tuple(map(self._view_of, args, result))
         if operation.name == "einsum" and len(operands := list(_tensors(args))) == 1:  # which may only permute
             return self._view_of(operands[0], result)
         if operation.kind == names.RANDOM and isinstance(first, StandIn) and result is first.value:
             return first  # a dropout that does nothing returns its input
-        if operation.kind != names.VIEW or (operation.name == "__getitem__" and writes.gathers(args[1])):
+        if operation.name == "__getitem__" and writes.gathers(args[1]):
+            return self.stand_in(result, Memory(self, first.dtype))
+        if operation.kind != names.VIEW:
             return mapped(self.stand_in, result)
         views = mapped(functools.partial(self._view_of, first), result)
         if operation.name == "__getitem__" and writes.is_basic(args[1]):

@@ -114,6 +114,7 @@ class Watching(nn.Module):
         (lambda pixels: pixels / 255 if pixels[:, None].dtype == torch.uint8 else pixels.float(), True),
         (lambda pixels: (pixels.view(-1, 2, 2).mT.int() - 128).flatten(1) / 128 + (pixels > 9), True),
         (lambda pixels: (pixels - 128) / 128, False),
+        (lambda pixels: (pixels[:, [2, 1, 0, 3]] - 128) / 128, False),
         (lambda pixels: (pixels / 255)[:, torch.ones(INPUTS, dtype=torch.uint8)], False),
     ],
 )
