@@ -147,7 +147,9 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
 
 
 def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dtype: Any = None) -> Any:
-    return mean + std * (rnnx.randn_like(mean + std) if size is None else fusing_randn(size, dtype=dtype))
+    """PyTorch passes no gradient through this draw, as it does through `Normal.rsample`."""
+    noise = rnnx.randn_like(mean + std) if size is None else fusing_randn(size, dtype=dtype)
+    return (mean + std * noise).detach()
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:

@@ -269,6 +269,14 @@ def test_each_step_draws_anew(draw, mean, deviation):
     assert abs(y.mean() - mean) < 0.03 * deviation and abs(y.std(0).mean() - deviation) < 0.03 * deviation
 
 
+def test_a_plain_draw_passes_no_gradient():
+    def function(self, a, h):
+        drawn = torch.normal(a, a.sigmoid()) + torch.bernoulli(a.sigmoid())
+        return a.tanh() + (drawn - drawn.detach())
+
+    check(written(function))
+
+
 def test_channels_are_dropped_whole():
     layer = written(lambda self, a, h: F.dropout2d((0 * a + 1).view(-1, 2, 1, 3), 0.75).flatten(1))
     y = layer(torch.zeros(100, 20, INPUTS))[0].detach().unflatten(-1, (2, 3))
