@@ -192,7 +192,7 @@ class _Training(_Planner):
         return kept
 
     def plan(self) -> Plan:
-        pieces = Pieces([*self.new, *self.roots])
+        pieces = Pieces([*self.new, *self.roots, *self.lefts.values()])
         forward, replay, backward = (
             LoopBuilder(pieces, self.slots, self.place, name) for name in ("forward", "replay", "backward")
         )

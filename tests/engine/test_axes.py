@@ -104,6 +104,7 @@ EQUATIONS = {
     "ties": (lambda m, x, h: (heads(x.round() + h * 0).amax(1, keepdim=True) + heads(h)).flatten(1), {}),
     "ranks": (likeliest, {"table": (12, 3)}),
     "one of each row": (lambda m, x, h: x + heads(h + x)[rnnx.arange(len(h)), x[:, :3].argmax(1) - 1].repeat(1, 3), {}),
+    "one of a vector": (lambda m, x, h: (x + h).tanh() * m.v[(x + h).argmax(1)][:, None], {"v": (12,)}),
     "a few long lines": (
         lambda m, x, h: (heads(h @ m.w).softmax(1) * rnnx.stack([x, h, h * x], 1)).sum(1),
         {"w": (12, 36)},
