@@ -35,7 +35,7 @@ class Trace(Captures):
 
     @functools.cached_property
     def _integers(self) -> Integers:
-        return Integers(self.scalars)
+        return Integers(self.scalars, self.tensors)
 
     @functools.cached_property
     def _seeds(self) -> itertools.count[int]:
@@ -93,10 +93,16 @@ class Trace(Captures):
         view = View.repeating(sizes, [a for a in range(len(sizes)) if a != axis])
         return self.symbolic(graph.view(Expr("count", width=sizes[axis]), view), like.shape, self.dtype, like._axis)
 
-    def as_places(self, whole: Symbolic) -> Symbolic:
-        """Floats that are known to be indices along some axis."""
-        self._integers.places.add(whole._node)
+    def as_places(self, whole: Symbolic, size: int) -> Symbolic:
+        """Floats that are known to be indices along an axis of this size."""
+        self._integers.bounds[whole._node] = size - 1
         return self.symbolic(whole._node, whole.shape, INT64, whole._axis)
+
+    def to_be_ranked(self, x: Symbolic) -> Tensor:
+        """As floats in the same order."""
+        if x.dtype.kind == "i":
+            self._integers.check_ranks(x._node)
+        return x.detach().to(dtype=self.dtype)
 
     def computes(self, x: Symbolic) -> bool:
         """Whether it is known only inside the loop."""

@@ -139,7 +139,7 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
         as_ids(classes, device, "one_hot's classes")
         wide = classes.to(dtype=trace.dtype).unsqueeze(-1).expand(*classes.shape, count)
         hits = (wide == trace.places(wide, classes.ndim)).to(dtype=trace.dtype)
-        result: Tensor = trace.as_places(choose((wide >= 0) & (wide < count), hits, math.nan))
+        result: Tensor = trace.as_places(choose((wide >= 0) & (wide < count), hits, math.nan), 2)
         return result
     # Each row of the identity is a window onto one line, which has a 1 in its middle.
     line = device.upload((np.arange(1 - count, count) == 0).astype(np.int64))
@@ -183,10 +183,22 @@ def _is_computed(entry: Any) -> bool:
 
 
 def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
-    """`x[arange(batch), ids]`"""
-    places = choose(ids < 0, ids + x.shape[1], ids).reshape(len(x), *[1] * (x.ndim - 1))
-    result: Tensor = ids._trace.gathered(x, 1, places, (len(x), 1, *x.shape[2:]))
-    return result.squeeze(1)
+    """`x[arange(batch), ids]`, where each row may have any number of ids."""
+    if ids._trace is None:
+        places = Tensor._wrap(rows_of(ids, _either_end(x.shape[1]), x.device).index)
+    else:
+        places = choose(ids < 0, ids + x.shape[1], ids)
+    shape = (len(x), math.prod(ids.shape[1:]), *x.shape[2:])
+    result = (x._trace or ids._trace).gathered(x, 1, places.reshape(*shape[:2], *[1] * (x.ndim - 2)), shape)
+    return reshaped(result, (*ids.shape, *x.shape[2:]))
+
+
+def _names_each_row(first: Any, x: Tensor, ids: Tensor) -> bool:
+    """Whether it is `arange(batch)`, with as many axes as the ids."""
+    if not ids.ndim or len(ids) != len(x) or isinstance(first, slice) or _is_computed(first):
+        return False
+    rows = on_host(first)
+    return rows.dtype.kind in "iu" and np.array_equal(rows, np.arange(len(x)).reshape(-1, *[1] * (ids.ndim - 1)))
 
 
 def _by_computed_ids(x: Tensor, first: Any, ids: Tensor) -> Tensor | None:
@@ -196,18 +208,34 @@ def _by_computed_ids(x: Tensor, first: Any, ids: Tensor) -> Tensor | None:
         return getitem(getitem(x, first).transpose(0, 1), ids).transpose(0, 1)
     if is_table and _is_computed(first) and first.shape == ids.shape == (ids._trace.batch,):
         return _one_of_each_row(getitem(x, first), ids)
-    if ids.shape == x.shape[:1] and np.array_equal(_entry(first, x), np.arange(len(x))):
-        return _one_of_each_row(x, ids)
-    return None
+    return _one_of_each_row(x, ids) if _names_each_row(first, x, ids) else None
+
+
+def _within_a_row(x: Tensor, entries: tuple[Any, ...]) -> Tensor | None:
+    """Indexing by a tensor of ids, if it is traced and has a fused form."""
+    if not 0 < sum(entry is not Ellipsis for entry in entries) <= x.ndim:
+        return None
+    while len(entries) > 1 and (entries[-1] is Ellipsis or _is_whole(entries[-1])):
+        entries = entries[:-1]
+    ids = entries[-1]
+    if len(entries) == 1 and _is_computed(ids) and x._trace is None:
+        rows: Tensor = ids._trace.lookup(x, ids, None, is_index=True)
+        return rows
+    if len(entries) != 2 or entries[0] is Ellipsis or entries[0] is None:
+        return None
+    if _is_computed(ids):
+        return _by_computed_ids(x, *entries)
+    are_given = x._trace is not None and is_on(ids, x.device) and ids.dtype.kind == "i" and 0 not in ids.shape
+    return _one_of_each_row(x, ids) if are_given and _names_each_row(entries[0], x, ids) else None
+
+
+def _is_whole(entry: Any) -> bool:
+    return isinstance(entry, slice) and entry == slice(None)
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """PyTorch's rules: integers and slices apply first, then the arrays together."""
-    if _is_computed(key) and x._trace is None:
-        rows: Tensor = key._trace.lookup(x, key, None, is_index=True)
-        return rows
-    is_pair = type(key) is tuple and len(key) == 2 <= x.ndim and _is_computed(key[1])
-    if is_pair and (found := _by_computed_ids(x, *key)) is not None:
+    if context.cell is not None and (found := _within_a_row(x, key if type(key) is tuple else (key,))) is not None:
         return found
     shape: list[int] = []  # after the slices, integers and new axes
     chosen: dict[int, Ids] = {}  # by axis of `shape`

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rnnx._core import compute
 from rnnx._core.autograd import record
-from rnnx._core.context import side_effect, traceable, traced_as
+from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_floats, as_tensor, axes_of, axis_of
 from rnnx._core.indexing import gather
 from rnnx._core.pointwise import where as choose
@@ -74,13 +74,12 @@ def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
-    if x.dtype.kind == "i":
-        side_effect("it ranks integers")
-    trace = x._trace
-    x = x.detach().to(dtype=trace.dtype)
+    trace, size = x._trace, x.shape[axis]
+    x = trace.to_be_ranked(x)
     if k == 1 and largest:
         wins = (x == amax(x, axis, keepdim=True)) | (x != x)
-        first: Tensor = trace.as_places(-amax(choose(wins, -trace.places(x, axis), -math.inf), axis, keepdim=True))
+        negated = amax(choose(wins, -trace.places(x, axis), -math.inf), axis, keepdim=True)
+        first: Tensor = trace.as_places(-negated, size)
         return first
     # Each value's rank is the number of those that come before it.
     square = (*x.shape[: axis + 1], *x.shape[axis:])
@@ -90,7 +89,7 @@ def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Ten
     before = choose(ties, trace.places(own, axis + 1) < trace.places(own, axis), (high > low) | (high != high))
     ranks = narrowed(expanded(before.to(dtype=x.dtype).sum(axis + 1, keepdim=True), square), axis + 1, 0, k)
     chosen = choose(ranks == trace.places(ranks, axis + 1), trace.places(ranks, axis), 0)
-    ranked: Tensor = trace.as_places(chosen.sum(axis))
+    ranked: Tensor = trace.as_places(chosen.sum(axis), size)
     return ranked
 
 

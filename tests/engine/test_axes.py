@@ -90,6 +90,16 @@ def likeliest(m, x, h):
     )
 
 
+def resampled(m, x, h):
+    rows, particles = rnnx.arange(len(h)), heads(h + x)
+    given = rnnx.arange(len(h)) % 3 - 1
+    return (particles[rows[:, None], particles.argmax(-1) % 3] * particles[rows, given, :][:, None]).tanh().flatten(1)
+
+
+def around_the_largest(m, x, h):
+    return x + h.gather(1, ((h + x).argmax(1, keepdim=True) + rnnx.arange(12)) % 12)
+
+
 EQUATIONS = {
     "batch merged with heads": (merged_batch, {}),
     "batch last": (lambda m, x, h: (m.w @ h.T + x.T).tanh().T, {"w": (12, 12)}),
@@ -105,6 +115,11 @@ EQUATIONS = {
     "ranks": (likeliest, {"table": (12, 3)}),
     "one of each row": (lambda m, x, h: x + heads(h + x)[rnnx.arange(len(h)), x[:, :3].argmax(1) - 1].repeat(1, 3), {}),
     "one of a vector": (lambda m, x, h: (x + h).tanh() * m.v[(x + h).argmax(1)][:, None], {"v": (12,)}),
+    "several of each row": (resampled, {}),
+    "rows of a table": (lambda m, x, h: m.table[(h + x).argmax(1), :], {"table": (12, 12)}),
+    "an order undone": (lambda m, x, h: (h + x).sort(1).values.gather(1, (h - x).argsort(1).argsort(1)).tanh(), {}),
+    "a place and constants": (around_the_largest, {}),
+    "a clamped count": (lambda m, x, h: x + h * ((9 * h).long().clamp(0, 99) % 3) / 2, {}),
     "a few long lines": (
         lambda m, x, h: (heads(h @ m.w).softmax(1) * rnnx.stack([x, h, h * x], 1)).sum(1),
         {"w": (12, 36)},

@@ -137,10 +137,33 @@ def test_integers_are_exact(device, equation, want):
     assert fused(Equation(equation), LARGE)[0].item() == looped(Equation(equation), LARGE)[0].item() == want
 
 
-def test_large_integers_that_depend_on_the_state_are_not_fused():
-    model = nn.Sequencer(Equation(lambda m, x, h: h + ((h >= 0) * x[:, 1:] - x[:, :1])))
+@pytest.mark.parametrize(
+    "equation, want",
+    [
+        (lambda m, x, h: h + ((h >= 0) * x[:, 1:] - x[:, :1]), 30),
+        (lambda m, x, h: h + (h >= 0) * 4001 * 4003 * 3 % 7, 4001 * 4003 * 3 % 7),
+        (lambda m, x, h: h + ((h >= 0) + np.array([2**25])) % 2, 1),
+        (lambda m, x, h: h + ((h >= 0) * x).argmax(1, keepdim=True), 1),
+    ],
+)
+def test_large_integers_that_depend_on_the_state_are_not_fused(equation, want):
     with pytest.warns(UserWarning, match="integers"):
-        assert model(LARGE)[0].item() == 30
+        assert nn.Sequencer(Equation(equation))(LARGE)[0].item() == want
+
+
+@pytest.mark.on("cpu")
+def test_a_captured_cell_trusts_the_size_of_its_constants_but_not_of_its_arguments(device):
+    model = nn.Sequencer(Equation(lambda m, x, h: h + (x + h)[rnnx.arange(2), (h[:, 0] >= 0).long()][:, None]))
+    call = rnnx.capture(model)
+    for x in (normal(3, 2, 2), normal(3, 2, 2, seed=1)):
+        assert_close(call(x), model(x))
+
+    def parity(x, offset):
+        return nn.Sequencer(Equation(lambda m, x, h: h + ((h >= 0) + offset) % 2))(x)[0]
+
+    call = rnnx.capture(parity)
+    with pytest.warns(UserWarning, match="integers"):
+        assert [call(LARGE, np.array([offset])).item() for offset in (2, 2, 2**25)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("batch", [1, 2])
