@@ -116,7 +116,11 @@ class Trace(Captures):
         before = math.prod(x.shape[: x._axis])
         for axis, size in enumerate(shape):
             if math.prod(shape[:axis]) == before and not (size % self.batch if self.batch else size):
-                return self.symbolic(x._node, shape, x.dtype, axis)
+                node = x._node
+                # An empty batch hides what was merged with it. It has no values either, so any of the right width do.
+                if not self.batch and (width := math.prod(self.sizes(shape, axis))) != node.width:
+                    node = graph.broadcast(graph.reduce("max", node), width)
+                return self.symbolic(node, shape, x.dtype, axis)
         moves_rows()
 
     def permuted(self, x: Symbolic, axes: Shape) -> Symbolic:

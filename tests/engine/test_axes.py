@@ -156,6 +156,17 @@ def test_a_spelling_fuses(name, batch):
 
 
 @pytest.mark.parametrize(
+    "equation",
+    [
+        lambda m, x, h: (h + x).repeat_interleave(2, 0).view(len(h), 2, 12).sum(1),
+        lambda m, x, h: ((h + x).view(3 * len(h), 4) @ m.w).softmax(1).view(h.shape),
+    ],
+)
+def test_an_empty_batch_may_be_merged_with_an_axis(equation):
+    assert_like_the_loop(nn.Sequencer(Equation(equation, w=(4, 4))), inputs(4, 0, 12))
+
+
+@pytest.mark.parametrize(
     "name",
     [
         pytest.param(
