@@ -22,7 +22,7 @@ _SMALL = 1 << 22  # exact in float32, and far from cancelling one that is not
 _CURE = "may be too large for a float (clamp them, or keep them as floats)"
 
 _WITHIN_ONE = ("sign", "sigmoid", "tanh", "sin", "cos")
-_WITHIN_FIRST = ("slice", "view", "gather", "detach", "neg", "abs", "relu")
+_WITHIN_FIRST = ("slice", "view", "gather", "reduce", "detach", "neg", "abs", "relu")
 
 
 def is_integer(operand: Any) -> bool:
@@ -50,7 +50,7 @@ class Integers:
         op = node.attr.function if node.op == "integer" else node.op
         match op, of_arguments:
             case "scalar", _:
-                return abs(self._scalars[node.attr])
+                return math.fabs(self._scalars[node.attr])
             case "vector" | "rows", _:
                 return _bound_of(self._tensors[node.attr])
             case "embed", _:
@@ -65,8 +65,8 @@ class Integers:
                 return a * a
             case "floor" | "round", [a]:
                 return a + 1
-            case "reduce", [a]:
-                return a * (node.args[0].width // node.width if node.attr.kind == "sum" else 1)
+            case "reduce", [a] if node.attr.kind == "sum":
+                return a * (node.args[0].width // node.width)
             case "where" | "clip" | "remainder", _:
                 return max(of_arguments[1:])
             case "concat" | "maximum" | "minimum", _:

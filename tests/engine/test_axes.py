@@ -92,7 +92,7 @@ def likeliest(m, x, h):
 
 def resampled(m, x, h):
     rows, particles = rnnx.arange(len(h)), heads(h + x)
-    given = rnnx.arange(len(h)) % 3 - 1
+    given = rnnx.full((len(h),), -1)
     return (particles[rows[:, None], particles.argmax(-1) % 3] * particles[rows, given, :][:, None]).tanh().flatten(1)
 
 
@@ -153,6 +153,15 @@ def inputs(*shape):
 def test_a_spelling_fuses(name, batch):
     equation, shapes = EQUATIONS[name]
     assert_like_the_loop(nn.Sequencer(Equation(equation, **shapes)), inputs(4, batch, 12), reset=normal(4, batch) > 1)
+
+
+def test_each_row_is_indexed_by_its_own_given_id_which_is_checked():
+    ids = rnnx.tensor([2, -3, 1])
+    model = nn.Sequencer(Equation(lambda m, x, h: x + heads(h)[rnnx.arange(3), ids].repeat(1, 3)))
+    assert_like_the_loop(model, inputs(4, 3, 12))
+    ids.fill_(3)
+    with pytest.raises(IndexError, match="got 3"):
+        model(inputs(4, 3, 12))[0].numpy()
 
 
 @pytest.mark.parametrize(
