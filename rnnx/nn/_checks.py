@@ -23,6 +23,18 @@ def as_input(x: Any) -> Any:
     return host_array(x)
 
 
+def as_context(given: Any, name: str) -> Any:
+    """`as_input`, which would stack a tuple's arrays along a new first axis, and take that for the batch."""
+    parts = given if isinstance(given, Mapping) and given else {None: given}
+    for key, part in parts.items():
+        if part is None or isinstance(part, (Mapping, Real, tuple)):
+            raise ValueError(
+                f"{name} expects a context that is an array with the batch first, or a dict of such arrays; got "
+                f"{part!r:.60}{'' if key is None else f' for {key!r}'}. Set anything else on the cell, as an attribute."
+            )
+    return as_input(given)
+
+
 def check_sizes(owner: object, least: int = 1, **sizes: object) -> None:
     for name, size in sizes.items():
         if not isinstance(size, Integral) or int(size) < least:

@@ -14,7 +14,7 @@ from rnnx._core.convert import as_tensor, booleans
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.gates import Gates
 from rnnx._engine.layout import Layout
-from rnnx.nn._checks import as_input
+from rnnx.nn._checks import as_context, as_input
 from rnnx.nn._masks import Grid, axes_in_words, is_zero, step_flags
 from rnnx.nn._member import Member
 from rnnx.nn._module import Module
@@ -125,7 +125,7 @@ class SequenceModule(Module, Member):
         name = type(self).__name__
         if not any(module._takes_context() for _, module in self._named_modules()):
             raise ValueError(f"This {name} has no cell whose forward has a parameter named context, but got a context.")
-        tensors = inputs.each(self._input, as_input(given))
+        tensors = inputs.each(self._input, as_context(given, name))
         for key, tensor in inputs.named(tensors).items():
             if tensor.shape[:1] != (layout.batch,):
                 raise ValueError(
