@@ -142,6 +142,7 @@ class Program:
             lambda: a.sin().gather(axis, a.argmin(axis, keepdim=True)),
             lambda: self.F.one_hot(a.argmax(axis), size).to(a.dtype),
             lambda: self.F.embedding(a.argmax(axis), self._parameter(size, 3)),
+            lambda: self._parameter(size)[a.argmax(axis)],
             lambda: a.masked_fill(a > self._like(a), 0.5),
         )()
 
