@@ -29,7 +29,7 @@ class Preparation:
         own, device = Recorder(None), sources[0].device
         with recording.recorded_by(own):
             self.array = make()
-        self.sources = sources
+        self.sources, self.refusal = sources, own.refusal
         self.commands: list[Command] = own.commands
         self._replay = device.replay(own.commands, [], [])
         self._made_at = [(source.version, source.version.writes) for source in sources]
@@ -52,7 +52,11 @@ def _prepared(recorder: Recorder, sources: Sequence[Storage], key: Hashable, mak
         return make()
     found = _preparations.get(key)
     if found is None:
-        found = _preparations[key] = Preparation(sources, make)
+        found = Preparation(sources, make)
+        if found.refusal is not None:  # it has no commands, so a replay would use it after its sources had changed
+            recorder.refuse(found.refusal.reason)
+            return found.array
+        _preparations[key] = found
     with recording.unrecorded():
         found.refresh()
     recorder.preparations[found] = None

@@ -144,7 +144,7 @@ def test_a_wrong_cudnn_is_found_once_and_passed_over(device, monkeypatch, tmp_pa
     monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cudnn_network, "_MODES", cudnn_network._MODES | {"tanh": "RNN_RELU"})
     wrong = reopened(device)
-    wrong._kernels = device._kernels
+    wrong._kernels = dict(device._kernels)
     for _ in range(2):
         monkeypatch.setattr(library, "_objections", {})
         with rnnx.use(wrong), rnnx.no_grad(), pytest.warns(UserWarning, match="cudnn differs") as caught:

@@ -30,7 +30,7 @@ def double(device, monkeypatch):
     )
     monkeypatch.setattr(tuner.cache, "write", lambda *entry: None)
     fresh = reopened(device)
-    fresh._kernels = device._kernels
+    fresh._kernels = dict(device._kernels)
     with rnnx.use(fresh):
         yield cudnn_double
 

@@ -12,6 +12,8 @@ from rnnx import nn, optim
 from rnnx._compiler import tracing
 from rnnx._core.context import context, setting
 from rnnx._engine import fused
+from rnnx.backends import recording
+from rnnx.backends.kernels.cpu import CpuSchedule
 from tests.helpers import assert_close, flatten, gradients, normal, stepwise, weighted_sum, with_core
 
 
@@ -174,3 +176,16 @@ def test_only_a_built_in_cell_that_draws_nothing_keeps_its_trace(monkeypatch):
     assert np.any(traces(model)[1])
     scale = 0
     assert not np.any(traces(model)[1])
+
+
+@pytest.mark.on("cpu")
+def test_weights_whose_packing_cannot_be_recorded_are_never_stale(device, monkeypatch):
+    pack = CpuSchedule._packed
+    monkeypatch.setattr(CpuSchedule, "_packed", lambda *args: recording.refuse("it is told to") or pack(*args))
+    layer, x = nn.RNN(3, 4), rnnx.tensor(normal(5, 2, 3))
+    for _ in range(5):
+        with rnnx.no_grad():
+            layer.weight_hh_l0.mul_(2)
+        with stepwise():
+            want = layer(x)
+        assert_close(layer(x), want)
