@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends import precision, recording
-from rnnx.backends.array import FLOAT32, INT32, Array, DType
+from rnnx.backends.array import FLOAT32, INT32, Array, DType, Shape
 from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
@@ -163,16 +163,17 @@ class KernelDevice(Device):
                 return y
             x, size = y, parts
 
+    def _empty_sums(self, shape: Shape, dtype: DType, bias: Array | None) -> Array:
+        return self.full(shape, 0, dtype) if bias is None else self.copy(bias.broadcast(shape))
+
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        shape = (*a.shape[:2], b.shape[2])
         if not (a.size and b.size):
-            return self.full(shape, 0, a.dtype) if bias is None else self.copy(bias.broadcast(shape))
+            return self._empty_sums((*a.shape[:2], b.shape[2]), a.dtype, bias)
         return self.schedule.matmul(a, b, bias)
 
     def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
         if not a.size:
-            shape = a.shape[summed:]
-            return self.full(shape, 0, a.dtype) if bias is None else self.copy(bias.broadcast(shape))
+            return self._empty_sums(a.shape[summed:], a.dtype, bias)
         return sum_products.run(self, a, b, summed, bias)
 
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:

@@ -106,9 +106,8 @@ def reduce(reduction: str, x: Array, axes: Sequence[int]) -> Array:
     """Reduce the ascending `axes`, and keep each with size 1."""
     device = x.storage.device
     for three, shape in _passes(x.shape, tuple(axes)):
-        x = device.reduce(reduction, device.dense(x).view(three, dense_strides(three))).view(
-            shape, dense_strides(shape)
-        )
+        stacked = device.dense(x).view(three, dense_strides(three))
+        x = device.reduce(reduction, stacked).view(shape, dense_strides(shape))
     return x
 
 
