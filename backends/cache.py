@@ -77,7 +77,7 @@ def can_write(folder: Path) -> bool:
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
 
 
-def _scratch_folder() -> str:
+def scratch_folder() -> str:
     """A folder that lasts as long as this process, whatever its forked children do."""
     folder, owner = tempfile.mkdtemp(prefix="rnnx-"), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
@@ -88,5 +88,5 @@ def stand_in(variable: str, default: Path) -> dict[str, str]:
     """The setting of another folder for a driver's own cache where its default cannot be written, as in a container."""
     if not (os.environ.get(variable) or can_write(default)):
         with contextlib.suppress(OSError):
-            return {variable: _scratch_folder()}
+            return {variable: scratch_folder()}
     return {}

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import os
 import platform
+import weakref
 
 from rnnx.backends.errors import DeviceError
 
@@ -16,6 +17,7 @@ class ForkGuard:
     def __init__(self, driver: str) -> None:
         self._driver = driver
         self._loaded = False
+        self._owners: weakref.WeakSet[object] = weakref.WeakSet()
         self.inherited = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._note_fork)
@@ -23,7 +25,12 @@ class ForkGuard:
     def _note_fork(self) -> None:
         if self._loaded:
             self.inherited = True
+            _never_release(list(self._owners))
             atexit.register(abandon, self)
+
+    def keep(self, owner: object) -> None:
+        """A child never releases what `owner` holds. That takes locks, which a thread may have held at the fork."""
+        self._owners.add(owner)
 
     def check(self) -> None:
         """Comes before every call to the driver, the one that loads it included, and before taking any lock."""
@@ -36,6 +43,10 @@ class ForkGuard:
         self._loaded = True
 
 
+def _never_release(owner: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
 def abandon(owner: object) -> bool:
     """Let a process that is exiting end without a word to a driver that is busy, or was lost in a fork.
 
@@ -43,7 +54,7 @@ def abandon(owner: object) -> bool:
     may hang or crash, so the process ends before them, once Python has finished. The result says whether that could be
     arranged: only glibc hands the exit status to a handler.
     """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    _never_release(owner)
     if platform.libc_ver()[0] != "glibc":
         return False
     libc = ctypes.CDLL("libc.so.6")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -148,11 +147,7 @@ class Compiler:
 @functools.cache
 def _zig_cache() -> str:
     """Zig builds parts of the C library at first, and cannot work without a folder for them."""
-    if folder := cache.private_folder(_KIND, "zig"):
-        return str(folder)
-    scratch = tempfile.mkdtemp(prefix="rnnx-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    return scratch
+    return str(cache.private_folder(_KIND, "zig") or cache.scratch_folder())
 
 
 def _name_for(library: bytes) -> str:

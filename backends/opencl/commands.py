@@ -77,7 +77,6 @@ class Commands:
     def _leave(self) -> None:
         """Drivers crash when they are unloaded with work in flight."""
         if drivers.fork_guard.inherited:
-            process.abandon(self)
             return
         self._queue.flush()
         ends_soon = not self._events or wait_until(functools.partial(_has_ended, self._events[-1]), _GRACE_SECONDS)

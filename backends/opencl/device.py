@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -30,6 +31,12 @@ _ROWS_TO_A_STEP = 8  # with fewer, a step takes as long, since it waits for its 
 _BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 
 
+@functools.cache
+def _buffer_type() -> Any:
+    """PyOpenCL's own takes no weak reference."""
+    return type("Buffer", (drivers.pyopencl().Buffer,), {})
+
+
 class OpenCLDevice(KernelDevice):
     backend = "opencl"
 
@@ -37,6 +44,7 @@ class OpenCLDevice(KernelDevice):
         """Raises DeviceError, or PyOpenCL's errors, unless the device builds and runs a kernel."""
         super().__init__()
         drivers.fork_guard.check()
+        drivers.fork_guard.keep(self)
         self._cl = cl = drivers.pyopencl()
         self._handle = handle
         self._spec = spec
@@ -130,7 +138,7 @@ class OpenCLDevice(KernelDevice):
     def _buffer(self, size_bytes: int) -> Any:
         pool = self._pool
         if size_bytes > self.limits.allocation_bytes * 0.9:  # the pool would round it up past the limit
-            return self._proven(self._cl.Buffer(self._context, self._memory_flags, size_bytes))
+            return self._unpooled(size_bytes)
         if not self._allocates_late:
             return pool.allocate(size_bytes)
         before = pool.managed_bytes
@@ -142,7 +150,12 @@ class OpenCLDevice(KernelDevice):
         except self._cl.Error:
             buffer.release()
             pool.free_held()
-            return self._proven(self._cl.Buffer(self._context, self._memory_flags, size_bytes))
+            return self._unpooled(size_bytes)
+
+    def _unpooled(self, size_bytes: int) -> Any:
+        buffer = _buffer_type()(self._context, self._memory_flags, size_bytes)
+        drivers.fork_guard.keep(buffer)
+        return self._proven(buffer)
 
     def _proven(self, buffer: Any) -> Any:
         """A driver may find memory only at a buffer's first use. If it cannot, Clover skips the kernel in silence."""
@@ -229,4 +242,5 @@ class OpenCLDevice(KernelDevice):
             except self._cl.Error as error:
                 raise DeviceError(f"{self} could not run the kernel '{name}': {error}") from error
 
+        drivers.fork_guard.keep(launch)
         return launch

@@ -1,6 +1,7 @@
 """A fork, Ctrl-C, a limit on memory, a home that cannot be written, and a terminal."""
 
 import io
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 import pytest
 
 from rnnx.backends import waiting
-from tests.helpers import environment, python
+from tests.helpers import environment, need, python
 from tests.targets import SOFTWARE_GPUS
 
 DRIVERS = ("opencl:pocl", "opencl:intel", *SOFTWARE_GPUS)
@@ -38,6 +39,40 @@ print(x[0].item())
 def test_a_forked_child_is_told_to_spawn_or_exits_with_its_status(device):
     result = python("-W", "ignore", "-c", FORK, RNNX_BACKEND=device._spec)
     assert result.stdout == "7 3 7 3 3 3 3 3 3 21.0\n", result.stderr
+
+
+# Stands in front of the driver, in which a release hangs only if the fork caught a thread with a lock in hand.
+WATCH = """
+#include <stdio.h>
+#include <unistd.h>
+static pid_t parent;
+__attribute__((constructor)) static void start(void) { parent = getpid(); }
+#define WATCH(kind) int clRelease##kind(void *_) { if (getpid() != parent) dprintf(1, #kind " "); return 0; }
+WATCH(MemObject) WATCH(Kernel) WATCH(Program) WATCH(Event) WATCH(CommandQueue) WATCH(Context) WATCH(Device)
+"""
+RELEASES = """
+import gc, pyopencl, rnnx
+from tests.forks import in_a_child
+
+device = rnnx.device()
+held = [rnnx.ones(1000).exp(), device.build("f", "kernel void f() {}", [], 1)]
+device.limits = device.limits._replace(allocation_bytes=4100)
+held.append(rnnx.ones(1000))  # too near the limit for the pool
+foreign = [pyopencl.Buffer(device._context, pyopencl.mem_flags.READ_WRITE, 4)]
+in_a_child(foreign.clear)
+foreign.clear()
+in_a_child(lambda: None)
+in_a_child(lambda: (held.clear(), gc.collect()))
+"""
+
+
+@pytest.mark.on(*DRIVERS)
+def test_a_forked_child_releases_nothing_to_the_driver(device, tmp_path):
+    need("cpu", sys.platform == "linux" and shutil.which("cc"))
+    watch = tmp_path / "watch.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", watch, "-x", "c", "-"], input=WATCH, text=True, check=True)
+    result = python("-W", "ignore", "-c", RELEASES, RNNX_BACKEND=device._spec, LD_PRELOAD=watch)
+    assert result.stdout == "MemObject 7 7 7 ", result.stderr
 
 
 INTERRUPTED = """
