@@ -48,6 +48,12 @@ class Side:
         self.states = [[tensors(self.library, state) for state in states] for _ in "->"]
         self.leaves += flatten(self.states)
 
+    def widen(self):
+        """Go over to float64. Where a norm meets a short vector, PyTorch's float32 uses up most of the tolerance."""
+        self.cell.double()
+        for leaf in self.leaves:
+            leaf.data = leaf.data.double()
+
 
 def both_sides(published, steps, batch, full):
     torch.manual_seed(0)
@@ -68,6 +74,7 @@ def both_sides(published, steps, batch, full):
 def check(name, masks, full=False, fused=True):
     steps, batch = (9, 5) if full else (6, 3)
     ours, theirs = both_sides(PUBLISHED[name], steps, batch, full)
+    theirs.widen()
     mask, reset = flags(masks, steps, batch)
 
     rnnx.manual_seed(1)
