@@ -21,6 +21,9 @@ def rescheduled(step: Callable[[], None]) -> None:
 
 
 class Group(dict[str, Any]):
+    # From a load until a scheduler's next step: the settings, without what schedulers' constructors have written since.
+    loaded: dict[str, Any] | None = None
+
     def _note_read(self, name: str) -> None:
         if recording.active.recorder is not None:  # the function's own Python depends on it
             value = dict.get(self, name)
@@ -43,3 +46,5 @@ class Group(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         recording.refuse("it changes an optimiser's settings")
         super().__setitem__(name, value)
+        if self.loaded is not None:
+            self.loaded = {**self.loaded, name: value}

@@ -267,6 +267,8 @@ class Optimizer:
             Group(self._restored(theirs), params=own["params"])
             for theirs, own in zip(saved["param_groups"], self.param_groups, strict=True)
         ]
+        for group in groups:
+            group.loaded = dict(group)
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         parameters = dict(zip(numbers, self._parameters(), strict=True))
         state = {}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from types import SimpleNamespace
 
-from rnnx.backends.expr import Expr, call
+from rnnx.backends.expr import Expr, call, where
 from rnnx.optim._group import Group
 from rnnx.optim._optimizer import Optimizer, Parameters
 
@@ -13,10 +14,15 @@ def _nonzero(group: Group, *names: str) -> dict[str, float]:
     return {name: float(group[name]) for name in names if group[name]}
 
 
+def _is_infinite(p: Expr) -> Expr:
+    """Such a weight forbids a choice, as in a CRF. Decay would make it NaN, and so leaves it alone."""
+    return call("eq", call("abs", p), math.inf)
+
+
 def _gradient(v: SimpleNamespace) -> Expr:
     """Of what is minimised, weight decay included."""
     g: Expr = -v.g if hasattr(v, "maximize") else v.g
-    return g + v.weight_decay * v.p if hasattr(v, "weight_decay") else g
+    return g + v.weight_decay * where(_is_infinite(v.p), 0, v.p) if hasattr(v, "weight_decay") else g
 
 
 class SGD(Optimizer):
@@ -168,7 +174,7 @@ class Adam(Optimizer):
         spread = v.exp_avg_sq = v.beta2 * v.exp_avg_sq + v.intake2 * g * g
         if hasattr(v, "max_exp_avg_sq"):
             spread = v.max_exp_avg_sq = call("maximum", v.max_exp_avg_sq, spread)
-        p = v.p * v.shrink if hasattr(v, "shrink") else v.p
+        p = where(_is_infinite(v.p), v.p, v.p * v.shrink) if hasattr(v, "shrink") else v.p
         v.p = p - v.rate * v.exp_avg / (call("sqrt", spread) * v.correction + v.eps)
 
 

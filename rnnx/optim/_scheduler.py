@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,9 +12,14 @@ from rnnx.backends import recording
 from rnnx.optim._group import Group, rescheduled
 from rnnx.optim._optimizer import Optimizer
 
+_UNSAVED = ("optimizer", "_changed_loaded_settings")
+
 
 class Scheduler:
-    """Every attribute but the optimiser is its state, under PyTorch's names."""
+    """Its attributes, but for those in `_UNSAVED`, are its state, under PyTorch's names."""
+
+    _scales_rates = True  # or else it overwrites them
+    _changed_loaded_settings = False  # whether its constructor did
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -38,8 +44,18 @@ class Scheduler:
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = float(rate)
+            group["lr"], group.loaded = float(rate), None
         self._last_lr = self._rates()
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Around a constructor's writes. They start a new schedule, so loading an old one has to take them back."""
+        before = [(group, group.loaded, dict(group)) for group in self.optimizer.param_groups]
+        yield
+        for group, loaded, settings in before:
+            group.loaded = loaded
+            if loaded is not None and not settings.items() <= group.items():
+                self._changed_loaded_settings = True
 
     def _for_each_group(self, name: str, value: Any) -> list[Any]:
         count = len(self.optimizer.param_groups)
@@ -68,10 +84,14 @@ class Scheduler:
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which fits in the `extra` of `rnnx.save`."""
         recording.refuse("it reads a scheduler's state")
-        return copy.deepcopy(self._saved())
+        state = copy.deepcopy(self._saved())
+        rates = self._rates()[: len(self._last_lr)]
+        if rates != self._last_lr:  # another scheduler, or the user, has set them since this one's last step
+            state["_optimizer_lr"] = rates
+        return state
 
     def _saved(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+        return {name: value for name, value in vars(self).items() if name not in _UNSAVED}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`, ours or PyTorch's, before or after the optimiser's is loaded."""
@@ -85,11 +105,21 @@ class Scheduler:
                 "of scheduler, over the same groups."
             )
         self._restore({name: copy.deepcopy(state[name]) for name in names})
+        self._resume_rates(state.get("_optimizer_lr", state["_last_lr"]))
 
     def _restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not self.optimizer._state:  # one that has a state has its own rates, which others may have scheduled too
-            self._set_rates(self._last_lr)
+
+    def _resume_rates(self, saved_rates: Sequence[float]) -> None:
+        """A loaded optimiser's rates stand, since they are what all of its schedulers together left."""
+        groups = self.optimizer.param_groups
+        if all(group.loaded is not None for group in groups):
+            for group in groups if self._changed_loaded_settings else ():
+                group.update(group.loaded)
+        elif not (self.optimizer._state and self._scales_rates):
+            own_rates = self._last_lr
+            self._set_rates(saved_rates)
+            self._last_lr = own_rates
 
 
 class LRScheduler(Scheduler):
@@ -106,7 +136,8 @@ class LRScheduler(Scheduler):
             group.setdefault("initial_lr", group["lr"])
         self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch, self._step_count = last_epoch, 0
-        self._advance()
+        with self._starting():
+            self._advance()
 
     def _groups(self) -> list[Group]:
         """For a schedule that needs each group's first rate."""

@@ -23,6 +23,8 @@ Factor = Callable[[int], float]
 class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(steps so far)`. It may be a list, with a function for each group."""
 
+    _scales_rates = False
+
     def __init__(self, optimizer: Optimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1) -> None:
         Scheduler.__init__(self, optimizer)
         self.lr_lambdas = self._for_each_group("lr_lambda", lr_lambda)
@@ -43,7 +45,6 @@ class LambdaLR(LRScheduler):
             if attributes:
                 vars(factor).update(attributes)
         super()._restore(state)
-        self._set_rates(self._last_lr)  # the constructor may have overwritten the optimiser's loaded ones
 
 
 class StepLR(LRScheduler):
@@ -99,6 +100,8 @@ class OneCycleLR(LRScheduler):
     """Up from `max_lr / div_factor` to `max_lr`, and down to almost nothing (Smith and Topin, 2017). Step it after
     every batch. The momentum, or Adam's first beta, goes the opposite way."""
 
+    _scales_rates = False
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -139,10 +142,11 @@ class OneCycleLR(LRScheduler):
             self._check(name, values, all(value >= 0 for value in values), "at least 0")
             if name in momenta and "betas" in optimizer.param_groups[0]:
                 self._check(name, values, max(values) < 1, "less than 1, as Adam's first beta")
-        for number, group in enumerate(optimizer.param_groups if last_epoch == -1 else ()):
-            group.update({name: values[number] for name, values in bounds.items()})
-            group["initial_lr"] = group["max_lr"] / div_factor
-            group["min_lr"] = group["initial_lr"] / final_div_factor
+        with self._starting():
+            for number, group in enumerate(optimizer.param_groups if last_epoch == -1 else ()):
+                group.update({name: values[number] for name, values in bounds.items()})
+                group["initial_lr"] = group["max_lr"] / div_factor
+                group["min_lr"] = group["initial_lr"] / final_div_factor
         super().__init__(optimizer, last_epoch)
 
     def _annealed(self, group: Group, what: str) -> float:
@@ -185,10 +189,6 @@ class OneCycleLR(LRScheduler):
             if any(0 in (g.get("base_momentum"), g.get("max_momentum")) for g in self.optimizer.param_groups):
                 recording.refuse("its scheduler turns the momentum off and on")
         super().step()
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
-        self._set_rates(self._last_lr)  # the constructor may have overwritten the optimiser's loaded ones
 
 
 def _phase(start: tuple[str, str], end: tuple[str, str], end_step: float) -> dict[str, Any]:

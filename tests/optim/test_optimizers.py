@@ -49,6 +49,41 @@ def test_follows_pytorch_for_20_steps(device, name, options):
         assert_close(ours[1], theirs[1], 1e-5)
 
 
+@pytest.mark.parametrize(
+    "name, options",
+    [*CASES, *LESS_COMMON, ("AdamW", {"lr": 0.5, "weight_decay": 2}), ("AdamW", {"lr": 0.5, "weight_decay": 3})],
+)
+def test_an_infinite_weight_stays_and_the_others_follow_pytorch(device, name, options):
+    ours = rnnx.tensor([-np.inf, np.inf, *normal(17).tolist()], requires_grad=True)
+    theirs = torch.tensor(normal(17), requires_grad=True)
+    for library, parameter in ((rnnx, ours), (torch, theirs)):
+        optimizer = getattr(library.optim, name)([parameter], **options)
+        clip = optim.clip_grad_norm_ if library is rnnx else torch.nn.utils.clip_grad_norm_
+        for _ in range(3):
+            optimizer.zero_grad()
+            parameter.sigmoid().sum().backward()
+            clip([parameter], 0.5)
+            optimizer.step()
+        assert all(
+            np.isfinite(np.asarray(value)).all() for value in optimizer.state_dict()["state"].get(0, {}).values()
+        )
+    assert ours[:2].tolist() == [-np.inf, np.inf]
+    assert_close(ours[2:], theirs, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adam", "AdamW"])
+def test_a_crf_trains_under_weight_decay_and_its_forbidden_transition_stays_forbidden(name):
+    crf, scores, targets = nn.CRF(3), rnnx.zeros(4, 1, 3), [[1], [2], [1], [2]]
+    crf.transitions[0, 2].fill_(-np.inf)
+    optimizer = getattr(optim, name)(crf.parameters(), lr=0.1, weight_decay=0.01)
+    for _ in range(20):
+        optimizer.zero_grad()
+        crf(scores, targets).mean().backward()
+        optimizer.step()
+    assert crf.transitions[0, 2].item() == -np.inf
+    assert crf.decode(scores).tolist() == targets
+
+
 def assert_goes_on_alike(saved, ours, theirs):
     """Both start from the same weights, and load the same state."""
     ours[0].load_state_dict(saved)

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -99,6 +100,100 @@ def test_a_schedule_goes_on_from_a_file(name, options, order, tmp_path):
     scheduler.load_state_dict(extra["scheduler"])
     assert [(group["lr"], group["betas"][0]) for group in optimizer.param_groups] == left
     assert_same_rates(train(model, optimizer, [scheduler], range(9, STEPS)), want[9:])
+
+
+def orders(count):
+    """Every order in which to load the optimiser, and to make and later load each scheduler."""
+    events = [("load", "optimiser"), *itertools.product(("make", "load"), range(count))]
+    for order in itertools.permutations(events):
+        if all(order.index(("make", number)) < order.index(("load", number)) for number in range(count)):
+            yield order
+
+
+def settings(optimizer):
+    return [(group["lr"], group["momentum"]) for group in optimizer.param_groups]
+
+
+ONE_OF_EACH = [CASES[number] for number in (0, 2, 3, 5, 6, 9)]
+PAIRS = [*itertools.permutations(ONE_OF_EACH, 2), (CASES[0], CASES[1])]
+
+
+@pytest.mark.parametrize("source", [rnnx, torch])
+@pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: pair[0][0] + pair[1][0])
+def test_one_scheduler_after_another_resumes_in_any_order(source, pair):
+    """The first takes four steps, as a warm-up does. Without momentum, PyTorch's SGD has no state for a parameter."""
+
+    def interrupted(library):
+        _, model, optimizer, schedulers = run(library, pair, 0, "SGD")
+        train(model, optimizer, schedulers[:1], range(4))
+        train(model, optimizer, schedulers[1:], range(4, 12))
+        return model, optimizer, schedulers
+
+    model, optimizer, schedulers = interrupted(torch)
+    left, want = settings(optimizer), train(model, optimizer, schedulers[1:], range(12, 16))
+    _, optimizer, schedulers = interrupted(source)
+    states = {"optimiser": optimizer.state_dict(), **dict(enumerate(s.state_dict() for s in schedulers))}
+
+    without_optimiser = [[event for event in order if "optimiser" not in event] for order in orders(2)]
+    for order in [*orders(2), *(without_optimiser if source is rnnx else ())]:
+        model, optimizer = build(rnnx, "SGD")
+        made = {"optimiser": optimizer}
+        for action, which in order:
+            if action == "make":
+                name, options = pair[which]
+                made[which] = getattr(lr_scheduler, name)(optimizer, **options)
+            else:
+                made[which].load_state_dict(states[which])
+        assert_same_rates(settings(optimizer), left)
+        assert_same_rates(made[0].get_last_lr(), schedulers[0].get_last_lr())
+        assert_same_rates(train(model, optimizer, [made[1]], range(12, 16)), want)
+
+
+def test_a_rate_that_a_plateau_lowered_after_a_warm_up_comes_back_from_a_file(tmp_path):
+    def make():
+        model = nn.Linear(2, 2)
+        sgd = optim.SGD(model.parameters(), lr=0.1)
+        warm_up = lr_scheduler.LambdaLR(sgd, lambda step: min(1, (step + 1) / 3))
+        return model, sgd, warm_up, lr_scheduler.ReduceLROnPlateau(sgd, patience=0)
+
+    model, sgd, warm_up, plateau = make()
+    train(model, sgd, [warm_up], range(3))
+    for loss in (1, 2, 3):
+        plateau.step(loss)
+    rnnx.save(tmp_path / "run", model, sgd, {"warm_up": warm_up.state_dict(), "plateau": plateau.state_dict()})
+
+    model, sgd, warm_up, plateau = make()
+    extra = rnnx.load(tmp_path / "run", model, sgd)
+    warm_up.load_state_dict(extra["warm_up"])
+    plateau.load_state_dict(extra["plateau"])
+    assert sgd.lr == pytest.approx(0.001)
+
+
+@each_case
+def test_a_rate_that_is_set_after_the_optimiser_is_loaded_stands(name, options):
+    *_, saved, (scheduled,) = run(rnnx, [(name, options)], 9)
+    optimizer = build(rnnx)[1]
+    optimizer.load_state_dict(saved.state_dict())
+    optimizer.param_groups[0]["lr"] = 7.0
+    getattr(lr_scheduler, name)(optimizer, **options).load_state_dict(scheduled.state_dict())
+    assert [group["lr"] for group in optimizer.param_groups] == [7.0, saved.param_groups[1]["lr"]]
+
+
+def test_a_new_warm_up_stands_when_another_scheduler_is_loaded():
+    *_, saved, (scheduled,) = run(rnnx, [CASES[2]], 9)
+    optimizer = build(rnnx)[1]
+    optimizer.load_state_dict(saved.state_dict())
+    lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 100)
+    lr_scheduler.StepLR(optimizer, 5).load_state_dict(scheduled.state_dict())
+    assert optimizer.lr == pytest.approx(0.01 / 100)
+
+
+def test_a_loaded_state_overrules_last_epoch():
+    *_, saved, (scheduled,) = run(rnnx, [CASES[2]], 9)
+    optimizer = build(rnnx)[1]
+    optimizer.load_state_dict(saved.state_dict())
+    lr_scheduler.StepLR(optimizer, 5, 0.5, last_epoch=9).load_state_dict(scheduled.state_dict())
+    assert optimizer.lr == saved.lr == 0.005
 
 
 def test_the_file_at_the_end_of_a_linear_cycle_loads(tmp_path):
