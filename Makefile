@@ -33,7 +33,7 @@ lint: $(VENV)/.dev
 driver: $(VENV)/.installed
 	@$(BIN)/python -W ignore -c "import rnnx; raise SystemExit(rnnx.device('auto').backend == 'numpy')" || { \
 		test -z "$$CC" || { echo "CC does not work, so rnnx will run on NumPy. \`rnnx devices\` says why."; exit 0; }; \
-		echo "Neither an OpenCL device nor a C compiler works here, so the cc extra is added: Zig's compiler (400 MB)."; \
+		echo "Neither a C compiler nor an OpenCL device works here, so the cc extra is added: Zig's compiler (400 MB)."; \
 		$(PIP) --editable ".[cc]" || echo "That failed, so rnnx will run on NumPy."; }
 
 $(VENV)/.installed: setup.cfg pyproject.toml

@@ -14,12 +14,15 @@ from rnnx.backends.errors import DeviceError, SettingError
 from rnnx.backends.protocol import Device, Listing
 from rnnx.backends.scopes import Scope
 
-# In order of preference. Each is a package, imported on first use, with three functions:
+# Each is a package, imported on first use, with these functions:
 #   select(choice) -> Device      `choice` is what follows the colon, or ""
-#   automatic() -> Device         the device that `auto` may take
 #   listings() -> list[Listing]
-# The first two raise DeviceError with the cause and the cure.
+#   and those that _PREFERENCE names
+# One that gives a device raises DeviceError, with the cause and the cure, where it has none.
 BACKENDS = ("cuda", "opencl", "cpu", "numpy")
+
+# What `auto` tries before NumPy, in order: a backend, and its function that gives a device.
+_PREFERENCE = (("cuda", "automatic"), ("opencl", "best_gpu"), ("cpu", "automatic"), ("opencl", "best_cpu"))
 
 DeviceSpec = Device | str | None
 
@@ -35,20 +38,22 @@ def _backend(name: str) -> ModuleType:
 @functools.cache
 def _automatic() -> Device:
     problems = []
-    for name in BACKENDS[:-1]:
+    for name, function in _PREFERENCE:
+        if name not in BACKENDS:
+            continue
         try:
-            found: Device = _backend(name).automatic()
+            found: Device = getattr(_backend(name), function)()
         except SettingError:
             raise
         except DeviceError as error:
-            problems.append(str(error))
+            problems += str(error).splitlines()
         else:
             return found
-    advice = "\n".join(problems)
+    advice = "\n".join(dict.fromkeys(problems))
     warnings.warn(
         f"rnnx runs on NumPy, its slowest backend.\n{advice}\nRNNX_BACKEND=numpy silences this.", stacklevel=2
     )
-    return _resolve(BACKENDS[-1])
+    return _resolve("numpy")
 
 
 @functools.cache

@@ -8,7 +8,6 @@ RNNX_TEST_DOUBLE=1 puts a test double of CuPy and cuDNN under the CUDA backend, 
 """
 
 import os
-import warnings
 from pathlib import Path
 
 import pytest
@@ -88,13 +87,11 @@ def float64(device):
 
 @pytest.fixture
 def opencl():
-    """The OpenCL device that `auto` would take."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        chosen = rnnx.device("auto")
-    if chosen.backend != "opencl":
+    """The best OpenCL device, but for Mesa's software ones."""
+    devices = [device for device in rnnx.devices() if device.backend == "opencl" and "llvmpipe" not in device.name]
+    if not devices:
         pytest.skip("no OpenCL device was found")
-    return chosen
+    return devices[0]
 
 
 @pytest.fixture(autouse=True)

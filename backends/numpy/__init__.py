@@ -13,9 +13,5 @@ def select(choice: str) -> Device:
     return _DEVICE
 
 
-def automatic() -> Device:
-    return _DEVICE
-
-
 def listings() -> list[Listing]:
     return [Listing.of("numpy", _DEVICE.name, _DEVICE)]

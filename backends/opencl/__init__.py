@@ -7,17 +7,19 @@ from typing import Any
 
 from rnnx.backends import placement
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.opencl import drivers, settings
+from rnnx.backends.opencl import drivers, hardware, settings
 from rnnx.backends.opencl.device import OpenCLDevice
 from rnnx.backends.protocol import Device, Listing, first_working
+
+_GPU, _CPU, _ACCELERATOR, _SOFTWARE_GPU = range(4)
 
 
 def _rank(handle: Any) -> int:
     """GPUs first, then CPUs. Mesa's llvmpipe is a software GPU, slower than NumPy: only if it is named."""
     if "llvmpipe" in handle.name.lower():
-        return 3
+        return _SOFTWARE_GPU
     kinds = drivers.pyopencl().device_type
-    return 0 if handle.type & kinds.GPU else 1 if handle.type & kinds.CPU else 2
+    return _GPU if handle.type & kinds.GPU else _CPU if handle.type & kinds.CPU else _ACCELERATOR
 
 
 def _handles() -> list[Any]:
@@ -30,7 +32,7 @@ def _handles() -> list[Any]:
 @functools.cache
 def _listed() -> list[Any]:
     found = (handle for platform in drivers.platforms() for handle in drivers.devices_of(platform))
-    # Among equals, a driver that the user installed goes before the one that came with the `cpu` extra.
+    # Among equals, a driver that the user installed goes before the one that came with the `intel` extra.
     return sorted(found, key=lambda handle: (_rank(handle), handle.platform.name == "Intel(R) OpenCL"))
 
 
@@ -74,9 +76,19 @@ def select(choice: str) -> Device:
     return _first_working(numbers, absent)
 
 
-def automatic() -> Device:
-    numbers = [i for i, handle in enumerate(_handles()) if _rank(handle) < 2]
-    return _first_working(numbers, "No OpenCL driver for a GPU or a CPU was found.")
+def _of_rank(rank: int) -> list[int]:
+    return [number for number, handle in enumerate(_handles()) if _rank(handle) == rank]
+
+
+def best_gpu() -> Device:
+    absent = "No OpenCL GPU was found."
+    if not hardware.may_have_gpu():
+        raise DeviceError(absent)
+    return _first_working(_of_rank(_GPU), absent)
+
+
+def best_cpu() -> Device:
+    return _first_working(_of_rank(_CPU), "No OpenCL driver for a CPU was found.")
 
 
 def listings() -> list[Listing]:

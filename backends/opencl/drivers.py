@@ -1,4 +1,4 @@
-"""Loads PyOpenCL and the drivers: the system's, and the one that the `cpu` extra installs."""
+"""Loads PyOpenCL and the drivers: the system's, and the one that the `intel` extra installs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rnnx.backends.process import ForkGuard
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or one for the CPU: `apt install pocl-opencl-icd`, or without root "
-    "`pip install intel-opencl-rt intel-cmplr-lib-rt` (rnnx's `cpu` extra)."
+    "`pip install intel-opencl-rt intel-cmplr-lib-rt` (rnnx's `intel` extra)."
 )
 _POCL_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # before and since PoCL 4
 
