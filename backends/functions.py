@@ -55,6 +55,10 @@ def _flat(g: Expr, y: Expr, *arguments: Expr) -> tuple[Expr, ...]:
     return (where(0, g, 0),) * len(arguments)
 
 
+def _truncated(x: Expr) -> Expr:
+    return where(x < 0, -call("floor", -x), call("floor", x))
+
+
 def _pow_gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     # The selections keep 0 * inf out of the limits at a zero exponent and at a zero base.
     by_base = where(call("eq", b, 0), 0, b * call("pow", a, b - 1))
@@ -85,6 +89,7 @@ FUNCTIONS: dict[str, Function] = {
     "remainder": Function(
         np.remainder, "rx_remainder({0}, {1})", lambda g, y, a, b: (g, -g * call("floor_divide", a, b))
     ),
+    "fmod": Function(np.fmod, "rx_fmod({0}, {1})", lambda g, y, a, b: (g, -g * _truncated(a / b))),
     "floor": Function(np.floor, "rx_floor({0})", _flat, "float"),
     "round": Function(np.rint, "rx_round({0})", _flat, "float"),
     "sign": Function(lambda x: 1 * (x > 0) - (x < 0), "TRUTH({0} > K(0)) - TRUTH({0} < K(0))", _flat),

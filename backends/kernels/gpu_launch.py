@@ -19,7 +19,8 @@ _DIVISION_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod at the worst, by the byte
 
 def iterations_of(program: Program, itemsize: int) -> int:
     """A bound on the loops that one element takes, that over the elements included."""
-    return 1 + sum(node.op in ("remainder", "floor_divide") for node in nodes(program)) * _DIVISION_ITERATIONS[itemsize]
+    divisions = sum(node.op in ("fmod", "remainder", "floor_divide") for node in nodes(program))
+    return 1 + divisions * _DIVISION_ITERATIONS[itemsize]
 
 
 def steps_to_a_launch(limits: Limits, iterations: int, setting_up: int = 0) -> int:

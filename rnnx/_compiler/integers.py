@@ -67,7 +67,7 @@ class Integers:
                 return a + 1
             case "reduce", [a] if node.attr.kind == "sum":
                 return a * (node.args[0].width // node.width)
-            case "where" | "clip" | "remainder", _:
+            case "where" | "clip" | "remainder" | "fmod", _:
                 return max(of_arguments[1:])
             case "concat" | "maximum" | "minimum", _:
                 return max(of_arguments)
@@ -91,7 +91,7 @@ class Integers:
         if not stays(node):
             return Expr("integer", node.args, graph.Integer(op, dtype), node.width)
         large = [a for a in integers if self._may_be_large(a)]
-        if op != "where" and len(large) > (0 if op in ("floor_divide", "remainder") else 1):
+        if op != "where" and len(large) > (0 if op in ("floor_divide", "remainder", "fmod") else 1):
             raise Untraceable(f"it combines integers that depend on its state and {_CURE}")
         if op == "floor_divide":  # which, unlike that of floats, never grows
             self.bounds[node] = self.bounds.get(args[0], 1)

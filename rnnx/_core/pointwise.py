@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
 
 _INT32_END = 2**31
-_SIGNED = ("sub", "neg", "abs", "relu", "floor_divide", "remainder")  # these make no sense on booleans
+_SIGNED = ("sub", "neg", "abs", "relu", "floor_divide", "remainder", "fmod")  # these make no sense on booleans
 
 
 def dtypes(op: str, operands: Sequence[Any]) -> tuple[DType, DType]:

@@ -37,7 +37,7 @@ RARER = {
     "floor": np.floor,
     "round": np.rint,
 }
-DIVISIONS = {"remainder": np.remainder, "floor_divide": np.floor_divide}
+DIVISIONS = {"fmod": np.fmod, "remainder": np.remainder, "floor_divide": np.floor_divide}
 FLOAT = np.finfo(np.float32)
 SPECIAL = np.array([0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, FLOAT.max, -FLOAT.max, np.inf, -np.inf, np.nan], np.float32)
 

@@ -12,7 +12,8 @@ from typing import Any
 import rnnx
 from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core.convert import broadcast_shapes
+from rnnx._core.convert import as_floats, broadcast_shapes
+from rnnx._core.pointwise import divided, dtypes
 from rnnx._core.sampling import fusing_randn
 from rnnx.backends.array import BOOL, FLOAT64, DType
 
@@ -29,10 +30,20 @@ def _trunc(x: Tensor) -> Tensor:
     return where(x < 0, x.ceil(), x.floor())
 
 
+def _fmod(x: Any, other: Any) -> Tensor:
+    return divided("fmod", x, other)
+
+
 def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
-    if rounding_mode == "trunc":
-        return cast(_trunc(x / other), (x * other).dtype)
-    return x // other if rounding_mode == "floor" else x / other
+    if rounding_mode is None:
+        return x / other
+    if rounding_mode == "floor":
+        return x // other
+    if rounding_mode != "trunc":
+        raise ValueError(f"rounding_mode must be None, 'trunc' or 'floor'; got {rounding_mode!r}.")
+    if dtypes("fmod", [x, other])[0].kind == "f":
+        return _trunc(x / other)
+    return (x - _fmod(x, other)) // other  # a float would round a large integer
 
 
 def _added_product(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -71,8 +82,18 @@ def _erfc(x: Tensor) -> Tensor:
 
 def _asinh(x: Tensor) -> Tensor:
     size = where(x < 0, -x, x)
-    value = (size + size * (size / (1 + _hypot(size, rnnx.ones_like(size))))).log1p()
+    is_far = size > 1e9  # where 1 is nothing beside its square
+    near, far = where(is_far, 0, size), where(is_far, size, 1)
+    value = where(is_far, far.log() + math.log(2), (near + near * near / (1 + (1 + near * near).sqrt())).log1p())
     return where(x < 0, -value, value)
+
+
+def _log(base: float, x: Tensor) -> Tensor:
+    """Counted from the nearest power of the base, so that at a power it is whole, and `floor` may follow."""
+    x = as_floats(x)
+    most = math.floor(math.log(1e307 if x.dtype == FLOAT64 else 1e37, base))
+    whole = (x.detach().log() / math.log(base)).round().clamp(-most, most)
+    return whole + (x / base**whole).log() / math.log(base)
 
 
 def _logit(x: Tensor, eps: float | None = None) -> Tensor:
@@ -218,7 +239,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 * tensor2, value),
     "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 / tensor2, value),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _added_product),
-    "fmod": lambda x, other: x - _div(x, other, rounding_mode="trunc") * other,
+    "fmod": _fmod,
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
     "heaviside": lambda x, values: where(x == 0, values, cast(x > 0, x.dtype)).detach(),
@@ -239,9 +260,9 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
     "atan2": _atan2,
     "hypot": _hypot,
-    "exp2": lambda x: (x * math.log(2)).exp(),
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
+    "exp2": lambda x: 2.0**x,
+    "log2": functools.partial(_log, 2.0),
+    "log10": functools.partial(_log, 10.0),
     "logit": _logit,
     "erfc": _erfc,
     **{name: _with_dtype(getattr(rnnx, name)) for name in ("sum", "mean", "cumsum", "norm", "softmax", "log_softmax")},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ def _mse_loss(
 BY_NAME: dict[str, Callable[..., Any]] = {
     # A distribution checks its arguments with this. A fused loop cannot raise, so it is as with validate_args=False.
     "_is_all_true": lambda valid: True,
-    "xlogy": lambda x, other: x * where((x == 0) & (other == 0), 1, other).log(),
+    "xlogy": lambda x, other: x * where((x == 0) & ((other <= 0) | (other == math.inf)), 1, other).log(),
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
     "mse_loss": _mse_loss,
 }
