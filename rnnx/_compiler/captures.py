@@ -125,14 +125,23 @@ class Captures:
             moves_rows()
         return value._node if isinstance(value, Symbolic) else self.whole(value, value.shape, 0)
 
-    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
-        key = self._site_key(next(self._sites))
-        if of is not None and not isinstance(of, Symbolic):
-            return random.noise(of.device, key, shape, dtype)
-        if shape[:1] != (self.batch,) or (isinstance(of, Symbolic) and of._axis and self.batch != 1):
-            raise Untraceable("it drops out a tensor whose first axis is not the batch")
-        self.noises.append(key)
-        return self.leaf("noise", graph.Noise(len(self.noises) - 1, per_step), shape, dtype)
+    def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
+        if isinstance(of, Symbolic):
+            has_rows = not of._axis or self.batch == 1
+        else:
+            has_rows = of is None or not of._is_in_parameter
+        if not (has_rows and random.has_rows(shape, self.batch)):
+            raise Untraceable(
+                "it draws a mask at every step for a weight, or for another tensor whose first axis is not the batch "
+                "(nn.LockedDropout draws one for the whole call, and fuses)"
+            )
+        self.noises.append(self._site_key(next(self._sites)))
+        node = Expr("noise", attr=len(self.noises) - 1, width=math.prod(self.sizes(shape, 0)))
+        return self.symbolic(node, shape, dtype)
+
+    def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
+        rows = np.arange(self.batch) if of.shape[:1] == (self.batch,) else None
+        return random.noise(of.device, self._site_key(next(self._sites)), of.shape, of.dtype, rows)
 
     def side_effect(self, what: str) -> None:
         raise Untraceable(what)

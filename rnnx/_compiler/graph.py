@@ -8,7 +8,7 @@ Beside the pointwise functions, which broadcast a node of width 1, its operation
     rows      i          captured tensor i, with a row for each row of the batch
     scalar    i          the i-th Python number, which is passed at run time
     count                0, 1, 2 and so on
-    noise     Noise      uniform noise, of which dropout and the random functions are made
+    noise     i          uniform noise under the i-th key, of which dropout and the random functions are made
     product   Weight     its argument times a captured matrix
     embed     Embedding  the rows of a captured table that its argument names
     slice     start      a run of its argument
@@ -38,11 +38,6 @@ from rnnx.backends.loop import Table
 class Weight(NamedTuple):
     tensor: int  # a captured (inputs, outputs) matrix
     transposed: bool = False  # as the backward pass uses it
-
-
-class Noise(NamedTuple):
-    key: int  # its number among the trace's
-    per_step: bool
 
 
 class Embedding(NamedTuple):

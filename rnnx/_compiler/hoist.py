@@ -38,10 +38,6 @@ def stays(node: Expr) -> bool:
     return any(map(_must_stay, walk([node])))
 
 
-def _is_memory(node: Expr) -> bool:
-    return node.op == "rows" or (node.op == "noise" and not node.attr.per_step)
-
-
 @functools.lru_cache(maxsize=512)
 def split(outputs: Program) -> tuple[dict[Expr, Expr], Program]:
     """The nodes to compute beforehand, by the leaf that stands for each; and the outputs in terms of those leaves."""
@@ -57,7 +53,7 @@ def split(outputs: Program) -> tuple[dict[Expr, Expr], Program]:
     inside: dict[Expr, Expr] = {}
     for node in walk(outputs, hoists):
         if hoists(node):
-            inside[node] = Expr("memory" if _is_memory(node) else "sequence", attr=len(hoisted), width=node.width)
+            inside[node] = Expr("memory" if node.op == "rows" else "sequence", attr=len(hoisted), width=node.width)
             hoisted[inside[node]] = node
         else:
             inside[node] = Expr(node.op, tuple(inside[a] for a in node.args), node.attr, node.width)
@@ -96,8 +92,7 @@ def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any
             rows, tensor = positions % trace.batch, tensors[node.attr].reshape(trace.batch, node.width)
             return tensor if np.array_equal(rows, np.arange(trace.batch)) else indexing.take(tensor, rows)
         case "noise":
-            ids = positions if node.attr.per_step else positions % trace.batch
-            return random.noise(trace.device, trace.noises[node.attr.key], (count, node.width), trace.dtype, ids)
+            return random.noise(trace.device, trace.noises[node.attr], (count, node.width), trace.dtype, positions)
         case "embed":
             tokens = inputs[node.args[0].attr] if node.args[0].op == "input" else _cast(args[0], INT64)
             table = tensors[node.attr.tensor]

@@ -29,11 +29,11 @@ class CellScope(Protocol):
     dtype: DType
     device: Device
 
-    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
-        """Noise in [0, 1), with a row for each of the batch's. It is new at each step, or else held for the call.
+    def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
+        """Noise in [0, 1) that is new at each step. Dropout names the tensor that it is `of`."""
 
-        Dropout names the tensor that it is `of`. If that is a weight, which no step changes, so is its noise.
-        """
+    def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
+        """Noise like `of`, which the module `owner` draws once for the call."""
 
     def side_effect(self, what: str) -> None:
         """The cell is about to do something that must happen at every step."""

@@ -129,11 +129,21 @@ def _kept(uniform: Tensor, least: float, scale: float) -> Tensor:
     return Tensor._wrap(mask)
 
 
-def dropout_mask(x: Tensor, p: float, per_step: bool = True) -> Tensor:
-    """Shaped like x: 0 with chance p, else 1 / (1 - p). In a cell, `per_step=False` holds it for the whole call."""
+def has_rows(shape: Shape, batch: int) -> bool:
+    """Whether a tensor of this shape has a row for each of the batch's, or several, as for heads."""
+    return shape[:1] == (batch,) or (len(shape) > 1 and batch > 0 and shape[0] % batch == 0)
+
+
+def dropout_mask(x: Tensor, p: float, locked_by: object = None) -> Tensor:
+    """Shaped like x: 0 with chance p, else 1 / (1 - p).
+
+    In a cell it is new at each step, unless a module has it `locked_by` itself for the whole call.
+    """
     if context.cell is None:
         uniform = noise(x.device, noise_key(), x.shape, x.dtype)
+    elif locked_by is None:
+        uniform = context.cell.uniform(x.shape, x.dtype, of=x)
     else:
-        uniform = context.cell.uniform(x.shape, x.dtype, per_step, of=x)
+        uniform = context.cell.locked_uniform(x, locked_by)
     least = round(p * 2**24) / 2**24  # exact in either precision
     return _kept(uniform, least, 1 / (1 - p) if p < 1 else 0.0)

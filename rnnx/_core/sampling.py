@@ -30,6 +30,9 @@ from rnnx.backends.registry import DeviceSpec
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
 
+_NOISE_VALUES = 1 << 24  # that one draw of uniform noise can take
+_WIDEST_RANGE = 1 << 32  # of which two draws give each integer its chance to within 2**-16 of itself
+
 
 def _drawn(what: str, draw: Callable[[np.random.Generator], NDArray[Any]], dtype: DType, device: DeviceSpec) -> Tensor:
     side_effect(f"it draws from {what}")
@@ -55,17 +58,14 @@ def _require(holds: Callable[[], Tensor], rule: str) -> None:
 def _cell_with_rows(shape: Shape, device: DeviceSpec) -> CellScope | None:
     """The running cell, if a tensor of this shape has a row for each of its rows, or several, as for heads."""
     cell = context.cell
-    if cell is None or not shape:
-        return None
-    if shape[0] != cell.batch and (len(shape) == 1 or not cell.batch or shape[0] % cell.batch):
+    if cell is None or not random.has_rows(shape, cell.batch):
         return None
     return cell if device is None or registry.device(device) is cell.device else None
 
 
 def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpec) -> Tensor:
     if cell := _cell_with_rows(shape, device):
-        by_row = shape if shape[0] == cell.batch else (cell.batch, shape[0] // cell.batch, *shape[1:])
-        return cell.uniform(by_row, cell.dtype if dtype is None else _float_dtype(dtype, what)).reshape(shape)
+        return cell.uniform(shape, cell.dtype if dtype is None else _float_dtype(dtype, what))
     side_effect(f"it draws from {what} a tensor whose first axis is not the batch")
     kind, key = _float_dtype(dtype, what), random.noise_key(by_rank=False)  # they may be initial weights
     return random.noise(registry.device(device), key, (math.prod(shape),), kind).reshape(shape)
@@ -74,23 +74,15 @@ def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpe
 def randn(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of standard normal numbers, which `manual_seed` makes repeatable.
-
-    They come from the host's generator, in a cell too, so there it is `randn_like` that fuses.
-    """
-    shape, kind = shape_of(size), _float_dtype(dtype, "randn")
-    what = "randn, where randn_like would fuse" if _cell_with_rows(shape, device) else "randn"
-    normal = _drawn(what, lambda source: source.standard_normal(shape), kind, device)
-    return normal.requires_grad_() if requires_grad else normal
-
-
-def fusing_randn(*size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None) -> Tensor:
-    """`randn`, or a row for each of a cell's rows by Box and Muller's transform."""
+    """A tensor of standard normal numbers, which `manual_seed` makes repeatable."""
     shape = shape_of(size)
-    if not _cell_with_rows(shape, device):
-        return randn(shape, dtype=dtype, device=device)
-    radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
-    return radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
+    if _cell_with_rows(shape, device):  # by Box and Muller's transform
+        radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
+        normal = radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
+    else:
+        what, kind = "randn a tensor whose first axis is not the batch", _float_dtype(dtype, "randn")
+        normal = _drawn(what, lambda source: source.standard_normal(shape), kind, device)
+    return normal.requires_grad_() if requires_grad else normal
 
 
 def rand(
@@ -106,8 +98,7 @@ def randn_like(
 ) -> Tensor:
     """`randn` with the shape, dtype and device of x."""
     shape, dtype, device = like(x, dtype, device)
-    normal = fusing_randn(shape, dtype=dtype, device=device)
-    return normal.requires_grad_() if requires_grad else normal
+    return randn(shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def rand_like(
@@ -136,7 +127,12 @@ def randint(
     first, stop, shape = operator.index(low or 0), operator.index(high), shape_of(size)
     if first >= stop:
         raise ValueError(f"randint needs low < high; got {first} and {stop}.")
-    return _drawn("randint", lambda source: source.integers(first, stop, shape), to_dtype(dtype, INT64), device)
+    kind = to_dtype(dtype, INT64)
+    if not _cell_with_rows(shape, device) or stop - first > _WIDEST_RANGE:
+        what = "randint a tensor whose first axis is not the batch, or from a range of over 2**32"
+        return _drawn(what, lambda source: source.integers(first, stop, shape), kind, device)
+    upper, lower = ((_uniform("randint", shape, None, device) * _NOISE_VALUES).long() for _ in range(2))
+    return ((upper * _NOISE_VALUES + lower) % (stop - first) + first).to(dtype=kind)
 
 
 def randperm(n: int, *, dtype: DTypeLike | None = None, device: DeviceSpec = None) -> Tensor:

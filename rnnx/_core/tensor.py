@@ -80,6 +80,11 @@ class Tensor(Methods):
         return self._array.storage.device
 
     @property
+    def _is_in_parameter(self) -> bool:
+        """Whether it is a parameter or a view of one, since only those floats keep packed forms."""
+        return self.dtype.kind == "f" and self._array.storage.derived is not None
+
+    @property
     def requires_grad(self) -> bool:
         return self._requires_grad
 

@@ -19,7 +19,7 @@ from rnnx._core.convert import on_host
 from rnnx._core.mirror import Origin
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Index
-from rnnx._engine.step_scope import Draw, SiteKey, Step, StepScope
+from rnnx._engine.step_scope import CallScope, Draw, Step, StepScope
 from rnnx.backends.array import Array, Storage, next_serial
 from rnnx.backends.recording import Input, Recorder, Replay, recorded_by, unrecorded
 
@@ -112,11 +112,11 @@ class _Watcher:
 class _RecordedScope(StepScope):
     """Its noise is made outside the recording, of which it is an input."""
 
-    def __init__(self, site_key: SiteKey, positions: Index, state: Tensor) -> None:
-        super().__init__(site_key, positions, state)
+    def __init__(self, call: CallScope, positions: Index, state: Tensor) -> None:
+        super().__init__(call, positions, state)
         self.draws: list[tuple[Draw, Array]] = []
 
-    def noise(self, draw: Callable[[], Draw]) -> Tensor:
+    def drawn(self, draw: Callable[[], Draw]) -> Tensor:
         with unrecorded():
             drawn = draw()
             noise = drawn.at(self.positions)
@@ -131,9 +131,9 @@ def _own_copy(tensor: Tensor) -> Tensor:
 class StepRecording:
     """Making one runs a step. Unless it `is_repeatable`, `results` are that step's, with an ordinary graph."""
 
-    def __init__(self, step: Step, site_key: SiteKey, positions: Index, x: Inputs, states: Sequence[Tensor]) -> None:
+    def __init__(self, step: Step, call: CallScope, positions: Index, x: Inputs, states: Sequence[Tensor]) -> None:
         self._step, self._device = step, states[0].device
-        snapshot, scope = Snapshot(step), _RecordedScope(site_key, positions, states[0])
+        snapshot, scope = Snapshot(step), _RecordedScope(call, positions, states[0])
         x, states = each(_own_copy, x), [_own_copy(state) for state in states]
         self._given = [*named(x).values(), *states]
         self._observer = observer = _Observer()

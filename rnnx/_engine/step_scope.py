@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,28 +21,61 @@ Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
 SiteKey = Callable[[int], random.Key]
 
 
-class Draw(NamedTuple):
+class CallScope:
+    """What the steps of one call share."""
+
+    def __init__(self, site_key: SiteKey, batch: int) -> None:
+        self.site_key, self.batch = site_key, batch
+        self._locked: dict[tuple[int, int], random.Key] = {}
+
+    def locked_key(self, owner: object, use: int, site: int) -> random.Key:
+        """The key that `owner` first had for its n-th use in a step, since a branch may move it to another site."""
+        if (id(owner), use) not in self._locked:
+            key = self.site_key(site)
+            while key in self._locked.values():
+                key = key.under(0)
+            self._locked[id(owner), use] = key
+        return self._locked[id(owner), use]
+
+
+class Draw(Protocol):
+    """A tensor that a step takes from its scope, and that depends only on where the step's rows lie."""
+
+    def at(self, positions: Index) -> Tensor: ...
+
+
+class _Noise(NamedTuple):
+    """New at each step. With a row for each of the batch's, it is the noise that the fused path has."""
+
     key: random.Key
     device: Device
     shape: Shape
     dtype: DType
-    per_step: bool
-    varies: bool  # with the input or the state, unlike a weight
+    batch: int
 
     def at(self, positions: Index) -> Tensor:
-        """The noise that the fused path has for the step whose rows lie at these positions."""
-        key, ids = self.key, None
-        if self.varies and self.shape[:1] == positions.shape:
-            ids = positions if self.per_step else np.arange(len(positions))
-        elif self.varies and self.per_step:
-            key = key.under(int(positions[0]))
-        return random.noise(self.device, key, self.shape, self.dtype, ids)
+        if not random.has_rows(self.shape, len(positions)):
+            return random.noise(self.device, self.key.under(int(positions[0]) // self.batch), self.shape, self.dtype)
+        by_row = (len(positions), math.prod(self.shape) // len(positions))
+        return random.noise(self.device, self.key, by_row, self.dtype, positions).reshape(self.shape)
+
+
+class _LockedNoise(NamedTuple):
+    key: random.Key
+    device: Device
+    shape: Shape
+    dtype: DType
+    rows: Index | None
+
+    def at(self, positions: Index) -> Tensor:
+        return random.noise(self.device, self.key, self.shape, self.dtype, self.rows)
 
 
 class StepScope:
-    def __init__(self, site_key: SiteKey, positions: Index, state: Tensor) -> None:
-        self.site_key, self.positions, self._sites = site_key, positions, 0
+    def __init__(self, call: CallScope, positions: Index, state: Tensor) -> None:
+        self.call, self.positions, self._sites = call, positions, 0
         self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
+        self._uses = collections.Counter[int]()  # by the id of a locked mask's owner
 
     def run(self, step: Step, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
         with setting(context, "cell", self):
@@ -51,13 +86,24 @@ class StepScope:
         inside._varies_in = self
         return inside
 
-    def uniform(self, shape: Shape, dtype: DType, per_step: bool = True, of: Tensor | None = None) -> Tensor:
-        varies, device = of is None or of._varies_in is self, self.device if of is None else of.device
-        noise = self.noise(lambda: Draw(self.site_key(self._sites), device, shape, dtype, per_step, varies))
+    def _next_site(self) -> int:
         self._sites += 1
-        return self.enter(noise) if varies else noise
+        return self._sites - 1
 
-    def noise(self, draw: Callable[[], Draw]) -> Tensor:
+    def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
+        site, device = self._next_site(), self.device if of is None else of.device
+        noise = self.drawn(lambda: _Noise(self.call.site_key(site), device, shape, dtype, self.call.batch))
+        return self.enter(noise) if random.has_rows(shape, self.batch) else noise
+
+    def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
+        site, use = self._next_site(), self._uses[id(owner)]
+        self._uses[id(owner)] += 1
+        rows = np.arange(self.batch) if of.shape[:1] == (self.batch,) else None
+        return self.drawn(
+            lambda: _LockedNoise(self.call.locked_key(owner, use, site), of.device, of.shape, of.dtype, rows)
+        )
+
+    def drawn(self, draw: Callable[[], Draw]) -> Tensor:
         return draw().at(self.positions)
 
     def side_effect(self, what: str) -> None:

@@ -15,7 +15,7 @@ from rnnx._core.shapes import cat
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
 from rnnx._engine.step_recording import StepRecording
-from rnnx._engine.step_scope import SiteKey, StepScope
+from rnnx._engine.step_scope import CallScope, SiteKey, StepScope
 from rnnx._engine.step_scope import Step as Step
 from rnnx.backends import recording
 
@@ -26,8 +26,8 @@ _MOST_RECORDINGS = 4
 class _Steps:
     """Takes a call's steps. While the cell does nothing but compute, most of them are replays of an earlier one."""
 
-    def __init__(self, step: Step, site_key: SiteKey, may_record: bool) -> None:
-        self._step, self._site_key = step, site_key
+    def __init__(self, step: Step, call: CallScope, may_record: bool) -> None:
+        self._step, self._call = step, call
         self._may_record, self._is_first = may_record, True
         self._recordings: list[tuple[list[bool], StepRecording]] = []  # each with which arguments need a gradient
         self.checked_ids = False  # in a replay, where the host could not
@@ -36,13 +36,13 @@ class _Steps:
         # The first step may make parameters, and is often the only one whose state needs no gradient.
         if self._is_first or not self._may_record:
             self._is_first = False
-            return StepScope(self._site_key, positions, states[0]).run(self._step, x, states)
+            return StepScope(self._call, positions, states[0]).run(self._step, x, states)
         given = [*named(x).values(), *states]
         learns = [tensor._requires_grad for tensor in given]
         for recorded_with, recorded in self._recordings:
             if recorded_with == learns and (results := recorded.replay(positions, given)):
                 return results
-        recorded = StepRecording(self._step, self._site_key, positions, x, states)
+        recorded = StepRecording(self._step, self._call, positions, x, states)
         self.checked_ids |= recorded.checks_ids
         if not recorded.is_repeatable or len(self._recordings) == _MOST_RECORDINGS:
             self._may_record = False
@@ -62,7 +62,7 @@ def run(
 ) -> tuple[Tensor, Sequence[Tensor]]:
     device = states[0].device
     is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
-    steps = _Steps(step, site_key, replays and is_free and layout.length >= _LEAST_STEPS)
+    steps = _Steps(step, CallScope(site_key, layout.batch), replays and is_free and layout.length >= _LEAST_STEPS)
     # A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0.
     index = np.maximum(layout.places[layout.grid], 0)
     if layout.steps.total:

@@ -114,7 +114,8 @@ class BuiltInCell(Cell):
         """The factors of the recurrent product."""
         if not self.training:
             return h, self.weight_hh
-        return dropout(h, self.recurrent_dropout, per_step=False), dropout(self.weight_hh, self.weight_dropout)
+        seen = dropout(h, self.recurrent_dropout, locked_by=self)
+        return seen, dropout(self.weight_hh, self.weight_dropout, locked_by=self)
 
     def _zoned(self, new: Tensor, old: Tensor) -> Tensor:
         if not self.zoneout:

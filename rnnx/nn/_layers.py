@@ -30,10 +30,10 @@ def fill_uniform(parameter: Tensor, fan: int) -> None:
     parameter.copy_(random.generator().uniform(-(fan**-0.5), fan**-0.5, parameter.shape))
 
 
-def dropout(x: Tensor, p: float, per_step: bool = True) -> Tensor:
+def dropout(x: Tensor, p: float, locked_by: object = None) -> Tensor:
     if p and x.dtype.kind != "f":
         raise DTypeError(f"Dropout needs floats; got {x.dtype}. Put it after the Embedding.")
-    return x * random.dropout_mask(x, p, per_step) if p else x
+    return x * random.dropout_mask(x, p, locked_by) if p else x
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5, axes: int = 1) -> Tensor:

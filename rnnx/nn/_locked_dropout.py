@@ -53,9 +53,9 @@ class LockedDropout(SequenceModule):
         return inputs.each(dropped, x), None
 
     def forward(self, x: Any, state: Any = None, **options: Any) -> tuple[Tensor, Any]:
-        """As any sequence module's. Inside a cell x is one step, and the mask holds for the cell's whole call."""
+        """As any sequence module's. Inside a cell x is any tensor, and its mask holds for the cell's whole call."""
         if current.cell is not None:
-            return dropout(self._input(x), self.p if self.training else 0, per_step=False), None
+            return dropout(self._input(x), self.p if self.training else 0, locked_by=self), None
         return super().forward(x, state, **options)
 
     def _take_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:

@@ -88,6 +88,10 @@ IN_A_CELL = {  # a draw, with its mean and deviation
     "rand_like": (rnnx.rand_like, 0.5, 12**-0.5),
     "rand": (lambda h: rnnx.rand(len(h), 2, 20).flatten(1), 0.5, 12**-0.5),
     "randn_like": (rnnx.randn_like, 0, 1),
+    "randn": (lambda h: rnnx.randn(*h.shape), 0, 1),
+    "randint": (lambda h: rnnx.randint(-1, 2, h.shape).float(), 0, (2 / 3) ** 0.5),
+    "randint of a wide range": (lambda h: rnnx.randint(3 * 2**30, h.shape) / (3 * 2**30), 0.5, 12**-0.5),
+    "randint as ids": (lambda h: rnnx.arange(4.0)[rnnx.randint(4, h.shape)], 1.5, 1.25**0.5),
     "two draws": (lambda h: rnnx.randn_like(h) + rnnx.randn_like(h, device=h.device), 0, 2**0.5),
     "bernoulli": (lambda h: rnnx.bernoulli(h * 0 + 0.2), 0.2, 0.4),
     "bernoulli of constants": (lambda h: rnnx.full(h.shape, 0.2).bernoulli(), 0.2, 0.4),
@@ -123,7 +127,7 @@ def test_a_cell_draws_alike_on_both_paths_and_under_any_mask(name):
     assert_close(run(mask=live, reset=normal(5, 3, seed=1) > 0.5), want * live[..., None], 1e-5)
 
 
-@pytest.mark.parametrize("name", with_core(["rand_like", "randn_like", "multinomial"], ["rand_like"]))
+@pytest.mark.parametrize("name", with_core(["rand_like", "randn_like", "randint", "multinomial"], ["rand_like"]))
 def test_and_on_every_device(device, name):
     test_a_cell_draws_alike_on_both_paths_and_under_any_mask(name)
 

@@ -233,16 +233,6 @@ def test_an_initial_state_may_be_learnt(float64):
     check_finite_differences(lambda: model(x, [start.expand(3, 4)], lengths=[2, 0, 5]), [start])
 
 
-def test_dropout_on_a_weight_is_drawn_once_on_both_paths():
-    drop = nn.Dropout(0.5)
-    model, x = nn.Sequencer(Equation(lambda m, x, h: drop(m.wx(x)) + h @ drop(m.wh.weight))), normal(5, 4, 3)
-    rnnx.manual_seed(3)
-    fused = model(x)
-    rnnx.manual_seed(3)
-    with stepwise():
-        assert_close(model(x), fused)
-
-
 def test_new_sizes_and_constants_build_nothing(opencl, monkeypatch):
     def train(steps, batch, hidden, rate):
         with rnnx.use(opencl):

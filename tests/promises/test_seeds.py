@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import rnnx
 from tests.helpers import assert_close
 from tests.promises import seeded
 
@@ -23,15 +22,3 @@ def test_draws_and_dropout_masks(name):
 
 def test_a_training_run_and_its_samples(tmp_path):
     assert seeded.trained_and_sampled(tmp_path) == PINNED["commands"]
-
-
-@pytest.mark.on("numpy", "cpu")
-def test_randn_in_a_cell_gives_what_it_does_outside_one(device):
-    class Noisy(rnnx.nn.Cell):
-        def forward(self, x, h):
-            return x + rnnx.randn(*h.shape)
-
-    with pytest.warns(UserWarning, match="randn_like would fuse"):
-        y, _ = rnnx.nn.Sequencer(Noisy(state_size=3))(rnnx.zeros(9, 2, 3))
-    rnnx.manual_seed(0)
-    assert y.tolist() == [rnnx.randn(2, 3).tolist() for _ in range(9)]

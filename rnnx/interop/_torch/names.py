@@ -15,7 +15,6 @@ from torch.nn import functional
 import rnnx
 from rnnx import Tensor
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core.sampling import fusing_randn
 from rnnx.interop._torch import attention, layers, recurrent, spellings, statistics, writes
 from rnnx.nn import functional as our_functional
 
@@ -100,7 +99,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
     "__setitem__": writes.with_item,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
-    "randn": fusing_randn,
+    "randn": rnnx.randn,
     "T": operator.attrgetter("T"),
     "mT": operator.attrgetter("mT"),
     "data": operator.methodcaller("detach"),

@@ -14,7 +14,6 @@ from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core.convert import as_floats, broadcast_shapes
 from rnnx._core.pointwise import divided, dtypes
-from rnnx._core.sampling import fusing_randn
 from rnnx.backends.array import BOOL, FLOAT64, DType
 
 
@@ -169,7 +168,7 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
 
 def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dtype: Any = None) -> Any:
     """PyTorch passes no gradient through this draw, as it does through `Normal.rsample`."""
-    noise = rnnx.randn_like(mean + std) if size is None else fusing_randn(size, dtype=dtype)
+    noise = rnnx.randn_like(mean + std) if size is None else rnnx.randn(size, dtype=dtype)
     return (mean + std * noise).detach()
 
 
