@@ -50,10 +50,19 @@ typedef JOIN(REAL, 4) Quad;
 
 // Flags between work-items. What was written before `publish` can be read after `await`.
 #define advance(flag, to) (atomic_cmpxchg(flag, (to) - 1, to) < (to))
-#define publish(flag, value) (write_mem_fence(CLK_GLOBAL_MEM_FENCE), atomic_xchg(flag, value))
+#if defined(__clang__) && !defined(__SPIR__)
+// A driver that compiles for the processor itself, as PoCL does. Its fences are empty, and ARM reorders without one.
+#define publish(flag, value) __atomic_store_n(flag, value, __ATOMIC_RELEASE)
+INLINE void await(volatile GLOBAL int *flag, int value)
+{
+    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) < value) {}
+}
+#else
+#define publish(flag, value) (mem_fence(CLK_GLOBAL_MEM_FENCE), atomic_xchg(flag, value))
 INLINE void await(volatile GLOBAL int *flag, int value)
 {
     while (*flag < value) {}
-    read_mem_fence(CLK_GLOBAL_MEM_FENCE);
+    mem_fence(CLK_GLOBAL_MEM_FENCE);
 }
+#endif
 #endif

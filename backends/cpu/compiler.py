@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rnnx.backends import cache
+from rnnx.backends import cache, guards
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.waiting import building
 
@@ -26,7 +26,11 @@ INSTALL_ADVICE = (
 )
 _BFLOAT16_PAIRS = {"__AVX512BF16__": "X86", "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": "ARM"}
 _KIND = "libraries"  # of cache entry
-_FLAGS = ("-std=gnu11", "-O2", "-g0", "-w", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-ftree-vectorize")
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-g0", "-w", "-fPIC", "-ftree-vectorize"),
+    "-fno-fast-math",  # whatever CC says: kernels test for NaN, and round by adding and subtracting
+    *("-ffp-contract=fast", "-fno-math-errno"),
+)
 
 
 def candidates() -> list[list[str]]:
@@ -47,7 +51,8 @@ class Library:
     """A built program in this process. It is never unloaded, so its addresses last."""
 
     def __init__(self, path: Path) -> None:
-        self._loaded = ctypes.CDLL(str(path))
+        with guards.float_mode_kept():
+            self._loaded = ctypes.CDLL(str(path))
 
     def address_of(self, name: str) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(self._loaded, name))

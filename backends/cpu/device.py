@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import placement
+from rnnx.backends import openmp, placement
 from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
 from rnnx.backends.cpu import launches
 from rnnx.backends.cpu.compiler import Compiler, Library
@@ -61,6 +62,9 @@ class CpuDevice(KernelDevice):
         runtime = compiler.load(f"#define CORES {self.limits.cores}\n{pool}")
         self.run: launches.Run = runtime.procedure("run")
         self._use_team = runtime.procedure("use_team")
+        if openmp.binds_threads():
+            cores = placement.usable_cores()
+            runtime.procedure("place_helpers")((ctypes.c_int * len(cores))(*cores), len(cores))
         self.copy_bytes = runtime.address_of("copy_bytes")
         self.prove()
 

@@ -40,14 +40,15 @@ static Seat seats[CORES];
 static int helpers;                            // that have been started
 static atomic_flag in_use = ATOMIC_FLAG_INIT;  // by one caller; any other works alone meanwhile
 
-// Vanishing gradients are full of subnormal numbers, on which many processors are a hundred times slower.
+// Kernels round to nearest, trap nothing and flush subnormal numbers to zero. Vanishing gradients are full of those,
+// on which many processors are a hundred times slower.
 #if defined(__x86_64__)
-#define FLUSH_SUBNORMALS 0x8040
+#define KERNEL_MODE 0x9FC0
 static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
 static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 static void relax(void) { __builtin_ia32_pause(); }
 #elif defined(__aarch64__)
-#define FLUSH_SUBNORMALS (1 << 24)
+#define KERNEL_MODE (1 << 24)
 static uint64_t float_mode(void)
 {
     uint64_t mode;
@@ -106,10 +107,23 @@ static void wait_for_offer(Seat *seat)
     pthread_mutex_unlock(&seat->lock);
 }
 
+#ifdef __linux__
+static cpu_set_t helper_cores;  // if it is empty, helpers inherit those of the thread that starts them
+
+// For a process in which OpenMP may have pinned that thread to one core.
+void place_helpers(const int *cores, int count)
+{
+    for (int i = 0; i < count; ++i) CPU_SET(cores[i], &helper_cores);
+}
+#endif
+
 static void *help(void *own_seat)
 {
     Seat *const seat = own_seat;
-    set_float_mode(float_mode() | FLUSH_SUBNORMALS);
+    set_float_mode(KERNEL_MODE);
+#ifdef __linux__
+    if (CPU_COUNT(&helper_cores)) sched_setaffinity(0, sizeof helper_cores, &helper_cores);
+#endif
     for (;;) {
         wait_for_offer(seat);
         if (take_offer(seat, TAKEN)) {
@@ -167,6 +181,7 @@ static void run_together(const Launch *launch, int most)
 
 // Another library's threads, which look for work long after its last operation. Helpers would compete with them for the
 // cores, so they do the work instead. The functions are those of its OpenMP runtime.
+// Where they are null, helpers do the work after all, and are as many as its threads.
 typedef struct {
     void (*parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
     int (*thread_number)(void);
@@ -191,7 +206,7 @@ static void run_errand(void *data)
     Errand *const errand = data;
     const uint64_t mode = float_mode();
     const int64_t start = nanoseconds();
-    set_float_mode(mode | FLUSH_SUBNORMALS);
+    set_float_mode(KERNEL_MODE);
     run_share(errand->launch, errand->team->thread_number(), errand->team->thread_count());
     set_float_mode(mode);
     const int64_t taken = nanoseconds() - start;
@@ -215,10 +230,12 @@ static void run_on_team(const Launch *launch)
 void run(const Launch *launch, int count)
 {
     const uint64_t mode = float_mode();
-    set_float_mode(mode | FLUSH_SUBNORMALS);
+    set_float_mode(KERNEL_MODE);
     for (; count > 0; --count) {
-        if (launch->groups > 1 && team && nanoseconds() > crowded_until) {
+        if (launch->groups > 1 && team && team->parallel && nanoseconds() > crowded_until) {
+            set_float_mode(mode);  // the runtime may start its threads now, and they keep the mode that they inherit
             run_on_team(launch);
+            set_float_mode(KERNEL_MODE);
         } else if (launch->groups > 1 && !atomic_flag_test_and_set_explicit(&in_use, memory_order_acquire)) {
             run_together(launch, team && team->threads < CORES ? team->threads : CORES);
             atomic_flag_clear_explicit(&in_use, memory_order_release);

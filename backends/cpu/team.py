@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterator
 
+from rnnx.backends import openmp
 from rnnx.backends.foreign import Neighbour
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's runtimes have them too
@@ -19,19 +21,20 @@ class _Team(ctypes.Structure):
 
 
 @functools.cache
-def _team(library: str, threads: int) -> _Team | None:
-    try:
-        loaded = ctypes.CDLL(library)
-        return _Team(*(ctypes.cast(loaded[name], ctypes.c_void_p) for name in _FUNCTIONS), threads)
-    except (OSError, AttributeError):
-        return None
+def _team(library: str, threads: int) -> _Team:
+    addresses = [openmp.function_address(library, name) for name in _FUNCTIONS]
+    return _Team(*addresses, threads) if all(addresses) and not openmp.may_be_inherited() else _Team(threads=threads)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_team.cache_clear)
 
 
 @contextlib.contextmanager
 def on_team_of(neighbour: Neighbour, use_team: Callable[..., None]) -> Iterator[None]:
     team = _team(neighbour.library, neighbour.threads)
     try:
-        use_team(team and ctypes.byref(team))
+        use_team(ctypes.byref(team))
         yield
     finally:
         use_team(None)

@@ -42,7 +42,8 @@ def _open(number: int) -> OpenCLDevice | str:
     handle = _handles()[number]
     forced = settings.schedule(), settings.emulated()
     try:
-        return OpenCLDevice(handle, f"opencl:{number}", *forced)
+        with drivers.starting():
+            return OpenCLDevice(handle, f"opencl:{number}", *forced)
     except (DeviceError, drivers.pyopencl().Error) as error:
         cause = drivers.pocl_cache_advice(handle.platform) or error
         return f"opencl:{number} ({handle.name.strip()}) is listed but does not work: {cause}"

@@ -54,7 +54,7 @@ class OpenCLDevice(KernelDevice):
         is_cpu = handle.type == cl.device_type.CPU
         self._torch_name = "cpu" if is_cpu else None
         self.limits = Limits(
-            cores=min(handle.max_compute_units, len(placement.usable_cores())) if is_cpu else handle.max_compute_units,
+            cores=min(handle.max_compute_units, placement.core_count()) if is_cpu else handle.max_compute_units,
             vector_bytes=4 * min(16, max(4, handle.native_vector_width_float)),
             group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
             local_bytes=handle.local_mem_size,
@@ -226,7 +226,7 @@ class OpenCLDevice(KernelDevice):
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
         drivers.fork_guard.check()
         try:
-            with warnings.catch_warnings():
+            with drivers.undisturbed(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", self._cl.CompilerWarning)
                 kernel = self._cl.Kernel(self._program(text), name)
         except self._cl.Error as error:

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rnnx.backends import cache, placement
+from rnnx.backends import cache, guards, placement
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.process import ForkGuard
 
@@ -24,22 +24,25 @@ fork_guard = ForkGuard("OpenCL")
 
 
 @contextlib.contextmanager
-def _environment(**settings: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
+def undisturbed() -> Iterator[None]:
+    """Surrounds a call in which a driver may start its threads or its compiler."""
+    with guards.signal_handlers_kept(), guards.float_mode_kept(), placement.unpinned():
         yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Surrounds the loading of drivers and the opening of a device, which is when they read their variables."""
+    fork_guard.check()
+    with undisturbed(), guards.environment(_variables()):
+        yield
 
 
 @functools.cache
 def pyopencl() -> Any:
     try:
         # rnnx has its own cache. PyOpenCL's takes lock files that a killed process leaves behind.
-        with _environment(PYOPENCL_NO_CACHE="1"):
+        with guards.environment({"PYOPENCL_NO_CACHE": "1"}):
             import pyopencl
     except ImportError as error:
         raise DeviceError(f"The opencl backend needs PyOpenCL ({error}). Run `pip install pyopencl`.") from error
@@ -70,24 +73,31 @@ def pocl_cache_advice(platform: Any) -> str | None:
     return f"PoCL cannot write to {_pocl_cache()}. Set POCL_CACHE_DIR to a folder that you can write."
 
 
-@functools.cache
-def platforms() -> list[Any]:
-    cl = pyopencl()
-    fork_guard.check()
+def _pocl_variables() -> dict[str, str]:
     # Our kernels state their work-group size, so PoCL would gain nothing by compiling each a second time for it.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    defaults, cores = {"POCL_WORK_GROUP_SPECIALIZATION": "0"}, placement.core_count()
+    if cores != os.cpu_count():
+        defaults |= dict.fromkeys(_POCL_THREADS, str(cores))
+    elif not any(name in os.environ for name in _POCL_THREADS):
+        defaults["POCL_AFFINITY"] = "1"  # left to move, two of its threads often wake on one core
+    settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if len(placement.usable_cores()) != os.cpu_count():
+        settings["POCL_AFFINITY"] = "0"  # it can pin its threads only to the host's first cores
+    return settings | cache.stand_in("POCL_CACHE_DIR", _pocl_cache())
+
+
+@functools.cache
+def _variables() -> dict[str, str | None]:
     # Unlike OCL_ICD_VENDORS, this variable adds to the system's drivers.
     libraries = [*filter(None, [os.environ.get("OCL_ICD_FILENAMES")]), *_pip_drivers()]
-    settings = {"OCL_ICD_FILENAMES": os.pathsep.join(libraries)} if libraries else {}
-    settings |= cache.stand_in("POCL_CACHE_DIR", _pocl_cache())
-    cores = len(placement.usable_cores())
-    if cores == os.cpu_count() and not any(name in os.environ for name in _POCL_THREADS):
-        # Left to move, two of PoCL's threads often wake on one core. It can pin them only to the host's first cores.
-        os.environ.setdefault("POCL_AFFINITY", "1")
-    elif cores != os.cpu_count():
-        os.environ.pop("POCL_AFFINITY", None)
-        settings |= {name: os.environ.get(name, str(cores)) for name in _POCL_THREADS}
-    with _environment(**settings):  # the loader and the drivers read these once
+    set_by_others = dict.fromkeys(["PYOPENCL_HOME", "HWLOC_PLUGINS_PATH"])  # by PyOpenCL's import, and by PoCL
+    return {"OCL_ICD_FILENAMES": os.pathsep.join(libraries) or None, **_pocl_variables(), **set_by_others}
+
+
+@functools.cache
+def platforms() -> list[Any]:
+    with starting():
+        cl = pyopencl()
         try:
             found = list(cl.get_platforms())
         except cl.Error:  # how the loader says that it found none

@@ -41,7 +41,7 @@ def _session(problem: Problem) -> Any:
     graph = helper.make_graph(g.nodes, problem.case, *ends, g.constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8)
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = len(placement.usable_cores())
+    options.intra_op_num_threads = placement.core_count()
     return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import rnnx
+from rnnx.backends.array import FLOAT32
 from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.device import CpuDevice
 from rnnx.backends.cpu.memory import ALIGNMENT, Buffer
+from rnnx.backends.kernels import source
 from tests import workload
 from tests.backends.test_precision import assert_rounds_factors
 from tests.helpers import assert_close, at_precision, need, normal
@@ -105,3 +107,23 @@ def test_products_in_bfloat16(arm):
     assert (device.limits.bfloat16_pairs, arm.limits.bfloat16_pairs) == ("ARM", "")
     with rnnx.use(device), at_precision("medium"):
         assert_rounds_factors(53, 95, 30)
+
+
+HANDOVER = """
+void hand_over(volatile GLOBAL int *flags, GLOBAL real *values)
+{
+    await(flags, 1);
+    values[1] = values[0];
+    publish(flags + 1, 1);
+}
+"""
+
+
+def test_an_opencl_loops_flags_acquire_and_release_even_where_fences_are_empty():
+    clang = shutil.which("clang-15") or shutil.which("clang")
+    need("arm", clang)
+    as_in_pocl = "".join(f"#define {kind}mem_fence(flags) ((void)0)\n" for kind in ("", "read_", "write_"))
+    text = as_in_pocl + source.assemble("opencl", HANDOVER, FLOAT32, {"LANES": 4, "GROUP": 1}, libraries=())
+    command = [clang, "-x", "cl", "-cl-std=CL1.2", "-target", "aarch64-linux-gnu", "-O2", "-S", "-o", "-", "-"]
+    instructions = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout.split()
+    assert "ldar" in instructions and "stlr" in instructions

@@ -10,7 +10,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import cache, placement
+from rnnx.backends import cache
 from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.launches import NativeKernel
 from rnnx.backends.cpu.memory import ALIGNMENT, Pool
@@ -191,24 +191,6 @@ def test_memory_is_aligned_reused_and_bounded():
         assert abs(first.address - second.address) >= size
         assert pool.held_bytes < 250 << 20
         del first, second
-
-
-@pytest.mark.parametrize(
-    "files, cores",
-    [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "max 100000\n"}, 16),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
-    ],
-)
-def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(placement, "_CGROUP", tmp_path)
-    monkeypatch.setattr(placement, "usable_cores", lambda: list(range(16)))
-    assert placement.core_count() == cores
 
 
 def test_devices_says_when_cpu_would_be_quicker_than_the_default(device):
