@@ -27,6 +27,7 @@ class Version:
     """Counts the writes to a storage. It is an object of its own so that holding it keeps no memory alive."""
 
     writes = 0
+    is_in_graph = False  # autograd has recorded an operation that read or made the storage
 
 
 class Storage:

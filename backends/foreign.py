@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rnnx.backends.protocol import Device
 
 HOST_MEMORY, CUDA_MEMORY = 1, 2  # as DLPack numbers them
+PINNED_MEMORY = (3, 11)  # the host's, as CUDA and ROCm lock it
+MANAGED_MEMORY = 13  # CUDA's, which a card reads as its own
 
 
 class Neighbour(NamedTuple):

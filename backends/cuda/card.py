@@ -86,6 +86,14 @@ class Card:
         finally:
             self._choice.stream = before
 
+    def follow_callers_stream(self) -> None:
+        """Later work waits for the stream that the caller has made current in CuPy, which `active` would hide."""
+        fork_guard.check()
+        theirs = self._cupy.cuda.get_current_stream(self._number)
+        if theirs.ptr not in (0, self.stream.ptr):
+            with self.active("wait for another stream"):
+                self.stream.wait_event(theirs.record())
+
     def tell_of_streams(self, follower: Callable[[int], None]) -> None:
         """For a library that keeps a stream of its own: it is told the address now, and whenever that changes."""
         follower(self._latest.ptr)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,17 @@ from rnnx.backends.layer import Layer, Stack
 from rnnx.backends.loop import Steps
 
 _ALIGNMENT = 256  # of every allocation that CUDA makes
+
+
+class _Loan(NamedTuple):
+    """CuPy has a consumer wait for whichever stream is current, so that must be the card's."""
+
+    card: Card
+    ndarray: Any
+
+    def __dlpack__(self, **options: Any) -> Any:
+        with self.card.active("share an array"):
+            return self.ndarray.__dlpack__(**options)
 
 
 class CudaDevice(KernelDevice):
@@ -93,6 +104,7 @@ class CudaDevice(KernelDevice):
         return result
 
     def borrow(self, foreign: Any) -> Array:
+        self.card.follow_callers_stream()
         with self.active("take another library's array"):
             ndarray = self.cupy.from_dlpack(foreign)
         first = ndarray.data
@@ -101,7 +113,7 @@ class CudaDevice(KernelDevice):
     def lend(self, array: Array) -> Any:
         strides = tuple(stride * array.dtype.itemsize for stride in array.strides)
         with self.active("share an array"):
-            return self.cupy.ndarray(array.shape, array.dtype, pointer(array), strides)
+            return _Loan(self.card, self.cupy.ndarray(array.shape, array.dtype, pointer(array), strides))
 
     def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
         return self.card.on_stream(neighbour.stream)

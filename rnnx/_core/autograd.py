@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rnnx._core import compute
+from rnnx._core import compute, sharing
 from rnnx._core.context import context, side_effect, watcher
 from rnnx._core.convert import as_tensors
 from rnnx._core.tensor import Tensor
@@ -40,7 +40,7 @@ _REQUIRES_GRAD, _VARIES_IN = attrgetter("_requires_grad"), attrgetter("_varies_i
 class Node:
     """One recorded operation. It holds no tensor but leaves, and only the arrays that `backward` closes over."""
 
-    __slots__ = ("backward", "edges", "outputs", "retained", "serial", "versions", "writes")
+    __slots__ = ("backward", "copies", "edges", "outputs", "retained", "serial", "versions", "writes")
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Array], backward: Backward) -> None:
         self.backward: Backward | None = backward
@@ -49,7 +49,11 @@ class Node:
         for tensor in inputs:
             self.edges.append((tensor._origin or tensor) if tensor._requires_grad else None)
             self.versions.append(tensor._array.storage.version)
-        self.writes = sum(map(_WRITES, self.versions))  # each only ever grows
+        self.writes = 0  # each count only ever grows
+        for version in self.versions:
+            self.writes += version.writes
+            version.is_in_graph = True
+        self.copies = sharing.copies_for([tensor._array for tensor in inputs], outputs) if sharing.shared else ()
         self.outputs = len(outputs)
         self.retained: tuple[tuple[int, weakref.ref[Tensor]], ...] = ()  # outputs that keep their gradient
         self.serial = next_serial()
@@ -65,6 +69,11 @@ class Node:
             raise RuntimeError(
                 "backward() reached a tensor that has been written in place since it was used, by copy_, an "
                 "optimiser's step or load_state_dict. Call backward() before the write, or compute the loss again."
+            )
+        if sharing.shared and sharing.is_written(self.copies, self.versions, self.serial):
+            raise RuntimeError(
+                "backward() reached a tensor whose memory is shared through DLPack, and has been written since it was "
+                "used. Call backward() before the other library's write, or compute with a .clone() of the tensor."
             )
         return self.backward
 
@@ -213,7 +222,7 @@ def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int 
             if edge is not None and part is not None:
                 send(edge, part)
         if not retain_graph:
-            node.backward, node.edges = None, []
+            node.backward, node.edges, node.copies = None, [], ()
 
     for root, gradient in seeds:
         send(root._origin or root, gradient)

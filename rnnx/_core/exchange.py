@@ -1,7 +1,8 @@
 """Arrays from and for other libraries.
 
 DLPack shares floats. A parameter, an integer or a boolean is copied instead: rnnx keeps packed weights and the host's
-mirrors beside those, which a write by the other library would leave stale.
+mirrors beside those, which a write by the other library would leave stale. Autograd notices such a write
+to floats: see sharing.py.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx._core import sharing
 from rnnx._core.convert import DTYPES, upload
 from rnnx._core.tensor import Tensor
 from rnnx.backends import recording, registry
 from rnnx.backends.array import FLOAT32, FLOAT64, Array
 from rnnx.backends.errors import DTypeError
-from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY
+from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY, MANAGED_MEMORY, PINNED_MEMORY
 from rnnx.backends.protocol import Device
 
 _HOST = (HOST_MEMORY, 0)
@@ -29,9 +31,14 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     return Tensor._wrap(upload(ndarray, registry.device(), floats=FLOAT64 if ndarray.dtype == FLOAT64 else FLOAT32))
 
 
+def _shared(array: Array) -> Array:
+    sharing.note(array)
+    return array
+
+
 def _from_host(host: NDArray[Any], device: Device) -> Tensor:
     if device._dlpack_place == _HOST and host.dtype in (FLOAT32, FLOAT64) and host.flags.behaved:
-        return Tensor._wrap(device.borrow(host))
+        return Tensor._wrap(_shared(device.borrow(host)))
     return from_numpy(host)
 
 
@@ -45,14 +52,14 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
             f"from_dlpack takes an array that has __dlpack__, not a capsule; got {type(ext_tensor).__name__}."
         )
     kind, number = ext_tensor.__dlpack_device__()
-    if kind == HOST_MEMORY:
+    if kind in (HOST_MEMORY, *PINNED_MEMORY):
         return _from_host(np.from_dlpack(ext_tensor), registry.device())
-    if kind != CUDA_MEMORY:
+    if kind not in (CUDA_MEMORY, MANAGED_MEMORY):
         raise BufferError("from_dlpack takes arrays on the host or on an NVIDIA card. Move this one, as by .cpu().")
     array = registry.device(f"cuda:{number}").borrow(ext_tensor)
     if array.dtype not in DTYPES:
         raise DTypeError(f"On a card, from_dlpack takes {', '.join(map(str, DTYPES))}; got {array.dtype}. Convert it.")
-    return Tensor._wrap(array if array.dtype.kind == "f" else array.device.copy(array))
+    return Tensor._wrap(_shared(array) if array.dtype.kind == "f" else array.device.copy(array))
 
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
@@ -81,4 +88,4 @@ def dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
         return x.numpy().__dlpack__(**options)
     recording.refuse("it hands a tensor to another library")
     device.raise_fault()
-    return lent(array if shares and not copy else device.copy(array)).__dlpack__(**options)
+    return lent(_shared(array) if shares and not copy else device.copy(array)).__dlpack__(**options)

@@ -127,6 +127,10 @@ def current_stream():
     return _thread.streams[-1]
 
 
+def get_current_stream(device_id=-1):
+    return _thread.streams[-1] if _thread.streams else Stream.null
+
+
 class Event:
     def __init__(self):
         self.ptr, self._position, self._asked_at = self, machine.queued, None

@@ -71,8 +71,19 @@ def alloc_pinned_memory(size):
     return _Pinned(size)
 
 
+class _Array(np.ndarray):
+    def __dlpack__(self, *, stream=None, **options):
+        """As in CuPy, the consumer's stream waits for the current one. To DLPack the default stream is 1, or None."""
+        current, consumer = card.get_current_stream().ptr, 0 if stream in (None, 1) else stream
+        if consumer not in (current, -1):
+            card.machine.waits_between.append((consumer, current))
+        return super().__dlpack__(**options)
+
+
 def ndarray(shape, dtype=float, memptr=None, strides=None):
-    return np.ndarray(shape, dtype, memptr.mem, memptr.ptr - memptr.mem.ctypes.data, strides)
+    array = _Array(shape, dtype, memptr.mem, memptr.ptr - memptr.mem.ctypes.data, strides)
+    array.block = allocations.get(memptr.mem.ctypes.data)  # which stays out of the pool
+    return array
 
 
 def from_dlpack(array):
@@ -131,6 +142,7 @@ MODULES = {
         card.Event,
         card.Graph,
         card.Stream,
+        card.get_current_stream,
         MemoryPointer,
         MemoryPool,
         alloc,

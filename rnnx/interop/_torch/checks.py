@@ -11,6 +11,7 @@ from rnnx._core.convert import booleans
 from rnnx._engine import inputs
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
+from rnnx.interop._torch import graphs
 from rnnx.nn._state import describe, unpacked
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -33,13 +34,13 @@ def tensors(name: str, what: str, given: Any, leading: Sequence[str]) -> Shape:
         raise TypeError(
             f"{name} expects {what} that is a PyTorch tensor or a dict of them; got {type(given).__name__}. {cure}"
         )
-    sizes = {tuple(part.shape[: len(leading)]) for part in parts}
-    if len(sizes) > 1 or len(min(sizes)) < len(leading):
+    sizes, *others = [tuple(part.shape[: len(leading)]) for part in parts]
+    if len(sizes) < len(leading) or any(other != sizes for other in others):
         raise ValueError(
             f"{name} expects {what} of shape ({axes}, ...), alike in a dict; got {inputs.each(describe, given)}. "
             "For a single sequence, add a batch axis of size 1."
         )
-    return sizes.pop()
+    return sizes
 
 
 def state_parts(name: str, state: Any, shapes: Sequence[Shape], single: bool) -> list[torch.Tensor | None]:
@@ -90,8 +91,8 @@ def precision(name: str, named: Iterable[tuple[str, torch.Tensor]]) -> Precision
 def step_flags(name: str, what: str, given: Any, like: torch.Tensor) -> torch.Tensor | None:
     if given is None:
         return None
-    is_ready = isinstance(given, torch.Tensor) and given.dtype == torch.bool
-    flags: torch.Tensor = given if is_ready else torch.tensor(booleans(given, what).copy())
+    stays = isinstance(given, torch.Tensor) and (given.dtype == torch.bool or graphs.why_traced(like.device))
+    flags: torch.Tensor = given.bool() if stays else torch.tensor(booleans(given, what).copy())
     if flags.shape != like.shape[:1]:
         raise ValueError(
             f"{name}.step expects {what} of shape (batch,) = ({len(like)},), got {describe(flags)}. It needs one "

@@ -24,10 +24,13 @@ from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY, Neighbour
 from rnnx.backends.protocol import Device
+from rnnx.interop._torch import graphs, hooks
 
 OUR_DTYPES = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32, torch.float64: FLOAT64}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 NARROW = (torch.uint8, torch.int8, torch.int16)  # which cross as int32
+# Whether the backward pass that is running has retain_graph. Where PyTorch does not tell, any may have.
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 def dlpack_place(place: torch.device) -> tuple[int, int] | None:
@@ -74,13 +77,14 @@ class Crossing:
 
         `widens` admits half precision.
         """
-        if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
-            raise Untraceable("it is called under torch.jit.trace or torch.func")
         if forward_ad._current_level >= 0:
             raise Untraceable("it is called under forward-mode differentiation")
         device = device or native_device(place)
         self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
         self._shares = device._dlpack_place is not None and device._dlpack_place == dlpack_place(place)
+        self._on_card = self._shares and device._dlpack_place != (HOST_MEMORY, 0)
+        # Whether the backward pass will read PyTorch's memory.
+        self._borrows = self._shares and not (torch.is_grad_enabled() and hooks.saves_through_hooks())
         self._entered: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self._drew = False
 
@@ -123,14 +127,20 @@ class Crossing:
         return self.device.borrow(tensor.numpy() if tensor.is_cpu else tensor)
 
     def tensor(self, array: Array) -> torch.Tensor:
-        if self._shares and array.size:
+        """On a card it is a copy in PyTorch's own memory, since `record_stream` protects no other."""
+        if not (self._shares and array.size):
+            return torch.from_numpy(self.device.read(array)).to(self.place)
+        if not self._on_card:
             return from_dlpack(lent(array))
-        return torch.from_numpy(self.device.read(array)).to(self.place)
+        result = torch.empty(array.shape, dtype=THEIR_DTYPES[array.dtype], device=self.place)
+        self.device.assign(self.array(result), array)
+        return result
 
     def enter(self, tensor: torch.Tensor) -> Tensor:
         """A leaf, whose gradient will go back to PyTorch."""
         if id(tensor) not in self._entered:
-            ours = Tensor._wrap(self.array(tensor))
+            array = self.array(tensor)
+            ours = Tensor._wrap(self.device.copy(array) if self._shares and not self._borrows else array)
             ours._requires_grad = tensor.requires_grad
             self._entered[id(tensor)] = tensor, ours
         return self._entered[id(tensor)][1]
@@ -154,11 +164,11 @@ class Crossing:
         arrays = [result._array for result in results]
         if not any(result.requires_grad for result in results):
             return [self.tensor(array) for array in arrays]
-        if first_is_saved and self._shares:
+        if first_is_saved and self._shares and not self._on_card:
             arrays[0] = self.device.copy(arrays[0])
         theirs, leaves = zip(*self._entered.values(), strict=True)
         self._entered = {}
-        return _applied(_Node, _Graph(self, leaves, results, theirs if self._shares else ()), arrays, *theirs)
+        return _applied(_Node, _Graph(self, leaves, results, theirs if self._borrows else ()), arrays, *theirs)
 
 
 class _Graph:
@@ -169,6 +179,15 @@ class _Graph:
     ) -> None:
         self.crossing, self._leaves, self._results = crossing, leaves, results
         self._addresses = [(storage, storage.data_ptr()) for storage in map(torch.Tensor.untyped_storage, borrowed)]
+        self._versions = [(tensor, tensor._version) for tensor in borrowed if not tensor.is_inference()]
+
+    def _check_unwritten(self) -> None:
+        """PyTorch leaves this out for a saved tensor that has been given hooks since the call."""
+        if any(tensor._version != version for tensor, version in self._versions):
+            raise RuntimeError(
+                "A fused layer's input or parameter has been modified by an inplace operation between the call and its "
+                "backward pass. Pass a clone, or call the layer inside torch.autograd.graph.saved_tensors_hooks."
+            )
 
     def _check_unmoved(self) -> None:
         """PyTorch can free a storage's memory whoever has borrowed it, and counts that as no write."""
@@ -181,7 +200,13 @@ class _Graph:
 
     def gradients(self, of_results: Sequence[torch.Tensor | None], again: bool) -> list[torch.Tensor | None]:
         self._check_unmoved()
+        self._check_unwritten()
         crossing = self.crossing
+        if graphs.captures(crossing.place):
+            raise RuntimeError(
+                "A CUDA graph cannot capture the backward pass of a fused call that ran outside it. Call the layer "
+                "inside the capture too, where it takes PyTorch's own loop."
+            )
         with crossing.beside(), setting(context, "grad_enabled", True):
             seeds = [crossing.gradient(given) for given in of_results]
             root = record(self._results[0]._array, self._results, lambda _: seeds)
@@ -202,7 +227,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *of_results: torch.Tensor | None) -> Any:
-        entered, again = ctx.saved_tensors, torch._C._autograd._get_current_graph_task_keep_graph()
+        entered, again = ctx.saved_tensors, _keeps_graph()
         found = ctx.graph.gradients(of_results, again)
         if not again:
             ctx.graph = None

@@ -19,10 +19,12 @@ from rnnx._engine.layout import Layout
 from rnnx.backends import registry
 from rnnx.backends.array import Shape
 from rnnx.backends.registry import DeviceSpec
-from rnnx.interop._torch import checks, explanation, fused, plain, stacks
+from rnnx.interop._torch import checks, explanation, fused, graphs, hooks, masks, plain, stacks
 from rnnx.interop._torch.checks import Precision
 from rnnx.interop._torch.crossing import Crossing
+from rnnx.interop._torch.masks import TracedLayout
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.interop._torch.wrapper import Wrapper
 from rnnx.nn import _explain
 from rnnx.nn._cell import Cell
 from rnnx.nn._masks import Grid
@@ -61,7 +63,7 @@ def _takes_context(module: torch.nn.Module) -> bool:
         return False
 
 
-class Fused(torch.nn.Module):
+class Fused(Wrapper):
     """Runs `module`, a PyTorch cell or recurrent layer, over whole sequences. See `rnnx.interop.fuse`."""
 
     def __init__(
@@ -83,54 +85,12 @@ class Fused(torch.nn.Module):
         self.batch_first = self._is_stack and bool(module.batch_first) if batch_first is None else batch_first
         self.reverse, self._runs_on = reverse, None if device is None else registry.device(device)
         self._takes_context = _takes_context(module)
-        self.module: Any = module  # last, since its attributes may share names with those above
-        self._register_state_dict_hook(Fused._save_under_own_keys)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_post_hook(Fused._name_keys_as_given)  # type: ignore[no-untyped-call]
+        self.module = module  # last, since its attributes may share names with those above
 
     def extra_repr(self) -> str:
         options = {name: getattr(self, name) for name in ("state_size", "output_size", "batch_first", "reverse")}
         options["device"] = self._runs_on and self._runs_on._spec
         return ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
-
-    def __getattr__(self, name: str) -> Any:
-        """The module's public attributes, such as `hidden_size`, are this one's too."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "module":
-                raise
-            return getattr(self.module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """What is read from the module is written to it, or `layer.temperature = 0.5` would change nothing."""
-        is_own = name.startswith("_") or name == "module" or name in vars(self) or hasattr(type(self), name)
-        if not is_own and hasattr(self._modules.get("module"), name):
-            setattr(self.module, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def _save_under_own_keys(self, state_dict: Any, prefix: str, _: Any) -> None:
-        inner = f"{prefix}module."
-        for key in [key for key in state_dict if key.startswith(inner)]:
-            state_dict[prefix + key.removeprefix(inner)] = state_dict.pop(key)
-        # A submodule's version is looked up by its path, so it is kept under both: with fuse, and without.
-        versions = getattr(state_dict, "_metadata", {})
-        for path, version in list(versions.items()):
-            if f"{path}.".startswith(inner):
-                versions[(prefix + f"{path}.".removeprefix(inner))[:-1]] = version
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *args: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, metadata, False, *args)
-        self._loads_under = prefix
-        added = {*self._parameters, *self._buffers, *self._modules} - {"module"}  # to this one, after fuse
-        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-        moved = {name: state_dict.pop(prefix + name) for name in names if name.partition(".")[0] not in added}
-        state_dict.update({f"{prefix}module.{name}": value for name, value in moved.items()})
-
-    def _name_keys_as_given(self, mismatch: Any) -> None:
-        inner = f"{self._loads_under}module."
-        for keys in mismatch:
-            keys[:] = [self._loads_under + key.removeprefix(inner) if key.startswith(inner) else key for key in keys]
 
     def _context(self, context: Any, batch: int) -> dict[Any, torch.Tensor]:
         if context is None:
@@ -179,15 +139,22 @@ class Fused(torch.nn.Module):
                 y, finals = run_cell(recurrence, x, False, states)
         return y, finals[0] if single else tuple(finals)
 
-    def _over(self, recurrence: Recurrence, x: Inputs, layout: Layout, states: States, precision: Precision) -> Results:
+    def _over(
+        self, recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, states: States, precision: Precision
+    ) -> Results:
         """Fused, or else by PyTorch's own loop."""
         if any(map(torch.nn.parameter.is_lazy, self.module.parameters())):  # this call makes them, and the next fuses
             return plain.loop(recurrence, x, layout, states, precision.dtype)
-        try:
-            crossing = Crossing(inputs.first(x).device, precision.dtype, self._runs_on, precision.autocast)
-            return fused.run(self, recurrence, x, layout, states, crossing)
-        except Untraceable as error:
-            reason = fused.reason_for(error)
+        if isinstance(layout, TracedLayout):
+            reason = layout.reason
+        elif not self._is_stack and (hooked := hooks.why_hooked(self.module)):
+            reason = hooked
+        else:
+            try:
+                crossing = Crossing(inputs.first(x).device, precision.dtype, self._runs_on, precision.autocast)
+                return fused.run(self, recurrence, x, layout, states, crossing)
+            except Untraceable as error:
+                reason = fused.reason_for(error)
         results = plain.loop(recurrence, x, layout, states, precision.dtype)
         dispatch.report(self, "stepwise", reason)
         if dispatch.options.outcomes is None and self not in _warned:
@@ -220,14 +187,18 @@ class Fused(torch.nn.Module):
         checks.tensors(self._name, "an input", x, ["batch", "steps"] if self.batch_first else ["steps", "batch"])
         if self.batch_first:
             x = inputs.each(lambda part: part.transpose(0, 1), x)
-        length, batch = inputs.first(x).shape[:2]
-        layout = Layout.plain(length, batch)
-        if not (lengths is None and mask is None and reset is None):
-            layout = Layout(Grid(self._name, self.batch_first, length, batch).masks(lengths, mask, reset))
-        y, state = self._sequence(x, layout, state, context)
+        y, state = self._sequence(x, self._layout(inputs.first(x), lengths, mask, reset), state, context)
         return y.transpose(0, 1) if self.batch_first else y, state
 
-    def _sequence(self, x: Any, layout: Layout, state: Any, context: Any) -> tuple[torch.Tensor, Any]:
+    def _layout(self, x: torch.Tensor, lengths: Any, mask: Any, reset: Any) -> Layout | TracedLayout:
+        grid = Grid(self._name, self.batch_first, *x.shape[:2])
+        if reason := graphs.why_traced(x.device):
+            return masks.traced_layout(reason, grid, x.device, lengths, mask, reset)
+        if lengths is None and mask is None and reset is None:
+            return Layout.plain(grid.length, grid.batch)
+        return Layout(grid.masks(lengths, mask, reset))
+
+    def _sequence(self, x: Any, layout: Layout | TracedLayout, state: Any, context: Any) -> tuple[torch.Tensor, Any]:
         self._check_features(x)
         states, precision = self._checked(x, state, context, layout.batch)
 
@@ -242,13 +213,16 @@ class Fused(torch.nn.Module):
         def each(function: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
             return tuple(each(function, s) for s in state) if isinstance(state, Sequence) else function(state)
 
+        def as_tensor(given: Any) -> torch.Tensor:  # torch.jit.trace may take torch.as_tensor's result for a constant
+            return given if isinstance(given, torch.Tensor) else torch.as_tensor(given)
+
         axis = int(not self.batch_first)
         y, state = self.forward(
             x.unsqueeze(axis),
             each(lambda part: part.unsqueeze(1) if isinstance(part, torch.Tensor) else part, state),
-            lengths=None if lengths is None else torch.as_tensor(lengths).reshape(-1),
-            mask=None if mask is None else torch.as_tensor(mask).unsqueeze(axis),
-            reset=None if reset is None else torch.as_tensor(reset).unsqueeze(axis),
+            lengths=None if lengths is None else as_tensor(lengths).reshape(-1),
+            mask=None if mask is None else as_tensor(mask).unsqueeze(axis),
+            reset=None if reset is None else as_tensor(reset).unsqueeze(axis),
         )
         return y.squeeze(axis), each(lambda part: part.squeeze(1), state)
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from rnnx._engine import inputs
-from rnnx._engine.layout import Flags, Layout
+from rnnx._engine.layout import Layout
+from rnnx.interop._torch.masks import TracedLayout, step_masks
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.nn._state import describe
 
@@ -22,12 +23,12 @@ def _where(rows: torch.Tensor, chosen: Any, other: torch.Tensor) -> torch.Tensor
 
 def _without_dead_rows(x: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
     """A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0."""
-    first_live = dead.byte().argmin(0, keepdim=True)
+    first_live = dead.int().argmin(0, keepdim=True)
     return _where(dead, _where(dead, x.new_zeros(()), x.detach())[first_live], x)
 
 
 def _called(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor]) -> Results:
-    batch = len(states[0])
+    batch = states[0].shape[0]  # unlike len, it leaves the size open in torch.export
     try:  # on copies, since a cell may work in place
         returned = recurrence.function(inputs.each(torch.clone, x), recurrence.packed([s.clone() for s in states]))
     except _MISFITS as error:
@@ -62,27 +63,25 @@ def step(
     reset: torch.Tensor | None,
 ) -> Results:
     states = _zeroed(states, reset)
-    if dead is None or not len(dead):
+    if dead is None or dead.shape[0] == 0:
         return _called(recurrence, x, states)
     output, new = _called(recurrence, inputs.each(lambda part: _without_dead_rows(part, dead), x), states)
     return _where(dead, 0, output), [_where(dead, *pair) for pair in zip(states, new, strict=True)]
 
 
-def loop(recurrence: Recurrence, x: Inputs, layout: Layout, given: States, dtype: torch.dtype) -> Results:
+def loop(
+    recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, given: States, dtype: torch.dtype
+) -> Results:
     states: Sequence[torch.Tensor] = filled(recurrence, x, given, layout.batch, dtype)
     nothing = states[0].new_zeros(layout.batch, *recurrence.output_shape)
-
-    def by_step(flags: Flags) -> list[torch.Tensor | None]:
-        on_device = torch.tensor(flags.copy(), device=nothing.device)
-        return [rows if known.any() else None for rows, known in zip(on_device, flags, strict=True)]
-
-    order = slice(None, None, -1 if layout.reverse else 1)
-    steps, dead, cuts = inputs.each(lambda part: part.unbind()[order], x), by_step(~layout.live), by_step(layout.cuts)
+    dead, cuts, idle, reverse = step_masks(layout, nothing.device)
+    order = slice(None, None, -1 if reverse else 1)
+    steps = inputs.each(lambda part: part.unbind()[order], x)
     outputs = []
-    for t, live in enumerate(layout.live):
-        if live.any():
-            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, dead[t], cuts[t])
-        else:
+    for t in range(layout.length):
+        if idle[t]:
             output, states = nothing, _zeroed(states, cuts[t])
+        else:
+            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, dead[t], cuts[t])
         outputs.append(output)
     return torch.stack(outputs[order]) if outputs else nothing[None][:0], _zeroed(states, cuts[-1])

@@ -10,7 +10,8 @@ import rnnx
 from rnnx.backends.foreign import CUDA_MEMORY
 from rnnx.interop import fuse
 from rnnx.interop._torch import crossing
-from tests.cuda.card_double import counts, machine
+from tests.cuda import cupy_double
+from tests.cuda.card_double import Stream, counts, machine
 from tests.helpers import assert_close, flatten, normal, paths, standard_path
 from tests.interop.fuse.common import HIDDEN, INPUTS, STEPS, flags, gradients, nn, own_loop, peephole, sequence, torch
 from tests.targets import DOUBLE
@@ -73,7 +74,7 @@ def test_a_cell_on_the_card_agrees_with_its_loop(place, side_stream, kind, on_si
 
 
 @pytest.mark.double
-def test_all_the_work_is_on_pytorchs_stream_after_what_came_before_and_nothing_waits_or_is_copied(
+def test_all_the_work_is_on_pytorchs_stream_after_what_came_before_and_nothing_waits_or_is_uploaded(
     device, side_stream, monkeypatch
 ):
     layer, x = peephole(), sequence()
@@ -96,3 +97,87 @@ def test_dlpack_shares_the_cards_memory(device, place):
     assert ours.device is device and ours.__dlpack_device__()[0] == CUDA_MEMORY
     assert_close(theirs.cpu(), 2 * normal(STEPS, 7)[1:, 2:])
     assert torch.from_dlpack(ours.__dlpack__() if DOUBLE else ours).data_ptr() == theirs.data_ptr()
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("records", [False, True])
+def test_no_result_or_gradient_is_in_cupys_pool_where_record_stream_would_not_protect_it(place, records):
+    layer, x = peephole(), sequence()
+    with torch.set_grad_enabled(records):
+        results = flatten(layer(x))
+    for tensor in (*results, *gradients(results, [x, *layer.parameters()])):
+        blocks = cupy_double.allocations.values()
+        assert not any(0 <= tensor.data_ptr() - block.ptr < block.mem.size for block in blocks)
+
+
+@pytest.mark.double
+def test_a_consumers_stream_waits_for_the_cards_whichever_is_current(device):
+    ours = rnnx.ones(3) * 2
+    machine.waits_between.clear()
+    with (side := Stream(non_blocking=True)):
+        ours.__dlpack__(stream=side.ptr)  # as cupy.from_dlpack asks
+    assert machine.waits_between == [(side.ptr, 0)]
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("memory", [CUDA_MEMORY, 13])  # and managed memory
+def test_the_card_waits_for_the_stream_in_which_an_array_is_taken(device, memory):
+    class Produced:
+        __dlpack__ = cupy_double.ndarray((3,), "float32", device.memory(12)).__dlpack__
+
+        def __dlpack_device__(self):
+            return memory, 0
+
+    machine.waits_between.clear()
+    with (side := Stream(non_blocking=True)):
+        assert rnnx.from_dlpack(Produced()).device is device
+    assert machine.waits_between == [(0, side.ptr)]
+
+
+def test_a_write_to_the_cards_shared_memory_before_the_backward_pass_is_refused(device, place):
+    weight, x = rnnx.ones(3, requires_grad=True), rnnx.ones(3)
+    theirs, loss = torch.from_dlpack(x.__dlpack__() if DOUBLE else x), (weight * x).sum()
+    loss.backward(retain_graph=True)
+    theirs += 1
+    with pytest.raises(RuntimeError, match="DLPack"):
+        loss.backward()
+
+
+@pytest.fixture
+def capturing(place, monkeypatch):
+    """The double cannot capture PyTorch's work, so it only says that it does."""
+
+    @contextlib.contextmanager
+    def pretended():
+        with monkeypatch.context() as patch:
+            patch.setattr("rnnx.interop._torch.graphs.is_card", lambda place: True)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            yield
+
+    return pretended
+
+
+@pytest.mark.double
+def test_while_pytorch_captures_a_graph_all_the_work_is_its_own(capturing):
+    layer, x, options = peephole(), sequence(), flags()
+    before, queued = layer(x)[0].sum(), machine.queued
+    with capturing():
+        with pytest.warns(UserWarning, match="CUDA graph"):
+            got = results_and_gradients(layer, x, **options)
+        with pytest.raises(RuntimeError, match="CUDA graph cannot capture the backward pass"):
+            before.backward()
+    assert machine.queued == queued
+    assert_close(got, on_the_host(layer, x, **options))
+
+
+@pytest.mark.skipif(DOUBLE, reason="the double cannot capture PyTorch's work")
+@pytest.mark.filterwarnings("ignore:.*runs step by step")
+def test_a_cuda_graph_replays_with_new_inputs_and_masks(place):
+    layer, x, reset = peephole().to(place), sequence().detach().to(place), flags()["reset"].to(place)
+    with torch.no_grad():
+        layer.step(x[0])  # cuBLAS cannot start inside a capture
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = layer(x, reset=reset)[0]
+        x.mul_(2), reset.logical_not_()
+        graph.replay()
+        assert_close(y.cpu(), layer(x, reset=reset)[0].cpu())

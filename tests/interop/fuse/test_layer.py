@@ -228,7 +228,7 @@ def test_an_unused_parameter_gets_no_gradient_and_a_frozen_one_none():
     layer.module.unused = nn.Parameter(torch.ones(1))
     layer.module.wh.requires_grad_(False)
     layer(sequence())[0].sum().backward()
-    assert [name for name, p in layer.module.named_parameters() if p.grad is None] == ["unused", "wh.weight"]
+    assert [name for name, p in layer.named_parameters() if p.grad is None] == ["unused", "wh.weight"]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
@@ -290,6 +290,32 @@ def test_checkpoints_have_the_modules_own_keys():
     fused.cell.load_state_dict(Peephole().state_dict())
     wrong = {key.replace("peep", "other"): value for key, value in plain.state_dict().items()}
     assert tuple(fused.load_state_dict(wrong, strict=False)) == (["cell.peep"], ["cell.other"])
+
+
+def test_parameters_buffers_and_submodules_are_named_as_in_a_checkpoint():
+    plain, fused = (nn.ModuleDict({"cell": cell, "out": nn.Linear(2, 2)}) for cell in (Peephole(), peephole()))
+    for cell in (plain.cell, fused.cell.module):
+        cell.register_buffer("updates", torch.zeros(()))
+        cell.norm = nn.BatchNorm1d(2)
+    for ours, theirs in ((fused, plain), (fused.cell, plain.cell), (through_torch_save(fused), plain)):
+        parameters, buffers = dict(ours.named_parameters()), dict(ours.named_buffers())
+        assert list(parameters) == list(dict(theirs.named_parameters()))
+        assert {*parameters, *buffers} == set(ours.state_dict())
+        assert list(dict(ours.named_modules())) == list(dict(theirs.named_modules()))
+        assert all(ours.get_parameter(name) is parameter for name, parameter in parameters.items())
+        assert all(ours.get_buffer(name) is buffer for name, buffer in buffers.items())
+
+
+@pytest.mark.parametrize("copied", [lambda layer: layer, copy.deepcopy])
+def test_functional_call_takes_those_names(copied):
+    layer, other, x = copied(peephole()), fuse(Peephole(), (HIDDEN, HIDDEN)), sequence()
+    before, weights = list(layer.parameters()), {name: 1 * value for name, value in other.module.named_parameters()}
+    assert_same(
+        torch.func.functional_call(layer, weights, x, strict=True), own_loop(other, x), list(other.parameters())
+    )
+    assert all(now is then for now, then in zip(layer.parameters(), before, strict=True))
+    with pytest.raises(TypeError, match="Parameter"):
+        layer.peep = torch.zeros(HIDDEN)
 
 
 def test_a_checkpoint_goes_through_the_layers_hooks_and_has_what_was_added_to_it():

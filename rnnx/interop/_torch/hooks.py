@@ -1,0 +1,29 @@
+"""PyTorch's hooks that a fused call could not run at each step."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.modules import module as modules
+
+
+def why_hooked(cell: torch.nn.Module) -> str | None:
+    """As a reason for not fusing. A module's own forward hooks are part of its code, and are traced with the rest."""
+    if modules._global_forward_pre_hooks or modules._global_forward_hooks:
+        return "PyTorch has a global forward hook, which must see each step"
+    if not torch.is_grad_enabled():
+        return None
+    if modules._global_backward_pre_hooks or modules._global_backward_hooks:
+        return "PyTorch has a global backward hook, which must see each step"
+    for name, member in cell.named_modules():
+        if member._backward_pre_hooks or member._backward_hooks:
+            return f"{f'its {name}' if name else 'it'} has a backward hook, which must see each step"
+    return None
+
+
+def saves_through_hooks() -> bool:
+    """Whether saved-tensor hooks are on. PyTorch then lets a saved tensor be written, and trusts them for a copy."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("they are on"):  # the only public way to ask
+            return False
+    except RuntimeError:
+        return True
