@@ -78,7 +78,7 @@ class Stage(NamedTuple):
     width 1 is broadcast over the units. A stage never reads what it writes, but to add to it.
 
     A stage with `axes` is a nest of loops over them, and has no products. There, the argument of a load with a table
-    has an argument itself: the place in that table. A place outside it gives NaN.
+    has an argument itself: the place in that table. A place outside it gives zero.
     """
 
     units: int

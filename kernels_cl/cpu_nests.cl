@@ -32,7 +32,7 @@ APART V fetch(GLOBAL const real *p, const int stride, const int n, const V place
     all.vector = places;
     for (int i = 0; i < n; ++i) {
         const real place = all.lanes[i];
-        all.lanes[i] = place >= 0 && place < size ? p[i * stride + (int)place * step] : NAN;
+        all.lanes[i] = place >= 0 && place < size ? p[i * stride + (int)place * step] : 0;
     }
     return all.vector;
 }

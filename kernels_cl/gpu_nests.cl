@@ -11,7 +11,7 @@
 
 #define IN_TABLE(place, size) ((place) >= 0 && (place) < (size))
 #define FETCH(p, place, size, step) \
-    (IN_TABLE(place, size) ? (p)[(IN_TABLE(place, size) ? (int)(place) : 0) * (step)] : K(NAN))
+    (IN_TABLE(place, size) ? (p)[(IN_TABLE(place, size) ? (int)(place) : 0) * (step)] : K(0))
 
 #if WHOLE_GRID
 #define END_STAGE sync_groups(arrivals + row * COUNTER_INTS, ++barriers * members)

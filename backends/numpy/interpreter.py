@@ -34,7 +34,7 @@ def _fetch(table: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
     """`table` has its own axis last."""
     inside = np.broadcast_to((places >= 0) & (places < table.shape[-1]), table.shape[:-1])
     chosen = np.where(inside, places, 0).astype(np.int64)[..., None]
-    return np.where(inside, np.take_along_axis(table, chosen, -1)[..., 0], np.nan)
+    return np.where(inside, np.take_along_axis(table, chosen, -1)[..., 0], 0)
 
 
 def _strided(slot: NDArray[Any], first: int, rows: int, ref: Ref, axes: Shape) -> NDArray[Any]:

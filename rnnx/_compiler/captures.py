@@ -22,11 +22,12 @@ from rnnx.backends.array import DType, Shape
 from rnnx.backends.expr import Expr, call
 from rnnx.backends.protocol import Device
 
+MIXES_ROWS = "it reduces, indexes or splits the batch axis"
 _ANY_KEY = random.Key()  # for a trace that is only looked at
 
 
 def moves_rows() -> NoReturn:
-    raise Untraceable("it reduces, indexes or splits the batch axis")
+    raise Untraceable(MIXES_ROWS)
 
 
 class Captures:
@@ -142,6 +143,9 @@ class Captures:
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
         rows = np.arange(self.batch) if of.shape[:1] == (self.batch,) else None
         return random.noise(of.device, self._site_key(next(self._sites)), of.shape, of.dtype, rows)
+
+    def live_rows(self) -> None:
+        """All are."""
 
     def side_effect(self, what: str) -> None:
         raise Untraceable(what)

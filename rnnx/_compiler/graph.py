@@ -17,6 +17,7 @@ Beside the pointwise functions, which broadcast a node of width 1, its operation
     concat    lines      its arguments side by side, each as a matrix of so many lines
     gather    Gather     elements of its first argument, at places that its second gives
     custom    seed       its first argument. Then come its inputs, and then their gradients, in terms of that seed
+    checked   Bounds     its first argument, the output. Each of the others is a bad id, or zero: see checks.py
     seed      i          the gradient of a custom node
     integer   Integer    a pointwise function in exact integers, of arguments that can be hoisted
 

@@ -13,7 +13,7 @@ from rnnx._compiler import graph
 from rnnx._compiler.views import View
 from rnnx._core import Tensor, creation, indexing, products, random, reductions, shapes
 from rnnx._core.autograd import Patch, record
-from rnnx._core.pointwise import pointwise
+from rnnx._core.pointwise import pointwise, where
 from rnnx.backends.array import INT64, Array, DType
 from rnnx.backends.expr import Expr, Program, nodes, walk
 
@@ -78,7 +78,14 @@ def _cast(operand: Any, dtype: DType) -> Any:
     return operand.to(dtype=dtype) if isinstance(operand, Tensor) and operand.dtype != dtype else operand
 
 
-def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any, Tensor], positions: Index) -> Any:
+def _value(
+    node: Expr,
+    args: Sequence[Any],
+    trace: Captures,
+    inputs: Mapping[Any, Tensor],
+    positions: Index,
+    live: Tensor | None,
+) -> Any:
     """With a row for each position, and any axes after that."""
     count, tensors = len(positions), trace.tensors
     match node.op:
@@ -94,7 +101,10 @@ def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any
         case "noise":
             return random.noise(trace.device, trace.noises[node.attr], (count, node.width), trace.dtype, positions)
         case "embed":
-            tokens = inputs[node.args[0].attr] if node.args[0].op == "input" else _cast(args[0], INT64)
+            if node.args[0].op == "input":
+                tokens = inputs[node.args[0].attr]
+            else:
+                tokens = _cast(args[0] if live is None else where(live[:, None], args[0], 0), INT64)
             table = tensors[node.attr.tensor]
             return table[tokens] if node.attr.is_index else indexing.lookup(table, tokens, node.attr.frozen)
         case "product":
@@ -118,16 +128,19 @@ def _value(node: Expr, args: Sequence[Any], trace: Captures, inputs: Mapping[Any
     return pointwise(node.op, *(_cast(a, trace.dtype) for a in args))
 
 
-def compute(hoisted: Program, trace: Captures, inputs: Mapping[Any, Tensor], positions: Index) -> list[Tensor]:
+def compute(
+    hoisted: Program, trace: Captures, inputs: Mapping[Any, Tensor], positions: Index, live: Tensor | None = None
+) -> list[Tensor]:
     """Each hoisted node for all the rows of the inputs at once, under eager autograd.
 
-    `positions` gives each row's place in the caller's input, as step * batch + row.
+    `positions` gives each row's place in the caller's input, as step * batch + row. Where `live` is given,
+    the ids of the other rows are not looked up.
     """
     values: dict[Expr, Any] = {}
     for node in nodes(hoisted):
         if node.op == "scalar":
             values[node] = trace.scalars[node.attr]
         else:
-            value = _value(node, [values[a] for a in node.args], trace, inputs, positions)
+            value = _value(node, [values[a] for a in node.args], trace, inputs, positions, live)
             values[node] = shapes.reshaped(value, (len(positions), node.width))
     return [_cast(values[node], trace.dtype) for node in hoisted]

@@ -61,7 +61,7 @@ class RowSum(Symbolic):
     def __init__(self, terms: Tensor) -> None:
         self.terms, self._trace = terms, _Linear(terms)
         self._shape, self._dtype, self._axis = terms.shape[1:], terms.dtype, 0
-        self._grad = self._lookup = self._origin = self._varies_in = None
+        self._grad = self._lookup = self._origin = self._rows_of = None
         self._requires_grad = False
 
     @property

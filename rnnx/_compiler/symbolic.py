@@ -39,7 +39,7 @@ class Symbolic(Tensor):
 
     def __init__(self, trace: Captures, node: Expr, shape: Shape, dtype: DType, axis: int = 0) -> None:
         self._trace, self._node, self._shape, self._dtype, self._axis = trace, node, shape, dtype, axis
-        self._grad = self._lookup = self._origin = self._varies_in = None
+        self._grad = self._lookup = self._origin = self._rows_of = None
         self._requires_grad = False
 
     def _like(self, node: Expr, dtype: DType | None = None) -> Symbolic:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rnnx._compiler import custom, graph
+from rnnx._compiler import checks, custom, graph
 from rnnx._compiler.captures import Captures, moves_rows
 from rnnx._compiler.hoist import stays
 from rnnx._compiler.integers import Integers, is_integer
@@ -20,11 +20,13 @@ from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._core.convert import NUMBERS, broadcast_shapes, promote
 from rnnx._core.ids import as_ids
+from rnnx._core.indexing import TOKEN_RULE, either_end
 from rnnx._core.pointwise import dtypes
 from rnnx._core.pointwise import where as choose
 from rnnx.backends.array import BOOL, INT64, Shape
-from rnnx.backends.expr import Expr, call
+from rnnx.backends.expr import Expr, call, walk
 from rnnx.backends.functions import FUNCTIONS
+from rnnx.backends.ids import Bounds
 from rnnx.backends.loop import Table
 
 _MOST_PLACES = 1 << 24  # that float32 tells apart
@@ -32,6 +34,17 @@ _MOST_PLACES = 1 << 24  # that float32 tells apart
 
 class Trace(Captures):
     """Has a method for each `@traceable` primitive. In a loop, booleans and integers are floats."""
+
+    can_raise = False  # in the engine's loops, and not in an exported graph
+
+    @functools.cached_property
+    def _checks(self) -> dict[Expr, Bounds]:
+        return {}
+
+    @functools.cached_property
+    def _axis_sizes(self) -> dict[Expr, int]:
+        """Of the nodes that are known to be indices along an axis."""
+        return {}
 
     @functools.cached_property
     def _integers(self) -> Integers:
@@ -96,7 +109,41 @@ class Trace(Captures):
     def as_places(self, whole: Symbolic, size: int) -> Symbolic:
         """Floats that are known to be indices along an axis of this size."""
         self._integers.bounds[whole._node] = size - 1
+        self._axis_sizes[whole._node] = size
         return self.symbolic(whole._node, whole.shape, INT64, whole._axis)
+
+    def _are_places(self, ids: Expr, size: int) -> bool:
+        """Whether they cannot leave an axis of this size, as those of `argmax` and `topk` cannot."""
+        while ids not in self._axis_sizes and ids.op in ("slice", "view"):
+            ids = ids.args[0]
+        return self._axis_sizes.get(ids, math.inf) <= size
+
+    def _check(self, ids: Expr, bounds: Bounds) -> None:
+        if not self.can_raise or self._are_places(ids, bounds.size):
+            return
+        if self.in_backward and any(node.op == "seed" for node in walk([ids])):
+            raise Untraceable("a Function's backward computes ids or chances from a gradient")
+        self._checks[checks.bad_id(ids, self.scalar(bounds.low), self.scalar(bounds.size))] = bounds
+
+    def check_ids(self, ids: Symbolic, bounds: Bounds) -> None:
+        self._check(ids._node, bounds)
+
+    def require(self, holds: Symbolic, rule: str) -> None:
+        self._check(graph.reduce("sum", call("eq", holds._node, 0)), Bounds(rule, 1))
+
+    def with_checks(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A step's results, of which the first now carries the checks that the step has made."""
+        if not self._checks:
+            return results
+        first, *others = results
+        return [Symbolic(self, checks.attached(self.row(first), self._checks), first.shape, first.dtype), *others]
+
+    def from_the_start(self, ids: Symbolic, size: int) -> Tensor:
+        """Indices along an axis, checked, with the negative ones counted from its end."""
+        if self._are_places(ids._node, size):
+            return ids
+        self.check_ids(ids, either_end(size))
+        return choose(ids < 0, ids + size, ids)
 
     def to_be_ranked(self, x: Symbolic) -> Tensor:
         """As floats in the same order."""
@@ -186,8 +233,10 @@ class Trace(Captures):
         if isinstance(table, Symbolic) or len(table) > _MOST_PLACES:
             raise Untraceable("it looks up ids in a table that changes from step to step, or is very long")
         as_ids(ids, self.device, "Token ids")
-        if is_index and stays(ids._node):
-            ids = choose(ids < 0, ids + len(table), ids)
+        if stays(ids._node) and is_index:  # the others are checked as they are looked up, before the loop
+            ids = self.from_the_start(ids, len(table))
+        elif stays(ids._node):
+            self.check_ids(ids, Bounds(TOKEN_RULE, len(table)))
         how = graph.Embedding(self.capture(table), len(table), frozen, is_index)
         node = Expr("embed", (ids._node,), how, ids._node.width * math.prod(table.shape[1:]))
         return self.symbolic(node, (*ids.shape, *table.shape[1:]), table.dtype, ids._axis)

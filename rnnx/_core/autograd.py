@@ -34,7 +34,7 @@ Edge = tuple["Node", int] | Tensor  # where a gradient goes: to an operation's o
 
 # Every eager operation passes through this file, and `map` with these costs a fraction of a comprehension.
 _VERSION, _WRITES = attrgetter("storage.version"), attrgetter("writes")
-_REQUIRES_GRAD, _VARIES_IN = attrgetter("_requires_grad"), attrgetter("_varies_in")
+_REQUIRES_GRAD, _ROWS_OF = attrgetter("_requires_grad"), attrgetter("_rows_of")
 
 
 class Node:
@@ -91,9 +91,11 @@ def record_many(arrays: Sequence[Array], inputs: Sequence[Tensor], backward: Bac
             if result._array.dtype.kind == "f":
                 result._origin, result._requires_grad = (node, place), True
     cell = context.cell
-    if cell is not None and cell in map(_VARIES_IN, inputs):
+    if cell is not None and cell in map(_ROWS_OF, inputs):
+        forms = {(x.ndim, len(x)) for x in inputs if x._rows_of is cell}
         for result in results:
-            result._varies_in = cell
+            if result.ndim and (result.ndim, len(result)) in forms:
+                result._rows_of = cell
     if watching := watcher():
         watching.note_operation(inputs, results)
     return results

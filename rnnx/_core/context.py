@@ -35,6 +35,9 @@ class CellScope(Protocol):
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
         """Noise like `of`, which the module `owner` draws once for the call."""
 
+    def live_rows(self) -> NDArray[Any] | None:
+        """In a call with padding, which of the rows that this step was given are live. A trace sees only live ones."""
+
     def side_effect(self, what: str) -> None:
         """The cell is about to do something that must happen at every step."""
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rnnx._core import compute, mirror
 from rnnx._core.autograd import record, wants_gradient
+from rnnx._core.checks import check_ids
 from rnnx._core.context import context, traceable, traced_as
 from rnnx._core.convert import as_tensor, axis_of, broadcast_shapes, integers, on_host
 from rnnx._core.ids import Rows, as_ids, is_on, rows_of, wrapped
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _LEAST_REPEATS = 4  # of an average row of a table, from which a Lookup pays
 
 _RANGE = "must be from {low} to {last}; got {id}."
-_TOKEN_RULE = f"A token id for an Embedding of {{size}} {_RANGE} Enlarge the table, or mask that step."
+TOKEN_RULE = f"A token id for an Embedding of {{size}} {_RANGE} Enlarge the table, or mask that step."
 _INDEX_RULE = f"An index into an axis of size {{size}} {_RANGE} Negative ones count from the end."
 _GATHER_RULE = f"gather's index into an axis of size {{size}} {_RANGE} Check that dim is the right axis."
 _CLASS_RULE = f"A class for one_hot with num_classes={{size}} {_RANGE}"
@@ -68,9 +69,9 @@ def take(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None
         return [compute.reshape(total, shape)]
 
     result = record(compute.reshape(output, (*index.shape, *shape[1:])), [x], backward)
-    cell = context.cell
-    if cell is not None and isinstance(index, Rows) and any(ids._varies_in is cell for ids in index.sources):
-        result._varies_in = cell
+    if context.cell is not None and isinstance(index, Rows):
+        alike = (ids for ids in index.sources if ids.shape == index.shape)
+        result._rows_of = next((ids._rows_of for ids in alike if ids._rows_of is not None), None)
     return result
 
 
@@ -111,7 +112,7 @@ class Lookup(NamedTuple):
 @traceable
 def lookup(table: Tensor, ids: TensorLike, frozen: int | None) -> Tensor:
     """The rows of an embedding."""
-    rows = rows_of(as_ids(ids, table.device, "Token ids"), Bounds(_TOKEN_RULE, len(table)), table.device)
+    rows = rows_of(as_ids(ids, table.device, "Token ids"), Bounds(TOKEN_RULE, len(table)), table.device)
     result = take(table, rows, frozen)
     if frozen is None and rows.index.size >= _LEAST_REPEATS * len(table):
         result._lookup = Lookup(table, rows, _condition(result, table), recording.active.recorder)
@@ -137,9 +138,12 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
         raise ValueError(f"one_hot needs at least one class; got {count}.")
     if (trace := classes._trace) is not None and trace.computes(classes):
         as_ids(classes, device, "one_hot's classes")
+        check_ids(classes, Bounds(_CLASS_RULE, count))
         wide = classes.to(dtype=trace.dtype).unsqueeze(-1).expand(*classes.shape, count)
         hits = (wide == trace.places(wide, classes.ndim)).to(dtype=trace.dtype)
-        result: Tensor = trace.as_places(choose((wide >= 0) & (wide < count), hits, math.nan), 2)
+        if not trace.can_raise:
+            hits = choose((wide >= 0) & (wide < count), hits, math.nan)
+        result: Tensor = trace.as_places(hits, 2)
         return result
     # Each row of the identity is a window onto one line, which has a 1 in its middle.
     line = device.upload((np.arange(1 - count, count) == 0).astype(np.int64))
@@ -149,7 +153,7 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     return take(identity, rows_of(as_ids(classes, device, "one_hot's classes"), Bounds(_CLASS_RULE, count), device))
 
 
-def _either_end(size: int) -> Bounds:
+def either_end(size: int) -> Bounds:
     return Bounds(_INDEX_RULE, size, -size)
 
 
@@ -185,9 +189,9 @@ def _is_computed(entry: Any) -> bool:
 def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
     """`x[arange(batch), ids]`, where each row may have any number of ids."""
     if ids._trace is None:
-        places = Tensor._wrap(rows_of(ids, _either_end(x.shape[1]), x.device).index)
+        places = Tensor._wrap(rows_of(ids, either_end(x.shape[1]), x.device).index)
     else:
-        places = choose(ids < 0, ids + x.shape[1], ids)
+        places = ids._trace.from_the_start(ids, x.shape[1])
     shape = (len(x), math.prod(ids.shape[1:]), *x.shape[2:])
     result = (x._trace or ids._trace).gathered(x, 1, places.reshape(*shape[:2], *[1] * (x.ndim - 2)), shape)
     return reshaped(result, (*ids.shape, *x.shape[2:]))
@@ -260,7 +264,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
                 chosen[len(shape)] = as_ids(entry, x.device, "Indices")
                 shape.append(size)
             else:
-                x = narrowed(x, axis, int(wrapped(integers(entry, "Indices"), _either_end(size))), 1)
+                x = narrowed(x, axis, int(wrapped(integers(entry, "Indices"), either_end(size))), 1)
             axis += 1
     x = reshaped(x, tuple(shape))
     return _choose(x, chosen) if chosen else x
@@ -272,9 +276,9 @@ def _flat_index(x: Tensor, chosen: dict[int, Ids]) -> Rows | NDArray[np.int64]:
     constant, parts = np.zeros((), np.int64), []
     for ids, size, stride in zip(chosen.values(), sizes, dense_strides(sizes), strict=True):
         if isinstance(ids, np.ndarray):
-            constant = constant + wrapped(ids, _either_end(size)) * stride
+            constant = constant + wrapped(ids, either_end(size)) * stride
         else:
-            parts.append((rows_of(ids, _either_end(size), x.device), stride))
+            parts.append((rows_of(ids, either_end(size), x.device), stride))
     if not parts:
         return constant
     if len(chosen) == 1:
@@ -309,6 +313,8 @@ def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
     if trace := x._trace or getattr(chosen, "_trace", None):
         if isinstance(chosen, np.ndarray):
             chosen = as_tensor(wrapped(chosen, Bounds(_GATHER_RULE, x.shape[axis])), x)
+        else:
+            check_ids(chosen, Bounds(_GATHER_RULE, x.shape[axis]))
         result: Tensor = trace.gathered(x, axis, chosen, chosen.shape)
         return result
     size, stride = (x.shape[axis], math.prod(x.shape[axis + 1 :])) if x.ndim else (1, 1)

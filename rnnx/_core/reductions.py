@@ -11,6 +11,7 @@ from rnnx._core.autograd import record
 from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_floats, as_tensor, axes_of, axis_of
 from rnnx._core.indexing import gather
+from rnnx._core.padding import without_padding
 from rnnx._core.pointwise import where as choose
 from rnnx._core.shapes import expanded, narrowed, reshaped, transpose
 from rnnx._core.tensor import Tensor
@@ -58,13 +59,16 @@ def filled_axes(x: Tensor, dim: Dims, what: str) -> list[int]:
 def total(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The sum over `dim`, or over everything. Booleans and integers give int64."""
     x = as_tensor(x)
-    return _reduce(x if x.dtype.kind == "f" else x.to(dtype=INT64), "sum", axes_of(dim, x.ndim), keepdim)
+    axes = axes_of(dim, x.ndim)
+    return _reduce(without_padding(x if x.dtype.kind == "f" else x.to(dtype=INT64), axes), "sum", axes, keepdim)
 
 
 def mean(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The mean over `dim`, or over everything. The mean of booleans is the fraction that is true."""
     x = as_floats(x)
-    return total(x, dim, keepdim) / math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
+    axes = axes_of(dim, x.ndim)
+    x = without_padding(x, axes)
+    return total(x, dim, keepdim) / math.prod(x.shape[axis] for axis in axes)
 
 
 def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:

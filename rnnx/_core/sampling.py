@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rnnx._core import ids, random
+from rnnx._core import random
+from rnnx._core.checks import require
 from rnnx._core.context import CellScope, context, side_effect
 from rnnx._core.convert import as_floats, as_tensor, to_dtype
 from rnnx._core.creation import like, shape_of, zeros
@@ -24,7 +25,6 @@ from rnnx._core.tensor import Tensor
 from rnnx.backends import recording, registry
 from rnnx.backends.array import FLOAT32, INT64, DType, Shape
 from rnnx.backends.errors import DTypeError
-from rnnx.backends.ids import Bounds
 from rnnx.backends.registry import DeviceSpec
 
 if TYPE_CHECKING:
@@ -44,15 +44,6 @@ def _float_dtype(dtype: DTypeLike | None, what: str) -> DType:
     if kind.kind != "f":
         raise DTypeError(f"{what} makes float32 or float64; got dtype {kind}.")
     return kind
-
-
-def _require(holds: Callable[[], Tensor], rule: str) -> None:
-    """Checked on the device, as an id is, so that nothing waits. The error comes at the next read.
-
-    A cell checks nothing: a fused loop cannot raise, and a plain one also computes rows that are masked.
-    """
-    if context.cell is None:
-        ids.locate((~holds()).sum()._array, Bounds(rule, 1))
 
 
 def _cell_with_rows(shape: Shape, device: DeviceSpec) -> CellScope | None:
@@ -145,7 +136,7 @@ def bernoulli(x: TensorLike, p: float | None = None) -> Tensor:
     """1 with the chance x, and otherwise 0. Given `p`, that is the chance, and x gives only the shape."""
     x = as_tensor(x)
     chances = as_floats(x if p is None else as_tensor(p, x))
-    _require(lambda: (chances >= 0) & (chances <= 1), "bernoulli needs chances from 0 to 1; got {id} outside that.")
+    require((chances >= 0) & (chances <= 1), "bernoulli needs chances from 0 to 1; got {id} outside that.")
     return (rand_like(x, dtype=chances.dtype) < chances).to(dtype=x.dtype)
 
 
@@ -186,6 +177,6 @@ def multinomial(x: TensorLike, num_samples: int, replacement: bool = False) -> T
     weights = x.reshape(-1, x.shape[-1])
     top = weights.amax(1, keepdim=True)
     rule = "multinomial needs finite weights that are not negative, with a positive one in each row."
-    _require(lambda: (weights >= 0) & (top > 0) & (top < math.inf), rule)
+    require((weights >= 0) & (top > 0) & (top < math.inf), rule)
     draw = _by_halving if replacement and num_samples > 1 else _by_racing
     return draw(weights / top, num_samples).reshape(*x.shape[:-1], num_samples)

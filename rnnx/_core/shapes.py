@@ -24,13 +24,19 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     before = x.shape
     if shape == before:
         return x
-    return record(compute.reshape(x._array, shape), [x], lambda g: [compute.reshape(g, before)])
+    result = record(compute.reshape(x._array, shape), [x], lambda g: [compute.reshape(g, before)])
+    if x._rows_of is not None and shape and not shape[0] % x._rows_of.batch:
+        result._rows_of = x._rows_of
+    return result
 
 
 @traceable
 def permuted(x: Tensor, axes: Shape) -> Tensor:
     inverse = sorted(range(len(axes)), key=axes.__getitem__)
-    return record(x._array.permute(axes), [x], lambda g: [g.permute(inverse)])
+    result = record(x._array.permute(axes), [x], lambda g: [g.permute(inverse)])
+    if result._rows_of is not None and axes[0]:
+        result._rows_of = None
+    return result
 
 
 @traceable

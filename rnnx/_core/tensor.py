@@ -32,7 +32,7 @@ _NUMPY_CALLS_METHODS = (np.shape, np.ndim, np.squeeze, np.flip)  # rightly, and 
 class Tensor(Methods):
     """An array on a device that can record how it was computed. Make one with `rnnx.tensor`."""
 
-    __slots__ = ("__weakref__", "_array", "_grad", "_lookup", "_origin", "_requires_grad", "_varies_in")
+    __slots__ = ("__weakref__", "_array", "_grad", "_lookup", "_origin", "_requires_grad", "_rows_of")
     __array_ufunc__ = None  # so that `ndarray * tensor` comes here, and keeps the graph
     _trace: Any = None  # set on the symbolic tensors that trace a cell
 
@@ -41,14 +41,14 @@ class Tensor(Methods):
     _lookup: Lookup | None
     _origin: tuple[Node, int] | None  # None for a leaf
     _requires_grad: bool
-    _varies_in: CellScope | None  # the running cell on whose input or state this tensor depends
+    _rows_of: CellScope | None  # the step with padding whose batch is this tensor's first axis: see padding.py
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with rnnx.tensor(data), rnnx.zeros, rnnx.ones or rnnx.randn.")
 
     def _become(self, array: Array) -> None:
         self._array = array
-        self._grad = self._lookup = self._origin = self._varies_in = None
+        self._grad = self._lookup = self._origin = self._rows_of = None
         self._requires_grad = False
 
     @classmethod

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rnnx._capture.quiet import MOST_ELEMENTS, replayer_of
+from rnnx._compiler.captures import MIXES_ROWS
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace, state_leaves
 from rnnx._compiler.tracing import Traced
@@ -83,11 +84,14 @@ class _Call:
         return self._key.under(site)
 
     def _new_trace(self) -> Trace:
-        return Trace(inputs.first(self._one_step).shape[0], self._dtype, self._device, self._site_key)
+        trace = Trace(inputs.first(self._one_step).shape[0], self._dtype, self._device, self._site_key)
+        trace.can_raise = True
+        return trace
 
     def _first_step(self, trace: Trace) -> Sequence[Tensor]:
         x = {name: trace.leaf("input", name, *form) for name, form in inputs.named(self._one_step).items()}
-        return self._step(x if isinstance(self._one_step, dict) else x[None], state_leaves(trace, self._widths))
+        results = self._step(x if isinstance(self._one_step, dict) else x[None], state_leaves(trace, self._widths))
+        return trace.with_checks(results)
 
     def traced(self) -> Traced | str:
         """Or why it cannot be."""
@@ -122,7 +126,8 @@ class _Call:
             zeros(layout.batch, width, dtype=self._dtype, device=self._device) if state is None else state
             for state, width in zip(states, self._widths, strict=True)
         ]
-        outputs = stepwise.run(self._step, self._site_key, x, layout, given, replays=options.fuse)
+        mixer = self._owner if reason.startswith(MIXES_ROWS) else None
+        outputs = stepwise.run(self._step, self._site_key, x, layout, given, options.fuse, mixer)
         report(self._owner, "stepwise", reason)
         if options.fuse and options.outcomes is None and self._owner not in _warned:
             _warned.add(self._owner)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._compiler import hoist, turning
+from rnnx._compiler import checks, hoist, turning
 from rnnx._compiler.differentiate import in_use
 from rnnx._compiler.drafts import Compiled
 from rnnx._compiler.places import Place, SlotName
@@ -17,12 +17,14 @@ from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace
 from rnnx._core import Tensor, compute
 from rnnx._core.autograd import record_many, wants_gradient
+from rnnx._core.ids import locate
 from rnnx._engine import gradients
 from rnnx._engine.history import History
 from rnnx._engine.inputs import Inputs, named
 from rnnx._engine.layout import Index, Layout
-from rnnx.backends.array import Array
+from rnnx.backends.array import INT64, Array
 from rnnx.backends.expr import ADD, COPY, Expr, Program
+from rnnx.backends.ids import Bounds
 from rnnx.backends.loop import At, Steps
 from rnnx.backends.protocol import Job
 
@@ -71,8 +73,21 @@ class _Call:
             finals = [device.empty((steps.rows, width), self.dtype) for width in self.widths]
             self._fill(finals, lasts, layout.final)
             return finals
-        after = {at: np.concatenate([[0], steps.first_rows(at)])[layout.lengths] for at in set(self.plan.states)}
-        return [device.take(slot, np.append(after[at] + np.arange(steps.rows), -1)[layout.final]) for slot, at in pairs]
+        ends = {at: np.append(self._ends(at, steps), -1)[layout.final] for at in set(self.plan.states)}
+        return [device.take(slot, ends[at]) for slot, at in pairs]
+
+    def _ends(self, at: At, steps: Steps) -> Index:
+        """Where each piece's last state lies in a slot."""
+        ends: Index = np.concatenate([[0], steps.first_rows(at)])[self.layout.lengths] + np.arange(steps.rows)
+        return ends
+
+    def _check(self, history: Array, steps: Steps, bounds: Sequence[Bounds]) -> None:
+        """Has the device look at the bad ids that the hidden state has kept, at the end of every piece."""
+        bad_ids = compute.cast(self.device.take(history, self._ends(self.plan.states[-1], steps)), INT64)
+        live = self.layout.gates.live
+        for column, own in enumerate(bounds):
+            ids = compute.reshape(bad_ids.narrow(1, column, 1), (steps.rows,))
+            locate(ids, own, None if live is None else live._array)
 
     def _leaf(self, name: SlotName, width: int, hoisted: Slots, scalars: list[float]) -> Array | None:
         """What the loops only read."""
@@ -92,8 +107,10 @@ class _Call:
                 return bundle
         return hoisted.get(name)
 
-    def forward(self, hoisted: Slots, scalars: list[float], states: list[Array | None]) -> list[Array]:
-        """The output, then the final states."""
+    def forward(
+        self, hoisted: Slots, scalars: list[float], states: list[Array | None], bounds: Sequence[Bounds]
+    ) -> list[Array]:
+        """The output, then the final states. With `bounds`, the last state is that of the checks."""
         planned, device = self.plan, self.device
         steps = self.history.forward if self.history else self.steps
         # Of two loops, the one that was planned later knows a slot's whole width.
@@ -107,6 +124,8 @@ class _Call:
         self._fill([history.narrow(0, 0, steps.rows) for history in histories], states, self.layout.given)
 
         self._run(planned.forward, slots, steps)
+        if bounds:
+            self._check(histories[-1], steps, bounds)
 
         needed = [name for later in planned.loops[1:] for name, _ in later.slots]
         needed += [left.slot for _, left, _ in planned.weight_gradients]
@@ -182,7 +201,8 @@ def _hoisted(nodes: Mapping[Expr, Expr], trace: Trace, x: Inputs, layout: Layout
     tensors: dict[Source, Tensor] = {}
     for op, positions in (("sequence", layout.positions), ("memory", layout.positions[: _started(layout.steps)])):
         if own := {(op, leaf.attr): node for leaf, node in nodes.items() if leaf.op == op}:
-            tensors.update(zip(own, hoist.compute(tuple(own.values()), trace, named(x), positions), strict=True))
+            values = hoist.compute(tuple(own.values()), trace, named(x), positions, layout.gates.live)
+            tensors.update(zip(own, values, strict=True))
     return tensors
 
 
@@ -190,6 +210,8 @@ def run(
     outputs: Program, trace: Trace, x: Inputs, layout: Layout, states: Sequence[Tensor | None]
 ) -> tuple[Tensor, list[Tensor]]:
     """`outputs` are the nodes of the new states."""
+    outputs, bounds = checks.as_state(outputs)
+    visible, states = len(states), [*states, None] if bounds else states
     nodes, inside = hoist.split(outputs)
     hoisted = _hoisted(nodes, trace, x, layout)
     lanes = trace.device.vector_bytes // trace.dtype.itemsize if len(layout.steps) >= _LEAST_STEPS_TO_TURN else 0
@@ -207,7 +229,7 @@ def run(
 
     call = _Call(planned, trace, captured, layout, inside)
     given = [state if state is None else state._array for state in states]
-    arrays = call.forward({name: tensor._array for name, tensor in hoisted.items()}, trace.scalars, given)
+    arrays = call.forward({name: tensor._array for name, tensor in hoisted.items()}, trace.scalars, given, bounds)
     names = [name if wants_gradient(tensor) else None for name, tensor in inputs.items()]
 
     def backward(of_output: Array | None, *of_finals: Array | None) -> list[Array | None]:
@@ -218,4 +240,4 @@ def run(
         return [found.get(name) for name in names]
 
     output, *finals = record_many(arrays, list(inputs.values()), backward)
-    return output, turned.finals(finals)
+    return output, turned.finals(finals[:visible])

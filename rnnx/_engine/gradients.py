@@ -9,17 +9,16 @@ from rnnx._compiler.places import Place
 from rnnx._compiler.plan import SUMS, Outer, Plan
 from rnnx._core import Tensor, compute
 from rnnx._core.einsum import einsum
-from rnnx._core.ids import locate
-from rnnx.backends.array import INT64, Array
-from rnnx.backends.expr import COPY, Expr
-from rnnx.backends.ids import Bounds
+from rnnx.backends.array import INT32, Array
+from rnnx.backends.expr import COPY, Expr, call, program, where
 
-_ID_RULE = "An id that a cell computes for an Embedding of {size} must be from {low} to {last}; got {id}."
+# The forward pass has reported any id that is out of range.
+_ROW = program(lambda ids, entries: where(call("and", ids >= 0, ids < entries), ids, -1))
 
 
 def _of_table(embed: Expr, ids: Array, g: Array) -> Array:
     device, (_, entries, frozen, _) = g.device, embed.attr
-    index = locate(compute.cast(ids, INT64), Bounds(_ID_RULE, entries))
+    index = compute.reshape(compute.run(_ROW, [ids, entries], ids.shape, ids.dtype, INT32)[0], (ids.size,))
     rows = device.dense(compute.reshape(g, (index.size, g.shape[1] // ids.shape[1])))
     total = device.sum_groups(rows, device.group(index, entries))
     if frozen is not None:

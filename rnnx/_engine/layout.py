@@ -124,6 +124,14 @@ class Layout:
         places[self.positions] = np.arange(len(self.positions))
         return places
 
+    def live_context(self) -> Any:
+        """The context, with a live row's in place of that of each row that is all padding, which may hold anything."""
+        is_live = self.live.any(0)
+        if is_live.all() or not is_live.any():
+            return self.context
+        rows = np.where(is_live, np.arange(self.batch), is_live.argmax())
+        return inputs.each(lambda part: take(part, rows), self.context)
+
     def adopt(self, x: Any, source: Layout) -> Any:
         """The rows of x, which is laid out by `source`, in this layout. Steps that `source` lacks are zeros.
 

@@ -13,7 +13,7 @@ from rnnx._core import Tensor, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
 from rnnx._engine.inputs import Inputs, each
-from rnnx._engine.layout import Index
+from rnnx._engine.layout import Flags, Index
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.protocol import Device
 
@@ -26,6 +26,8 @@ class CallScope:
 
     def __init__(self, site_key: SiteKey, batch: int) -> None:
         self.site_key, self.batch = site_key, batch
+        self.live: Flags | None = None  # in a call with padding: of the rows that the current step is given
+        self.asks_for_live_rows = False  # which no recording of one step could tell of another
         self._locked: dict[tuple[int, int], random.Key] = {}
 
     def locked_key(self, owner: object, use: int, site: int) -> random.Key:
@@ -83,7 +85,8 @@ class StepScope:
 
     def enter(self, tensor: Tensor) -> Tensor:
         inside = record(tensor._array, [tensor], lambda g: [g])
-        inside._varies_in = self
+        if self.call.live is not None and inside.ndim:
+            inside._rows_of = self
         return inside
 
     def _next_site(self) -> int:
@@ -98,13 +101,19 @@ class StepScope:
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
         site, use = self._next_site(), self._uses[id(owner)]
         self._uses[id(owner)] += 1
-        rows = np.arange(self.batch) if of.shape[:1] == (self.batch,) else None
+        rows: Index | None = np.arange(self.call.batch) if of.shape[:1] == (self.call.batch,) else None
+        if of.shape[:1] == (self.batch,) and not of._is_in_parameter:  # the step may have only the live rows
+            rows = self.positions % self.call.batch
         return self.drawn(
             lambda: _LockedNoise(self.call.locked_key(owner, use, site), of.device, of.shape, of.dtype, rows)
         )
 
     def drawn(self, draw: Callable[[], Draw]) -> Tensor:
         return draw().at(self.positions)
+
+    def live_rows(self) -> Flags | None:
+        self.call.asks_for_live_rows = self.call.live is not None
+        return self.call.live
 
     def side_effect(self, what: str) -> None:
         """Here it does happen at every step."""

@@ -1,23 +1,32 @@
-"""The fallback: a plain loop over whole rows, under eager autograd. It runs any cell."""
+"""The fallback: a plain loop under eager autograd. It runs any cell.
+
+Padding never reaches the cell. One that is known to mix the rows of its batch is given the live rows alone. Any other
+is given all the rows, with a copy of a live one in place of each that is masked, whose results are discarded.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from rnnx._core import Tensor
 from rnnx._core.context import context
+from rnnx._core.convert import on_host
 from rnnx._core.indexing import take
 from rnnx._core.pointwise import where
 from rnnx._core.shapes import cat
+from rnnx._engine.batch_sized import needs_every_row
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
 from rnnx._engine.step_recording import StepRecording
 from rnnx._engine.step_scope import CallScope, SiteKey, StepScope
 from rnnx._engine.step_scope import Step as Step
 from rnnx.backends import recording
+from rnnx.backends.errors import RangeError
 
 _LEAST_STEPS = 6  # of a call, for a recording to pay
 _MOST_RECORDINGS = 4
@@ -27,24 +36,24 @@ class _Steps:
     """Takes a call's steps. While the cell does nothing but compute, most of them are replays of an earlier one."""
 
     def __init__(self, step: Step, call: CallScope, may_record: bool) -> None:
-        self._step, self._call = step, call
+        self.step, self._call = step, call
         self._may_record, self._is_first = may_record, True
         self._recordings: list[tuple[list[bool], StepRecording]] = []  # each with which arguments need a gradient
         self.checked_ids = False  # in a replay, where the host could not
 
     def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
         # The first step may make parameters, and is often the only one whose state needs no gradient.
-        if self._is_first or not self._may_record:
+        if self._is_first or not self._may_record or self._call.asks_for_live_rows:
             self._is_first = False
-            return StepScope(self._call, positions, states[0]).run(self._step, x, states)
+            return StepScope(self._call, positions, states[0]).run(self.step, x, states)
         given = [*named(x).values(), *states]
         learns = [tensor._requires_grad for tensor in given]
         for recorded_with, recorded in self._recordings:
             if recorded_with == learns and (results := recorded.replay(positions, given)):
                 return results
-        recorded = StepRecording(self._step, self._call, positions, x, states)
+        recorded = StepRecording(self.step, self._call, positions, x, states)
         self.checked_ids |= recorded.checks_ids
-        if not recorded.is_repeatable or len(self._recordings) == _MOST_RECORDINGS:
+        if not recorded.is_repeatable or self._call.asks_for_live_rows or len(self._recordings) == _MOST_RECORDINGS:
             self._may_record = False
             return recorded.results
         self._recordings.append((learns, recorded))
@@ -57,22 +66,100 @@ def _zeroed(states: Sequence[Tensor], rows: Flags) -> Sequence[Tensor]:
     return [where(rows[:, None], 0, state) for state in states] if rows.any() else states
 
 
+def _in_rows(x: Any, rows: Index) -> Any:
+    return each(lambda part: take(part, rows), x)
+
+
+class _PaddedSteps:
+    """Takes the steps of a call that has padding. The context is a part of their input, since its rows change too."""
+
+    def __init__(self, step: Any, call: CallScope, may_record: bool, drops_rows: bool) -> None:
+        self._step, self._call, self._drops_rows = step, call, drops_rows
+        self._context = step.keywords.get("context") if isinstance(step, functools.partial) else None
+        self._steps = _Steps(step if self._context is None else self._with_context, call, may_record)
+
+    @property
+    def checked_ids(self) -> bool:
+        return self._steps.checked_ids
+
+    def _joined(self, x: Inputs, given: Inputs | None) -> Inputs:
+        if given is None:
+            return x
+        wholes = {"input": x, "context": given}
+        return {(kind, name): part for kind, whole in wholes.items() for name, part in named(whole).items()}
+
+    def _with_context(self, joined: dict[Any, Tensor], states: Sequence[Tensor]) -> Sequence[Tensor]:
+        def parts(wanted: str) -> Inputs:
+            own = {name: part for (kind, name), part in joined.items() if kind == wanted}
+            return own[None] if list(own) == [None] else own
+
+        results: Sequence[Tensor] = self._step(parts("input"), states, context=parts("context"))
+        return results
+
+    def _on_live_rows(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
+        """The step's results, with zeros in the other rows."""
+        rows = np.flatnonzero(live)
+        self._call.live, x = live[rows], _in_rows(self._joined(x, self._context), rows)
+        scope = StepScope(self._call, positions[rows], states[0])
+        try:
+            new = scope.run(self._steps.step, x, [take(state, rows) for state in states])
+        except (ValueError, IndexError) as error:
+            if type(error) not in (ValueError, IndexError, RangeError):
+                raise
+            raise type(error)(
+                f"{error} The cell mixes the rows of its batch, so at this step it was given only the {len(rows)} "
+                f"live ones of {len(live)}. Pass whatever else has a row for each as its context."
+            ) from error
+        return [take(result, np.where(live, np.cumsum(live) - 1, -1)) for result in new]
+
+    def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
+        """x already has a live row's input in each masked row."""
+        self._call.live = live
+        if live.all():
+            return self._steps(positions, self._joined(x, self._context), states)
+        if self._drops_rows:
+            new = self._on_live_rows(positions, x, states, live)
+        else:
+            rows = _copied_rows(live)
+            given = None if self._context is None else _in_rows(self._context, rows)
+            new = self._steps(positions, self._joined(x, given), [take(state, rows) for state in states])
+        return [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]
+
+
+def _copied_rows(live: Flags) -> Index:
+    """Along the last axis, each live row itself, and the first live one for each of the others."""
+    return np.where(live, np.arange(live.shape[-1]), live.argmax(-1)[..., None])
+
+
 def run(
-    step: Step, site_key: SiteKey, x: Inputs, layout: Layout, states: Sequence[Tensor], replays: bool
+    step: Step,
+    site_key: SiteKey,
+    x: Inputs,
+    layout: Layout,
+    states: Sequence[Tensor],
+    replays: bool,
+    mixer: object = None,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    device = states[0].device
+    """`mixer` is the module that `step` runs, if that is known to mix the rows of its batch."""
+    device, call = states[0].device, CallScope(site_key, layout.batch)
     is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
-    steps = _Steps(step, CallScope(site_key, layout.batch), replays and is_free and layout.length >= _LEAST_STEPS)
-    # A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0.
-    index = np.maximum(layout.places[layout.grid], 0)
+    may_record = replays and is_free and layout.length >= _LEAST_STEPS
+    lives = layout.live if layout.gates.live is None else layout.live & on_host(layout.gates.live)
+    places = layout.places[layout.grid]
+    steps: _Steps | _PaddedSteps
+    if lives.all():
+        steps = _Steps(step, call, may_record)
+    else:
+        steps = _PaddedSteps(step, call, may_record, mixer is not None and not needs_every_row(mixer, layout.batch))
+        places = np.take_along_axis(places, _copied_rows(lives), 1)
     if layout.steps.total:
-        x = each(lambda part: take(part, index), x)
+        x = _in_rows(x, places)
     outputs = []
-    for t, live in enumerate(layout.live):
+    for t, live in enumerate(lives):
         states = _zeroed(states, layout.cuts[t])
         if live.any():
-            new = steps(layout.grid[t], each(itemgetter(t), x), states)
-            states = new if live.all() else [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]
+            given = layout.grid[t], each(itemgetter(t), x), states
+            states = steps(*given) if isinstance(steps, _Steps) else steps(*given, live)
         outputs.append(states[0])
     if steps.checked_ids:
         device.faults.expect()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from rnnx._core import Tensor, compute
@@ -12,6 +13,8 @@ from rnnx._core.autograd import record_many, wants_gradient
 from rnnx._core.context import no_grad, side_effect
 from rnnx._core.convert import as_tensors
 from rnnx._core.creation import ones, zeros
+from rnnx._core.indexing import take
+from rnnx._core.padding import live_rows
 from rnnx.backends.array import Array
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.expr import call, program
@@ -58,7 +61,8 @@ class BatchNorm1d(Module):
     """(batch, features) or (batch, features, steps): gives each feature a mean of 0 and a variance of 1, then scales
     and shifts it. Training takes the batch's statistics, and `eval()` their running averages.
 
-    As a member of a `Sequencer` it is given the live steps alone, so padding never enters the statistics.
+    As a member of a `Sequencer` it is given the live steps alone, so padding never enters the statistics. Inside
+    a cell it takes those of each step's live rows, or the running averages at a step that has only one.
     """
 
     _needs_features = True
@@ -137,6 +141,21 @@ class BatchNorm1d(Module):
     def _by_batch(self, x: Tensor) -> Tensor:
         """x has its features last."""
         side_effect("it takes statistics over the batch, in a BatchNorm1d that trains or keeps no running averages")
+        live = live_rows(x)
+        if live is None:
+            return self._by_own_statistics(x)
+        rows = np.flatnonzero(live)
+        if len(rows) * math.prod(x.shape[1:-1]) > 1:
+            y = self._by_own_statistics(x if live.all() else take(x, rows))
+            y = y if live.all() else take(y, np.where(live, np.cumsum(live) - 1, 0))
+        elif self.running_mean is not None:  # the longest row has outlived the others
+            y = self._by_averages(x)
+        else:
+            y = 0 * x if self.bias is None else 0 * x + self.bias
+        y._rows_of = x._rows_of
+        return y
+
+    def _by_own_statistics(self, x: Tensor) -> Tensor:
         count = math.prod(x.shape[:-1])
         if count == 1:
             raise ValueError(
@@ -153,8 +172,10 @@ class BatchNorm1d(Module):
 
     def _by_averages(self, x: Tensor) -> Tensor:
         assert self.running_mean is not None and self.running_var is not None
+        # In training, a later step may write to the averages before the backward pass.
+        mean = self.running_mean.clone() if self.training else self.running_mean
         scale = (self.running_var + self.eps).rsqrt()
-        y: Tensor = (x - self.running_mean) * (scale if self.weight is None else scale * self.weight)
+        y: Tensor = (x - mean) * (scale if self.weight is None else scale * self.weight)
         return y if self.bias is None else y + self.bias
 
     def forward(self, x: Any) -> Tensor:

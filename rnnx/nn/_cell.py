@@ -148,7 +148,7 @@ class Cell(Module, Member):
         return self._short_call(self._call_eagerly, as_input(x), state)
 
     def _keeps_rows_apart(self) -> bool:
-        return True  # a cell that mixes rows runs step by step, where it is given the dead ones too
+        return True  # a cell that mixes rows runs step by step, which leaves the masked ones out
 
     def _call_eagerly(self, x: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         x = inputs.each(self._input, x)
@@ -184,7 +184,7 @@ class Cell(Module, Member):
     def _run(self, x: Inputs, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Tensor, Any]:
         step: Any = self._step_as_called
         if layout.context is not None and self._takes_context():
-            step = functools.partial(step, context=layout.context)
+            step = functools.partial(step, context=layout.live_context())
         apart = self._output_width is not None
         starts = [*[None] * apart, *self._parts(state)]
         y, finals = dispatch.run(self, step, x, layout, starts, self._loop_widths, self._dtype_for(x, self))

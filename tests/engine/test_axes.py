@@ -228,13 +228,6 @@ def test_a_function_gives_a_context_its_gradient():
     assert_like_the_loop(nn.Sequencer(Reads(12)), inputs(4, 3, 12), context, context=context, lengths=[4, 0, 2])
 
 
-def test_an_id_that_a_cell_computes_is_never_read_past_the_table(device):
-    cell = Equation(lambda m, x, h: F.embedding((h[:, 0] + x[:, 0]).long(), m.table), 2, table=(3, 2))
-    with rnnx.no_grad():
-        y = nn.Sequencer(cell)(np.array([[[2.0], [3.0], [-1.0]]]))[0].numpy()[0]
-    assert y[0].tolist() == cell.table.numpy()[2].tolist() and np.isnan(y[1:]).all()
-
-
 @pytest.mark.core
 def test_matrices_attention_and_computed_ids_give_numpys_results(device):
     got = workload.remember()

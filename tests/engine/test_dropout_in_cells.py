@@ -64,10 +64,17 @@ def test_masks_are_new_at_each_step_unless_locked(device, kind, count, name):
     assert len(np.unique(masks[0], axis=0)) == (BATCH if name in WITH_ROWS else 1)
     with stepwise():
         assert_close(run(model), (masks, gradient))
-    live = normal(STEPS, BATCH) > -0.5
-    for path in (contextlib.nullcontext, stepwise):
-        with path():
-            assert_close(run(model, mask=live, reset=~live[::-1])[0], masks * live[..., None], 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*step by step")
+@pytest.mark.parametrize("name", [*WITH_ROWS, "a bias", "a weight as high as the batch"])
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.LockedDropout])
+@pytest.mark.parametrize("path", [contextlib.nullcontext, stepwise])
+def test_padding_and_resets_move_no_mask(path, kind, name):
+    model, live = nn.Sequencer(Dropping(kind(0.5), TENSORS[name])), normal(STEPS, BATCH) > -0.5
+    masks, _ = run(model)
+    with path():
+        assert_close(run(model, mask=live, reset=~live[::-1])[0], masks * live[..., None], 0)
 
 
 @pytest.mark.parametrize("name", TENSORS)
