@@ -214,6 +214,12 @@ def _recurrent_nodes(model: Any) -> list[tuple[Any, Scope]]:
     with _reading("This ONNX model"):
         if model.functions:
             model = onnx_module("onnx.inliner").inline_local_functions(model)
+        for function in model.functions:  # those that are left have another opset than the model's
+            if any(map(_is_recurrent, function.node)):
+                raise ValueError(
+                    f"its function {function.name} holds a recurrent node, and has an opset of its own. Export it at "
+                    "the model's opset, or without functions"
+                )
         return [(node, scope) for node, scope in Scope(model.graph, Evaluator(model)).nodes() if _is_recurrent(node)]
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.interop._onnx_layers import onnx_module
+from rnnx.interop._onnx_opsets import evaluate
 
 STANDARD = ("", "ai.onnx")  # domains
 _MEASURING = ("Shape", "Size")
@@ -50,7 +51,7 @@ class Evaluator:
 
     def __init__(self, model: Any) -> None:
         self._model, self._supplied = model, 0
-        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
+        self._opset = next((entry.version for entry in model.opset_import if entry.domain in STANDARD), 1)
         self._shapes: dict[int, dict[str, list[int | None]]] = {}  # by the size of the free axes
 
     def _infer_shapes(self, free: int) -> dict[str, list[int | None]]:
@@ -80,8 +81,10 @@ class Evaluator:
             for name, array in inputs.items()
         }
         sizes = {name: onnx.numpy_helper.from_array(array) for name, array in inputs.items() if array.size <= 64}
+        if node.op_type == "ConstantFill":  # which has no schema, and whose result is a view of one number
+            return sum(array.size for array in evaluate(node, self._opset, inputs).values())
         with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain])
+            schema = onnx.defs.get_schema(node.op_type, self._opset)
             outputs = onnx.shape_inference.infer_node_outputs(schema, node, types, sizes).values()
             return sum(math.prod(axis.dim_value for axis in kind.tensor_type.shape.dim) for kind in outputs)
         return 0
@@ -93,8 +96,7 @@ class Evaluator:
         if (size := self._claimed_size(node, inputs)) > _SPARE_ELEMENTS + 4 * self._supplied:
             raise ValueError(f"{name} would have {size:,} elements, far more than the file holds")
         with np.errstate(all="ignore"):
-            (result,) = onnx_module("onnx.reference").ReferenceEvaluator(node, opsets=self._opsets).run([name], inputs)
-        return np.asarray(result)
+            return evaluate(node, self._opset, inputs)[name]
 
 
 class Scope:

@@ -97,12 +97,15 @@ class OnnxLayer(RecurrentLayer):
         return [getattr(self, name, None) for name in ("initial_h", "initial_c")[: 1 + isinstance(self, nn.LSTM)]]
 
     def _checked(self, state: Any, batch: tuple[int, ...]) -> Any:
-        if state is None and batch and self._buffers:
-            parts = [
-                s.expand(-1, *batch, -1) if s is not None and s.shape[1] == 1 else s for s in self.initial_states()
-            ]
-            state = parts if isinstance(self, nn.LSTM) else parts[0]
-        return super()._checked(state, batch)
+        """The model's own initial state stands in for each tensor that is not given."""
+        state = super()._checked(state, batch)
+        if not (batch and self._buffers):
+            return state
+        is_pair = isinstance(self, nn.LSTM)
+        defaults = [s if s is None or s.shape[1] > 1 else s.expand(-1, *batch, -1) for s in self.initial_states()]
+        given = (state or (None, None)) if is_pair else (state,)
+        parts = [default if part is None else part for part, default in zip(given, defaults, strict=True)]
+        return super()._checked(parts if is_pair else parts[0], batch)
 
     def _check_state(self, state: Any, batch: int) -> Any:
         return self._checked(state, (batch,))
