@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rnnx import nn
 from rnnx._core import Tensor
+from rnnx._core.frames import users_level
 from rnnx.interop._common import keeping_the_random_state, precision, reordered
 from rnnx.interop._onnx_layers import Function
 from rnnx.nn._activations import Activation
@@ -31,14 +32,36 @@ _SAME = (
     "silu",
     "linear",
 )
+
+
+# They have names, so that a layer which holds one can be pickled.
+def relu6(x: Tensor) -> Tensor:
+    return x.clip(0, 6)
+
+
+def exponential(x: Tensor) -> Tensor:
+    return x.exp()
+
+
+def hard_silu(x: Tensor) -> Tensor:
+    return x * (x / 6 + 0.5).clip(0, 1)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * x.softplus().tanh()
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    return -(-x).softplus()
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
 _OTHERS: dict[str, Callable[[Tensor], Tensor]] = {
     "leaky_relu": Function("LeakyRelu", 0.2),
-    "relu6": lambda x: x.clip(0, 6),
-    "exponential": lambda x: x.exp(),
-    "hard_silu": lambda x: x * (x / 6 + 0.5).clip(0, 1),
-    "mish": lambda x: x * x.softplus().tanh(),
-    "log_sigmoid": lambda x: -(-x).softplus(),
-    "softmax": lambda x: x.softmax(-1),
+    **{function.__name__: function for function in (relu6, exponential, hard_silu, mish, log_sigmoid, softmax)},
 }
 _FOR_TRAINING: tuple[str, ...] = ("dropout", "activity_regularizer")
 _FOR_TRAINING += tuple(
@@ -53,8 +76,11 @@ def _kind(layer: Any, *kinds: str) -> str:
         if base.__module__.startswith("keras.") and base.__name__ in kinds:
             if int(sys.modules["keras"].__version__.partition(".")[0]) < 3:
                 raise ValueError("from_keras reads Keras 3, whose activations differ from Keras 2's. Load it there.")
-            if type(layer).call is not base.call:
-                raise ValueError(f"{name} has its own call, which from_keras cannot follow. Write it as an nn.Cell.")
+            for method in ("call", "inner_loop", "get_initial_state"):
+                if getattr(type(layer), method, None) is not getattr(base, method, None):
+                    raise ValueError(
+                        f"{name} has its own {method}, which from_keras cannot follow. Write it as an nn.Cell."
+                    )
             if not layer.built:
                 raise ValueError(f"This {name} has no weights yet. Call it once, or build it.")
             return str(base.__name__)
@@ -79,15 +105,19 @@ def _array(variable: Any) -> NDArray[np.float64]:
     return np.asarray(variable.numpy(), np.float64)
 
 
+def _warn_of_lost_settings(layer: Any) -> None:
+    if lost := [name for name in _FOR_TRAINING if getattr(layer, name, None)]:
+        warnings.warn(
+            f"{layer.name}'s {' and '.join(lost)} is not carried over. That matters only to further training.",
+            stacklevel=users_level(),
+        )
+
+
 def _read(layer: Any, trainable: list[Any]) -> _Direction:
     """`trainable` are the variables that Keras would update."""
     kind, source, target = _LAYERS[_kind(layer, *_LAYERS)]
     kernel, recurrent, bias = layer.cell.kernel, layer.cell.recurrent_kernel, layer.cell.bias
-    if lost := [name for name in _FOR_TRAINING if getattr(layer, name, None)]:
-        warnings.warn(
-            f"{layer.name}'s {' and '.join(lost)} is not carried over. That matters only to further training.",
-            stacklevel=4,
-        )
+    _warn_of_lost_settings(layer)
     arguments = {"input_size": kernel.shape[0], "hidden_size": layer.units, "bias": bias is not None}
     arguments |= {"activation": _activation(layer.activation), "recurrent_dropout": layer.recurrent_dropout}
     arguments |= {"batch_first": True, "dtype": precision(kernel.dtype)}
@@ -123,6 +153,7 @@ def _bidirectional(layer: Any) -> Any:
             "rnnx cannot represent a stateful Bidirectional, whose reverse direction would start from the beginning of "
             "the last call. Build it with stateful=False, and pass each call's final state to the next."
         )
+    _warn_of_lost_settings(layer)
     forward = _read(layer.forward_layer, layer.trainable_weights)
     backward = _read(layer.backward_layer, layer.trainable_weights)
     if layer.merge_mode == "concat" and (forward.kind, forward.arguments) == (backward.kind, backward.arguments):

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+import warnings
+from typing import Any, cast
 
 from rnnx import nn
-from rnnx.interop._common import keeping_the_random_state, precision
+from rnnx._core import Tensor
+from rnnx._core.creation import tensor
+from rnnx._core.frames import users_level
+from rnnx.interop._common import keeping_the_random_state
+from rnnx.nn._containers import Numbered
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
 _CELL = ("input_size", "hidden_size", "bias")
 _CONVOLUTION = (
     "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias", "padding_mode",
 )  # fmt: skip
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, tuple[str, ...]] = {
     "LSTM": (*_LAYER, "proj_size"),
     "GRU": _LAYER,
     "RNN": (*_LAYER, "nonlinearity"),
@@ -22,18 +27,20 @@ _ARGUMENTS = {
     "Linear": ("in_features", "out_features", "bias"),
     "Embedding": ("num_embeddings", "embedding_dim", "padding_idx"),
     "LayerNorm": ("normalized_shape", "eps", "elementwise_affine", "bias"),
+    "RMSNorm": ("normalized_shape", "eps", "elementwise_affine"),
+    "GroupNorm": ("num_groups", "num_channels", "eps", "affine", "bias"),
     "Conv1d": _CONVOLUTION,
     "Conv2d": _CONVOLUTION,
     "BatchNorm1d": ("num_features", "eps", "momentum", "affine", "track_running_stats", "bias"),
     "Dropout": ("p",),
     "LogSoftmax": ("dim",),
-    "Tanh": (),
-    "Sigmoid": (),
-    "ReLU": (),
-    "Sequential": (),
-    "ModuleList": (),
+    "GELU": ("approximate",),
+    **dict.fromkeys(("Tanh", "Sigmoid", "ReLU", "SiLU", "Identity"), ()),
+    **dict.fromkeys(("Sequential", "ModuleList", "ModuleDict", "ParameterList"), ()),
 }
 _UNSUPPORTED = ("max_norm", "scale_grad_by_freq", "_forward_hooks", "_forward_pre_hooks", "parametrizations")
+_GRADIENT_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
+_COMPUTING = ("forward", "__call__", "__iter__", "_conv_forward", "permute_hidden")  # the methods that a call runs
 # Wrappers, and the attribute under which each keeps the model.
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 
@@ -52,47 +59,112 @@ def _kind(module: Any) -> str:
         raise ValueError(f"This {name} is TorchScript. Load its state_dict() into the plain module, and convert that.")
     for base in bases:
         if base.__module__.startswith("torch.nn.modules.") and base.__name__ in _ARGUMENTS:
-            if type(module).forward is not base.forward or "forward" in vars(module):
-                raise ValueError(f"{name} has its own forward, which from_torch cannot follow. Write it as an nn.Cell.")
+            for method in _COMPUTING:
+                if getattr(type(module), method, None) is not getattr(base, method, None) or method in vars(module):
+                    raise ValueError(
+                        f"{name} has its own {method}, which from_torch cannot follow. Write it as an nn.Cell."
+                    )
             if found := [option for option in _UNSUPPORTED if getattr(module, option, None)]:
                 raise ValueError(f"rnnx cannot represent the {found[0].strip('_')} of this {name}. Remove that first.")
             return str(base.__name__)
     raise ValueError(f"from_torch takes PyTorch's {', '.join(_ARGUMENTS)}; got {name}. Convert its parts one by one.")
 
 
-def _values(name: str, weight: Any) -> Any:
-    """NumPy has no bfloat16, and every float fits in a double."""
-    if weight.is_meta:
+def _values(name: str, tensor: Any) -> Any:
+    """NumPy has no bfloat16, so half precision is widened."""
+    if tensor.is_meta:
         raise ValueError(f"{name} is on PyTorch's meta device, so it has no values. Load the model's weights first.")
-    if not weight.is_floating_point():
-        raise ValueError(f"rnnx's weights are real floats; {name} is {weight.dtype}. Convert a model of floats.")
-    return weight.detach().cpu().double()
+    if tensor.is_complex():
+        raise ValueError(f"rnnx's weights are real floats; {name} is {tensor.dtype}. Convert a model of floats.")
+    values = tensor.detach().cpu()
+    return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).numpy()
 
 
-def _convert(module: Any, tied: dict[int, nn.Parameter]) -> nn.Module:
-    kind, weights = _kind(module), dict(module.named_parameters(recurse=False, remove_duplicate=False))
+def _constructed(kind: str, module: Any) -> nn.Module:
+    """With the module's options, and none of its tensors or members."""
     arguments = {name: getattr(module, name) for name in _ARGUMENTS[kind]}
-    if kind in ("Linear", "LayerNorm", "Conv1d", "Conv2d", "BatchNorm1d"):
+    if not isinstance(arguments.get("bias", True), int):  # the attribute is the bias itself
         arguments["bias"] = module.bias is not None
     if arguments.get("dim", 0) is None:
         raise ValueError("This LogSoftmax has no dim, so PyTorch chooses one by the input's shape. Give it a dim.")
-    averages = dict(module.named_buffers()) if kind == "BatchNorm1d" else {}
-    if first := [*weights.values(), *averages.values()][:1]:
-        arguments["dtype"] = precision(first[0].dtype)
-    if kind in ("Sequential", "ModuleList"):
-        members = [_convert(member, tied) for member in module]
-        result: nn.Module = nn.Sequential(*members) if kind == "Sequential" else nn.ModuleList(members)
-    else:
-        result = getattr(nn, kind)(**arguments)
-        result.load_state_dict({name: _values(name, weight) for name, weight in weights.items()} | averages)
-        for name, weight in weights.items():
-            own = getattr(result, name).requires_grad_(weight.requires_grad)
-            setattr(result, name, tied.setdefault(id(weight), own))
-    result.training = module.training
+    result: nn.Module = getattr(nn, kind)(**arguments)
     return result
+
+
+def _warn_of_lost_hooks(module: Any) -> None:
+    holders = [module, *module.parameters(recurse=False)]
+    if any(getattr(holder, name, None) for holder in holders for name in _GRADIENT_HOOKS):
+        warnings.warn(
+            f"The hooks on this {type(module).__name__}'s gradients are not carried over. That matters only to further "
+            "training.",
+            stacklevel=users_level(),
+        )
+
+
+class _Copier:
+    """Copies each module and tensor once, so that what is shared stays shared."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}  # by the original's id
+        self._names: dict[int, str] = {}  # of the parameters, by the address of their values
+
+    def _parameter(self, name: str, weight: Any) -> nn.Parameter:
+        if id(weight) not in self._copies:
+            values = _values(name, weight)
+            if values.dtype.kind != "f":
+                raise ValueError(f"rnnx's weights are real floats; {name} is {weight.dtype}. Make it a buffer.")
+            if weight.numel() and (first := self._names.setdefault(weight.data_ptr(), name)) != name:
+                warnings.warn(
+                    f"{first} and {name} are two parameters in the same memory, and their copies will learn apart. To "
+                    "keep them tied, make them one parameter.",
+                    stacklevel=users_level(),
+                )
+            self._copies[id(weight)] = nn.Parameter(tensor(values, values.dtype), weight.requires_grad)
+        return cast(nn.Parameter, self._copies[id(weight)])
+
+    def _buffer(self, name: str, buffer: Any) -> Tensor:
+        if id(buffer) not in self._copies:
+            values = _values(name, buffer)
+            self._copies[id(buffer)] = tensor(values, values.dtype if values.dtype.kind == "f" else None)
+        return cast(Tensor, self._copies[id(buffer)])
+
+    def _copy_tensors(self, module: Any, result: nn.Module, prefix: str) -> None:
+        """Also those that a user has added, and the None of one that was taken away."""
+        shapes = {name: own.shape for name, own in result._saved_tensors().items()}
+        given = {**module._parameters, **module._buffers}
+        for name, shape in shapes.items():
+            if name not in given or (given[name] is not None and given[name].shape != shape):
+                raise ValueError(
+                    f"By this {type(module).__name__}'s sizes, {prefix}{name} should be a parameter or a buffer of "
+                    f"shape {shape}. Make a new layer, and copy the weights into it."
+                )
+        for name, weight in module._parameters.items():
+            setattr(result, name, None if weight is None else self._parameter(prefix + name, weight))
+        for name, buffer in module._buffers.items():
+            vars(result).pop(name, None)  # which may be a parameter here
+            copy = None if buffer is None else self._buffer(prefix + name, buffer)
+            result.register_buffer(name, copy, name not in module._non_persistent_buffers_set)
+
+    def module(self, module: Any, prefix: str = "") -> nn.Module:
+        if id(module) in self._copies:
+            return cast(nn.Module, self._copies[id(module)])
+        kind = _kind(module)
+        _warn_of_lost_hooks(module)
+        result = self._copies[id(module)] = _constructed(kind, module)
+        if kind == "ParameterList" and len(module) != len(module._parameters):
+            raise ValueError("This ParameterList holds something that is not a parameter. Take that out first.")
+        self._copy_tensors(module, result, prefix)
+        for place, (name, member) in enumerate(module._modules.items()):
+            copy = self.module(member, f"{prefix}{name}.")
+            if isinstance(result, nn.ModuleDict):
+                result[name] = copy
+            else:
+                setattr(result, str(place) if isinstance(result, Numbered) else name, copy)
+        result.training = module.training
+        return result
 
 
 def from_torch(module: Any) -> Any:
     """A copy of a PyTorch layer or cell, on the default device, with its mode and its tied and frozen weights."""
     with keeping_the_random_state():
-        return _convert(module, {})
+        return _Copier().module(module)

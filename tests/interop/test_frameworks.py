@@ -1,6 +1,7 @@
 """Layers from the real PyTorch and Keras."""
 
 import os
+import pickle
 
 import pytest
 import torch
@@ -102,7 +103,8 @@ KERAS_ACTIVATIONS = "relu softplus softsign hard_sigmoid hard_tanh elu selu silu
 def test_keras_layers(layers, make):
     source = randomised(make(layers))
     x = X[:, :2] if getattr(source, "units", 0) == 2 else X
-    assert_close(interop.from_keras(source)(x)[0], source(x), 1e-5)
+    ours = interop.from_keras(source)
+    assert_close([ours(x)[0], pickle.loads(pickle.dumps(ours))(x)[0]], [source(x)] * 2, 1e-5)
 
 
 @pytest.mark.parametrize("reset_after", [False, True])
@@ -119,6 +121,20 @@ def test_a_stateful_layer_remembers_and_what_only_training_uses_is_named(layers)
         ours = interop.from_keras(source)
     assert isinstance(ours, nn.GRU)
     assert_close([ours(X)[0], ours(X)[0]], [source(X), source(X)], 1e-5)
+
+
+def test_a_regulariser_on_a_bidirectional_is_named(layers):
+    with pytest.warns(UserWarning, match="activity_regularizer"):
+        interop.from_keras(randomised(layers.Bidirectional(layers.GRU(2), activity_regularizer=torch.sum)))
+
+
+def test_a_keras_layer_with_its_own_initial_state_is_refused(layers):
+    class Started(layers.GRU):
+        def get_initial_state(self, batch_size):
+            return [torch.ones(batch_size, 2)]
+
+    with pytest.raises(ValueError, match="Started has its own get_initial_state"):
+        interop.from_keras(randomised(Started(2)))
 
 
 def frozen(layer, part):
