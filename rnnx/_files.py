@@ -43,11 +43,18 @@ def _checksum(arrays: Arrays, document: str) -> str:
     return f"{total:08x}"
 
 
+def _is_plain_array(value: Any) -> bool:
+    """One that safetensors holds whole."""
+    if not isinstance(value, np.ndarray) or np.ma.is_masked(value):
+        return False
+    return value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
+
+
 def _split_off(value: Any, path: list[str | int], arrays: Arrays, places: dict[str, list[str | int]]) -> Any:
     """JSON data in which each array is null. The arrays go to `arrays`, and where they were to `places`."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # a time would become a bare count
         value = value.item()
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+    if isinstance(value, Tensor) or _is_plain_array(value):
         name = f"{path[0]}/{len(places)}"
         array = np.asarray(value)
         arrays[name], places[name] = np.array(array, array.dtype.newbyteorder("<"), order="C"), path
@@ -160,11 +167,24 @@ def read(path: PathLike) -> Contents:
         raise damaged(repr(error)) from None
 
 
+def _check_ties(model: Module, weights: Arrays) -> None:
+    """Of two arrays for one tensor, only the last would be kept."""
+    first_names: dict[int, str] = {}
+    for name, tensor in model._saved_tensors().items():
+        first = first_names.setdefault(id(tensor), name)
+        if first != name and not np.array_equal(weights[first], weights[name], equal_nan=True):
+            raise ValueError(
+                f"It holds different values for {first} and {name}, which this {type(model).__name__} ties. Load it "
+                "before you tie them."
+            )
+
+
 def load(path: PathLike, model: Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
     """Restore the model and the optimiser, and return `extra`. If the file does not fit, both stay as they were."""
     contents = read(path)
     try:
         model._checked_state(contents.weights, strict=True)
+        _check_ties(model, contents.weights)
         if optimizer is not None:
             if contents.optimizer is None:
                 raise ValueError("It holds no optimiser's state. Load it without the optimiser.")

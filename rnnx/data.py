@@ -27,8 +27,8 @@ def _check_counts(**counts: object) -> None:
 class Vocabulary:
     """Numbers tokens: `padding` is 0, `unknown` comes next, and then the rest, commonest first.
 
-    Either may be None. Without `unknown`, encoding a new token is an error. `Vocabulary(saved.tokens)` gives every
-    token the id that it had, so `tokens` is all that a file needs.
+    Either may be None. Without `unknown`, encoding a new token is an error. With the same two,
+    `Vocabulary(saved.tokens)` gives every token the id that it had, so `tokens` is all that a file needs.
     """
 
     def __init__(

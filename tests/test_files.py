@@ -144,3 +144,19 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         rnnx.save(tmp_path / "pipe", nn.Tanh(), extra={"epoch": 3})
         (tmp_path / "copy").write_bytes(reader.read())
     assert (tmp_path / "pipe").is_fifo() and rnnx.load(tmp_path / "copy", nn.Tanh()) == {"epoch": 3}
+
+
+@pytest.mark.parametrize("value", [np.ma.array([1, 2], mask=[0, 1]), np.datetime64(1, "ns"), np.timedelta64(1, "ns")])
+def test_a_value_that_would_lose_its_meaning_is_refused(value, tmp_path):
+    with pytest.raises(TypeError, match=r"extra\['value'\]"):
+        rnnx.save(tmp_path / "model", nn.Tanh(), extra={"value": value})
+
+
+def test_untied_weights_do_not_load_into_tied_ones(tmp_path):
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    rnnx.save(tmp_path / "untied", model)
+    model[1].weight = model[0].weight
+    before = model[0].weight.tolist()
+    with pytest.raises(ValueError, match=r"different values for 0\.weight and 1\.weight"):
+        rnnx.load(tmp_path / "untied", model)
+    assert model[0].weight.tolist() == before
