@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from rnnx._compiler import graph
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace
-from rnnx.backends.array import DType
+from rnnx.backends.array import FLOAT32, DType
 from rnnx.backends.expr import Expr, Program, walk
 from rnnx.backends.functions import FUNCTIONS
 from rnnx.interop._onnx_layers import onnx_module
@@ -71,11 +72,45 @@ class Graph:
         scale = self("Where", self("Equal", kept, x), one, self("Div", x, kept))
         return self("Where", self("Equal", rounded, one), x, self("Mul", self("Log", rounded), scale))
 
+    def _expm1(self, x: str) -> str:
+        """tanh(x / 2) * (exp(x) + 1), in which nothing cancels near 0."""
+        half = self("Mul", x, self.constant(0.5))
+        return self("Mul", self("Tanh", half), self("Add", self("Exp", x), self.constant(1)))
+
     def _remainder(self, a: str, b: str) -> str:
         """Of floats, for which ONNX has only the one with the dividend's sign."""
         rest = self("Mod", a, b, fmod=1)
         signs_differ = self("Less", self("Mul", rest, self("Sign", b)), self.constant(0))
         return self("Where", signs_differ, self("Add", rest, b), rest)
+
+    @property
+    def is_double(self) -> bool:
+        """onnxruntime has no float64 kernel for LSTM, GRU, RNN, Conv, Softplus, Atan or Erf."""
+        return self.dtype != FLOAT32
+
+    def _clipped(self, x: str, bound: float) -> str:
+        return self._pointwise("clip", [x, self.constant(-bound), self.constant(bound)])
+
+    def _softplus(self, x: str) -> str:
+        return self("Add", self("Relu", x), self._log1p(self("Exp", self("Neg", self("Abs", x)))))
+
+    def _atan(self, x: str) -> str:
+        """That of float32, plus the tangent of the angle that is left, which is so small as to equal it."""
+        x = self._clipped(x, 1e20)
+        rough = self.cast(self("Atan", self.cast(x, FLOAT32)))
+        sin, cos = self("Sin", rough), self("Cos", rough)
+        left = self("Div", self("Sub", self("Mul", x, cos), sin), self("Add", self("Mul", x, sin), cos))
+        return self("Add", rough, left)
+
+    def _erf(self, x: str) -> str:
+        """x / sqrt(pi) times the integral of exp(-(x t)^2) over [-1, 1], by Gauss and Legendre. From 6 on, erf is 1."""
+        points, weights = (half[24:] for half in np.polynomial.legendre.leggauss(48))
+        x = self._clipped(x, 6)
+        heights = self(
+            "Exp", self("Mul", self("Unsqueeze", self("Mul", x, x), self.ints(-1)), self.constant(-(points**2)))
+        )
+        terms = self("Mul", heights, self.constant(weights * 2 / math.sqrt(math.pi)))
+        return self("Mul", x, self("ReduceSum", terms, self.ints(-1), keepdims=0))
 
     def _on_integers(self, function: str, args: list[str]) -> str:
         if function == "remainder":
@@ -136,7 +171,13 @@ class Graph:
     def _pointwise(self, op: str, args: list[str]) -> str:
         match op:
             case "expm1":
-                return self("Sub", self("Exp", *args), self.constant(1))
+                return self._expm1(*args)
+            case "softplus" if self.is_double:
+                return self._softplus(*args)
+            case "atan" if self.is_double:
+                return self._atan(*args)
+            case "erf" if self.is_double:
+                return self._erf(*args)
             case "log1p":
                 return self._log1p(*args)
             case "remainder":

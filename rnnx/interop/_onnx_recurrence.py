@@ -49,16 +49,14 @@ def _standard(match: Match, trace: Trace) -> Side:
     functions = [NAMED[kind]] if op == "RNN" else list(map(Function, OPERATORS[op].activations.values()))
     attributes = {"hidden_size": match.cell.hidden} | ({"linear_before_reset": 1} if op == "GRU" else {})
     weights = {f"weight_{side}": found[side].numpy().T for side in ("ih", "hh")}
-    if biases := [role for role in found if role.startswith("bias")]:
-        absent = np.zeros(found[biases[0]].shape, trace.dtype)
-        weights |= {role: found[role].numpy() if role in found else absent for role in ("bias_ih", "bias_hh")}
+    weights |= {role: found[role].numpy() for role in ("bias_ih", "bias_hh") if role in found}
     return Side(op, attributes, functions, weights)
 
 
 def _extended(cell: Any) -> Side | None:
     """A built-in cell whose options ONNX has too, beyond the standard: peepholes, clipping and other activations."""
     op = _NATIVE.get(type(cell))
-    if op is None or cell.layer_norm or cell.zoneout or getattr(cell, "proj_size", 0):
+    if op is None or not cell._is_unchanged() or cell.layer_norm or cell.zoneout or getattr(cell, "proj_size", 0):
         return None
     named = {BY_NAME[name]: function for name, function in NAMED.items()}
     chosen = [resolve(getattr(cell, option, cell.activation)) for option in OPERATORS[op].activations]
@@ -71,7 +69,8 @@ def _extended(cell: Any) -> Side | None:
     shared = {"hidden_size": cell.hidden_size, "clip": clip}
     shared |= {"input_forget": int(getattr(cell, "input_forget", 0))} if op == "LSTM" else {}
     shared |= {"linear_before_reset": int(cell.reset_after)} if op == "GRU" else {}
-    weights = {name: parameter.numpy() for name in cell._weight_names if (parameter := getattr(cell, name)) is not None}
+    names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh", *["weight_peephole"] * getattr(cell, "peephole", False)]
+    weights = {name: parameter.numpy() for name in names if (parameter := getattr(cell, name)) is not None}
     return Side(op, shared, [dataclasses.replace(f, clip=None) for f in functions], weights)
 
 
@@ -95,9 +94,11 @@ def native(
             attributes[f"activation_{kind}"] = numbers
 
     def stacked(*names: str, source: str = operator.own_gates, target: str = operator.gates) -> str:
-        if names[0] not in cells[0].weights:
+        present = [cell.weights[name] for cell in cells for name in names if name in cell.weights]
+        if not present:
             return ""
-        sides = [[reordered(cell.weights[name], source, target) for name in names] for cell in cells]
+        absent = np.zeros_like(present[0])
+        sides = [[reordered(cell.weights.get(name, absent), source, target) for name in names] for cell in cells]
         return g.constant([np.concatenate(parts) for parts in sides])
 
     firsts = [g("Concat", *(g("Unsqueeze", s, g.ints(0)) for s in own), axis=0) for own in zip(*starts, strict=True)]

@@ -110,7 +110,7 @@ class OnnxWriter:
         g, flags, reverse, shape = self.g, self.flags, self.reverse, (len(cells) * cells[0]._loop_widths[0],)
         steps = [self._traced_cell(cell, x) for cell in cells]
         is_plain = len(steps[0].given) == 1 and not flags.zero and not (reverse and len(cells) == 2)
-        if is_plain and isinstance(x, Value):
+        if is_plain and isinstance(x, Value) and not g.is_double:
             found = [recurrence.native_side(cell, s.graph, s.trace) for cell, s in zip(cells, steps, strict=True)]
             if len(sides := list(filter(None, found))) == len(cells):
                 y, finals = recurrence.native(g, sides, reverse, x.name, starts, flags)
@@ -148,6 +148,9 @@ class OnnxWriter:
         return x
 
     def _scanned_conv(self, conv: nn.CausalConv, x: Value, start: str) -> tuple[str, str]:
+        if not conv.state_size:
+            step = self._traced(conv, x, lambda trace, x, _: conv._row_by_row(x, x)[:1])
+            return self.g.write(step.graph, step.trace, step.leaves(self.g), x.name)[0], start
         widths = (conv.output_size, conv.state_size)
         step = self._traced(conv, x, lambda trace, x, _: conv._row_by_row(x, state_leaves(trace, widths)[1]))
         y, (_, final) = self._scan(step, [self._filled(("batch", conv.output_size)), start], self.reverse)
@@ -169,11 +172,11 @@ class OnnxWriter:
         return y, g("Flatten", g("GatherND", steps, places, batch_dims=1))
 
     def causal_conv(self, conv: nn.CausalConv, x: Values) -> Value:
-        """A Conv node serves where each row's live steps are its first. Otherwise a Scan shifts the window along."""
+        """A Conv node serves in float32, if each row's live steps are its first. Otherwise a Scan shifts a window."""
         x = self._single(conv, x)
         conv._check_rows(zeros(1, *x.shape, dtype=x.dtype(self.g.dtype), device=self.device))
         shape = ("batch", conv.state_size)
-        scans = conv.state_size and (self.reverse or self.flags.zero)
+        scans = self.g.is_double or (conv.state_size and (self.reverse or self.flags.zero))
         y, final = (self._scanned_conv if scans else self._sliding_conv)(conv, x, self._start(shape))
         self.finals.append((final, shape))
         return Value(y, (conv.output_size,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ from typing import Any
 
 import rnnx
 from rnnx import nn
-from rnnx._core.context import no_grad, setting
+from rnnx._core import Tensor
+from rnnx._core.context import no_grad
 from rnnx._engine import inputs
 from rnnx._files import PathLike, write_atomically
-from rnnx.backends.array import FLOAT32, INT64
+from rnnx.backends.array import FLOAT32, INT64, DType
 from rnnx.interop._onnx_graph import OPSET, Graph
 from rnnx.interop._onnx_layers import onnx_module
 from rnnx.interop._onnx_recurrence import Flags
@@ -52,10 +54,17 @@ def _forms(example: Any, leading: int) -> Values:
     return forms
 
 
-def _exported(model: SequenceModule, x: Any, context: Any, lengths: bool, state: bool) -> Any:
+def _precision(model: nn.Module, example: Any) -> DType:
+    """That of the model's floats. One that has none computes in its input's."""
+    given = [] if example is None else [x for x in inputs.named(example).values() if isinstance(x, Tensor)]
+    tensors = itertools.chain(model.parameters(), model._held_buffers(), given)
+    return next((tensor.dtype for tensor in tensors if tensor.dtype.kind == "f"), FLOAT32)
+
+
+def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths: bool, state: bool) -> Any:
     """`x` and `context` are `_forms`."""
     like, helper = model._any_parameter(), onnx_module().helper
-    g = Graph(FLOAT32 if like is None else like.dtype)
+    g = Graph(dtype)
     axes = ["batch", "steps"] if model.batch_first else ["steps", "batch"]
     described = []
 
@@ -109,11 +118,17 @@ def _possible_inputs(model: nn.Module) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for module in dict.fromkeys(module for _, module in model._named_modules()):
-            stack.enter_context(setting(module, "training", False))
-        stack.enter_context(no_grad())
-        yield
+    """By the modules' own `train`, with which a user's may change more than the flag."""
+    modes = [(module, module.training) for _, module in model._named_modules()]  # holders before their members
+    try:
+        model.eval()
+        with no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+                module.training = training
 
 
 def to_onnx(
@@ -145,7 +160,7 @@ def to_onnx(
     with _evaluating(model):
         for x in candidates:
             try:
-                made.append(_exported(model, x, context, lengths, state))
+                made.append(_exported(model, x, context, _precision(model, example), lengths, state))
             except ValueError as error:
                 problems.append(error)
     refusals = [problem for problem in problems if isinstance(problem, Refusal) or len(candidates) == 1]

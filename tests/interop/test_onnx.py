@@ -242,6 +242,14 @@ def test_a_state_that_is_zeros_or_an_input_leaves_a_plain_layer(state, tmp_path)
     assert [type(layer) for layer in interop.from_onnx(tmp_path / "m.onnx").values()] == [nn.LSTM] * 2
 
 
+def test_a_constant_cell_state_is_kept_beside_a_given_hidden_state():
+    inputs, weights = {"X": normal(5, 2, 3), "h": normal(1, 2, 4)}, {"W": normal(1, 16, 3), "R": normal(1, 16, 4)}
+    node = helper.make_node("LSTM", ["X", "W", "R", "", "", "h", "c"], ["Y"], hidden_size=4)
+    model = model_of([node], inputs, ["Y"], {**weights, "c": normal(1, 2, 4, seed=1)})
+    y, _ = interop.from_onnx(model)["Y"](inputs["X"], (inputs["h"], None))
+    assert_close(y, joined(serve(model, inputs)[0]), 1e-5)
+
+
 def test_weights_are_computed_by_any_operator_and_at_any_depth():
     chain = [helper.make_node("Neg", [f"w{n}"], [f"w{n + 1}"]) for n in range(1100)]
     nodes = [*chain, helper.make_node("Softmax", ["w1100"], ["W"]), helper.make_node("RNN", list("XWR"), ["Y"])]
@@ -375,6 +383,48 @@ def test_masked_tokens_and_nested_directions(tmp_path):
     model = nn.Sequencer(nn.Embedding(5, 3), nn.BiSequencer(inner, merge="sum"), nn.Linear(4, 2), mask_zero=True)
     tokens, lengths = np.array([[0, 1], [2, 0], [3, 4], [1, 99]]), [4, 3]
     assert_close(exported(model, tokens, tmp_path, lengths=lengths), model(tokens, lengths=lengths), 1e-5)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "softsign"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bias_ih_l0": None},
+        {"bias_hh_l0_reverse": None},
+        {"bias_ih_l0": None, "bias_hh_l0": None},
+        {"peephole": False},
+    ],
+    ids=" ".join,
+)
+def test_a_layer_that_has_lost_a_weight_is_written_without_it(change, activation, tmp_path):
+    layer, x = nn.LSTM(3, 2, bidirectional=True, activation=activation, peephole="peephole" in change), normal(5, 2, 3)
+    for name, value in change.items():
+        setattr(layer, name, value)
+    assert_close(exported(layer, x, tmp_path), layer(x), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["bias_ih", "forward"])
+def test_a_built_in_cell_is_written_with_what_it_was_given_later(name, tmp_path):
+    cell, x = nn.GRUCell(3, 2, bias=False, activation="softsign"), normal(5, 2, 3)
+    setattr(cell, name, nn.Parameter(normal(6)) if name == "bias_ih" else lambda x, h: h + x[:, :2])
+    assert_close(exported(nn.Sequencer(cell), x, tmp_path, example=x), nn.Sequencer(cell)(x), 1e-5)
+
+
+class Annealed(nn.Module):
+    def train(self, mode=True):
+        self.sharpness = 1 if mode else 5
+        return super().train(mode)
+
+    def forward(self, x):
+        return (self.sharpness * x).tanh()
+
+
+def test_eval_mode_is_what_a_modules_own_train_makes_it_and_is_undone(tmp_path):
+    model, x = nn.Sequencer(nn.GRU(3, 2), Annealed(), nn.Dropout()).train(), normal(5, 2, 3)
+    model[2].eval()
+    got = exported(model, x, tmp_path)
+    assert [module.training for module in model.modules()] == [True, True, True, False] and model[1].sharpness == 1
+    assert_close(got, model.eval()(x), 1e-5)
 
 
 class Doubled(nn.GRU):
