@@ -49,7 +49,7 @@ class Tagger(nn.Module):
         self.rest = nn.Sequencer(nn.Dropout(0.25), lstm, nn.Dropout(0.25), nn.Linear(200, tags))
         self.crf = nn.CRF(tags)
         for embedding in self.embeddings:
-            embedding.weight.copy_(embedding.weight * 0.1)
+            embedding.weight.mul_(0.1)
 
     def forward(self, ids: np.ndarray, mask: np.ndarray) -> rnnx.Tensor:
         vectors = rnnx.cat([embed(ids[..., k]) for k, embed in enumerate(self.embeddings)], -1)

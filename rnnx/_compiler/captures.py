@@ -46,7 +46,8 @@ class Captures:
         self._site_key, self._sites = site_key, itertools.count()
 
     def check_open(self) -> None:
-        if context.cell is not self:
+        running: object = context.cell
+        if running is not self:
             raise RuntimeError(
                 "This tensor was kept from inside a fused cell, where it stood for every step at once and had no "
                 "values. Make it a part of the cell's state, or keep it by setting an attribute of the cell."

@@ -21,7 +21,7 @@ def _parts(whole: Expr, likes: Sequence[Symbolic]) -> list[Symbolic]:
     return [x._like(graph.columns(whole, start, x._node.width)) for x, start in zip(likes, starts, strict=False)]
 
 
-def _backward(trace: Captures, function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> Sequence[Any]:
+def traced_backward(trace: Captures, function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> Sequence[Any]:
     """Whatever else is wrong with it shows step by step, in a backward pass."""
     try:
         with no_grad(), setting(trace, "in_backward", True):
@@ -63,7 +63,7 @@ def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> A
         raise Untraceable(f"{name}.forward returns something that does not depend on the step")
     node = call("detach", graph.concat([y._node for y in outputs]))
     if any(ctx.needs_input_grad):
-        returned = _backward(trace, function, ctx, _parts(Expr("seed", attr=number, width=node.width), outputs))
+        returned = traced_backward(trace, function, ctx, _parts(Expr("seed", attr=number, width=node.width), outputs))
         given = zip(args, returned, ctx.needs_input_grad, strict=True)
         pairs = [_with_gradient(trace, name, x, g) for x, g, needed in given if needed and g is not None]
         node = Expr("custom", (node, *(x for x, _ in pairs), *(g for _, g in pairs)), number, node.width)

@@ -12,6 +12,7 @@ from rnnx._compiler import checks, custom, graph
 from rnnx._compiler.captures import Captures, moves_rows
 from rnnx._compiler.hoist import stays
 from rnnx._compiler.integers import Integers, is_integer
+from rnnx._compiler.linearity import has_linear_backward
 from rnnx._compiler.products import product
 from rnnx._compiler.row_sums import RowSum
 from rnnx._compiler.symbolic import Symbolic, Untraceable
@@ -19,11 +20,12 @@ from rnnx._compiler.views import View
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._core.convert import NUMBERS, broadcast_shapes, promote
+from rnnx._core.function import FunctionContext
 from rnnx._core.ids import as_ids
 from rnnx._core.indexing import TOKEN_RULE, either_end
 from rnnx._core.pointwise import dtypes
 from rnnx._core.pointwise import where as choose
-from rnnx.backends.array import BOOL, INT64, Shape
+from rnnx.backends.array import BOOL, INT64, Array, Shape
 from rnnx.backends.expr import Expr, call, walk
 from rnnx.backends.functions import FUNCTIONS
 from rnnx.backends.ids import Bounds
@@ -255,6 +257,13 @@ class Trace(Captures):
 
     def function(self, function: Any, args: Sequence[Any]) -> Any:
         return custom.apply(self, function, args, next(self._seeds))
+
+    def note_function(self, function: Any, ctx: FunctionContext, outputs: Sequence[Array]) -> None:
+        if not has_linear_backward(Trace(1, self.dtype, self.device), function, ctx, outputs):
+            raise Untraceable(
+                f"{function.__name__} is applied to a parameter or to something else that no step changes, and its "
+                "backward is not linear in the gradient, so it must see each step's own"
+            )
 
 
 def state_leaves(trace: Trace, widths: Sequence[int]) -> list[Tensor]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from rnnx._core.mirror import Origin
     from rnnx._core.tensor import Tensor
-    from rnnx.backends.array import DType, Shape, Storage
+    from rnnx.backends.array import Array, DType, Shape, Storage
     from rnnx.backends.protocol import Device
 
 P = ParamSpec("P")
@@ -37,6 +37,9 @@ class CellScope(Protocol):
 
     def live_rows(self) -> NDArray[Any] | None:
         """In a call with padding, which of the rows that this step was given are live. A trace sees only live ones."""
+
+    def note_function(self, function: Any, ctx: Any, outputs: Sequence[Array]) -> None:
+        """A `Function` has been applied to tensors with values. Its backward pass must get each step's gradient."""
 
     def side_effect(self, what: str) -> None:
         """The cell is about to do something that must happen at every step."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from rnnx._core.autograd import gradient_like, record_many, wants_gradient
-from rnnx._core.context import no_grad
+from rnnx._core.context import context, no_grad
 from rnnx._core.convert import as_tensor
+from rnnx._core.padding import without_padded_gradient
 from rnnx._core.tensor import Tensor
 from rnnx.backends.array import Array
 
@@ -58,6 +59,8 @@ class Function:
             result = cls.forward(ctx, *args)
         like = inputs[0] if inputs else None
         outputs = [as_tensor(value, like)._array for value in (result if isinstance(result, tuple) else (result,))]
+        if context.cell is not None and any(ctx.needs_input_grad):
+            context.cell.note_function(cls, ctx, outputs)
 
         def checked(place: int, source: Tensor, gradient: Any) -> Array | None:
             if gradient is None or not ctx.needs_input_grad[place]:
@@ -79,5 +82,5 @@ class Function:
                 )
             return [checked(place, source, returned[place]) for place, source in zip(places, inputs, strict=True)]
 
-        results = record_many(outputs, [args[i] for i in places], backward)
+        results = record_many(outputs, [without_padded_gradient(args[i]) for i in places], backward)
         return tuple(results) if isinstance(result, tuple) else results[0]

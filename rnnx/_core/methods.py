@@ -139,6 +139,11 @@ class Methods:
     __hash__ = object.__hash__
     __pow__ = pointwise.power
     __matmul__ = products.matmul
+    __iadd__, __isub__ = writes.augmented(__add__, "+"), writes.augmented(__sub__, "-")
+    __imul__, __itruediv__ = writes.augmented(__mul__, "*"), writes.augmented(__truediv__, "/")
+    __ifloordiv__, __imod__ = writes.augmented(__floordiv__, "//"), writes.augmented(__mod__, "%")
+    __iand__, __ior__ = writes.augmented(__and__, "&"), writes.augmented(__or__, "|")
+    __ipow__ = writes.augmented(__pow__, "**")
     __getitem__ = indexing.getitem
     __deepcopy__ = transfer.deep_copy
     __reduce__ = transfer.pickled

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx._core.autograd import wants_gradient
 from rnnx._core.context import context
 from rnnx._core.indexing import take
+from rnnx._core.pointwise import where
 from rnnx._core.tensor import Tensor
 
 
@@ -32,3 +34,12 @@ def without_padding(x: Tensor, axes: Sequence[int]) -> Tensor:
     own = take(x, np.flatnonzero(live))
     own._rows_of = None
     return own
+
+
+def without_padded_gradient(x: Tensor) -> Tensor:
+    """x, whose masked rows get no gradient. A user's backward pass may make anything of their zeros, NaN too."""
+    if x._rows_of is None or x._rows_of is not context.cell or not wants_gradient(x):
+        return x
+    if (live := live_rows(x)) is None or live.all():
+        return x
+    return where(live.reshape(-1, *[1] * (x.ndim - 1)), x, x.detach())

@@ -34,6 +34,7 @@ class Tensor(Methods):
 
     __slots__ = ("__weakref__", "_array", "_grad", "_lookup", "_origin", "_requires_grad", "_rows_of")
     __array_ufunc__ = None  # so that `ndarray * tensor` comes here, and keeps the graph
+    _is_parameter = False
     _trace: Any = None  # set on the symbolic tensors that trace a cell
 
     _array: Array
@@ -157,7 +158,10 @@ class Tensor(Methods):
         return self.shape[0]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError("A tensor is written only with copy_, as in t[0].copy_(value). Or use rnnx.where.")
+        raise TypeError(
+            "A tensor is written only with copy_, as in t[0].copy_(value). For a value that needs its gradient, use "
+            "rnnx.stack or rnnx.where."
+        )
 
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), separator=", ", prefix="tensor(")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rnnx._core import compute
-from rnnx._core.autograd import record
+from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import DTYPES, broadcast_shapes, detached, to_dtype, upload
 from rnnx._core.tensor import Own, Tensor
@@ -54,9 +54,25 @@ def cpu(x: Tensor) -> Tensor:
     return x.to(target)
 
 
+def refuse_losing_gradient(x: Tensor, value: object) -> None:
+    """No gradient flows through a write of `value` to x. Nobody expects one where a weight is set from another."""
+    if isinstance(value, (list, tuple)) and value and isinstance(value[0], (Tensor, list, tuple)):
+        for item in value:
+            refuse_losing_gradient(x, item)
+    if not (isinstance(value, Tensor) and wants_gradient(value) and x.dtype.kind == "f"):
+        return
+    if not (x._is_in_parameter and value._is_in_parameter):
+        raise RuntimeError(
+            f"No gradient flows through a write in place, but this value of shape {value.shape} requires one, so "
+            "whatever computed it would not learn. Collect such values in a list and join them with rnnx.stack, or "
+            "choose with rnnx.where. If no gradient is meant, write under rnnx.no_grad(), or write value.detach()."
+        )
+
+
 def copy_(x: Own, value: TensorLike) -> Own:
-    """Write `value`, broadcast, over this tensor's memory. No gradient flows through the write."""
+    """Write `value`, broadcast, over this tensor's memory. One that has a graph is refused, but under `no_grad`."""
     side_effect("it writes a tensor with copy_")
+    refuse_losing_gradient(x, value)
     array = x._array
     if watching := watcher():
         watching.note_operation([t for t in (x, value) if isinstance(t, Tensor)], [])

@@ -14,7 +14,7 @@ from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
 from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index
-from rnnx.backends.array import DType, Shape
+from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.protocol import Device
 
 Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
@@ -114,6 +114,9 @@ class StepScope:
     def live_rows(self) -> Flags | None:
         self.call.asks_for_live_rows = self.call.live is not None
         return self.call.live
+
+    def note_function(self, function: Any, ctx: Any, outputs: Sequence[Array]) -> None:
+        """Here each step has a node of its own."""
 
     def side_effect(self, what: str) -> None:
         """Here it does happen at every step."""

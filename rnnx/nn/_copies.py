@@ -114,11 +114,7 @@ def deep_copy(module: Any, memo: dict[Any, Any]) -> Any:
     made = memo.setdefault(deep_copy, [])  # (original, copy) for each module under the outermost
     twin = memo[id(module)] = object.__new__(type(module))
     made.append((module, twin))
-    state = copy.deepcopy(module._state_to_copy(), memo)
-    if hasattr(twin, "__setstate__"):
-        twin.__setstate__(state)
-    else:
-        vars(twin).update(state)
+    twin.__setstate__(copy.deepcopy(module._state_to_copy(), memo))
     if outermost:
         del memo[deep_copy]
         copies = {key: value for key, value in memo.items() if isinstance(value, Tensor)}

@@ -18,6 +18,7 @@ from rnnx._core.context import changes, context, setting, side_effect
 from rnnx._core.convert import as_tensor, detached, host_array
 from rnnx._core.frames import is_ours
 from rnnx._core.transfer import destination
+from rnnx._core.writes import note_buffer
 from rnnx._engine import dispatch
 from rnnx.backends import recording
 from rnnx.backends.registry import DeviceSpec
@@ -83,6 +84,15 @@ class Module(Watched):
         arguments = self._arguments
         kept = arguments is not None and arguments.can_be_pickled(self._parts_held())
         return {**vars(self), "_arguments": arguments if kept else None}
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        vars(self).update(attributes or {})
+        for name, value in (slots or {}).items():
+            setattr(self, name, value)
+        for name in self._buffers:
+            if vars(self).get(name) is not None:
+                note_buffer(vars(self)[name])
 
     def _state_to_copy(self) -> Any:
         state = self.__getstate__()  # which a user's class may have replaced
@@ -167,6 +177,7 @@ class Module(Watched):
             )
         if name in self._buffers and value is not None:
             value = as_tensor(value, before)
+            note_buffer(value)
         super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
@@ -210,7 +221,9 @@ class Module(Watched):
 
     def buffers(self) -> Iterator[Tensor]:
         """Those of `register_buffer`, here and in all the modules under this one."""
-        return self._held_buffers()
+        for buffer in self._held_buffers():
+            note_buffer(buffer)  # since a class's own __setstate__, or a replay, may have put it there
+            yield buffer
 
     def _own_parameters(self) -> list[tuple[str, Parameter]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, Parameter)]

@@ -5,7 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, gradients, library, normal
+from tests.helpers import assert_close, gradients, library, normal, stepwise
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*step by step"), pytest.mark.on("numpy", "cpu")]
 
@@ -118,3 +118,23 @@ def test_a_locked_mask_stays_with_its_row_as_others_end(device):
     cell.drop = nn.LockedDropout(0.5)
     y = nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)[0].numpy()
     assert_close(y, y[0] * LIVE[..., None], 0)
+
+
+def test_a_function_makes_no_gradient_of_a_masked_row(device):
+    class Normalising(rnnx.Function):
+        @staticmethod
+        def forward(ctx, v):
+            return v
+
+        @staticmethod
+        def backward(ctx, g):
+            return g / g.norm(dim=1, keepdim=True)
+
+    cell = Mixing(lambda m, v: Normalising.apply(v))
+
+    def found():
+        return gradients(nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT), list(cell.linear.parameters()))
+
+    fused = found()
+    with stepwise():
+        assert_close(found(), fused)
