@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral
@@ -35,7 +36,11 @@ class RandomState:
     draws: int = 0
 
 
-state = RandomState(secrets.randbits(64))
+class _Thread(threading.local):
+    state: RandomState | None = None  # in place of the process's, while another framework's seed decides
+
+
+state, thread = RandomState(secrets.randbits(64)), _Thread()
 _rank = 0  # in a distributed job. It changes dropout, and not initial weights.
 
 
@@ -74,8 +79,9 @@ def derive(key: int, number: int) -> int:
 
 
 def next_key() -> int:
-    state.draws += 1
-    return derive(derive(state.seed, 0), state.draws)
+    current = thread.state or state
+    current.draws += 1
+    return derive(derive(current.seed, 0), current.draws)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from rnnx.backends.registry import DeviceSpec
 
+_OLDEST_TORCH = "2.4"
+
 
 def fuse(
     module: Any,
@@ -35,6 +37,10 @@ def fuse(
             f"fuse takes a torch.nn.Module; got {type(module).__name__}. Wrap a function in a module. One of rnnx's "
             "own cells is fused by nn.Sequencer."
         )
+    import torch
+
+    if torch.__version__ < _OLDEST_TORCH:  # PyTorch compares this string as a version
+        raise ImportError(f"fuse needs PyTorch {_OLDEST_TORCH} or later; got {torch.__version__}. Upgrade PyTorch.")
     from rnnx.interop._torch.layer import Fused
 
     return Fused(module, state_size, output_size, batch_first, reverse, device)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core import Tensor, random
+from rnnx._core import Tensor
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
 from rnnx._core.exchange import lent
@@ -25,6 +24,7 @@ from rnnx.backends.errors import DeviceError
 from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY, Neighbour
 from rnnx.backends.protocol import Device
 from rnnx.interop._torch import graphs, hooks
+from rnnx.interop._torch.seeds import Seed
 
 OUR_DTYPES = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32, torch.float64: FLOAT64}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
@@ -86,18 +86,10 @@ class Crossing:
         # Whether the backward pass will read PyTorch's memory.
         self._borrows = self._shares and not (torch.is_grad_enabled() and hooks.saves_through_hooks())
         self._entered: dict[int, tuple[torch.Tensor, Tensor]] = {}
-        self._drew = False
+        self.seed = Seed()
 
     def beside(self) -> contextlib.AbstractContextManager[None]:
         return self.device.beside(Neighbour(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
-
-    @contextlib.contextmanager
-    def seeded(self) -> Iterator[None]:
-        """PyTorch's random state decides what rnnx draws. It moves on only once the call has succeeded."""
-        digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
-        with setting(random.state, "seed", int.from_bytes(digest, "little")), setting(random.state, "draws", 0):
-            yield
-            self._drew |= random.state.draws > 0
 
     @property
     def entered(self) -> list[torch.Tensor]:
@@ -159,8 +151,7 @@ class Crossing:
     def leave(self, results: Sequence[Tensor], first_is_saved: bool) -> Sequence[torch.Tensor]:
         """If the backward pass may read the first result, the caller gets a copy, which it may then change in place."""
         self.device.raise_fault()  # an id that was out of range: no later read of ours would tell of it
-        if self._drew:
-            torch.rand((), device="cpu")
+        self.seed.spend()
         arrays = [result._array for result in results]
         if not any(result.requires_grad for result in results):
             return [self.tensor(array) for array in arrays]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from rnnx._core.shapes import reshaped
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout
 from rnnx.backends import registry
-from rnnx.backends.errors import DeviceError
+from rnnx.backends.errors import DeviceError, RangeError
+from rnnx.backends.protocol import Device
 from rnnx.interop._torch import functions
 from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
@@ -30,6 +32,22 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 # What a cell does to Python's objects is looked for in the user's code and modules, as it is for any cell.
 reach.add_library("torch", torch.Tensor, ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"))
+
+
+class _BadValueError(RangeError, RuntimeError):
+    """Whichever of IndexError, ValueError and RuntimeError PyTorch would have raised catches it."""
+
+
+@contextlib.contextmanager
+def _with_pytorchs_errors(device: Device) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except Untraceable:
+            device.raise_fault()  # of a check that the trace had made, or a later call would be blamed
+            raise
+    except RangeError as error:
+        raise _BadValueError(str(error)).with_traceback(error.__traceback__) from None
 
 
 def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, states: Sequence[Tensor]) -> list[Tensor]:
@@ -63,6 +81,8 @@ def run(
     widths = [math.prod(shape) for shape in ((recurrence.output_shape, *shapes) if apart else shapes)]
     with (
         crossing.beside(),
+        _with_pytorchs_errors(crossing.device),
+        contextlib.closing(crossing.seed),
         registry.use(crossing.device),
         setting(context, "grad_enabled", torch.is_grad_enabled()),
         setting(dispatch.options, "falls_back", False),

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rnnx._compiler.captures import MIXES_ROWS
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core.frames import users_level
 from rnnx._engine import dispatch, inputs
@@ -19,7 +20,7 @@ from rnnx._engine.layout import Layout
 from rnnx.backends import registry
 from rnnx.backends.array import Shape
 from rnnx.backends.registry import DeviceSpec
-from rnnx.interop._torch import checks, explanation, fused, graphs, hooks, masks, plain, stacks
+from rnnx.interop._torch import checks, explanation, fused, graphs, hooks, masks, padding, plain, stacks
 from rnnx.interop._torch.checks import Precision
 from rnnx.interop._torch.crossing import Crossing
 from rnnx.interop._torch.masks import TracedLayout
@@ -31,6 +32,7 @@ from rnnx.nn._masks import Grid
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 _warned: weakref.WeakSet[Fused] = weakref.WeakSet()
+_mix_rows: weakref.WeakSet[Fused] = weakref.WeakSet()  # as a trace has shown
 _explain.FOREIGN_MODULES[torch.nn.Module] = explanation.restored
 
 RunCell = Callable[[Recurrence, Any, bool, States], Results]
@@ -135,9 +137,14 @@ class Fused(Wrapper):
                 y, finals = stacks.run(self.module, run_cell, x, states)
             else:
                 function = self.module if context is None else functools.partial(self.module, context=context)
-                recurrence = Recurrence(type(self.module).__name__, function, self._shapes, single, self.output_size)
+                name = type(self.module).__name__
+                recurrence = Recurrence(name, function, self._shapes, single, self.output_size, context)
                 y, finals = run_cell(recurrence, x, False, states)
         return y, finals[0] if single else tuple(finals)
+
+    def _with_padding_in_mind(self, recurrence: Recurrence, batch: int) -> Recurrence:
+        drops = self in _mix_rows and not padding.needs_every_row(self.module, batch)
+        return recurrence._replace(drops_dead_rows=drops)
 
     def _over(
         self, recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, states: States, precision: Precision
@@ -155,6 +162,10 @@ class Fused(Wrapper):
                 return fused.run(self, recurrence, x, layout, states, crossing)
             except Untraceable as error:
                 reason = fused.reason_for(error)
+            if reason.startswith(MIXES_ROWS):
+                _mix_rows.add(self)
+        if isinstance(layout, Layout):
+            recurrence = self._with_padding_in_mind(recurrence, layout.batch)
         results = plain.loop(recurrence, x, layout, states, precision.dtype)
         dispatch.report(self, "stepwise", reason)
         if dispatch.options.outcomes is None and self not in _warned:
@@ -201,6 +212,8 @@ class Fused(Wrapper):
     def _sequence(self, x: Any, layout: Layout | TracedLayout, state: Any, context: Any) -> tuple[torch.Tensor, Any]:
         self._check_features(x)
         states, precision = self._checked(x, state, context, layout.batch)
+        if context is not None and isinstance(layout, Layout) and not layout.whole:
+            context = plain.without_idle_rows(context, layout)
 
         def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
             return self._over(
@@ -249,6 +262,8 @@ class Fused(Wrapper):
 
         def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
             starts = plain.filled(recurrence, x, states, batch, precision.dtype)
+            if live is not None and not graphs.why_traced(live.device):
+                recurrence = self._with_padding_in_mind(recurrence, batch)
             return plain.step(recurrence, x, starts, None if live is None else ~live, fresh)
 
         dispatch.report(self, "stepwise", "PyTorch takes a single step itself")

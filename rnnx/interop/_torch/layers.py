@@ -9,6 +9,7 @@ import numpy as np
 
 import rnnx
 from rnnx import Tensor, where
+from rnnx._compiler.captures import MIXES_ROWS
 from rnnx._compiler.symbolic import Untraceable
 from rnnx.nn import functional
 from rnnx.nn._convolutions import _convolution
@@ -36,7 +37,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     if training:
-        raise Untraceable("its batch norm mixes the rows of the batch")
+        raise Untraceable(f"{MIXES_ROWS}, in a batch norm")
     normal = (x - _by_channel(running_mean, x)) * _by_channel((running_var + eps).rsqrt(), x)
     return _scaled_and_shifted(normal, weight, bias)
 

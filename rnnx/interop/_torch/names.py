@@ -15,7 +15,7 @@ from torch.nn import functional
 import rnnx
 from rnnx import Tensor
 from rnnx._compiler.symbolic import Untraceable
-from rnnx.interop._torch import attention, layers, recurrent, spellings, statistics, writes
+from rnnx.interop._torch import attention, draws, layers, recurrent, spellings, statistics, writes
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
@@ -47,8 +47,8 @@ _SAME = """abs all amax amin any argmax argmin argsort atan bmm cat ceil chunk c
     masked_fill matmul max maximum mean min minimum nan_to_num norm outer permute pow reciprocal relu repeat
     repeat_interleave reshape roll round rsqrt sigmoid sign sin sort split sqrt square squeeze stack std sum t tanh topk
     transpose tril triu unbind unsqueeze var view where bernoulli multinomial rand rand_like randn_like"""
-_SAME_METHODS = """add sub mul mm neg eq ne lt le gt ge clamp_min clamp_max logical_not index_select unflatten view_as
-    expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rfloordiv__ __rmod__ __rpow__ __rmatmul__"""
+_SAME_METHODS = """add sub mul mm neg eq ne lt le gt ge clamp_min clamp_max logical_not unflatten view_as
+    expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rpow__ __rmatmul__"""
 _SAME_FUNCTIONAL = """conv1d cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
     one_hot selu silu softplus"""
 _SYNONYMS = {
@@ -97,14 +97,13 @@ EQUALS: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
     "positive": operator.pos,
     "__setitem__": writes.with_item,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
     "randn": rnnx.randn,
     "T": operator.attrgetter("T"),
     "mT": operator.attrgetter("mT"),
     "data": operator.methodcaller("detach"),
     "detach": operator.methodcaller("detach"),
     **spellings.BY_NAME,
+    **draws.BY_NAME,
     **writes.BY_NAME,
     **layers.BY_NAME,
     **statistics.BY_NAME,
@@ -117,8 +116,8 @@ EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other i
 _EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
     torch.Tensor.where: lambda x, condition, other: rnnx.where(condition, x, other),
     torch.Tensor.split: Tensor.split,
-    torch.Tensor.normal_: lambda x, mean=0.0, std=1.0: mean + std * rnnx.randn_like(x),
-    torch.Tensor.bernoulli_: lambda x, p=0.5: rnnx.rand_like(x) < p,
+    torch.Tensor.normal_: draws.fill_normal,
+    torch.Tensor.bernoulli_: draws.fill_bernoulli,
     functional.unfold: None,  # which gathers an image's patches
     torch.embedding: lambda weight, ids: our_functional.embedding(ids, weight),
     torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: rnnx.norm(x, ord, dim, keepdim),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from rnnx._engine import inputs
 from rnnx._engine.layout import Layout
+from rnnx.interop._torch import padding
 from rnnx.interop._torch.masks import TracedLayout, step_masks
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.nn._state import describe
@@ -22,26 +24,62 @@ def _where(rows: torch.Tensor, chosen: Any, other: torch.Tensor) -> torch.Tensor
 
 
 def _without_dead_rows(x: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
-    """A dead row is computed and discarded. It borrows a live input, since a cell may have no finite gradient at 0."""
+    """A dead row is computed and discarded. It copies a live one, which passes any check and has a finite gradient."""
     first_live = dead.int().argmin(0, keepdim=True)
     return _where(dead, _where(dead, x.new_zeros(()), x.detach())[first_live], x)
 
 
-def _called(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor]) -> Results:
+def without_idle_rows(context: Inputs, layout: Layout) -> Inputs:
+    """The context of a row that has no live step may hold anything, and what is computed from it alone is computed for
+    all rows."""
+    idle = ~layout.live.any(0)
+    if not idle.any():
+        return context
+    dead = torch.tensor(idle, device=inputs.first(context).device)
+    cleared: Inputs = inputs.each(functools.partial(_without_dead_rows, dead=dead), context)
+    return cleared
+
+
+def _called(
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], dead: torch.Tensor | None = None
+) -> Results:
     batch = states[0].shape[0]  # unlike len, it leaves the size open in torch.export
-    try:  # on copies, since a cell may work in place
-        returned = recurrence.function(inputs.each(torch.clone, x), recurrence.packed([s.clone() for s in states]))
+    given = inputs.each(torch.clone, x), recurrence.packed([s.clone() for s in states])  # a cell may work in place
+    options = {} if recurrence.context is None else {"context": recurrence.context}
+    try:
+        if dead is None:
+            returned = recurrence.function(*given, **options)
+        else:
+            with padding.LiveStatistics(dead, (given, options)):
+                returned = recurrence.function(*given, **options)
     except _MISFITS as error:
         if type(error) not in _MISFITS:
             raise
         cure = "Check fuse's state_size, and the input's features."
         if "dtype" in str(error):
             cure = f"The layer computes in {states[0].dtype}: convert its input or its parameters with .to()."
+        elif recurrence.drops_dead_rows and dead is not None:
+            cure = "It mixes rows, so it got only the live ones. Pass whatever else has a row for each as its context."
         raise ValueError(
             f"{recurrence.name}.forward(x, state) failed on an input of shape {inputs.each(describe, x)} and a state "
             f"that is {recurrence.state_in_words(batch)}: {error}. {cure}"
         ) from error
     return recurrence.results(returned, batch, states[0].dtype)
+
+
+def _called_with_dead_rows(
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], dead: torch.Tensor
+) -> Results:
+    """Its results hold anything in those rows."""
+    drops = recurrence.drops_dead_rows and not dead.all()
+    given_rows: Any = itemgetter(~dead) if drops else functools.partial(_without_dead_rows, dead=dead)
+    if recurrence.context is not None:
+        recurrence = recurrence._replace(context=inputs.each(given_rows, recurrence.context))
+    x, states = inputs.each(given_rows, x), [given_rows(state) for state in states]
+    if not drops:
+        return _called(recurrence, x, states, dead)
+    output, new = _called(recurrence, x, states, dead[~dead])
+    return padding.in_all_rows(output, ~dead), [padding.in_all_rows(state, ~dead) for state in new]
 
 
 def filled(recurrence: Recurrence, x: Inputs, states: States, batch: int, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -65,7 +103,7 @@ def step(
     states = _zeroed(states, reset)
     if dead is None or dead.shape[0] == 0:
         return _called(recurrence, x, states)
-    output, new = _called(recurrence, inputs.each(lambda part: _without_dead_rows(part, dead), x), states)
+    output, new = _called_with_dead_rows(recurrence, x, states, dead)
     return _where(dead, 0, output), [_where(dead, *pair) for pair in zip(states, new, strict=True)]
 
 

@@ -17,10 +17,12 @@ Results = tuple[torch.Tensor, Sequence[torch.Tensor]]  # the outputs and the sta
 
 class Recurrence(NamedTuple):
     name: str
-    function: Callable[[Any, Any], Any]
+    function: Callable[..., Any]
     shapes: tuple[Shape, ...]  # of a row of each tensor of the state
     single: bool  # the state is a tensor, not a tuple
     output_size: int | None = None
+    context: Inputs | None = None  # which `function` has been given, and takes another of by that keyword
+    drops_dead_rows: bool = False  # PyTorch's own steps give it the live rows alone, since it mixes them
 
     @property
     def output_shape(self) -> Shape:

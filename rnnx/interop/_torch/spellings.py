@@ -12,9 +12,11 @@ from typing import Any
 import rnnx
 from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
+from rnnx._core.checks import check_ids, require
 from rnnx._core.convert import as_floats, broadcast_shapes
 from rnnx._core.pointwise import divided, dtypes
 from rnnx.backends.array import BOOL, FLOAT64, DType
+from rnnx.backends.ids import Bounds
 
 
 def cast(x: Tensor, dtype: DType | None) -> Tensor:
@@ -29,20 +31,23 @@ def _trunc(x: Tensor) -> Tensor:
     return where(x < 0, x.ceil(), x.floor())
 
 
-def _fmod(x: Any, other: Any) -> Tensor:
-    return divided("fmod", x, other)
+def _divided(op: str, x: Any, other: Any) -> Tensor:
+    """PyTorch refuses to divide an integer by zero, where rnnx gives zero."""
+    if isinstance(other, Tensor) and dtypes(op, [x, other])[0].kind != "f":
+        require(other != 0, "Integers cannot be divided by zero, as a fused cell did.")
+    return divided(op, x, other)
 
 
 def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return x / other
     if rounding_mode == "floor":
-        return x // other
+        return _divided("floor_divide", x, other)
     if rounding_mode != "trunc":
         raise ValueError(f"rounding_mode must be None, 'trunc' or 'floor'; got {rounding_mode!r}.")
     if dtypes("fmod", [x, other])[0].kind == "f":
         return _trunc(x / other)
-    return (x - _fmod(x, other)) // other  # a float would round a large integer
+    return (x - _divided("fmod", x, other)) // other  # a float would round a large integer
 
 
 def _added_product(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -166,12 +171,6 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
     return rnnx.einsum(equation, *(operands[0] if isinstance(operands[0], Sequence) else operands))
 
 
-def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dtype: Any = None) -> Any:
-    """PyTorch passes no gradient through this draw, as it does through `Normal.rsample`."""
-    noise = rnnx.randn_like(mean + std) if size is None else rnnx.randn(size, dtype=dtype)
-    return (mean + std * noise).detach()
-
-
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     pair = [dim1 % x.ndim, dim2 % x.ndim]
     x = x.permute([axis for axis in range(x.ndim) if axis not in pair] + pair)
@@ -222,6 +221,13 @@ def _take_along_dim(x: Tensor, indices: Tensor, dim: int) -> Tensor:
     return _movedim(x.expand(*others, -1).gather(-1, indices.expand(*others, -1)), -1, dim)
 
 
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Unlike indexing, it refuses a negative index."""
+    rule = "index_select's index into an axis of size {size} must be from {low} to {last}; got {id}."
+    check_ids(index, Bounds(rule, x.shape[dim]))
+    return x.index_select(dim, index)
+
+
 def _bitwise(function: Callable[..., Tensor], *operands: Any) -> Tensor:
     if not all(isinstance(x, bool) or getattr(x, "dtype", None) == BOOL for x in operands):
         raise Untraceable("it works on the bits of integers")
@@ -238,7 +244,9 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 * tensor2, value),
     "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 / tensor2, value),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _added_product),
-    "fmod": _fmod,
+    **{name: functools.partial(_divided, name) for name in ("fmod", "remainder", "floor_divide")},
+    "__rmod__": lambda x, other: _divided("remainder", other, x),
+    "__rfloordiv__": lambda x, other: _divided("floor_divide", other, x),
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
     "heaviside": lambda x, values: where(x == 0, values, cast(x > 0, x.dtype)).detach(),
@@ -281,6 +289,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "vstack": lambda tensors: rnnx.cat([part if part.ndim > 1 else part[None] for part in tensors]),
     "diagonal": _diagonal,
     "take_along_dim": _take_along_dim,
+    "index_select": _index_select,
     "cdist": _cdist,
     "linalg_cross": _cross,
     "cross": _cross_on_first_triple,
@@ -288,7 +297,4 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "unfold": _unfold,
     "tensordot": _tensordot,
     "broadcast_tensors": _broadcast_tensors,
-    "normal": _normal,
-    "uniform": lambda x, low=0.0, to=1.0: low + (to - low) * rnnx.rand_like(x),
-    "exponential": lambda x, lambd=1.0: -(-rnnx.rand_like(x)).log1p() / lambd,
 }

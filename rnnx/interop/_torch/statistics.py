@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from rnnx import Tensor, where
+from rnnx._compiler.captures import MIXES_ROWS
 from rnnx._compiler.symbolic import Untraceable
+from rnnx._core.checks import require
 from rnnx.nn import functional
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction != "none":
-        raise Untraceable("its loss mixes the rows of the batch, where reduction='none' would not")
+        raise Untraceable(f"{MIXES_ROWS}, in a loss without reduction='none'")
     return losses
 
 
@@ -43,9 +47,22 @@ def _mse_loss(
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
+def validated(valid: Tensor) -> bool:
+    """A distribution checks its arguments with this. The cell goes on as if they held, and the call raises."""
+    rule = "A distribution in a fused cell got a parameter or a value outside its constraint, such as NaN."
+    require(valid, f"{rule} A loop over step() names it.")
+    return True
+
+
+def is_validating() -> bool:
+    """Whether a distribution's check has called the translator. Up to PyTorch 2.5, those end in a plain `all`."""
+    packages = ("rnnx.", "torch._dynamo.", "torch.overrides")
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((name for name in modules if not name.startswith(packages)), "") == "torch.distributions.distribution"
+
+
 BY_NAME: dict[str, Callable[..., Any]] = {
-    # A distribution checks its arguments with this. A fused loop cannot raise, so it is as with validate_args=False.
-    "_is_all_true": lambda valid: True,
+    "_is_all_true": validated,
     "xlogy": lambda x, other: x * where((x == 0) & ((other <= 0) | (other == math.inf)), 1, other).log(),
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
     "mse_loss": _mse_loss,

@@ -16,13 +16,12 @@ from torch.overrides import TorchFunctionMode
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context
-from rnnx.interop._torch import functions, names, spellings, writes
+from rnnx.interop._torch import composites, functions, names, spellings, statistics, writes
 from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.stand_in import Memory, StandIn
 
 _CONTAINERS = (tuple, list, dict)
-_look_inside = getattr(torch.overrides, "redispatch_function", None)  # which older versions lack
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -139,16 +138,19 @@ class Translator(TorchFunctionMode):
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
         draws = operation.kind == names.RANDOM and kwargs.get("training", True)
-        if operation.equal is None and operation.in_python and _look_inside and (draws or _has_stand_in(args, kwargs)):
+        is_composite = operation.equal is None and operation.in_python and composites.can_run(func)
+        if is_composite and (draws or _has_stand_in(args, kwargs)):
             with self:
-                return _look_inside(func, types, args, kwargs)
+                return composites.run(func, types, args, kwargs)
         if draws:
-            with self._crossing.seeded():
+            with self._crossing.seed.in_use():
                 return self._by_rnnx(operation, args, kwargs)
         if not _has_stand_in(args, kwargs):
             return self._by_torch(func, operation, args, kwargs)
         if operation.name == "requires_grad" and self.in_function:  # it asks whether to save for its backward
             return args[0].is_floating_point()
+        if operation.name == "all" and statistics.is_validating():
+            return statistics.validated(self.ours(args[0]))
         if _reads_only_forms(operation, args, kwargs):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
         if operation.kind == names.CONVERSION and isinstance(args[0], StandIn):

@@ -8,8 +8,12 @@ from typing import Any
 import rnnx
 from rnnx import Tensor, where
 from rnnx._compiler.symbolic import Untraceable
+from rnnx._core.checks import check_ids
 from rnnx.backends.array import BOOL
+from rnnx.backends.ids import Bounds
 from rnnx.interop._torch.spellings import cast, sliced
+
+_SCATTER_RULE = "scatter's index into an axis of size {size} must be from {low} to {last}; got {id}. Check dim."
 
 
 def _copy(x: Tensor, value: Any) -> Tensor:
@@ -55,8 +59,11 @@ def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
 def _scatter(x: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, adds: bool = False) -> Tensor:
     """An entry of the index at a time, so that the last of equal ones wins, as on PyTorch's CPU."""
     axis, given = dim % x.ndim, value if src is None else src
+    if index.dtype.kind != "i":
+        raise TypeError(f"scatter needs an index of integers; got {index.dtype}")
     if any(index.shape[other] != x.shape[other] for other in range(x.ndim) if other != axis):
         raise Untraceable("it scatters to only a part of a tensor")
+    check_ids(index, Bounds(_SCATTER_RULE, x.shape[axis]))
     places = rnnx.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
     for k, chosen in enumerate(index.split(1, axis)):
         part = sliced(given, axis, slice(k, k + 1)) if getattr(given, "ndim", 0) else given

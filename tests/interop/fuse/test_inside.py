@@ -250,6 +250,9 @@ def test_an_autograd_function_keeps_its_own_gradient(function):
     [
         (lambda a: torch.randn_like(a), 0, 1),
         (lambda a: torch.rand(len(a), HIDDEN, device=a.device), 0.5, 12**-0.5),
+        (lambda a: torch.randn(len(a), HIDDEN), 0, 1),
+        (lambda a: torch.randint(1, 4, a.shape), 2, (2 / 3) ** 0.5),
+        (lambda a: torch.randint_like(a, 2), 0.5, 0.5),
         (lambda a: torch.normal(torch.ones_like(a), 2.0), 1, 2),
         (lambda a: torch.empty_like(a).uniform_(1, 3), 2, 3**-0.5),
         (lambda a: a.new_empty(a.shape).normal_(std=2), 0, 2),

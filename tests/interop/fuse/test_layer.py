@@ -428,6 +428,33 @@ def test_threads_may_share_a_layer():
     assert "apply" not in vars(torch.autograd.Function.__mro__[1])
 
 
+def test_calls_that_overlap_draw_different_masks(monkeypatch):
+    from rnnx.interop._torch.crossing import Crossing
+
+    layer = fuse(Written(lambda self, a, h: nn.functional.dropout(a)), HIDDEN, device="numpy")
+    x, found, both, leave = sequence(), [], threading.Barrier(2, timeout=60), Crossing.leave
+    monkeypatch.setattr(Crossing, "leave", lambda *args, **kwargs: (both.wait(), leave(*args, **kwargs))[1])
+    threads = [threading.Thread(target=lambda: found.append(layer(x)[0] == 0)) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not torch.equal(*found)
+
+
+def test_a_seed_that_another_thread_gives_rnnx_meanwhile_stays(monkeypatch):
+    from rnnx._core import random
+
+    def noise_key(*args, draw=random.noise_key):
+        (other := threading.Thread(target=rnnx.manual_seed, args=[5])).start()
+        other.join()
+        return draw(*args)
+
+    monkeypatch.setattr(random, "noise_key", noise_key)
+    fuse(Written(lambda self, a, h: nn.functional.dropout(a)), HIDDEN, device="numpy")(sequence())
+    assert rnnx.get_rng_state() == {"seed": 5, "draws": 0}
+
+
 def test_a_backward_pass_frees_what_the_call_kept():
     layer = peephole()
     gc.disable()
@@ -455,6 +482,24 @@ def test_explain_names_the_layers_of_a_model_and_changes_nothing():
     model, random = Model(), torch.get_rng_state()
     assert [record[:2] for record in rnnx.explain(model, sequence())] == [("core", "fused")]
     assert not model.norm.running_mean.any() and torch.equal(torch.get_rng_state(), random)
+
+
+def test_explain_leaves_what_another_thread_writes_meanwhile():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.core = peephole()
+            self.register_buffer("counts", torch.zeros(2))
+
+        def forward(self, x):
+            self.counts[0] += 1
+            assert self.counts[0] == 1
+            (other := threading.Thread(target=lambda: self.counts[1].fill_(7))).start()
+            other.join()
+            return self.core(x)
+
+    model = Model()
+    assert rnnx.explain(model, sequence())[0].path == "fused" and model.counts.tolist() == [0, 7]
 
 
 def test_a_gradient_of_a_gradient_is_refused_and_steps_give_it():
@@ -533,3 +578,20 @@ def test_a_tensor_that_would_lose_its_gradient_is_pointed_here():
 
 def test_importing_rnnx_imports_no_torch():
     assert python("-c", "import rnnx, sys; rnnx.interop.fuse; sys.exit('torch' in sys.modules)").returncode == 0
+
+
+def test_a_pytorch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1+cpu"))
+    with pytest.raises(ImportError, match=r"PyTorch 2\.4 or later; got 2\.3\.1"):
+        peephole()
+
+
+def test_what_older_versions_of_pytorch_lack_is_not_needed():
+    program = """
+import torch, rnnx, torch._dynamo
+del torch._C._autograd._get_current_graph_task_keep_graph, torch.overrides.redispatch_function
+from tests.interop.fuse.common import *
+check(fuse(Written(lambda self, a, h: F.dropout1d(a[..., None], 0.0).flatten(1).tanh()), HIDDEN, device="numpy"))
+"""
+    result = python("-c", program)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,44 @@
+"""PyTorch's random state decides what rnnx draws."""
+
+from __future__ import annotations
+
+import hashlib
+
+import torch
+
+from rnnx._core import random
+from rnnx._core.context import setting
+
+_holders: dict[int, Seed] = {}  # the calls that are running, by their seeds
+
+
+def _of_pytorchs_state() -> int:
+    return int.from_bytes(hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest(), "little")
+
+
+def _move_on() -> None:
+    torch.rand((), device="cpu")
+
+
+class Seed:
+    """One call's. PyTorch's state moves on only once the call has succeeded, so a plain loop finds it as it was."""
+
+    _state: random.RandomState | None = None
+
+    def _claim(self) -> int:
+        while _holders.setdefault(value := _of_pytorchs_state(), self) is not self:  # another thread's call has it
+            _move_on()
+        return value
+
+    def in_use(self) -> setting:
+        if self._state is None:
+            self._state = random.RandomState(self._claim())
+        return setting(random.thread, "state", self._state)
+
+    def spend(self) -> None:
+        if self._state is not None and self._state.draws:
+            _move_on()
+
+    def close(self) -> None:
+        if self._state is not None:
+            del _holders[self._state.seed]
