@@ -121,7 +121,7 @@ class Array:
         shape, strides = list(self.shape), list(self.strides)
         shift = start * strides[axis] if count else 0
         shape[axis] = count
-        strides[axis] *= step
+        strides[axis] *= step if count > 1 else 1  # a step past the end may have any size
         return self.view(tuple(shape), tuple(strides), shift)
 
     def broadcast(self, shape: Shape) -> Array:

@@ -34,7 +34,10 @@ def _extent(shape: Shape, byte_strides: Shape, item: int) -> tuple[Shape, int, i
     """An array's strides in elements, and where its bytes begin and end, counting from its first element."""
     reaches = [stride * (size - 1) for stride, size in zip(byte_strides, shape, strict=True)]
     lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    return tuple(stride // item for stride in byte_strides), lowest, highest + item
+    # An axis of one element may have any stride, even one that no argument of a kernel holds.
+    extent = highest + item - lowest
+    strides = tuple((stride if abs(stride) < extent else extent) // item for stride in byte_strides)
+    return strides, lowest, highest + item
 
 
 def borrowed(device: Device, ndarray: Any, address: int, alignment: int, data: Callable[[int, int], Any]) -> Array:

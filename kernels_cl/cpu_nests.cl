@@ -10,7 +10,7 @@
 
 // This member's part of the indices from `first` to `end`, in whole grains.
 #define SHARE(first, end, grain) { \
-    const int grains = CEIL_DIV(end - first, grain); \
+    const long grains = CEIL_DIV(end - first, grain); \
     end = MIN(end, first + grains * (part + 1) / parts * (grain)); \
     first += grains * part / parts * (grain); \
 }

@@ -3,11 +3,11 @@ if (stage == $number) {
     const int units = $units, vectors = CEIL_DIV(units, LANES);
     int first = 0, end = vectors, first_row = top, last_row = bottom;
     if (parts > 1 && $folds) {  // a reduction needs all the units of a row
-        first_row = top + (bottom - top) * part / parts;
-        last_row = top + (bottom - top) * (part + 1) / parts;
+        first_row = top + (long)(bottom - top) * part / parts;
+        last_row = top + (long)(bottom - top) * (part + 1) / parts;
     } else if (parts > 1) {
-        first = vectors * part / parts;
-        end = vectors * (part + 1) / parts;
+        first = (long)vectors * part / parts;
+        end = (long)vectors * (part + 1) / parts;
     }
     const int end_unit = MIN(units, end * LANES);
     for (int end_row; first_row < last_row && first < end; first_row = end_row) {

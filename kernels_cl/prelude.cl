@@ -2,6 +2,12 @@
 //   REAL   the type in which the kernel computes; BITS is 32 or 64 for floats and 0 for integers
 //   LANES  elements to a vector, V
 //   GROUP  work-items to a work-group
+//   INDEX  `long` for a kernel whose offsets or counts pass 32 bits, and otherwise nothing
+
+#ifndef INDEX
+#define INDEX int
+#endif
+typedef INDEX index_t;
 
 #ifndef UNROLL
 #define UNROLL _Pragma("unroll")
@@ -25,10 +31,10 @@
 #define CEIL_DIV(a, b) (((a) - 1) / (b) + 1)  // for a > 0
 
 // A work-item takes up to `share` tasks: on a CPU a run of them, and on a GPU every ITEMS-th, which coalesces.
-#define TASK_PARAMETERS const int tasks, const int share
+#define TASK_PARAMETERS const index_t tasks, const index_t share
 #if GROUP == 1
 #define FOR_EACH_TASK(task) \
-    for (int task = ITEM * share, last_task = task + MIN(share, tasks - task); task < last_task; ++task)
+    for (index_t task = ITEM * share, last_task = task + MIN(share, tasks - task); task < last_task; ++task)
 #else
-#define FOR_EACH_TASK(task) for (int task = ITEM; task < tasks; task += ITEMS)
+#define FOR_EACH_TASK(task) for (index_t task = ITEM; task < tasks; task += ITEMS)
 #endif

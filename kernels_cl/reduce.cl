@@ -2,19 +2,19 @@
 // The host repeats it until one part is left, which bounds a work-item's loop and keeps long sums accurate.
 
 KERNEL reduce(TASK_PARAMETERS,
-              GLOBAL const real *x, const int offset,
+              GLOBAL const real *x, const index_t offset,
               GLOBAL real *y,
-              const int size, const int inner, const int parts,
+              const index_t size, const int inner, const int parts,
               const int span)  // elements to a part
 {
     const int vectors = CEIL_DIV(inner, LANES);
     FOR_EACH_TASK(task) {
         const int column = task % vectors * LANES, part = task / vectors % parts, outer = task / vectors / parts;
 #if GROUP == 1
-        const int first = part * span, stride = 1, count = MIN(span, size - first);
+        const index_t first = (index_t)part * span, stride = 1, count = MIN(span, size - first);
 #else
         // Interleaved parts, so that neighbouring work-items read neighbouring elements.
-        const int first = part, stride = parts, count = CEIL_DIV(size - first, parts);
+        const index_t first = part, stride = parts, count = CEIL_DIV(size - first, parts);
 #endif
         GLOBAL const real *p = x + offset + (outer * size + first) * inner + column;
         GLOBAL real *out = y + (outer * parts + part) * inner + column;

@@ -16,7 +16,7 @@ KERNEL sum_groups(TASK_PARAMETERS, const int width,
     const int vectors = CEIL_DIV(width, LANES);
     FOR_EACH_TASK(task) {
         const int row = task / vectors, column = task % vectors * LANES, n = MIN(LANES, width - column);
-        int i = row * block, end = i + block;
+        int i = of_blocks ? row * block : 0, end = i + block;
         if (!of_blocks) {
             i = starts[row];
             end = starts[row + 1];

@@ -1,9 +1,9 @@
 // y[r] = x[r][index[r]], or zeros where the index is -1. A task is `span` columns of one row.
 
 KERNEL take(TASK_PARAMETERS, const int span, const int width,
-            GLOBAL const real *x, const int offset,
-            const int matrix_stride,  // 0 where there is one matrix for all
-            const int row_stride, const int column_stride,
+            GLOBAL const real *x, const index_t offset,
+            const index_t matrix_stride,  // 0 where there is one matrix for all
+            const index_t row_stride, const index_t column_stride,
             GLOBAL const int *index,  // (rows,)
             GLOBAL real *y)           // (rows, width)
 {

@@ -3,7 +3,7 @@
 // A row is cut into runs of `run` columns. `sorted` holds `kept` = min(k, run) places for each run, best first;
 // the last run of a row may fill fewer. The first pass selects within short runs, and each later one merges pairs.
 
-INLINE int precedes(GLOBAL const real *row, int largest, int i, int j)
+INLINE int precedes(GLOBAL const real *row, int largest, index_t i, index_t j)
 {
     const real a = row[largest ? i : j], b = row[largest ? j : i];
     if (a != a) return b == b || i < j;
@@ -11,21 +11,21 @@ INLINE int precedes(GLOBAL const real *row, int largest, int i, int j)
 }
 
 KERNEL top(TASK_PARAMETERS,
-           GLOBAL const real *x, const int offset, const int size,  // (rows, size)
-           const int k, const int largest, const int run,
+           GLOBAL const real *x, const index_t offset, const index_t size,  // (rows, size)
+           const int k, const int largest, const index_t run,
            const int merge,
-           GLOBAL const long *halves,                               // the last pass's `sorted`, if merging
-           GLOBAL long *sorted)                                     // (rows, runs, kept)
+           GLOBAL const long *halves,                                       // the last pass's `sorted`, if merging
+           GLOBAL long *sorted)                                             // (rows, runs, kept)
 {
-    const int runs = CEIL_DIV(size, run), kept = MIN(k, run);
+    const index_t runs = CEIL_DIV(size, run), kept = MIN(k, run);
     FOR_EACH_TASK(task) {
         if (!merge) {  // a task is a run
             GLOBAL const real *row = x + offset + task / runs * size;
-            const int begin = task % runs * run, count = MIN(run, size - begin);
-            int previous = begin;
+            const index_t begin = task % runs * run, count = MIN(run, size - begin);
+            index_t previous = begin;
             for (int place = 0; place < MIN(kept, count); ++place) {
-                int best = -1;
-                for (int i = begin; i < begin + count; ++i) {
+                index_t best = -1;
+                for (index_t i = begin; i < begin + count; ++i) {
                     const int unused = place == 0 || precedes(row, largest, previous, i);
                     if (unused && (best < 0 || precedes(row, largest, i, MAX(best, 0)))) best = i;
                 }
@@ -34,15 +34,15 @@ KERNEL top(TASK_PARAMETERS,
             continue;
         }
         // A task is a place in a half. It moves back by the number of the other half's columns that precede it.
-        const int half_run = run / 2, half_runs = CEIL_DIV(size, half_run), half_kept = MIN(k, half_run);
-        const int place = task % half_kept, own = task / half_kept % half_runs, r = task / half_kept / half_runs;
+        const index_t half_run = run / 2, half_runs = CEIL_DIV(size, half_run), half_kept = MIN(k, half_run);
+        const index_t place = task % half_kept, own = task / half_kept % half_runs, r = task / half_kept / half_runs;
         if (place >= size - own * half_run) continue;
-        const int column = (int)halves[task], other = MIN(own ^ 1, half_runs - 1);
+        const index_t column = (index_t)halves[task], other = MIN(own ^ 1, half_runs - 1);
         GLOBAL const long *rivals = halves + (r * half_runs + other) * half_kept;
-        int low = 0, high = other == own ? 0 : MIN(half_kept, size - other * half_run);
+        index_t low = 0, high = other == own ? 0 : MIN(half_kept, size - other * half_run);
         while (low < high) {
-            const int middle = (low + high) / 2;
-            if (precedes(x + offset + r * size, largest, (int)rivals[middle], column)) low = middle + 1;
+            const index_t middle = low + (high - low) / 2;
+            if (precedes(x + offset + r * size, largest, (index_t)rivals[middle], column)) low = middle + 1;
             else high = middle;
         }
         if (place + low < kept) sorted[(r * runs + own / 2) * kept + place + low] = column;

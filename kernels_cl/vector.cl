@@ -23,12 +23,12 @@ typedef V UnalignedV __attribute__((aligned(sizeof(real))));
 #define WHOLE(p) (*(GLOBAL UnalignedV *)(p))
 
 // The rare cases stay out of line, which keeps kernels small and quick to build.
-APART void gather(real *lanes, GLOBAL const real *p, int stride, int n)
+APART void gather(real *lanes, GLOBAL const real *p, index_t stride, int n)
 {
     for (int i = 0; i < LANES; ++i) lanes[i] = i < n ? p[i * stride] : 0;
 }
 
-APART void scatter(const real *lanes, GLOBAL real *p, int stride, int n)
+APART void scatter(const real *lanes, GLOBAL real *p, index_t stride, int n)
 {
     for (int i = 0; i < n; ++i) p[i * stride] = lanes[i];
 }
@@ -42,7 +42,7 @@ APART void scatter(const real *lanes, GLOBAL real *p, int stride, int n)
 #define STORE_FIRST(v, p, n) __builtin_ia32_maskstoreps256((V *)(size_t)(p), (VI){0, 1, 2, 3, 4, 5, 6, 7} < (n), v)
 #endif
 
-INLINE V load_strided(GLOBAL const real *p, int stride, int n)
+INLINE V load_strided(GLOBAL const real *p, index_t stride, int n)
 {
     if (stride == 1 && n == LANES) return WHOLE(p);
 #ifdef LOAD_FIRST
@@ -54,7 +54,7 @@ INLINE V load_strided(GLOBAL const real *p, int stride, int n)
     return part.vector;
 }
 
-INLINE void store_strided(V v, GLOBAL real *p, int stride, int n)
+INLINE void store_strided(V v, GLOBAL real *p, index_t stride, int n)
 {
     if (stride == 1 && n == LANES) {
         WHOLE(p) = v;

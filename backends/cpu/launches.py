@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 from rnnx.backends.cpu.compiler import Library
+from rnnx.backends.kernels.launch import beyond_32_bits
 
 HEADER_WORDS = 3  # the function's address, the number of arguments and the number of groups; the arguments follow
 
 Types = Sequence[type[Any] | None]  # each scalar's, and None for a buffer
 Run = Callable[[Any, int], None]  # pool.c's `run`: launches one after another in a block of memory, and their number
+
+# A kernel reads an int from the low half of its word. So one that does not fit is refused here, and never wraps.
+_FORMATS: dict[type[Any] | None, str] = {np.float32: "d", np.float64: "d", np.int32: "i4x", np.uint32: "I4x"}
 
 
 def _member(kind: type[Any] | None) -> str:
@@ -33,7 +37,7 @@ def with_entry(name: str, text: str, types: Types) -> str:
 
 def layout(types: Types) -> struct.Struct:
     """Of a whole launch. A buffer packs as its address."""
-    return struct.Struct("q" * HEADER_WORDS + "".join("d" if _member(kind) == "number" else "q" for kind in types))
+    return struct.Struct("q" * HEADER_WORDS + "".join(_FORMATS.get(kind, "q") for kind in types))
 
 
 class NativeKernel:
@@ -47,4 +51,8 @@ class NativeKernel:
         self._run = run
 
     def __call__(self, groups: int, *arguments: object) -> None:
-        self._run(self.encode(groups, *arguments), 1)
+        try:
+            launch = self.encode(groups, *arguments)
+        except struct.error as error:
+            raise beyond_32_bits(f"{max(abs(x) for x in arguments if isinstance(x, int)):,}") from error
+        self._run(launch, 1)

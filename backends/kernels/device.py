@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.ids import Bounds, Groups
 from rnnx.backends.kernels import ctc, indices, source, sum_products
-from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, ceil_div
+from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, beyond_32_bits, ceil_div, index_type
 from rnnx.backends.kernels.maps import Maps
 from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
@@ -105,6 +106,13 @@ class KernelDevice(Device):
             )
         return size_bytes
 
+    def _indexable(self, x: Array) -> Array:
+        """For a kernel that has only 32-bit offsets: x, or a copy of it if it lies in a larger, borrowed storage."""
+        if x.storage.size <= MAX_ELEMENTS:
+            return x
+        distinct = tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides, strict=True))
+        return self.copy(x.view(distinct, x.strides)).broadcast(x.shape)
+
     def kernel(self, key: Hashable, make: Callable[[], Kernel]) -> Kernel:
         found = self._kernels.get(key)
         if found is None:
@@ -123,7 +131,8 @@ class KernelDevice(Device):
         group = int(str(defines["GROUP"]))
 
         def build() -> Any:
-            return recording.recordable(self, self.build(name, text, source.parameter_types(body, dtype), group))
+            types = source.parameter_types(body, dtype, defines.get("INDEX"))
+            return recording.recordable(self, self.build(name, text, types, group))
 
         return self.kernel(text, build)
 
@@ -152,7 +161,8 @@ class KernelDevice(Device):
         if not x.size:
             return self.full((outer, inner), 0, x.dtype)
         start = "0" if reduction == "sum" else "first"
-        kernel = self.file_kernel("reduce", x.dtype, **{"COMBINE": f"rx_{reduction}", "START(first)": start})
+        defines = {"COMBINE": f"rx_{reduction}", "START(first)": start, "INDEX": index_type(x.storage.size)}
+        kernel = self.file_kernel("reduce", x.dtype, **defines)
         span, vectors = self.schedule.reduce_span(inner), ceil_div(inner, self.schedule.lanes(x.dtype))
         while True:
             parts = ceil_div(size, span)
@@ -169,24 +179,32 @@ class KernelDevice(Device):
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         if not (a.size and b.size):
             return self._empty_sums((*a.shape[:2], b.shape[2]), a.dtype, bias)
-        return self.schedule.matmul(a, b, bias)
+        if a.shape[2] > MAX_ELEMENTS:
+            raise beyond_32_bits(f"a matrix product over {a.shape[2]:,} terms")
+        return self.schedule.matmul(self._indexable(a), self._indexable(b), bias and self._indexable(bias))
 
     def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
         if not a.size:
             return self._empty_sums(a.shape[summed:], a.dtype, bias)
-        return sum_products.run(self, a, b, summed, bias)
+        if (terms := math.prod(a.shape[:summed])) > MAX_ELEMENTS:
+            raise beyond_32_bits(f"a sum of {terms:,} products")
+        return sum_products.run(self, self._indexable(a), self._indexable(b), summed, bias and self._indexable(bias))
 
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
-        return indices.locate(self, ids, bounds, live)
+        if bounds.size > MAX_ELEMENTS:
+            raise beyond_32_bits(f"an index into {bounds.size:,} rows")
+        return indices.locate(self, self._indexable(ids), bounds, live and self._indexable(live))
 
     def take(self, x: Array, index: Array | NDArray[np.integer]) -> Array:
+        if x.shape[-2] > MAX_ELEMENTS:
+            raise beyond_32_bits(f"an index into {x.shape[-2]:,} rows")
         return indices.take(self, x, index if isinstance(index, Array) else self.index(index))
 
     def group(self, index: Array, count: int) -> Groups:
         return indices.group(self, index, count)
 
     def sum_groups(self, x: Array, groups: Groups) -> Array:
-        return indices.sum_groups(self, x, groups)
+        return indices.sum_groups(self, self._indexable(x), groups)
 
     def top(self, x: Array, k: int, largest: bool = True) -> Array:
         return indices.top(self, x, k, largest)
@@ -200,10 +218,10 @@ class KernelDevice(Device):
         return noise
 
     def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
-        return ctc.paths(self, x, transcripts, directions)
+        return ctc.paths(self, self._indexable(x), transcripts, directions)
 
     def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
-        return ctc.gradient(self, x, transcripts, lattice, scales)
+        return ctc.gradient(self, self._indexable(x), transcripts, lattice, scales)
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
         buffers = len(loop.widths) + sum(len(stage.products) for stage in loop.stages)
@@ -230,4 +248,7 @@ class KernelDevice(Device):
             built = self._built(loop, slots[0].dtype, weights)
             if isinstance(built, str):  # the precision has changed since `declines`
                 raise DeviceError(built)
-            built(steps, slots, weights)
+            for slot in slots:
+                if slot.storage.size > MAX_ELEMENTS and slot.size > MAX_ELEMENTS:
+                    raise beyond_32_bits(f"a time loop over an array of {slot.size:,} elements")
+            built(steps, slots, [self._indexable(weight) for weight in weights])

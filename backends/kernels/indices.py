@@ -9,7 +9,7 @@ import numpy as np
 
 from rnnx.backends.array import INT32, INT64, Array
 from rnnx.backends.ids import Bounds, Groups
-from rnnx.backends.kernels.launch import ceil_div
+from rnnx.backends.kernels.launch import ceil_div, index_type
 
 if TYPE_CHECKING:
     from rnnx.backends.kernels.device import KernelDevice
@@ -51,7 +51,8 @@ def take(device: KernelDevice, x: Array, index: Array) -> Array:
     y = device.empty((count, width), x.dtype)
     strides = x.strides if len(x.shape) == 3 else (0, *x.strides)
     arguments = (span, width, x.storage.data, x.offset, *strides, index.storage.data, y.storage.data)
-    device.run_tasks(device.file_kernel("take", x.dtype), count * ceil_div(width, span), y.size, *arguments)
+    kernel = device.file_kernel("take", x.dtype, INDEX=index_type(x.storage.size))
+    device.run_tasks(kernel, count * ceil_div(width, span), y.size, *arguments)
     return y
 
 
@@ -95,7 +96,9 @@ def sum_groups(device: KernelDevice, x: Array, groups: Groups) -> Array:
 
 def top(device: KernelDevice, x: Array, k: int, largest: bool) -> Array:
     rows, size = x.shape
-    kernel = device.file_kernel("top", x.dtype, LANES=1)
+    kernel = device.file_kernel(
+        "top", x.dtype, LANES=1, INDEX=index_type(max(x.storage.size, 2 * size))
+    )  # of the last run
     run, halves = 256 if k <= 8 else 16, None
     while True:
         runs = ceil_div(size, run)

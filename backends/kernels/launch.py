@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-MAX_ELEMENTS = 2**31 - 2**25  # kernels index with ints, which may overshoot by a tile or a grid
+from rnnx.backends.errors import DeviceError
+
+# Of an array that a device allocates. Kernels index with ints, which may overshoot by a tile or a grid.
+MAX_ELEMENTS = 2**31 - 2**25
 LOOP_CAP = 65_535
 
 
@@ -30,6 +33,17 @@ class Limits(NamedTuple):
 class Kernel(Protocol):
     def __call__(self, groups: int, *arguments: object) -> None:
         """Queue `groups` work-groups."""
+
+
+def index_type(reach: int) -> str:
+    """The INDEX of a kernel whose offsets and counts go up to `reach`. A borrowed storage may have any size."""
+    return "long" if reach > MAX_ELEMENTS else "int"
+
+
+def beyond_32_bits(what: str) -> DeviceError:
+    return DeviceError(
+        f"An operation's sizes may be at most {MAX_ELEMENTS:,}, except on NumPy; got {what}. Work on a slice at a time."
+    )
 
 
 def ceil_div(a: int, b: int) -> int:

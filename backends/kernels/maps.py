@@ -38,7 +38,7 @@ def _kind(x: Operand, dtype: DType) -> Kind | None:
     """None for an array that `many_source` does not take."""
     if not isinstance(x, Array):
         return "number"
-    if x.dtype != dtype:
+    if x.dtype != dtype or x.storage.size > MAX_ELEMENTS:
         return None
     return "shared" if not x.shape else "dense" if x.contiguous else None if any(x.strides) else "broadcast"
 
@@ -49,24 +49,33 @@ class Maps:
         self._planned = functools.lru_cache(maxsize=1024)(self._plan)
 
     def _kernel(
-        self, program: Program, inputs: tuple[DType | None, ...], outputs: tuple[DType, ...], dtype: DType, rank: int
+        self,
+        program: Program,
+        inputs: tuple[DType | None, ...],
+        outputs: tuple[DType, ...],
+        dtype: DType,
+        rank: int,
+        index: str,
     ) -> Kernel:
         kinds = {dtype, *outputs, *(kind for kind in inputs if kind is not None)}
         dtype = INT32 if dtype == BOOL else dtype
-        defines = {"LANES": 1} if len(kinds) > 1 else {}
+        defines: dict[str, object] = {"INDEX": index}
+        if len(kinds) > 1:
+            defines["LANES"] = 1
         if FLOAT64 in kinds:
             defines["NEEDS_DOUBLE"] = 1
         return self.device.compile("map", map_source(program, inputs, outputs, dtype, rank), dtype, **defines)
 
     def _plan(
-        self, program: Program, dtype: DType, shape: Shape, inputs: int, *arrays: tuple[DType, Shape] | None
+        self, program: Program, dtype: DType, shape: Shape, index: str, inputs: int, *arrays: tuple[DType, Shape] | None
     ) -> tuple[Kernel, tuple[int, ...], list[tuple[int, ...]]]:
         """For each input's and output's dtype and strides: the kernel, its first arguments, and each array's last."""
         sizes, strides = collapse(shape, [array[1] for array in arrays if array])
         sizes, strides = (sizes, strides) if sizes else ([1], [[1]] * len(strides))
         padding = max(0, LEAST_RANK - len(sizes))
         kinds = tuple(array and array[0] for array in arrays[:inputs])
-        signature = (program, kinds, tuple(array[0] for array in arrays[inputs:] if array), dtype, len(sizes) + padding)
+        output_kinds = tuple(array[0] for array in arrays[inputs:] if array)
+        signature = (program, kinds, output_kinds, dtype, len(sizes) + padding, index)
         kernel = self.device.kernel(signature, lambda: self._kernel(*signature))
         total, span = math.prod(shape), self.device.schedule.span
         tasks = total // sizes[-1] * ceil_div(sizes[-1], span)
@@ -83,15 +92,17 @@ class Maps:
                 return
             if all(y.strides[-1] == 1 for y in outputs):
                 inputs = [transposing.by_rows(self.device, x) for x in inputs]
-        arrays, numbers, layouts = [], [], list[tuple[DType, Shape] | None]()
+        arrays, numbers, layouts, index = [], [], list[tuple[DType, Shape] | None](), "int"
         for x in (*inputs, *outputs):
             if type(x) is Array:
                 arrays.append(x)
                 layouts.append((x.dtype, x.strides))
+                if x.storage.size > MAX_ELEMENTS:
+                    index = "long"
             else:
                 numbers.append(_number(x, dtype))
                 layouts.append(None)
-        kernel, first, strides = self._planned(program, dtype, shape, len(inputs), *layouts)
+        kernel, first, strides = self._planned(program, dtype, shape, index, len(inputs), *layouts)
         arguments: list[Any] = [*first, *numbers]
         for place, array in enumerate(arrays):
             arguments += (array.storage.data, array.offset, *strides[place])

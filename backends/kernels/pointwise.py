@@ -27,12 +27,12 @@ def map_source(
     arrays = [(f"in{i}", "const " + C_TYPES[kind]) for i, kind in enumerate(inputs) if kind is not None]
     arrays += [(f"out{i}", C_TYPES[kind]) for i, kind in enumerate(outputs)]
 
-    parameters = [f"const int size{axis}" for axis in range(1, rank)]
+    parameters = [f"const index_t size{axis}" for axis in range(1, rank)]
     parameters += [f"const real in{i}" for i, kind in enumerate(inputs) if kind is None]
-    locate = [f"const int i{axis} = outer % size{axis}; outer /= size{axis};" for axis in range(1, rank)]
+    locate = [f"const index_t i{axis} = outer % size{axis}; outer /= size{axis};" for axis in range(1, rank)]
     for name, c_type in arrays:
-        parameters += [f"GLOBAL {c_type} *{name}_data", f"const int {name}_offset"]
-        parameters += [f"const int {name}_{axis}" for axis in range(rank)]
+        parameters += [f"GLOBAL {c_type} *{name}_data", f"const index_t {name}_offset"]
+        parameters += [f"const index_t {name}_{axis}" for axis in range(rank)]
         outer = "".join(f" + i{axis} * {name}_{axis}" for axis in range(1, rank))
         locate.append(f"GLOBAL {c_type} *const {name} = {name}_data + ({name}_offset + begin * {name}_0{outer});")
 

@@ -83,11 +83,12 @@ def statements(program: Program, arguments: Sequence[str], dtype: DType) -> tupl
     return lines, [names[node] for node in program]
 
 
-def parameter_types(body: str, dtype: DType) -> list[type[Any] | None]:
+def parameter_types(body: str, dtype: DType, index: object = "int") -> list[type[Any] | None]:
     """The NumPy type of each scalar parameter of the kernel in `body`, and None for each buffer."""
-    text = re.sub(r"//.*", "", body).replace("TASK_PARAMETERS", "int tasks, int share")
+    text = re.sub(r"//.*", "", body).replace("TASK_PARAMETERS", "index_t tasks, index_t share")
     declared = text[text.index("KERNEL ") :].split("(", 1)[1].split(")", 1)[0]
     scalars: dict[str, type[Any]] = {"real": dtype.type, "unsigned": np.uint32, "int": np.int32}
+    scalars["index_t"] = np.int64 if index == "long" else np.int32
     return [
         None if "*" in parameter else scalars[parameter.replace("const ", "").split()[0]]
         for parameter in declared.split(",")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rnnx.backends.array import Array, collapse
-from rnnx.backends.kernels.launch import ceil_div
+from rnnx.backends.kernels.launch import MAX_ELEMENTS, ceil_div
 from rnnx.backends.protocol import Operand
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ def copy(device: KernelDevice, source: Operand, target: Array) -> bool:
     """Whether the two are dense along different axes, and the source has so been copied."""
     lanes = device.schedule.lanes(target.dtype)
     if lanes == 1 or not isinstance(source, Array) or source.dtype != target.dtype:
+        return False
+    if max(source.storage.size, target.storage.size) > MAX_ELEMENTS:  # the kernel has 32-bit offsets
         return False
     sizes, (reads, writes) = collapse(target.shape, [source.strides, target.strides])
     if len(sizes) > 4 or 1 not in reads or 1 not in writes or reads.index(1) == writes.index(1):
