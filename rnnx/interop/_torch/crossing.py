@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from rnnx._compiler.symbolic import Untraceable
-from rnnx._core import Tensor
+from rnnx._core import Tensor, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
 from rnnx._core.exchange import lent
@@ -90,6 +91,16 @@ class Crossing:
 
     def beside(self) -> contextlib.AbstractContextManager[None]:
         return self.device.beside(Neighbour(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
+
+    def seeded(self) -> setting:
+        """Inside it, this thread's draws follow PyTorch's random state."""
+        return setting(random.thread, "state", self.seed.claimed())
+
+    def spare(self) -> Crossing:
+        """For tensors that are only looked at, and so do not become inputs of the call."""
+        twin = copy.copy(self)
+        twin._entered = {}
+        return twin
 
     @property
     def entered(self) -> list[torch.Tensor]:

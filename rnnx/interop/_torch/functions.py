@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.overrides import handle_torch_function
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
-from rnnx._core.function import Function
+from rnnx._core.function import Function, FunctionContext
 from rnnx.interop._torch.stand_in import StandIn
 
 if TYPE_CHECKING:
@@ -26,12 +26,22 @@ _lock = threading.Lock()
 _traces = 0
 
 
+class _Thread(threading.local):
+    is_tracing = False
+
+
+_thread = _Thread()
+
+
 def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    if not any(isinstance(argument, StandIn) for argument in (*args, *kwargs.values())):
-        return super(_BASE, cls).apply(*args, **kwargs)
-    if kwargs:
-        args = inspect.signature(cls.forward).bind(None, *args, **kwargs).args[1:]
-    return handle_torch_function(apply, (), cls, *args)
+    tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, torch.Tensor)]
+    has_stand_in = any(isinstance(tensor, StandIn) for tensor in tensors)
+    if has_stand_in or (_thread.is_tracing and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+        placed = inspect.signature(cls.forward).bind(None, *args, **kwargs).args[1:] if kwargs else args
+        if has_stand_in:
+            return handle_torch_function(apply, (), cls, *placed)
+        handle_torch_function(check_linear, (), cls, *placed)
+    return super(_BASE, cls).apply(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -43,7 +53,8 @@ def noticed() -> Iterator[None]:
             _BASE.apply = classmethod(apply)
         _traces += 1
     try:
-        yield
+        with setting(_thread, "is_tracing", True):
+            yield
     finally:
         with _lock:
             _traces -= 1
@@ -86,38 +97,63 @@ def _summed_to(gradient: Any, argument: Any) -> Any:
     return total.reshape(total.shape[added:])
 
 
+@contextlib.contextmanager
+def _inside(translator: Translator) -> Iterator[None]:
+    with noticed(), torch.no_grad(), setting(translator, "in_function", True), translator:
+        yield
+
+
+def _forward(translator: Translator, cls: Any, ctx: _Context, given: Sequence[Any]) -> Any:
+    with _inside(translator):
+        if cls.setup_context is _BASE.setup_context:
+            return cls.forward(ctx, *given)
+        result = cls.forward(*given)
+        cls.setup_context(ctx, tuple(given), result)
+    return result
+
+
+def _backward(translator: Translator, cls: Any, ctx: _Context, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
+    given = [translator.stand_in(gradient) for gradient in gradients]
+    method = cls.vjp if cls.backward is _BASE.backward else cls.backward
+    with _inside(translator):
+        result = method(ctx, *given)
+    return tuple(map(translator.ours, result if isinstance(result, tuple) else (result,)))
+
+
+def check_linear(translator: Translator, cls: Any, *args: Any) -> None:
+    """PyTorch applies a Function of parameters once for all the steps, so its backward gets their gradients' sum.
+
+    `translator` is a spare one, since this only looks at the Function.
+    """
+    if cls.__module__ == "torch.nn.modules._functions":
+        raise Untraceable("it calls a module that has a backward hook, which must see each step")
+    ctx = _Context(tuple(getattr(argument, "requires_grad", False) for argument in args))
+    result = _forward(translator, cls, ctx, args)
+    outputs = [translator.ours(y)._array for y in (result if isinstance(result, tuple) else [result])]
+
+    def backward(_: Any, *gradients: Tensor) -> Any:
+        return _backward(translator, cls, ctx, gradients)[: len(args)]
+
+    assert context.cell is not None
+    function = type(cls.__name__, (Function,), {"backward": staticmethod(backward)})
+    context.cell.note_function(function, FunctionContext(ctx.needs_input_grad), outputs)
+
+
 def translated(translator: Translator, cls: Any, *args: Any) -> Any:
     ctx = _Context(tuple(isinstance(a, StandIn) or getattr(a, "requires_grad", False) for a in args))
     constant: list[bool] = []
 
-    @contextlib.contextmanager
-    def inside() -> Iterator[None]:
-        with noticed(), torch.no_grad(), setting(translator, "in_function", True), translator:
-            yield
-
-    def ours(result: Any) -> Any:
-        return tuple(map(translator.ours, result)) if isinstance(result, tuple) else translator.ours(result)
-
     def forward(_: Any, *values: Any) -> Any:
         given = [translator.stand_in(v) if isinstance(a, StandIn) else a for a, v in zip(args, values, strict=True)]
-        with inside():
-            if cls.setup_context is _BASE.setup_context:
-                result = cls.forward(ctx, *given)
-            else:
-                result = cls.forward(*given)
-                cls.setup_context(ctx, tuple(given), result)
+        result = _forward(translator, cls, ctx, given)
         if any(isinstance(value, StandIn) and value.memory.writes for value in given):
             ctx.mark_dirty()
         outputs = result if isinstance(result, tuple) else [result]
         constant[:] = [any(output is marked for marked in ctx.constants) for output in outputs]
-        return ours(result)
+        return tuple(map(translator.ours, result)) if isinstance(result, tuple) else translator.ours(result)
 
     def backward(_: Any, *gradients: Tensor) -> Any:
-        given = [translator.stand_in(gradient) for gradient in gradients]
-        method = cls.vjp if cls.backward is _BASE.backward else cls.backward
-        with inside():
-            result = method(ctx, *given)
-        found = ours(result if isinstance(result, tuple) else (result,))
+        found = _backward(translator, cls, ctx, gradients)
         if len(found) < len(args) or any(extra is not None for extra in found[len(args) :]):
             return found
         return tuple(map(_summed_to, found, args))

@@ -31,6 +31,7 @@ from rnnx.nn._cell import Cell
 from rnnx.nn._masks import Grid
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
+_CELLS = (torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell)
 _warned: weakref.WeakSet[Fused] = weakref.WeakSet()
 _mix_rows: weakref.WeakSet[Fused] = weakref.WeakSet()  # as a trace has shown
 _explain.FOREIGN_MODULES[torch.nn.Module] = explanation.restored
@@ -137,14 +138,15 @@ class Fused(Wrapper):
                 y, finals = stacks.run(self.module, run_cell, x, states)
             else:
                 function = self.module if context is None else functools.partial(self.module, context=context)
-                name = type(self.module).__name__
-                recurrence = Recurrence(name, function, self._shapes, single, self.output_size, context)
+                name, is_builtin = type(self.module).__name__, type(self.module) in _CELLS
+                recurrence = Recurrence(name, function, self._shapes, single, self.output_size, context, is_builtin)
                 y, finals = run_cell(recurrence, x, False, states)
         return y, finals[0] if single else tuple(finals)
 
     def _with_padding_in_mind(self, recurrence: Recurrence, batch: int) -> Recurrence:
-        drops = self in _mix_rows and not padding.needs_every_row(self.module, batch)
-        return recurrence._replace(drops_dead_rows=drops)
+        if self not in _mix_rows or padding.needs_every_row(self.module, batch):
+            return recurrence
+        return recurrence._replace(drops_dead_rows=True)
 
     def _over(
         self, recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, states: States, precision: Precision
@@ -262,7 +264,7 @@ class Fused(Wrapper):
 
         def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
             starts = plain.filled(recurrence, x, states, batch, precision.dtype)
-            if live is not None and not graphs.why_traced(live.device):
+            if live is not None and self in _mix_rows and not graphs.why_traced(live.device):
                 recurrence = self._with_padding_in_mind(recurrence, batch)
             return plain.step(recurrence, x, starts, None if live is None else ~live, fresh)
 

@@ -10,22 +10,22 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 _SUMS = ("sum", "mean", "var", "std", "var_mean", "std_mean", "norm", "logsumexp", "prod")  # a copied row changes these
-_SPREADS = ("softmax", "log_softmax")
+_REDUCTIONS = {*_SUMS, "softmax", "log_softmax"}
 _MOVES = ("__get__", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "einsum")  # .T first
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def needs_every_row(cell: torch.nn.Module, batch: int) -> bool:
     """It does if it holds a tensor with a row for each, such as an encoder's outputs, or if a hook will see them."""
     for member in cell.modules():
         held = [value for name, value in vars(member).items() if name not in ("_parameters", "_modules")]
-        tensors = [leaf for leaf in tree_leaves(held) if isinstance(leaf, torch.Tensor)]
-        if member._forward_hooks or member._forward_pre_hooks or any(batch in t.shape[:-1][:2] for t in tensors):
+        has_rows = any(batch in tensor.shape[:-1][:2] for tensor in _tensors(held))
+        if has_rows or member._forward_hooks or member._forward_pre_hooks:
             return True
     return False
-
-
-def _flat(values: Any) -> list[Any]:
-    return [part for value in values for part in (value if isinstance(value, (tuple, list)) else [value])]
 
 
 def in_all_rows(own: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,8 @@ def _covers_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("axis"))
     if dim is None or isinstance(dim, bool):  # as in var(unbiased)
         return name in _SUMS
-    return any(axis in (0, -args[0].ndim) for axis in (dim if isinstance(dim, (tuple, list)) else [dim]))
+    first = (0, -getattr(args[0], "ndim", 0))
+    return any(axis in first for axis in (dim if isinstance(dim, (tuple, list)) else [dim]))
 
 
 class LiveStatistics(TorchFunctionMode):
@@ -50,8 +51,8 @@ class LiveStatistics(TorchFunctionMode):
 
     def __init__(self, dead: torch.Tensor, given: Any) -> None:
         super().__init__()
-        self._dead = dead
-        self._with_rows = {id(tensor): tensor for tensor in tree_leaves(given)}  # which keeps their ids in use
+        self._dead, self._given = dead, given
+        self._done: list[tuple[str, Any, Any]] = []  # each operation's name, arguments and result
 
     def _live(self, x: torch.Tensor) -> torch.Tensor:
         if torch._C._get_tracing_state():
@@ -72,23 +73,24 @@ class LiveStatistics(TorchFunctionMode):
         options["training"] = False
         return functional.batch_norm(x, mean.clone(), var.clone(), **options)
 
-    def _result(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is functional.batch_norm and kwargs["training"] and len(args[0]) % len(self._dead) == 0:
-            return self._batch_norm(*args, **kwargs)
-        reduces = (name in _SUMS or name in _SPREADS) and args and id(args[0]) in self._with_rows
-        if reduces and _covers_rows(name, args, kwargs):
-            live = self._live(args[0])
-            result = func(args[0][live], *args[1:], **kwargs)
-            return in_all_rows(result, live) if name in _SPREADS else result
-        return func(*args, **kwargs)
+    def _has_rows(self, x: torch.Tensor) -> bool:
+        """Worked out only now, since most cells never ask."""
+        known = set(map(id, _tensors(self._given)))
+        for name, args, result in self._done:
+            forms = [(given.ndim, given.shape[0]) for given in _tensors(args) if id(given) in known]
+            tensors = [y for y in _tensors(result) if y.ndim and name not in _MOVES]
+            known.update(id(y) for y in tensors if (y.ndim, y.shape[0]) in forms)
+        return id(x) in known
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        result = self._result(func, name, args, kwargs or {})
-        if name in _MOVES or not isinstance(result, (torch.Tensor, tuple, list)):
-            return result
-        forms = [(x.ndim, x.shape[0]) for x in _flat(args) if id(x) in self._with_rows]
-        for y in _flat([result]):
-            if isinstance(y, torch.Tensor) and y.ndim and (y.ndim, y.shape[0]) in forms:
-                self._with_rows[id(y)] = y
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is functional.batch_norm and kwargs["training"] and len(args[0]) % len(self._dead) == 0:
+            result = self._batch_norm(*args, **kwargs)
+        elif name in _REDUCTIONS and args and _covers_rows(name, args, kwargs) and self._has_rows(args[0]):
+            live = self._live(args[0])
+            result = func(args[0][live], *args[1:], **kwargs)
+            result = result if name in _SUMS else in_all_rows(result, live)
+        else:
+            result = func(*args, **kwargs)
+        self._done.append((name, args, result))
         return result

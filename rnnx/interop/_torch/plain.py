@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -23,20 +22,23 @@ def _where(rows: torch.Tensor, chosen: Any, other: torch.Tensor) -> torch.Tensor
     return torch.where(rows.view(-1, *[1] * (other.ndim - 1)), chosen, other)
 
 
-def _without_dead_rows(x: torch.Tensor, dead: torch.Tensor) -> torch.Tensor:
+def _copied_rows(dead: torch.Tensor) -> torch.Tensor:
     """A dead row is computed and discarded. It copies a live one, which passes any check and has a finite gradient."""
-    first_live = dead.int().argmin(0, keepdim=True)
-    return _where(dead, _where(dead, x.new_zeros(()), x.detach())[first_live], x)
+    return torch.where(dead, dead.int().argmin(0, keepdim=True), torch.arange(dead.shape[0], device=dead.device))
+
+
+def _without_dead_rows(x: Inputs, dead: torch.Tensor, rows: torch.Tensor) -> Any:
+    """What they hold is never read, even where no row is live."""
+    return inputs.each(lambda part: _where(dead, part.new_zeros(()), part).index_select(0, rows), x)
 
 
 def without_idle_rows(context: Inputs, layout: Layout) -> Inputs:
-    """The context of a row that has no live step may hold anything, and what is computed from it alone is computed for
-    all rows."""
+    """A row without a live step may have any context, and what depends on that alone is computed for all rows."""
     idle = ~layout.live.any(0)
     if not idle.any():
         return context
     dead = torch.tensor(idle, device=inputs.first(context).device)
-    cleared: Inputs = inputs.each(functools.partial(_without_dead_rows, dead=dead), context)
+    cleared: Inputs = _without_dead_rows(context, dead, _copied_rows(dead))
     return cleared
 
 
@@ -44,10 +46,12 @@ def _called(
     recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], dead: torch.Tensor | None = None
 ) -> Results:
     batch = states[0].shape[0]  # unlike len, it leaves the size open in torch.export
-    given = inputs.each(torch.clone, x), recurrence.packed([s.clone() for s in states])  # a cell may work in place
+    if dead is None:  # a cell may work in place, and otherwise these are copies already
+        x, states = inputs.each(torch.clone, x), [state.clone() for state in states]
+    given = x, recurrence.packed(states)
     options = {} if recurrence.context is None else {"context": recurrence.context}
     try:
-        if dead is None:
+        if dead is None or recurrence.keeps_rows_apart:
             returned = recurrence.function(*given, **options)
         else:
             with padding.LiveStatistics(dead, (given, options)):
@@ -72,10 +76,10 @@ def _called_with_dead_rows(
 ) -> Results:
     """Its results hold anything in those rows."""
     drops = recurrence.drops_dead_rows and not dead.all()
-    given_rows: Any = itemgetter(~dead) if drops else functools.partial(_without_dead_rows, dead=dead)
+    rows = torch.where(~dead)[0] if drops else _copied_rows(dead)
     if recurrence.context is not None:
-        recurrence = recurrence._replace(context=inputs.each(given_rows, recurrence.context))
-    x, states = inputs.each(given_rows, x), [given_rows(state) for state in states]
+        recurrence = recurrence._replace(context=_without_dead_rows(recurrence.context, dead, rows))
+    x, states = _without_dead_rows(x, dead, rows), [state.index_select(0, rows) for state in states]
     if not drops:
         return _called(recurrence, x, states, dead)
     output, new = _called(recurrence, x, states, dead[~dead])

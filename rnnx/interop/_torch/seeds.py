@@ -7,7 +7,6 @@ import hashlib
 import torch
 
 from rnnx._core import random
-from rnnx._core.context import setting
 
 _holders: dict[int, Seed] = {}  # the calls that are running, by their seeds
 
@@ -25,15 +24,12 @@ class Seed:
 
     _state: random.RandomState | None = None
 
-    def _claim(self) -> int:
-        while _holders.setdefault(value := _of_pytorchs_state(), self) is not self:  # another thread's call has it
-            _move_on()
-        return value
-
-    def in_use(self) -> setting:
+    def claimed(self) -> random.RandomState:
         if self._state is None:
-            self._state = random.RandomState(self._claim())
-        return setting(random.thread, "state", self._state)
+            while _holders.setdefault(seed := _of_pytorchs_state(), self) is not self:  # another thread's call has it
+                _move_on()
+            self._state = random.RandomState(seed)
+        return self._state
 
     def spend(self) -> None:
         if self._state is not None and self._state.draws:

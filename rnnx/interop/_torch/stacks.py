@@ -53,7 +53,8 @@ def _cell(module: torch.nn.RNNBase, suffix: str) -> Recurrence:
     function = functools.partial(_standard, mode=module.mode, weights=weights)
     if module.proj_size:
         function = functools.partial(_projected, weights=weights, projection=getattr(module, "weight_hr" + suffix))
-    return Recurrence(type(module).__name__, function, state_shapes(module), single=module.mode != "LSTM")
+    single = module.mode != "LSTM"
+    return Recurrence(type(module).__name__, function, state_shapes(module), single, keeps_rows_apart=True)
 
 
 def run(

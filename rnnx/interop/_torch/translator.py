@@ -135,6 +135,8 @@ class Translator(TorchFunctionMode):
             args, kwargs = mapped(self._as_written, (args, kwargs))
         if func is functions.apply:
             return functions.translated(self, *args)
+        if func is functions.check_linear:
+            return functions.check_linear(Translator(self._crossing.spare()), *args)
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
         draws = operation.kind == names.RANDOM and kwargs.get("training", True)
@@ -143,7 +145,7 @@ class Translator(TorchFunctionMode):
             with self:
                 return composites.run(func, types, args, kwargs)
         if draws:
-            with self._crossing.seed.in_use():
+            with self._crossing.seeded():
                 return self._by_rnnx(operation, args, kwargs)
         if not _has_stand_in(args, kwargs):
             return self._by_torch(func, operation, args, kwargs)

@@ -200,3 +200,43 @@ def test_a_bad_id_raises_in_a_call_that_has_come_before():
     with pytest.raises(RuntimeError, match=r"scatter.*got 7"):
         layer(7 * ids)
     assert layer(ids)[0].isfinite().all()
+
+
+def with_backward(rule):
+    class Passing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, scale):
+            ctx.save_for_backward(weight)
+            return scale * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return rule(gradient, *ctx.saved_tensors), None
+
+    return Passing.apply
+
+
+@pytest.mark.parametrize(
+    "rule, total, path",
+    [
+        (lambda g, w: g.clamp(-1, 1), 10, "stepwise"),
+        (lambda g, w: g / g.norm(), 10 / HIDDEN**0.5, "stepwise"),
+        (lambda g, w: g + w, 10 * (BATCH + 0.5), "stepwise"),
+        (lambda g, w: torch.from_numpy(g.numpy().clip(-1, 1)), 10, "stepwise"),
+        (lambda g, w: -g * (w.abs() < 1), -10 * BATCH, "fused"),
+        (lambda g, w: g.clone().masked_fill_(w > 1, 0), 10 * BATCH, "fused"),
+    ],
+)
+@pytest.mark.parametrize("computed", [False, True])
+@pytest.mark.filterwarnings("ignore:.*runs step by step")
+def test_a_function_of_a_parameter_gets_each_steps_gradient(rule, total, path, computed):
+    def function(self, a, h):
+        return 0 * a + passing(1 * self.weight if computed else self.weight, 1.0)
+
+    passing, x = with_backward(rule), leaf(10, BATCH, INPUTS)
+    layer = fuse(Written(function, weight=nn.Parameter(torch.full((HIDDEN,), 0.5))), HIDDEN, device="numpy")
+    layer(x)[0].sum().backward()
+    assert_close(layer.weight.grad, torch.full((HIDDEN,), float(total)))
+    assert rnnx.explain(layer, x)[0].path == path
+    with torch.no_grad():
+        assert rnnx.explain(layer, x)[0].path == "fused"

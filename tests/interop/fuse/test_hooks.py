@@ -45,6 +45,14 @@ def test_a_hook_runs_once_for_each_step(kind, name):
             assert seen.count(member) == call * STEPS
 
 
+@pytest.mark.filterwarnings("ignore:.*runs step by step")
+def test_so_does_a_backward_hook_of_a_module_that_the_cell_does_not_hold():
+    other, seen = nn.Tanh(), []
+    other.register_full_backward_hook(lambda *_: seen.append(None))
+    fuse(Written(lambda self, a, h: a.tanh() * other(self.wh.bias)), HIDDEN)(sequence())[0].sum().backward()
+    assert len(seen) == STEPS
+
+
 def test_a_layer_fuses_again_once_the_hook_is_removed():
     layer, outputs = peephole(), queue.SimpleQueue()
     handle = modules.register_module_forward_hook(lambda *given: outputs.put(given[2]))
