@@ -6,6 +6,8 @@ such a sum keeps its terms, and whatever is linear is done to each of those.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rnnx._compiler.captures import moves_rows
@@ -48,6 +50,9 @@ class _Linear:
 
     def reduced(self, x: RowSum, reduction: str, axes: list[int]) -> RowSum:
         return RowSum(reduced(x.terms, "sum", [axis + 1 for axis in axes])) if reduction == "sum" else moves_rows()
+
+    def count_along(self, x: RowSum, axes: Sequence[int]) -> int:
+        return math.prod(x.shape[axis] for axis in axes)
 
     def __getattr__(self, primitive: str) -> NoReturn:
         moves_rows()

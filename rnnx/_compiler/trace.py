@@ -201,9 +201,21 @@ class Trace(Captures):
         node = graph.concat(parts, math.prod(self.sizes(first, batch_axis)[:axis]))
         return self.symbolic(node, shape, promote([tensor.dtype for tensor in tensors]), batch_axis)
 
+    def _refuse_statistic(self, x: Symbolic, axes: Sequence[int]) -> None:
+        """Over a batch on the first axis. Step by step it leaves masked rows out by itself, unlike other mixing."""
+        if 0 in axes and x._axis == 0 and self.batch != 1:
+            raise Untraceable("it takes a statistic over the batch axis")
+
+    def count_along(self, x: Symbolic, axes: Sequence[int]) -> int:
+        if not self.in_backward:
+            self._refuse_statistic(x, axes)
+        return math.prod(x.shape[axis] for axis in axes)
+
     def reduced(self, x: Symbolic, reduction: str, axes: list[int]) -> Tensor:
         if self.in_backward and reduction == "sum" and 0 in axes and x._axis == 0 and self.batch > 1:
             return RowSum(self.reduced(self.reshaped(x, (self.batch, *x._sizes)), "sum", [axis + 1 for axis in axes]))
+        if reduction == "max" or x.dtype.kind == "i" or len(axes) == x.ndim:
+            self._refuse_statistic(x, axes)
         for axis in axes:
             self.within_rows(axis, x._axis)
         node = graph.reduce(reduction, x._node, View.repeating(x._sizes, axes))

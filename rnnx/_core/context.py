@@ -35,7 +35,7 @@ class CellScope(Protocol):
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
         """Noise like `of`, which the module `owner` draws once for the call."""
 
-    def live_rows(self) -> NDArray[Any] | None:
+    def live_rows(self) -> Tensor | None:
         """In a call with padding, which of the rows that this step was given are live. A trace sees only live ones."""
 
     def note_function(self, function: Any, ctx: Any, outputs: Sequence[Array]) -> None:

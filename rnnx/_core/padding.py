@@ -1,45 +1,53 @@
 """Keeps padding out of sums over the batch, in a step that is given all the batch's rows.
 
-Such a step marks its input and its state, and operations pass the mark on while the batch stays the first axis.
+Such a step marks its input and its state, and operations pass the mark on while the batch stays the first axis. Which
+rows are live is data on the device, so that a recording of one step serves the others.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rnnx._core.autograd import wants_gradient
-from rnnx._core.context import context
-from rnnx._core.indexing import take
+from rnnx._core.context import context, traceable
 from rnnx._core.pointwise import where
+from rnnx._core.shapes import expanded, reshaped
 from rnnx._core.tensor import Tensor
 
 
-def live_rows(x: Tensor) -> NDArray[np.bool_] | None:
-    """Which of its rows are live, for a tensor with the batch first. None outside a cell's call with padding."""
+def _is_marked(x: Tensor) -> bool:
+    return x._rows_of is not None and x._rows_of is context.cell
+
+
+def live_rows(x: Tensor) -> Tensor | None:
+    """Booleans that broadcast to x, which has the batch first. None outside a cell's call with padding."""
     live = None if context.cell is None else context.cell.live_rows()
-    if live is None or len(x) % len(live):
+    if live is None or (len(x) != len(live) and not _is_marked(x)):
         return None
-    return np.repeat(live, len(x) // len(live))
+    repeated = expanded(reshaped(live, (len(live), 1)), (len(live), len(x) // len(live)))
+    return reshaped(repeated, (len(x), *[1] * (x.ndim - 1)))
 
 
 def without_padding(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """What a sum over these axes may see of x."""
-    if x._rows_of is None or x._rows_of is not context.cell or 0 not in axes:
+    """What a sum over these axes may see of x: zeros in the masked rows."""
+    if not _is_marked(x) or 0 not in axes or (live := live_rows(x)) is None:
         return x
-    if (live := live_rows(x)) is None or live.all():
-        return x
-    own = take(x, np.flatnonzero(live))
-    own._rows_of = None
-    return own
+    zeroed = where(live, x, 0)
+    zeroed._rows_of = None
+    return zeroed
+
+
+@traceable
+def count_along(x: Tensor, axes: Sequence[int]) -> Tensor | int:
+    """How many of these floats enter each sum over the axes."""
+    if not _is_marked(x) or 0 not in axes or (live := live_rows(x)) is None:
+        return math.prod(x.shape[axis] for axis in axes)
+    return live.to(dtype=x.dtype).sum() * math.prod(x.shape[axis] for axis in axes if axis)
 
 
 def without_padded_gradient(x: Tensor) -> Tensor:
     """x, whose masked rows get no gradient. A user's backward pass may make anything of their zeros, NaN too."""
-    if x._rows_of is None or x._rows_of is not context.cell or not wants_gradient(x):
+    if not (_is_marked(x) and wants_gradient(x)) or (live := live_rows(x)) is None:
         return x
-    if (live := live_rows(x)) is None or live.all():
-        return x
-    return where(live.reshape(-1, *[1] * (x.ndim - 1)), x, x.detach())
+    return where(live, x, x.detach())

@@ -10,6 +10,7 @@ from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_tensors, broadcast_shapes
 from rnnx._core.indexing import take
+from rnnx._core.padding import without_padding
 from rnnx._core.pointwise import apply
 from rnnx._core.shapes import expanded, permuted, reshaped
 from rnnx._core.tensor import Tensor
@@ -88,6 +89,8 @@ def matmul(x: TensorLike, other: TensorLike) -> Tensor:
             f"A matrix product needs shapes (..., m, k) and (..., k, n); got {a.shape} and {b.shape}. "
             "Transpose one if it is the other way round."
         )
+    if b._rows_of is not None and b.ndim <= 2:
+        b = without_padding(b, [0])
     if b.ndim == 1:
         return reshaped(affine(a, reshaped(b, (len(b), 1)), None), a.shape[:-1])
     if b.ndim == 2:

@@ -11,7 +11,7 @@ from rnnx._core.autograd import record
 from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_floats, as_tensor, axes_of, axis_of
 from rnnx._core.indexing import gather
-from rnnx._core.padding import without_padding
+from rnnx._core.padding import count_along, without_padding
 from rnnx._core.pointwise import where as choose
 from rnnx._core.shapes import expanded, narrowed, reshaped, transpose
 from rnnx._core.tensor import Tensor
@@ -66,9 +66,8 @@ def total(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def mean(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The mean over `dim`, or over everything. The mean of booleans is the fraction that is true."""
     x = as_floats(x)
-    axes = axes_of(dim, x.ndim)
-    x = without_padding(x, axes)
-    return total(x, dim, keepdim) / math.prod(x.shape[axis] for axis in axes)
+    count = count_along(x, axes_of(dim, x.ndim))
+    return total(x, dim, keepdim) / count
 
 
 def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:

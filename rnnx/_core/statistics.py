@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rnnx._core.arithmetic import isfinite
 from rnnx._core.convert import as_floats, as_tensor, axes_of
 from rnnx._core.ordering import amin
-from rnnx._core.padding import without_padding
+from rnnx._core.padding import count_along
 from rnnx._core.pointwise import where
 from rnnx._core.reductions import Dims, amax, mean, total
 from rnnx._core.tensor import Tensor
@@ -47,9 +47,9 @@ def var(
     elif unbiased is not None:
         raise ValueError(f"A variance takes unbiased or correction; got both, {unbiased} and {correction}.")
     x = as_floats(x)
-    x = without_padding(x, axes_of(dim, x.ndim))
     centred = x - mean(x, dim, keepdim=True)
-    return total(centred * centred, dim, keepdim) / max(_count(x, dim) - correction, 0)
+    freedom = count_along(x, axes_of(dim, x.ndim)) - correction
+    return total(centred * centred, dim, keepdim) / (freedom.relu() if isinstance(freedom, Tensor) else max(freedom, 0))
 
 
 def _root(x: Tensor, degree: float) -> Tensor:

@@ -34,6 +34,8 @@ def _has_rows(value: Any, batch: int) -> bool:
 
 
 def _is_batch_sized(name: str, value: Any, batch: int) -> bool:
+    if isinstance(value, list) and not value:  # in which it may collect its steps
+        return True
     if isinstance(value, (list, tuple, dict)):
         return any(_has_rows(item, batch) for item in (value.values() if isinstance(value, dict) else value))
     return ("batch" in name and value == batch) if type(value) is int else _has_rows(value, batch)

@@ -12,6 +12,7 @@ import numpy as np
 from rnnx._core import Tensor, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
+from rnnx._core.creation import tensor
 from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index
 from rnnx.backends.array import Array, DType, Shape
@@ -27,7 +28,6 @@ class CallScope:
     def __init__(self, site_key: SiteKey, batch: int) -> None:
         self.site_key, self.batch = site_key, batch
         self.live: Flags | None = None  # in a call with padding: of the rows that the current step is given
-        self.asks_for_live_rows = False  # which no recording of one step could tell of another
         self._locked: dict[tuple[int, int], random.Key] = {}
 
     def locked_key(self, owner: object, use: int, site: int) -> random.Key:
@@ -41,7 +41,7 @@ class CallScope:
 
 
 class Draw(Protocol):
-    """A tensor that a step takes from its scope, and that depends only on where the step's rows lie."""
+    """A tensor that a step takes from its scope, which a replay of that step must make again."""
 
     def at(self, positions: Index) -> Tensor: ...
 
@@ -73,18 +73,27 @@ class _LockedNoise(NamedTuple):
         return random.noise(self.device, self.key, self.shape, self.dtype, self.rows)
 
 
+class _LiveRows(NamedTuple):
+    call: CallScope
+    device: Device
+
+    def at(self, positions: Index) -> Tensor:
+        return tensor(self.call.live, device=self.device)
+
+
 class StepScope:
     def __init__(self, call: CallScope, positions: Index, state: Tensor) -> None:
         self.call, self.positions, self._sites = call, positions, 0
         self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
+        self._live: Tensor | None = None
         self._uses = collections.Counter[int]()  # by the id of a locked mask's owner
 
     def run(self, step: Step, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
         with setting(context, "cell", self):
             return step(each(self.enter, x), [self.enter(state) for state in states])
 
-    def enter(self, tensor: Tensor) -> Tensor:
-        inside = record(tensor._array, [tensor], lambda g: [g])
+    def enter(self, outside: Tensor) -> Tensor:
+        inside = record(outside._array, [outside], lambda g: [g])
         if self.call.live is not None and inside.ndim:
             inside._rows_of = self
         return inside
@@ -111,9 +120,10 @@ class StepScope:
     def drawn(self, draw: Callable[[], Draw]) -> Tensor:
         return draw().at(self.positions)
 
-    def live_rows(self) -> Flags | None:
-        self.call.asks_for_live_rows = self.call.live is not None
-        return self.call.live
+    def live_rows(self) -> Tensor | None:
+        if self._live is None and self.call.live is not None:
+            self._live = self.drawn(lambda: _LiveRows(self.call, self.device))
+        return self._live
 
     def note_function(self, function: Any, ctx: Any, outputs: Sequence[Array]) -> None:
         """Here each step has a node of its own."""

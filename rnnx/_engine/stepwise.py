@@ -1,7 +1,7 @@
 """The fallback: a plain loop under eager autograd. It runs any cell.
 
-Padding never reaches the cell. One that is known to mix the rows of its batch is given the live rows alone. Any other
-is given all the rows, with a copy of a live one in place of each that is masked, whose results are discarded.
+Padding never reaches the cell. As a rule it is given all the rows, with a copy of a live one in place of each that is
+masked, which statistics over the batch leave out. One that mixes its rows in other ways gets the live rows alone.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class _Steps:
 
     def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
         # The first step may make parameters, and is often the only one whose state needs no gradient.
-        if self._is_first or not self._may_record or self._call.asks_for_live_rows:
+        if self._is_first or not self._may_record:
             self._is_first = False
             return StepScope(self._call, positions, states[0]).run(self.step, x, states)
         given = [*named(x).values(), *states]
@@ -53,7 +53,7 @@ class _Steps:
                 return results
         recorded = StepRecording(self.step, self._call, positions, x, states)
         self.checked_ids |= recorded.checks_ids
-        if not recorded.is_repeatable or self._call.asks_for_live_rows or len(self._recordings) == _MOST_RECORDINGS:
+        if not recorded.is_repeatable or len(self._recordings) == _MOST_RECORDINGS:
             self._may_record = False
             return recorded.results
         self._recordings.append((learns, recorded))
@@ -70,36 +70,41 @@ def _in_rows(x: Any, rows: Index) -> Any:
     return each(lambda part: take(part, rows), x)
 
 
+def _joined(x: Inputs, given: Inputs | None) -> Inputs:
+    """The input and the context, if there is one, as one dict."""
+    if given is None:
+        return x
+    wholes = {"input": x, "context": given}
+    return {(kind, name): part for kind, whole in wholes.items() for name, part in named(whole).items()}
+
+
+def _step_on_joined(step: Any, joined: dict[Any, Tensor], states: Sequence[Tensor]) -> Sequence[Tensor]:
+    def parts(wanted: str) -> Inputs:
+        own = {name: part for (kind, name), part in joined.items() if kind == wanted}
+        return own[None] if list(own) == [None] else own
+
+    results: Sequence[Tensor] = step(parts("input"), states, context=parts("context"))
+    return results
+
+
 class _PaddedSteps:
     """Takes the steps of a call that has padding. The context is a part of their input, since its rows change too."""
 
     def __init__(self, step: Any, call: CallScope, may_record: bool, drops_rows: bool) -> None:
-        self._step, self._call, self._drops_rows = step, call, drops_rows
+        self._call, self._drops_rows = call, drops_rows
         self._context = step.keywords.get("context") if isinstance(step, functools.partial) else None
-        self._steps = _Steps(step if self._context is None else self._with_context, call, may_record)
+        self._steps = _Steps(
+            step if self._context is None else functools.partial(_step_on_joined, step), call, may_record
+        )
 
     @property
     def checked_ids(self) -> bool:
         return self._steps.checked_ids
 
-    def _joined(self, x: Inputs, given: Inputs | None) -> Inputs:
-        if given is None:
-            return x
-        wholes = {"input": x, "context": given}
-        return {(kind, name): part for kind, whole in wholes.items() for name, part in named(whole).items()}
-
-    def _with_context(self, joined: dict[Any, Tensor], states: Sequence[Tensor]) -> Sequence[Tensor]:
-        def parts(wanted: str) -> Inputs:
-            own = {name: part for (kind, name), part in joined.items() if kind == wanted}
-            return own[None] if list(own) == [None] else own
-
-        results: Sequence[Tensor] = self._step(parts("input"), states, context=parts("context"))
-        return results
-
     def _on_live_rows(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
         """The step's results, with zeros in the other rows."""
         rows = np.flatnonzero(live)
-        self._call.live, x = live[rows], _in_rows(self._joined(x, self._context), rows)
+        self._call.live, x = live[rows], _in_rows(_joined(x, self._context), rows)
         scope = StepScope(self._call, positions[rows], states[0])
         try:
             new = scope.run(self._steps.step, x, [take(state, rows) for state in states])
@@ -116,13 +121,13 @@ class _PaddedSteps:
         """x already has a live row's input in each masked row."""
         self._call.live = live
         if live.all():
-            return self._steps(positions, self._joined(x, self._context), states)
+            return self._steps(positions, _joined(x, self._context), states)
         if self._drops_rows:
             new = self._on_live_rows(positions, x, states, live)
         else:
             rows = _copied_rows(live)
             given = None if self._context is None else _in_rows(self._context, rows)
-            new = self._steps(positions, self._joined(x, given), [take(state, rows) for state in states])
+            new = self._steps(positions, _joined(x, given), [take(state, rows) for state in states])
         return [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]
 
 
@@ -140,7 +145,7 @@ def run(
     replays: bool,
     mixer: object = None,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """`mixer` is the module that `step` runs, if that is known to mix the rows of its batch."""
+    """`mixer` is the module that `step` runs, if that is known to mix its rows other than in statistics."""
     device, call = states[0].device, CallScope(site_key, layout.batch)
     is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
     may_record = replays and is_free and layout.length >= _LEAST_STEPS

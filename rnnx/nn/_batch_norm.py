@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from rnnx._core import Tensor, compute
 from rnnx._core.autograd import record_many, wants_gradient
 from rnnx._core.context import no_grad, side_effect
-from rnnx._core.convert import as_tensors
+from rnnx._core.convert import as_tensors, on_host
 from rnnx._core.creation import ones, zeros
 from rnnx._core.indexing import take
 from rnnx._core.padding import live_rows
@@ -141,9 +141,10 @@ class BatchNorm1d(Module):
     def _by_batch(self, x: Tensor) -> Tensor:
         """x has its features last."""
         side_effect("it takes statistics over the batch, in a BatchNorm1d that trains or keeps no running averages")
-        live = live_rows(x)
-        if live is None:
+        flags = live_rows(x)
+        if flags is None:
             return self._by_own_statistics(x)
+        live = on_host(flags).reshape(-1)
         rows = np.flatnonzero(live)
         if len(rows) * math.prod(x.shape[1:-1]) > 1:
             y = self._by_own_statistics(x if live.all() else take(x, rows))

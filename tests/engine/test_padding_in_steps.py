@@ -23,13 +23,16 @@ STATISTICS = {
     "deviation": lambda m, v: v / (v.std(0) + 1),
     "norm of all": lambda m, v: v / v.tanh().reshape(-1, 2).norm(),
     "softmax": lambda m, v: v.softmax(0),
+    "a product along the batch": lambda m, v: v @ (v.T @ v).tanh(),
+    "a branch": lambda m, v: v if (v > 2).any() else -v,
+    "a count of all": lambda m, v: v / (1 + (v > 0).sum()),
     "maximum": lambda m, v: v / v.abs().amax(),
     "a sum along another axis of that size": lambda m, v: v + v.T.sum(0)[:, None] + v.expand(BATCH, -1, -1).mean(0),
 }
 OTHERS = {
     "attention": lambda m, v: (v @ v.T).softmax(1) @ v,
     "neighbours": lambda m, v: v.roll(1, 0),
-    "a count": lambda m, v: v - v.sum(0) / len(v),
+    "its length": lambda m, v: v - v.sum(0) / len(v),
     "a transposed mean": lambda m, v: v - v.T.mean(1),
 }
 
