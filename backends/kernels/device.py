@@ -16,9 +16,10 @@ from rnnx.backends.ctc import Transcripts
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.expr import Program
 from rnnx.backends.ids import Bounds, Groups
-from rnnx.backends.kernels import ctc, indices, source, sum_products
+from rnnx.backends.kernels import ctc, indices, oversized, source, sum_products
 from rnnx.backends.kernels.launch import MAX_ELEMENTS, Kernel, Limits, beyond_32_bits, ceil_div, index_type
 from rnnx.backends.kernels.maps import Maps
+from rnnx.backends.kernels.oversized import indexable
 from rnnx.backends.kernels.source import Defines
 from rnnx.backends.loop import Loop, Steps
 from rnnx.backends.protocol import Device, Job, Operand
@@ -106,13 +107,6 @@ class KernelDevice(Device):
             )
         return size_bytes
 
-    def _indexable(self, x: Array) -> Array:
-        """For a kernel that has only 32-bit offsets: x, or a copy of it if it lies in a larger, borrowed storage."""
-        if x.storage.size <= MAX_ELEMENTS:
-            return x
-        distinct = tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides, strict=True))
-        return self.copy(x.view(distinct, x.strides)).broadcast(x.shape)
-
     def kernel(self, key: Hashable, make: Callable[[], Kernel]) -> Kernel:
         found = self._kernels.get(key)
         if found is None:
@@ -158,7 +152,7 @@ class KernelDevice(Device):
 
     def reduce(self, reduction: str, x: Array) -> Array:
         outer, size, inner = x.shape
-        if not x.size:
+        if not (outer and size and inner):
             return self.full((outer, inner), 0, x.dtype)
         start = "0" if reduction == "sum" else "first"
         defines = {"COMBINE": f"rx_{reduction}", "START(first)": start, "INDEX": index_type(x.storage.size)}
@@ -168,7 +162,7 @@ class KernelDevice(Device):
             parts = ceil_div(size, span)
             y = self.empty((outer * parts, inner), x.dtype)
             arguments = (x.storage.data, x.offset, y.storage.data, size, inner, parts, span)
-            self.run_tasks(kernel, outer * parts * vectors, x.size, *arguments)
+            self.run_tasks(kernel, outer * parts * vectors, outer * size * inner, *arguments)
             if parts == 1:
                 return y
             x, size = y, parts
@@ -177,23 +171,25 @@ class KernelDevice(Device):
         return self.full(shape, 0, dtype) if bias is None else self.copy(bias.broadcast(shape))
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        if not (a.size and b.size):
+        if 0 in a.shape or 0 in b.shape:
             return self._empty_sums((*a.shape[:2], b.shape[2]), a.dtype, bias)
         if a.shape[2] > MAX_ELEMENTS:
             raise beyond_32_bits(f"a matrix product over {a.shape[2]:,} terms")
-        return self.schedule.matmul(self._indexable(a), self._indexable(b), bias and self._indexable(bias))
+        if max(a.storage.size, b.storage.size, bias.storage.size if bias else 0) > MAX_ELEMENTS:
+            return oversized.matmul(self, a, b, bias)
+        return self.schedule.matmul(a, b, bias)
 
     def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
         if not a.size:
             return self._empty_sums(a.shape[summed:], a.dtype, bias)
         if (terms := math.prod(a.shape[:summed])) > MAX_ELEMENTS:
             raise beyond_32_bits(f"a sum of {terms:,} products")
-        return sum_products.run(self, self._indexable(a), self._indexable(b), summed, bias and self._indexable(bias))
+        return sum_products.run(self, indexable(a), indexable(b), summed, bias and indexable(bias))
 
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
         if bounds.size > MAX_ELEMENTS:
             raise beyond_32_bits(f"an index into {bounds.size:,} rows")
-        return indices.locate(self, self._indexable(ids), bounds, live and self._indexable(live))
+        return indices.locate(self, indexable(ids), bounds, live and indexable(live))
 
     def take(self, x: Array, index: Array | NDArray[np.integer]) -> Array:
         if x.shape[-2] > MAX_ELEMENTS:
@@ -204,7 +200,7 @@ class KernelDevice(Device):
         return indices.group(self, index, count)
 
     def sum_groups(self, x: Array, groups: Groups) -> Array:
-        return indices.sum_groups(self, self._indexable(x), groups)
+        return indices.sum_groups(self, indexable(x), groups)
 
     def top(self, x: Array, k: int, largest: bool = True) -> Array:
         return indices.top(self, x, k, largest)
@@ -218,10 +214,10 @@ class KernelDevice(Device):
         return noise
 
     def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
-        return ctc.paths(self, self._indexable(x), transcripts, directions)
+        return ctc.paths(self, indexable(x), transcripts, directions)
 
     def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
-        return ctc.gradient(self, self._indexable(x), transcripts, lattice, scales)
+        return ctc.gradient(self, indexable(x), transcripts, lattice, scales)
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
         buffers = len(loop.widths) + sum(len(stage.products) for stage in loop.stages)
@@ -251,4 +247,4 @@ class KernelDevice(Device):
             for slot in slots:
                 if slot.storage.size > MAX_ELEMENTS and slot.size > MAX_ELEMENTS:
                     raise beyond_32_bits(f"a time loop over an array of {slot.size:,} elements")
-            built(steps, slots, [self._indexable(weight) for weight in weights])
+            built(steps, slots, [indexable(weight) for weight in weights])

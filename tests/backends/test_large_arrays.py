@@ -7,7 +7,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.kernels import launch
+from rnnx.backends.kernels import launch, oversized
 from tests import workload
 from tests.cuda.test_kernels import card, nvrtc
 from tests.helpers import assert_close, flatten, gradients, library, normal
@@ -167,13 +167,25 @@ def test_argmax_of_more_than_a_billion_elements(device, size):
 
 @pytest.mark.on("cpu")
 @pytest.mark.exhaustive
-def test_a_shared_array_past_the_limit_is_reduced_whole_and_refused_by_a_product(device):
+def test_a_shared_array_past_the_limit_is_reduced_and_multiplied_but_never_copied(device):
     host = untouched(2**32 + 64)
     host[[5, 2**31 + 5, -1]] = 1, 2, 4
     x = rnnx.from_dlpack(host)
     assert x.sum().item() == 7 and x.reshape(-1, 64).sum(0)[[5, 63]].tolist() == [3, 4]
+    assert (x.reshape(-1, 64) @ rnnx.ones(64, 1))[[0, 1, 2**25, -1], 0].tolist() == [1, 0, 2, 4]
     with pytest.raises(rnnx.DeviceError, match=f"{host.size:,} elements"):
-        x.reshape(-1, 64) @ rnnx.ones(64, 1)
+        x + 1
+
+
+@pytest.mark.on("cpu", CUDA_ALONE)
+@pytest.mark.parametrize("sizes", [(41, 5, 6, 2), (1, 203, 7, 2), (1, 2, 203, 7), (2, 3, 5, 101), (1, 33, 35, 34)])
+def test_a_product_whose_operand_is_too_large_to_copy_runs_in_parts(device, monkeypatch, sizes):
+    batch, m, k, n = sizes
+    a, b, bias = normal(batch, m, k), normal(batch, k, n, seed=1), normal(n)
+    monkeypatch.setattr(oversized, "MAX_ELEMENTS", 1000)
+    monkeypatch.setattr(oversized, "_SPLIT_ELEMENTS", 200)
+    got = oversized.matmul(device, *map(device.upload, (a, b, bias)))
+    assert_close(device.download(got), a @ b + bias)
 
 
 @pytest.mark.double
