@@ -36,12 +36,6 @@ class _Table(dict[str, Any]):
         else:
             inner[name] = value
 
-    def __delitem__(self, name: str) -> None:
-        if (inner := self._inner(name)) is None:
-            super().__delitem__(name)
-        else:
-            del inner[name]
-
 
 class Wrapper(torch.nn.Module):
     module: Any
