@@ -155,3 +155,26 @@ def test_the_indices_of_argmax_need_no_check():
     before = faults._expected
     model(ids())[0].sum().backward()
     assert faults._expected == before
+
+
+@pytest.mark.on("numpy", "cpu")
+@pytest.mark.parametrize("lengths", [None, [40, 0, 23]])
+def test_a_check_beside_a_state_that_is_kept_only_at_intervals(device, lengths):
+    class Remembering(nn.Cell):
+        def forward(self, x, state):
+            h, memory = state
+            memory = memory / 2 + (h.repeat(1, 8)[:, :, None] + x[:, :, None] * self.gain).tanh()
+            return memory.mean(1).gather(1, x.long().expand(-1, SIZE)), memory
+
+    cell, x = Remembering((SIZE, (32, 32))), np.tile(ids(), (6, 1, 1))[:40]
+    cell.gain = nn.Parameter(np.linspace(0, 1, 32))
+    model = nn.BiSequencer(cell, cell).to(dtype="float64")
+    check_finite_differences(lambda: model(x, lengths=lengths), [cell.gain])
+    x[2, 2] = 32
+    with pytest.raises(IndexError, match="got 32"):
+        model(x, lengths=lengths)[0].numpy()
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 1), (3, 0, 1)])
+def test_an_empty_call_has_nothing_to_check(device, shape):
+    assert nn.Sequencer(Using(USES["no chances"][0]))(np.zeros(shape))[0].numpy().shape == (*shape[:2], SIZE)

@@ -141,3 +141,16 @@ def test_a_function_makes_no_gradient_of_a_masked_row(device):
     fused = found()
     with stepwise():
         assert_close(found(), fused)
+
+
+@pytest.mark.parametrize("name", ["batch norm", "mean", "attention"])
+def test_a_captured_call_follows_its_mask(device, name):
+    model = nn.Sequencer(Mixing((STATISTICS | OTHERS)[name]))
+
+    def call(x, mask):
+        return model(x, mask=mask, context=np.ones((BATCH, SIZE)))[0].detach()
+
+    captured = rnnx.capture(call)
+    for seed, rows in enumerate([[0, 1, 2, 3]] * 4 + [[1, 0, 3, 2]] * 4):
+        x = normal(STEPS, BATCH, SIZE, seed=seed)
+        assert_close(captured(x, LIVE[:, rows]), call(x, LIVE[:, rows]))
