@@ -6,18 +6,19 @@ An upload is not a command. It is a constant, unless it comes from `fed`.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
+
+from rnnx.backends.scopes import setting
 
 if TYPE_CHECKING:
     from rnnx.backends.array import Array, DType, Storage
@@ -125,16 +126,11 @@ class _Active(threading.local):
 active = _Active()
 
 
-@contextlib.contextmanager
-def recorded_by(recorder: Recorder | None) -> Iterator[None]:
-    before, active.recorder = active.recorder, recorder
-    try:
-        yield
-    finally:
-        active.recorder = before
+def recorded_by(recorder: Recorder | None) -> setting:
+    return setting(active, "recorder", recorder)
 
 
-def unrecorded() -> contextlib.AbstractContextManager[None]:
+def unrecorded() -> setting:
     """For what happens once, such as a trial or the making of something that lasts."""
     return recorded_by(None)
 

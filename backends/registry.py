@@ -98,25 +98,9 @@ def devices() -> list[Device]:
     return [entry.device for entry in listings() if entry.device is not None]
 
 
-class _Use(Scope):
-    def __init__(self, spec: DeviceSpec) -> None:
-        super().__init__()
-        self._spec = spec
-
-    def _begin(self) -> contextvars.Token[Device | None]:
-        return _chosen.set(device(self._spec))
-
-    def _end(self, before: contextvars.Token[Device | None]) -> None:
-        _chosen.reset(before)
-
-    def __enter__(self) -> Device:
-        super().__enter__()
-        return device()
-
-
-def use(spec: DeviceSpec) -> _Use:
+def use(spec: DeviceSpec) -> Scope:
     """Make `spec` the default device inside a `with` block, or in a decorated function."""
-    return _Use(spec)
+    return Scope(_chosen.get, _chosen.set, lambda: device(spec))
 
 
 def _unpickled(spec: str, name: str) -> Device:

@@ -8,30 +8,64 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
+from rnnx.backends.interrupts import compiled_exit
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Scope:
-    """One instance may be entered again, inside itself and by several threads."""
+class setting:  # noqa: N801 (used like a function; a class is several times quicker than a generator)
+    """Sets an attribute inside a `with` block. Ctrl-C cannot leave it set."""
 
+    __slots__ = ("__exit__", "_name", "_owner", "_value")
+    __exit__: Callable[..., None]
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+        self.__exit__ = compiled_exit(functools.partial(setattr, owner, name, getattr(owner, name)))
+
+    def __enter__(self) -> None:
+        try:
+            setattr(self._owner, self._name, self._value)
+        except BaseException:
+            self.__exit__()
+            raise
+
+
+class _Exit:
+    """A scope's `__exit__`. A `with` statement looks it up before it enters."""
+
+    def __get__(self, scope: Scope | None, kind: object = None) -> Callable[..., None]:
+        if scope is None:  # as ExitStack asks
+            return lambda scope, *error: scope.__exit__(*error)
+        return compiled_exit(map(scope._put, iter(scope._outside.values.pop, _Exit)).__next__)
+
+
+class _Stack(threading.local):
     def __init__(self) -> None:
-        self._outside: dict[int, list[Any]] = {}  # for each thread, what to go back to
+        self.values: list[Any] = []
 
-    def _begin(self) -> Any:
-        """Makes the setting, and returns what `_end` needs to undo it."""
-        raise NotImplementedError
 
-    def _end(self, before: Any) -> None:
-        raise NotImplementedError
+class Scope:
+    """One instance may be entered again, inside itself and by several threads.
+
+    `get` and `put` read and make the setting. `put` is compiled, so that Ctrl-C cannot come between it and the block.
+    """
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object], value: Callable[[], Any]) -> None:
+        self._get, self._put, self._value = get, put, value
+        self._outside = _Stack()  # what to go back to
 
     def __enter__(self) -> Any:
-        self._outside.setdefault(threading.get_ident(), []).append(self._begin())
+        before, value, outside = self._get(), self._value(), self._outside.values
+        try:
+            self._put(value)
+            outside += [before]
+        except BaseException:
+            self._put(before)
+            raise
+        return value
 
-    def __exit__(self, *error: object) -> None:
-        thread = threading.get_ident()
-        self._end(self._outside[thread].pop())
-        if not self._outside[thread]:
-            del self._outside[thread]
+    __exit__ = _Exit()
 
     def _resumed(self, body: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """A generator's body runs when it is resumed, not when it is called. Between resumptions the setting is off."""

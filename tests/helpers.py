@@ -36,6 +36,22 @@ def with_core(cases, core):
     return [pytest.param(case, marks=[pytest.mark.core] * (case in core)) for case in cases]
 
 
+def unobserved(function):
+    """What it reads and does is hidden from rnnx, as a backend's own work is."""
+    return eval("lambda *args: function(*args)", {"__name__": "rnnx.backends.hidden", "function": function})
+
+
+class Runs:
+    """Counts how often some Python runs. A count that rnnx saw would be an effect, and make it run every time."""
+
+    def __init__(self):
+        calls = self._calls = []
+        self.add = unobserved(lambda: calls.append(None))
+
+    def __len__(self):
+        return len(self._calls)
+
+
 def array(value):
     return value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
 

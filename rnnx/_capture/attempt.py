@@ -9,9 +9,11 @@ from rnnx._capture import trees
 from rnnx._capture.attributes import reads_reported
 from rnnx._capture.recording import Conditions, Effects, Recording, Sharing
 from rnnx._capture.watcher import Key, Watcher
-from rnnx._compiler.effects import is_same
 from rnnx._core import Tensor
 from rnnx._core.autograd import has_live_graph
+from rnnx._observe.locations import is_same
+from rnnx._observe.tracer import observed
+from rnnx.backends.interrupts import uninterrupted
 from rnnx.backends.recording import Recorder, Refusal, recorded_by
 
 
@@ -30,19 +32,29 @@ class Attempt:
     def __init__(self, description: list[Any], like: Tensor | None, known_to_be_carried: set[Key], most_bytes: float):
         self.entry: Entry | None = None
         self.refusal: Refusal | None = None
+        self.had_effect = False  # on Python, and nothing else kept it from being recorded
         self._description, self._like = description, like
         self._known_to_be_carried = known_to_be_carried
         self._watcher = Watcher(known_to_be_carried, most_bytes)
 
-    def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    def run(self, function: Callable[..., Any], arguments: Sequence[Any], is_users: bool) -> Any:
+        """The Python of a function that `is_users` is followed, to find what it reads and whether it has effects."""
         watcher, recorder = self._watcher, self._watcher.recorder
+        watcher.python.find(getattr(function, "function", function), "the function")
+
+        def call(*copy: Any) -> Any:
+            return observed(watcher.python, function, copy) if is_users else function(*copy)
+
         try:
             with reads_reported(), recorded_by(recorder):
-                result = trees.call_on_copy(function, arguments, watcher.take_arguments(arguments, self._like))
+                result = trees.call_on_copy(call, arguments, watcher.take_arguments(arguments, self._like))
         finally:
             recorder.watcher = None  # which would be a cycle, and keep the parameters alive for a while
             watcher.write_back()
+        return uninterrupted(self._finish, result)
 
+    def _finish(self, result: Any) -> Any:
+        watcher, recorder = self._watcher, self._watcher.recorder
         steady, effects = self._sort_places(), Effects(result, watcher)
         self._look_for_obstacles(result, effects)
         conditions, device = Conditions(self._description, watcher), recorder.device
@@ -78,8 +90,7 @@ class Attempt:
 
     def _look_for_obstacles(self, result: Any, effects: Effects) -> None:
         recorder = self._watcher.recorder
-        obstacles = [f"it changes what {watch.name} holds" for watch in self._watcher.containers if watch.changed()]
-        obstacles += [f"it returns a {type(part).__name__}" for part in trees.objects_in(result)]
+        obstacles = [f"it returns a {type(part).__name__}" for part in trees.objects_in(result)]
         if any(map(has_live_graph, effects.tensors)):
             obstacles.append("it returns or keeps a tensor whose graph is still alive")
         if any(tensor.device is not (recorder.device or tensor.device) for tensor in effects.tensors):
@@ -88,8 +99,10 @@ class Attempt:
             obstacles.append("it writes to a tensor that it also gets in another way")
         if obstacles and recorder.refusal is None:
             recorder.refusal = Refusal(obstacles[0], ())
-        if recorder.refusal is not None:
-            self._watcher.containers.clear()
+        if recorder.refusal is None:
+            python = self._watcher.python
+            recorder.refusal = python.first_effect() or python.unguarded
+            self.had_effect = python.first_effect() is not None
 
 
 def _release_survivors(recorder: Recorder) -> None:

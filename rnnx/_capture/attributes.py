@@ -8,15 +8,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rnnx._compiler.effects import is_same
 from rnnx._core import Tensor
 from rnnx._core.context import changes, watcher
+from rnnx._observe.locations import ABSENT, Reporting, is_same, own_attributes
+from rnnx._observe.tracer import note_module_write
 from rnnx.backends import recording
 
-ABSENT = object()
 
-
-class Watched:
+class Watched(Reporting):
     """The base of modules."""
 
     def _any_parameter(self) -> Tensor | None:
@@ -28,6 +27,7 @@ class Watched:
 
     def __setattr__(self, name: str, value: Any) -> None:
         changed = not is_same(own_attributes(self).get(name, ABSENT), value)
+        note_module_write(self, name, value)
         super().__setattr__(name, value)
         if changed:
             changes.note()
@@ -36,14 +36,9 @@ class Watched:
 
     def __delattr__(self, name: str) -> None:
         recording.refuse("it deletes an attribute of a module")
+        note_module_write(self, name, ABSENT)
         super().__delattr__(name)
         changes.note()
-
-
-def own_attributes(owner: Watched) -> dict[str, Any]:
-    """`vars`, unseen by a watcher."""
-    found: dict[str, Any] = object.__getattribute__(owner, "__dict__")
-    return found
 
 
 def _reported(self: Watched, name: str) -> Any:

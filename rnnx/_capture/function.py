@@ -15,9 +15,8 @@ import numpy as np
 
 from rnnx._capture import trees
 from rnnx._capture.attempt import Entry
-from rnnx._capture.attributes import Watched
+from rnnx._capture.models import named_modules
 from rnnx._capture.replayer import Function, Replayer
-from rnnx._compiler.reach import Reach
 from rnnx._core import Tensor
 from rnnx._core.convert import as_tensor
 from rnnx._core.frames import users_level, with_users_line
@@ -27,12 +26,41 @@ from rnnx.backends.recording import Refusal
 R = TypeVar("R")
 
 
+_MOST_MISSES = 8  # in a row, after which recording is taken not to pay
+_MISSES_TO_A_RETRY = 64
+
+
 class _Captured(Replayer):
     _has_warned = False
+    _misses = 0  # since the latest replay
+    _replays_at_miss = 0
+
+    def _is_worth_recording(self, function: Function, description: list[Any]) -> bool:
+        self._misses = 1 + self._misses * (self.replays == self._replays_at_miss)
+        self._replays_at_miss = self.replays
+        if self._misses == _MOST_MISSES + 1 and (reason := self._what_keeps_changing(description)):
+            self._refused(function, Refusal(reason, ()))
+        return self._misses <= _MOST_MISSES or not self._misses % _MISSES_TO_A_RETRY
+
+    def _what_keeps_changing(self, description: list[Any]) -> str | None:
+        """Of what the function's own Python reads."""
+        if not self._entries or self._entries[0].recording is None:
+            return None
+        conditions, cure = (
+            self._entries[0].conditions,
+            "keeps changing (pass its values as an array among the arguments)",
+        )
+        if conditions.description == description:
+            name = conditions.python and conditions.python.first_change()
+            return f"{name}, which it reads, {cure}" if name else None
+        for old, new in zip(conditions.description, description, strict=False):
+            if isinstance(new, trees.Opaque) and old != new:
+                return f"an argument of type {type(new.value).__name__} {cure}"
+        return None
 
     def _like(self, function: Function, arguments: Sequence[Any]) -> Tensor | None:
         """A parameter of a model that the function names, since that is where the model would put an array itself."""
-        modules = [value for value, _ in Reach((function, arguments)).objects if isinstance(value, Watched)]
+        modules = named_modules((function, arguments))
         parameters = [found for module in modules if (found := module._any_parameter()) is not None]
         tensors = [data for data in trees.data_in(arguments) if isinstance(data, Tensor)]
         device = tensors[0].device if tensors else registry.device() if parameters else None
@@ -97,8 +125,9 @@ def capture(function: Callable[..., R]) -> Callable[..., R]:
                 y, state = step(frame, state)
 
     Arguments and results are tensors, NumPy arrays, numbers, None, and tuples, lists and dicts of them. Arrays reach
-    the function as tensors. Another shape, dtype, number or grad mode records again, and so does a change to a module.
-    The function's other Python, such as a `print`, a global or a NumPy generator, runs only while it records.
+    the function as tensors. Another shape, dtype, number or grad mode records again, and so does a change to anything
+    that the function read: a module, a global, a closure's variable, a setting. A function with an effect on Python,
+    such as a `print`, an `append` or a draw from a NumPy generator, runs plainly, and warns once.
     """
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"capture takes a function, a method or a module, as in capture(model.step); got {function!r}.")

@@ -24,7 +24,7 @@ class QuietReplayer(Replayer):
 
     most_entries = 8
     most_bytes, most_bytes_each = 16 << 20, 8 << 20
-    waits = False
+    is_users = waits = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -9,11 +9,12 @@ import numpy as np
 
 from rnnx._capture import trees
 from rnnx._capture.watcher import Watcher
-from rnnx._compiler.effects import is_same
 from rnnx._core import Tensor, mirror
 from rnnx._core.context import changes
 from rnnx._core.convert import on_host
+from rnnx._observe.locations import is_same
 from rnnx.backends.array import Array
+from rnnx.backends.interrupts import uninterrupted
 from rnnx.backends.recording import Input
 from rnnx.backends.reuse import sharing_memory
 
@@ -47,7 +48,8 @@ class Conditions:
         self._examined: object = None  # the last change that had been noted when `_held` was found
         self._held = False
 
-        self._guards = [*watcher.recorder.guards, *(_unchanged(watch.changed) for watch in watcher.containers)]
+        self._guards = watcher.recorder.guards
+        self.python = watcher.python.guards or None
         sharing = Sharing(watcher)
         self._sharing = sharing if sharing.is_possible and watcher.recorder.refusal is None else None
         self._structural = list(watcher.structural.items())
@@ -58,9 +60,9 @@ class Conditions:
         )
 
     def _examine(self) -> None:
-        self._examined = changes.last
-        self._held = all(place.owner() is None or is_same(place.get(), value) for place, value in self._constants)
-        self._held = self._held and all(condition() for condition in self._conditions)
+        latest = changes.last
+        held = all(place.owner() is None or is_same(place.get(), value) for place, value in self._constants)
+        self._held, self._examined = held and all(condition() for condition in self._conditions), latest
 
     def despite(self, effect: Callable[[Sequence[Array]], Any], outputs: Sequence[Array]) -> Any:
         """Runs an effect that sets only carried places, and so is no reason to examine the constants again."""
@@ -74,7 +76,7 @@ class Conditions:
         """The arguments' data and then the carried, if a call that has this description meets the conditions."""
         if self._examined is not changes.last:
             self._examine()
-        if not self._held:
+        if not self._held or (self.python is not None and self.python.first_change() is not None):
             return None
         for guard in self._guards:
             if not guard():
@@ -89,10 +91,6 @@ class Conditions:
             if not np.array_equal(on_host(data[number]), values):
                 return None
         return None if self._sharing is not None and self._sharing.occurs_in(data) else data
-
-
-def _unchanged(changed: Callable[[], bool]) -> Callable[[], bool]:
-    return lambda: not changed()
 
 
 class Effects:
@@ -128,6 +126,7 @@ class Recording:
         self._tensors = watcher.tensors()
         self._overwritten = watcher.overwritten()
         self._written = watcher.written_outside()
+        self._has_effects = bool(self._written or self._overwritten or effects.sets_places)
 
         # What is prepared from weights that every call writes is needed in every call.
         always = [found for found in recorder.preparations if any(s in recorder.written for s in found.sources)]
@@ -149,6 +148,10 @@ class Recording:
         return all([check() for check in self._checks])  # noqa: C419 (each may raise)
 
     def __call__(self, data: list[Any]) -> Any:
+        """Ctrl-C leaves a replay either done or not begun."""
+        return uninterrupted(self._run, data) if self._has_effects else self._run(data)
+
+    def _run(self, data: list[Any]) -> Any:
         settled = not self._checks or self._check_ids(data)
         sources = data.copy()
         for number in self._tensors:

@@ -23,12 +23,14 @@ class Replayer:
 
     most_entries = 32
     most_bytes, most_bytes_each = 512 << 20, 256 << 20
+    is_users = True  # whether the functions may run the user's Python
     waits = True  # for another thread, instead of running plainly
 
     def __init__(self) -> None:
         self._entries: list[Entry] = []  # the latest used first
         self._carried: set[Key] = set()
-        self._lock = threading.Lock()
+        self._lock: Any = threading.RLock()  # which knows its owner
+        self._had_effect = False  # in the latest call that was to be recorded
         self.replays = 0
 
     def _like(self, function: Function, arguments: Sequence[Any]) -> Tensor | None:
@@ -51,15 +53,18 @@ class Replayer:
         grad_enabled = context.grad_enabled
         description, data = [name, grad_enabled, chosen(), precision.level], list[Any]()
         trees.describe(arguments, grad_enabled, description, data)
-        if not self._lock.acquire(self.waits):
+        lock, found = self._lock, None
+        if lock._is_owned():  # as in a signal's handler
             return self._plainly(function, arguments, None)
-        found = None
-        try:
-            for place, entry in enumerate(self._entries):
+        try:  # not `with`, which in Python 3.14 Ctrl-C can leave locked
+            if not lock.acquire(self.waits):
+                return self._plainly(function, arguments, None)
+            entries = self._entries
+            for place, entry in enumerate(entries):
                 conditions, recording, _, _ = entry
                 if conditions.description == description and (complete := conditions.complete(data)) is not None:
                     if place:
-                        self._entries.insert(0, self._entries.pop(place))
+                        self._entries = [entry, *entries[:place], *entries[place + 1 :]]
                     if recording is None:
                         found = entry
                         break
@@ -68,18 +73,23 @@ class Replayer:
             if found is None and self._is_worth_recording(function, description):
                 return self._record(function, arguments, description)
         finally:
-            self._lock.release()
+            try:  # noqa: SIM105 (nothing may run before the release)
+                lock.release()
+            except RuntimeError:  # it was never acquired
+                pass
         return self._plainly(function, arguments, found)
 
     def _record(self, function: Function, arguments: Sequence[Any], description: list[Any]) -> Any:
         attempt = Attempt(description, self._like(function, arguments), self._carried, self.most_bytes_each)
-        result = attempt.run(function, arguments)
+        result = attempt.run(function, arguments, self.is_users)
+        is_first_effect, self._had_effect = attempt.had_effect and not self._had_effect, attempt.had_effect
+        if is_first_effect:  # it may only have made something that it will find there from now on
+            return result
         if attempt.entry is not None:
-            entries = self._entries
-            entries.insert(0, attempt.entry)
-            del entries[self.most_entries :]
+            entries = [attempt.entry, *self._entries][: self.most_entries]
             while sum(entry.size_bytes for entry in entries) > self.most_bytes:
                 entries.pop()
+            self._entries = entries
         if attempt.refusal is not None:
             self._refused(function, attempt.refusal)
         return result

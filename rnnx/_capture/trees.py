@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rnnx._capture.attributes import Watched
-from rnnx._compiler.effects import container_watch
 from rnnx._core import Tensor
+from rnnx._observe.locations import ABSENT, is_same, same_items
 from rnnx.backends import recording
 
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -107,26 +107,42 @@ def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], wh
     return None
 
 
-def _lists_and_dicts(value: Any) -> Iterator[Any]:
+def lists_and_dicts(value: Any) -> Iterator[Any]:
     if type(value) in (list, dict):
         yield value
     if type(value) is dict or _is_sequence(value):
-        for item in value.values() if type(value) is dict else value:
-            yield from _lists_and_dicts(item)
+        for item in list(value.values() if type(value) is dict else value):
+            yield from lists_and_dicts(item)
+
+
+def _pass_on(original: Any, before: Any, after: Any) -> bool:
+    """Makes in `original` only the changes that turned its copy from `before` into `after`. True if there were any."""
+    if type(original) is dict:
+        changed = [key for key in {**before, **after} if not is_same(before.get(key, ABSENT), after.get(key, ABSENT))]
+        for key in changed:
+            original.update({key: after[key]}) if key in after else original.pop(key, None)
+        return bool(changed)
+    if same_items(before, after):
+        return False
+    originals = dict(zip(map(id, before), original, strict=False))  # an item that stays is the caller's, not its copy
+    items = [originals.get(id(item), item) for item in after]
+    if same_items(before, after[: len(before)]):
+        original.extend(items[len(before) :])
+    else:
+        original[: len(before)] = items
+    return True
 
 
 def call_on_copy(function: Callable[..., Any], arguments: Sequence[Any], copy: Sequence[Any]) -> Any:
     """`copy` is the arguments rebuilt. What the function does to a list or a dict in it reaches the caller's."""
-    pairs = zip(_lists_and_dicts(arguments), _lists_and_dicts(copy), strict=True)
-    watched = [(original, own, container_watch("", own)) for original, own in pairs if own is not original]
+    pairs = zip(lists_and_dicts(arguments), lists_and_dicts(copy), strict=False)
+    watched = [(original, own.copy(), own) for original, own in pairs if own is not original]
     try:
         return function(*copy)
     finally:
-        for original, own, watch in watched:
-            if watch.changed():
+        for original, before, own in watched:
+            if _pass_on(original, before, own):
                 recording.refuse("it changes a list or a dict among its arguments")
-                original.clear()
-                (original.update if type(own) is dict else original.extend)(own)
 
 
 def data_in(value: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +9,16 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from rnnx._capture import trees
-from rnnx._capture.attributes import ABSENT, Place, Watched, own_attributes
-from rnnx._compiler.effects import Watch, is_same, watches_of
+from rnnx._capture.attributes import Place, Watched
 from rnnx._core import Tensor, mirror
 from rnnx._core.autograd import record
 from rnnx._core.context import context
 from rnnx._core.convert import as_tensor, on_host
 from rnnx._core.mirror import Origin
+from rnnx._observe import calls, locations
+from rnnx._observe.guards import BUFFERS, CONTAINERS
+from rnnx._observe.locations import ABSENT, Location, own_attributes
+from rnnx._observe.observer import Observer
 from rnnx.backends import recording
 from rnnx.backends.array import Storage, next_serial
 from rnnx.backends.recording import Input, Recorder
@@ -41,6 +43,18 @@ def _members(module: Watched | None) -> list[Any]:
     return [(name, trees.Opaque(value)) for name, value in found]
 
 
+class _Python(Observer):
+    """Follows the function's own code. It leaves the attributes of modules to the watcher, which can carry them."""
+
+    reading: object = None  # the attribute of a module that the followed code is about to read
+
+    def read_module_attribute(self, location: Location) -> None:
+        self.reading = location.identity
+
+    def write_module_attribute(self, location: Location, value: Any) -> None:
+        pass
+
+
 class Watcher:
     """A place that is read is one of two things. Most are `constants`, on which the recording rests. Gradients, and
     what the function itself sets from call to call, are `carried` like further arguments."""
@@ -56,7 +70,7 @@ class Watcher:
         self.writes: dict[Key, Place] = {}
         self.conditions: list[Callable[[], bool]] = []  # which, like constants, fail only after a noted change
         self.used: weakref.WeakSet[Storage] = weakref.WeakSet()  # of tensors that were there before the call
-        self.containers: list[Watch] = []
+        self.python = _Python()
         self._known_to_be_carried = known_to_be_carried
         self._copies: dict[Key, Any] = {}  # of carried values, as the function sees them
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -66,12 +80,15 @@ class Watcher:
         if like is not None and type(like) is not Tensor:  # a parameter, which may move
             self.note_use(like)
         for part in trees.objects_in(arguments):
-            self.containers += watches_of(part, f"an argument of type {type(part).__name__}")
+            self.python.find(part, f"an argument of type {type(part).__name__}")
             if hasattr(part, "__array__"):
                 self.recorder.refuse(
                     f"an argument is a {type(part).__module__}.{type(part).__name__}, not a NumPy array"
                 )
-        return self._copy_of(arguments, like)
+        copy = self._copy_of(arguments, like)
+        for container in trees.lists_and_dicts(copy):  # which are compared with the caller's afterwards
+            self.python.note_new(container)
+        return copy
 
     def tensors(self) -> list[int]:
         """The caller's tensors among `given`, as opposed to its NumPy arrays."""
@@ -157,7 +174,6 @@ class Watcher:
         if key not in self.carried:
             if name != "_grad" and key not in self._known_to_be_carried:
                 self.constants[key] = place, value
-                self.containers += watches_of(value, name)
                 return value
             self.carried[key], self._copies[key] = (place, value), self._copy_of(value)
         return self._copies[key]
@@ -169,6 +185,7 @@ class Watcher:
             first = (id(module), name) not in self.constants
             value = self._read(module, name)
             if value is not ABSENT:
+                self._note_contents(module, name, value)
                 return value
             if first:
                 self._note_class_attribute(type(module), name)
@@ -180,13 +197,23 @@ class Watcher:
             owner, members = weakref.ref(module), _members(module)
             self.conditions.append(lambda: owner() is None or _members(owner()) == members)
 
+    def _note_contents(self, module: Watched, name: str, value: Any) -> None:
+        """Code that is not followed may read all of a container or an array."""
+        is_followed, self.python.reading = self.python.reading == (id(own_attributes(module)), name), None
+        self.python.find(value, name)
+        if (
+            not is_followed
+            and (id(module), name) in self.constants
+            and isinstance(value, (tuple, *CONTAINERS, *BUFFERS))
+        ):
+            calls.use(self.python, value)
+
     def _note_class_attribute(self, kind: type, name: str) -> None:
         """Nothing reports a change to a class, so a user's is looked at in every call."""
-        value = getattr(kind, name, ABSENT)
         holder = next((base for base in kind.__mro__ if name in vars(base)), Watched)
-        if not holder.__module__.startswith("rnnx.") and not isinstance(value, (types.MethodType, property)):
-            self.recorder.guards.append(lambda: is_same(getattr(kind, name, ABSENT), value))
-            self.containers += watches_of(value, name)
+        if not holder.__module__.startswith("rnnx."):
+            for base in kind.__mro__[: kind.__mro__.index(holder) + 1]:
+                self.python.read(locations.class_attribute(base, name))
 
     def note_check(self, check: Callable[..., bool], *origins: Origin | None) -> None:
         """Before a replay the host knows the new arguments, but nothing that the function will write."""

@@ -1,177 +1,179 @@
-"""Notices and undoes what a cell does to Python's own objects, which a trace would do once instead of at every step."""
+"""Stops a trace at an effect on Python's objects, which it would have once instead of at every step.
+
+Following a cell's bytecode takes far longer than tracing it. So a trace that had no effect leaves guards on what it
+read. While they hold, the code takes the same path again, and is traced without being followed.
+"""
 
 from __future__ import annotations
 
-import collections
+import functools
 import operator
-import random
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
-from rnnx._compiler.reach import MOST_ITEMS, Reach, cell_contents
-from rnnx._core import Tensor
-from rnnx._core.frames import with_users_line
-from rnnx.backends.protocol import Device
+from rnnx._compiler.symbolic import Symbolic
+from rnnx._observe import locations
+from rnnx._observe.guards import CONTAINERS, Guards, items_of
+from rnnx._observe.libraries import is_tensor
+from rnnx._observe.locations import Location, Reporting, own_attributes
+from rnnx._observe.observer import Observer
+from rnnx.backends.recording import Refusal
 
-_MOST_ARRAY_BYTES = 1 << 16
-_ABSENT = object()
-
-
-class Watch(NamedTuple):
-    name: str
-    deed: str  # completes "it ... {name} at every step"
-    changed: Callable[[], bool]
-    undo: Callable[[], object]
+SYMBOLIC_TYPES: list[type] = [Symbolic]  # another framework's tracer adds its own
+_MOST_FORMS = 256  # of a cell's input, for each of which there are guards
 
 
-def is_same(a: Any, b: Any) -> bool:
-    """One object, or equal values of a kind that cannot change."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) is tuple:
-        return len(a) == len(b) and all(map(is_same, a, b))
-    return isinstance(a, (int, float, str, np.generic, types.MethodType)) and bool(a == b)
+class Stopped(BaseException):
+    """Raised in place of an effect. It is no `Exception`, so that the cell's own handlers let it pass."""
 
 
-def _same_items(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
+class EffectCache:
+    """The guards of a module's traces that had no effect, by the form of the call."""
+
+    def __init__(self) -> None:
+        self._guards: dict[Hashable, Guards] = {}
+        self.has_written = False  # at every step, the last time that it was followed
+
+    def is_free_of_effects(self, form: Hashable) -> bool:
+        guards = self._guards.get(form)
+        if guards is None or guards.first_change() is None:
+            return guards is not None
+        self._guards = {}  # the others would fail too, and hold on to what was replaced
+        return False
+
+    def keep(self, form: Hashable, guards: Guards) -> None:
+        kept = {} if len(self._guards) >= _MOST_FORMS else self._guards
+        self._guards = {**kept, form: guards}
 
 
-def _generator(name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> Watch:
-    before = get()
+class HasEffectCache:
+    """The base of modules whose code is traced. In a slot the cache is no part of a copy or a pickle, and guards that
+    lead back to the module do not keep it alive."""
 
-    def changed() -> bool:
-        now = get()
-        if isinstance(now, tuple):
-            return bool(now != before)
-        return not all(map(np.array_equal, _leaves(now), _leaves(before)))
-
-    return Watch(name, "draws random numbers from", changed, lambda: put(before))
+    __slots__ = ("_effect_cache",)
+    _framework: str | None = None  # whose operations its tracer checks
 
 
-def _leaves(state: Any) -> Iterator[Any]:
-    for value in state.values():
-        yield from _leaves(value) if isinstance(value, dict) else [value]
+_SLOT = vars(HasEffectCache)["_effect_cache"]
 
 
-def container_watch(name: str, value: Any) -> Watch:
-    """A long one is only watched for growth, so that a call's cost does not depend on it."""
-    size = len(value)
-    if size > MOST_ITEMS and not isinstance(value, (set, collections.deque)):
-
-        def shorten() -> None:
-            while len(value) > size:
-                value.popitem() if isinstance(value, dict) else value.pop()
-
-        return Watch(name, "changes", lambda: len(value) != size, shorten)
-
-    def contents() -> list[Any]:
-        return [*value, *value.values()] if isinstance(value, dict) else list(value)
-
-    def refill() -> None:
-        value.clear()
-        (value.extend if isinstance(value, (list, collections.deque)) else value.update)(kept)
-
-    before, kept = contents(), dict(value) if isinstance(value, dict) else list(value)
-    return Watch(name, "changes", lambda: not _same_items(contents(), before), refill)
+def effect_cache(module: HasEffectCache) -> EffectCache:
+    try:
+        cache: EffectCache = _SLOT.__get__(module)
+    except AttributeError:
+        _SLOT.__set__(module, cache := EffectCache())
+    return cache
 
 
-def _watch(value: Any, name: str) -> Watch | None:
-    if callable(value):
-        return None
-    if isinstance(value, (list, dict, set, collections.deque)):
-        return container_watch(name, value)
-    if isinstance(value, types.CellType):
-        held = cell_contents(value)
-        return Watch(
-            name, "sets", lambda: not is_same(cell_contents(value), held), lambda: setattr(value, "cell_contents", held)
-        )
-    if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_ARRAY_BYTES:
-        copy = value.copy()
-        return Watch(name, "writes to", lambda: value.tobytes() != copy.tobytes(), lambda: np.copyto(value, copy))
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return _generator(name, lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if isinstance(value, np.random.RandomState):
-        return _generator(name, lambda: value.get_state(legacy=False), value.set_state)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _generator(name, value.getstate, value.setstate)
-    return None
+def signature(code: Any) -> Hashable:
+    """Tells apart the functions that run a module's step. They are made anew for each call."""
+    if isinstance(code, functools.partial):
+        return signature(code.func), signature(code.args), *code.keywords
+    if isinstance(code, tuple):
+        return tuple([signature(part) for part in code if callable(part) or isinstance(part, tuple)])
+    if isinstance(code, types.MethodType):
+        return id(code.__self__), code.__func__
+    return code.__code__ if isinstance(code, types.FunctionType) else id(code)
 
 
-def watches_of(value: Any, name: str) -> list[Watch]:
-    """For the containers and arrays that a value is or holds, and for the attributes of a plain object."""
-    if callable(value):
-        return []
-    held = [part for part, _ in Reach(value).objects if isinstance(part, (list, dict, set, np.ndarray))]
-    if not isinstance(value, (Tensor, Device, random.Random)) and type(getattr(value, "__dict__", None)) is dict:
-        held.append(vars(value))
-    return [watch for part in held if (watch := _watch(part, name))]
+def _holds_symbolic(value: Any, depth: int = 4) -> bool:
+    if is_tensor(value):
+        return isinstance(value, tuple(SYMBOLIC_TYPES))
+    if isinstance(value, CONTAINERS):
+        parts = items_of(value)
+    elif isinstance(value, tuple):
+        parts = list(value)
+    else:
+        parts = [] if callable(value) or not type(value).__dictoffset__ else items_of(own_attributes(value))
+    return depth > 0 and any(_holds_symbolic(part, depth - 1) for part in parts)
 
 
-class _Attributes:
-    """Those of one owner that the code names. An object's others are watched too, for `setattr` with a made name."""
-
-    def __init__(self, owner: Any, namespace: Mapping[str, Any], names: set[str]) -> None:
-        self.owner, self.namespace, self.names = owner, namespace, names
-        self.before = self._named()
-
-    def _named(self) -> dict[str, Any]:
-        if callable(self.owner) and not isinstance(self.owner, type):
-            return dict(self.namespace)
-        return {name: self.namespace[name] for name in self.namespace.keys() & self.names}
-
-    def changed(self) -> list[str]:
-        now, before = self._named(), self.before
-        if _same_items(now.values(), before.values()):
-            return []
-        return [name for name in now | before if not is_same(now.get(name, _ABSENT), before.get(name, _ABSENT))]
-
-    def undo(self) -> None:
-        namespace: Any = self.namespace
-        for name in self.changed():
-            if isinstance(self.owner, type):
-                setattr(self.owner, name, self.before[name]) if name in self.before else delattr(self.owner, name)
-            elif name in self.before:
-                namespace[name] = self.before[name]
-            else:
-                del namespace[name]
+def _form(value: Any) -> tuple[Any, ...] | None:
+    return (type(value), value.shape, value.dtype, value.requires_grad) if is_tensor(value) else None
 
 
-class Snapshot:
-    """Of all that the code of `root` can reach."""
+def _has_form(value: Any, form: tuple[Any, ...]) -> bool:
+    return _form(value) == form
 
-    def __init__(self, root: Any) -> None:
-        self._reach = reach = Reach(root)
-        self._watches = [watch for value, name in reach.objects if (watch := _watch(value, name))]
-        self._attributes = [_Attributes(owner, namespace, reach.names) for owner, namespace in reach.namespaces]
 
-    def _reason(self, deed: str, name: str) -> str:
-        return with_users_line(f"it {deed} {name} at every step", self._reach.line_naming(name))
+def _has_type(value: Any, kind: type) -> bool:
+    return type(value) is kind
 
-    def irreversible(self) -> str | None:
-        """What the code would do that can be neither noticed nor undone."""
-        advances = not self._reach.names.isdisjoint(("next", "__next__", "send"))
-        for value, name in self._reach.objects:
-            if isinstance(value, random.SystemRandom):
-                return self._reason("draws random numbers from", name)
-            if advances and isinstance(value, Iterator):
-                return self._reason("takes the next item of", name)
-        return None
 
-    def change(self) -> str | None:
-        """The first difference since it was taken, as a reason for not fusing."""
-        for attributes in self._attributes:
-            for name in attributes.changed():
-                return self._reason("sets the global" if attributes.owner is None else "sets the attribute", name)
-        return next((self._reason(watch.deed, watch.name) for watch in self._watches if watch.changed()), None)
+def _is_call_data(value: Any) -> bool:
+    """A dict of inputs or of context, which each call makes anew."""
+    return type(value) is dict and bool(value) and all(map(is_tensor, value.values()))
 
-    def undo(self) -> None:
-        for attributes in self._attributes:
-            attributes.undo()
-        for watch in self._watches:
-            if watch.changed():
-                watch.undo()
+
+class StepObserver(Observer):
+    """A store goes ahead, since it may only be making something at the first call, unless it is known to come again.
+
+    Its guards need only decide which code runs, since the values themselves are traced at every call.
+    """
+
+    def __init__(self, module: HasEffectCache, allows_stores: bool) -> None:
+        super().__init__()
+        self.framework, self._allows_stores = module._framework, allows_stores
+        self._floats: list[tuple[Location, Any]] = []
+        self._inspects_floats = False
+        self.find(module)
+
+    def guard(self, location: Location, value: Any) -> None:
+        if isinstance(value, (float, np.floating)):
+            self._floats.append((location, value))
+        elif not is_tensor(value):
+            self.guards.add(location, value)
+        elif not (isinstance(value, tuple(SYMBOLIC_TYPES)) or self._is_in_call_data(location)):
+            self.guards.add(location, _form(value), _has_form)
+
+    def _is_in_call_data(self, location: Location) -> bool:
+        return isinstance(location.get, functools.partial) and any(map(_is_call_data, location.get.args[:1]))
+
+    def inspect_number(self) -> None:
+        self._inspects_floats = True
+
+    def finished_guards(self) -> Guards:
+        """An annealed number changes nothing, so long as no float could have decided a branch."""
+        for location, value in self._floats:
+            self.guards.add(location, *((value,) if self._inspects_floats else (type(value), _has_type)))
+        return self.guards
+
+    def reach(self, value: Any) -> None:
+        """rnnx's own code calls a module's members unseen, and any of them may be replaced by the user's."""
+        super().reach(value)
+        if isinstance(value, Reporting):
+            attributes = own_attributes(value)
+            kinds = locations.computed((id(attributes), type), "members", lambda: [*map(type, attributes.values())])
+            self.guards.add(kinds, kinds.get(), operator.eq)
+            for name, member in attributes.copy().items():
+                if callable(member):
+                    self.read(locations.entry(attributes, name, name))
+            for base in type(value).__mro__:
+                if not base.__module__.startswith("rnnx.") and base is not object:
+                    self.read(locations.class_attribute(base, "forward"))
+
+    def read_contents(self, holder: Any, as_data: bool = False) -> None:
+        if not (_is_call_data(holder) or (as_data and isinstance(holder, np.ndarray))):
+            super().read_contents(holder)
+
+    def is_new(self, value: Any) -> bool:
+        is_input = _is_call_data(value) and all(map(_holds_symbolic, value.values()))
+        if is_input:
+            self.note_new(value)
+        return super().is_new(value)
+
+    def write(self, location: Location, value: Any, deed: str) -> None:
+        if not locations.is_same(location.get(), value) and (not self._allows_stores or _holds_symbolic(value)):
+            self.act(f"it {deed} {location.name}")
+        super().write(location, value, deed)
+
+    def act(self, reason: str) -> None:
+        super().act(reason)
+        raise Stopped
+
+    def leaked(self) -> Refusal | None:
+        """A store of something that was given a symbolic tensor afterwards."""
+        return next((write.refusal for write in self.journal.changes() if _holds_symbolic(write.after)), None)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rnnx._compiler.effects import Snapshot
+from rnnx._compiler.effects import HasEffectCache, StepObserver, Stopped, effect_cache
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
+from rnnx._core.frames import with_users_line
+from rnnx._observe.tracer import observed
 from rnnx.backends.expr import Program
+from rnnx.backends.recording import Refusal
 
 
 class Traced(NamedTuple):
@@ -27,36 +31,57 @@ class Traced(NamedTuple):
         return all(x is y or np.array_equal(x, y) for x, y in zip(a.tensors, b.tensors, strict=True))
 
 
-def traced(code: Any, new_trace: Callable[[], Trace], step: Callable[[Trace], Sequence[Tensor]]) -> Traced:
-    """`step` runs `code`, a module or a method of one. If that cannot be fused, whatever it changed is changed back.
+def _trace(trace: Trace, step: Callable[[Trace], Sequence[Tensor]]) -> Traced:
+    with setting(context, "cell", trace):
+        try:
+            results = step(trace)
+        finally:
+            if trace.failure is not None:
+                failure, trace.failure = trace.failure, None
+                raise failure
+        return Traced(tuple(map(trace.row, results)), trace, results)
 
-    A cell may make something at its first call, such as a parameter or a constant. It is then traced once more.
+
+def _refusing(effect: Refusal) -> Untraceable:
+    return Untraceable(with_users_line(f"{effect.reason} at every step", effect.frames))
+
+
+def traced(
+    module: HasEffectCache, form: Hashable, new_trace: Callable[[], Trace], step: Callable[[Trace], Sequence[Tensor]]
+) -> Traced:
+    """`step` runs the code of `module`. `form` tells apart the calls in which that code might take another path.
+
+    A cell may make something at its first call, such as a parameter or a constant. It is then traced once more. If it
+    cannot be fused, the stores that it was seen to make are taken back.
     """
+    cache, form = effect_cache(module), (form, context.grad_enabled)
+    if cache.is_free_of_effects(form):
+        return _trace(new_trace(), step)
 
-    def once() -> Traced:
-        trace = new_trace()
-        with setting(context, "cell", trace):
-            try:
-                results = step(trace)
-            finally:
-                if trace.failure is not None:
-                    failure, trace.failure = trace.failure, None
-                    raise failure
-            return Traced(tuple(map(trace.row, results)), trace, results)
+    observers: list[StepObserver] = []
 
-    snapshots = [Snapshot(code)]
-    if reason := snapshots[0].irreversible():
-        raise Untraceable(reason)
+    def followed(allows_stores: bool) -> Traced:
+        observers.append(observer := StepObserver(module, allows_stores))
+        with contextlib.suppress(Stopped):
+            found = observed(observer, _trace, (new_trace(), step))
+        if effect := observer.effect or observer.leaked():
+            raise _refusing(effect)
+        if not (observer.journal.changes() or observer.unguarded):
+            cache.keep(form, observer.finished_guards())
+        return found
+
     try:
-        first = once()
-        if (change := snapshots[0].change()) is None:
-            return first
-        snapshots.append(Snapshot(code))
-        second = once()
-        if (again := snapshots[1].change()) or not first.equals(second):
-            raise Untraceable(again or change)
-        return second
+        first = followed(allows_stores=not cache.has_written)
+        if (store := observers[0].first_effect()) is not None:
+            second = followed(allows_stores=True)
+            again = observers[1].first_effect()
+            cache.has_written = again is not None
+            if again or not first.equals(second):
+                raise _refusing(again or store)
+            return second
     except BaseException:
-        for snapshot in reversed(snapshots):
-            snapshot.undo()
+        for observer in reversed(observers):
+            observer.journal.undo()
         raise
+    cache.has_written = False
+    return first

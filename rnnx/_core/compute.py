@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx._core import mirror
+from rnnx._core.context import context
 from rnnx.backends.array import Array, DType, Shape, dense_strides
 from rnnx.backends.expr import ADD, Program
 from rnnx.backends.protocol import Device, Job, Operand
@@ -39,12 +40,18 @@ def added(a: Array, b: Array) -> Array:
     return run(ADD, [a, b], b.shape, b.dtype)[0]
 
 
+def _before_write(array: Array) -> None:
+    if context.before_write is not None:
+        context.before_write(array)
+    array.storage.touch()
+
+
 def update(program: Program, inputs: Sequence[Operand], outputs: Sequence[Array]) -> None:
     """A pointwise program that writes over `outputs`, which others may have seen."""
     first = outputs[0]
     inputs = [x.broadcast(first.shape) if isinstance(x, Array) else x for x in inputs]
     for output in outputs:
-        output.storage.touch()
+        _before_write(output)
     first.device.map(program, inputs, outputs, first.dtype)
 
 
@@ -54,7 +61,7 @@ def update_many(program: Program, jobs: Sequence[Job]) -> None:
     for job in jobs:
         together.setdefault((job[1][0].storage.device, job[1][0].dtype), []).append(job)
         for output in job[1]:
-            output.storage.touch()
+            _before_write(output)
     for (device, dtype), own in together.items():
         device.map_many(program, own, dtype)
 

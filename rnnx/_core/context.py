@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from rnnx.backends import recording
 from rnnx.backends.scopes import Scope
+from rnnx.backends.scopes import setting as setting
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -48,6 +49,7 @@ class CellScope(Protocol):
 class _Context(threading.local):
     grad_enabled = True
     cell: CellScope | None = None
+    before_write: Callable[[Array], None] | None = None  # told of each array that is about to be written in place
     replays = True  # off while `explain` has to see a call's Python run
 
 
@@ -85,31 +87,10 @@ class _Changes:
 changes = _Changes()
 
 
-class setting:  # noqa: N801 (used like a function; a class is several times quicker than a generator)
-    """Sets an attribute inside a `with` block."""
-
-    def __init__(self, owner: object, name: str, value: object) -> None:
-        self._owner, self._name, self._value = owner, name, value
-
-    def __enter__(self) -> None:
-        self._before = getattr(self._owner, self._name)
-        setattr(self._owner, self._name, self._value)
-
-    def __exit__(self, *error: object) -> None:
-        setattr(self._owner, self._name, self._before)
-
-
-class _GradMode(Scope):
-    def __init__(self, enabled: bool) -> None:
-        super().__init__()
-        self._enabled = enabled
-
-    def _begin(self) -> bool:
-        before, context.grad_enabled = context.grad_enabled, self._enabled
-        return before
-
-    def _end(self, before: bool) -> None:
-        context.grad_enabled = before
+_get_grad_mode = functools.partial(getattr, context, "grad_enabled")
+_set_grad_mode = functools.partial(setattr, context, "grad_enabled")
+_NO_GRAD = Scope(_get_grad_mode, _set_grad_mode, lambda: False)
+_ENABLE_GRAD = Scope(_get_grad_mode, _set_grad_mode, lambda: True)
 
 
 @overload
@@ -118,7 +99,7 @@ def no_grad() -> Scope: ...
 def no_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
 def no_grad(function: Any = None, /) -> Any:
     """Record no gradients inside a `with` block, or in a decorated function, generator or coroutine."""
-    return _GradMode(False) if function is None else _GradMode(False)(function)
+    return _NO_GRAD if function is None else _NO_GRAD(function)
 
 
 @overload
@@ -127,7 +108,7 @@ def enable_grad() -> Scope: ...
 def enable_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
 def enable_grad(function: Any = None, /) -> Any:
     """Record gradients again inside `no_grad`, and used as that is."""
-    return _GradMode(True) if function is None else _GradMode(True)(function)
+    return _ENABLE_GRAD if function is None else _ENABLE_GRAD(function)
 
 
 def side_effect(what: str) -> None:

@@ -8,14 +8,14 @@ import operator
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rnnx._core import compute
-from rnnx._core.context import context, side_effect, traced_as
+from rnnx._core.context import context, setting, side_effect, traced_as
 from rnnx._core.tensor import Tensor
 from rnnx.backends import recording
 from rnnx.backends.array import DType, Shape
@@ -37,11 +37,16 @@ class RandomState:
 
 
 class _Thread(threading.local):
-    state: RandomState | None = None  # in place of the process's, while another framework's seed decides
+    state: RandomState | None = None  # in place of the process's, as while another framework's seed decides
 
 
 state, thread = RandomState(secrets.randbits(64)), _Thread()
 _rank = 0  # in a distributed job. It changes dropout, and not initial weights.
+
+
+def keeping_the_state() -> setting:
+    """Inside it this thread draws from a copy of the random state, so that its draws do not count."""
+    return setting(thread, "state", replace(thread.state or state))
 
 
 def set_rank(rank: int) -> None:
@@ -57,7 +62,7 @@ def manual_seed(seed: int) -> None:
 def get_rng_state() -> dict[str, int]:
     """All that decides the next random numbers. It fits in the `extra` of `rnnx.save`."""
     recording.refuse("it reads the random state")
-    return asdict(state)
+    return asdict(thread.state or state)
 
 
 def set_rng_state(new_state: Mapping[str, int]) -> None:
@@ -67,7 +72,7 @@ def set_rng_state(new_state: Mapping[str, int]) -> None:
     if not all(isinstance(number, Integral) and 0 <= int(number) <= _MASK for number in numbers):
         raise ValueError(f"set_rng_state takes what rnnx.get_rng_state() returned; got {new_state!r:.80}.")
     fields = {"seed": int(new_state["seed"]), "draws": int(new_state["draws"])}
-    recording.repeated(lambda: vars(state).update(fields))
+    recording.repeated(lambda: vars(thread.state or state).update(fields))
 
 
 def derive(key: int, number: int) -> int:

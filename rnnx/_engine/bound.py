@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,11 +55,16 @@ class Bound:
                 leaf._requires_grad = True
         parts, first_captured = len(self.parts), len(self.parts) + len(self.states)
         captured = iter(leaves[first_captured:])
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(setting(context, "grad_enabled", any(wanted)))
-            for _, trace, _ in self.cells:
-                stack.enter_context(setting(trace, "tensors", [next(captured) for _ in trace.tensors]))
-            output, finals = self(leaves[:parts], layout, leaves[parts:first_captured])
+        traces = [cell.trace for cell in self.cells]
+        before = [trace.tensors for trace in traces]
+        try:
+            for trace in traces:
+                trace.tensors = [next(captured) for _ in trace.tensors]
+            with setting(context, "grad_enabled", any(wanted)):
+                output, finals = self(leaves[:parts], layout, leaves[parts:first_captured])
+        finally:
+            for trace, tensors in zip(traces, before, strict=True):
+                trace.tensors = tensors
         results = [output, *finals]
         return [result._array for result in results], lambda seeds: gradients_of(results, seeds, leaves)
 

@@ -97,7 +97,7 @@ class _Call:
         """Or why it cannot be."""
         if self._traced is None:
             try:
-                self._traced = known.traced(self._step, self._one_step, self._new_trace, self._first_step)
+                self._traced = known.traced(self._owner, self._step, self._one_step, self._new_trace, self._first_step)
             except Untraceable as error:
                 self._traced = _reason(error)
         return self._traced

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rnnx._compiler import tracing
+from rnnx._compiler.effects import signature
 from rnnx._compiler.trace import Trace
 from rnnx._compiler.tracing import Traced
 from rnnx._core import Tensor
@@ -51,18 +52,28 @@ def _keep(key: Hashable, found: Traced, weights: Sequence[Tensor]) -> None:
     _kept[key] = _Kept(found.graph, tuple(found.trace.scalars), captures)
 
 
-def traced(code: Any, one_step: Any, new_trace: Callable[[], Trace], step: Callable[[Trace], Any]) -> Traced:
-    """`tracing.traced`, where `step` runs `code`, a method of a cell, on an input with the form `one_step`."""
+def _traced_anew(
+    owner: Any, code: Any, one_step: Any, new_trace: Callable[[], Trace], step: Callable[[Trace], Any]
+) -> Traced:
+    module = getattr(getattr(code, "func", code), "__self__", owner)
+    form = tuple(one_step.items()) if isinstance(one_step, dict) else one_step
+    return tracing.traced(module, (signature(code), form), new_trace, step)
+
+
+def traced(
+    owner: Any, code: Any, one_step: Any, new_trace: Callable[[], Trace], step: Callable[[Trace], Any]
+) -> Traced:
+    """`tracing.traced`, where `step` runs `code`, a step of `owner`, on an input with the form `one_step`."""
     declare = getattr(getattr(code, "__self__", None), "_declared", None)
     declared: Declared | None = declare() if declare and recording.active.recorder is None else None
     if declared is None or isinstance(one_step, dict):
-        return tracing.traced(code, new_trace, step)
+        return _traced_anew(owner, code, one_step, new_trace, step)
     trace, weights = new_trace(), declared.weights
     forms = [(array.shape, array.dtype, array.storage.device) for array in [weight._array for weight in weights]]
     key = (declared.settings, one_step, trace.device, trace.dtype, context.grad_enabled, *forms)
     kept = _kept.get(key)
     if kept is None:
-        found = tracing.traced(code, new_trace, step)
+        found = _traced_anew(owner, code, one_step, new_trace, step)
         _keep(key, found, weights)
         return found
     trace.scalars = list(kept.scalars)

@@ -12,7 +12,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from rnnx._compiler.effects import Snapshot
 from rnnx._core import Tensor
 from rnnx._core.autograd import gradients_of, record, record_many
 from rnnx._core.convert import on_host
@@ -20,6 +19,9 @@ from rnnx._core.mirror import Origin
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Index
 from rnnx._engine.step_scope import CallScope, Draw, Step, StepScope
+from rnnx._observe.locations import Location
+from rnnx._observe.observer import Observer
+from rnnx._observe.tracer import observed
 from rnnx.backends.array import Array, Storage, next_serial
 from rnnx.backends.recording import Input, Recorder, Replay, recorded_by, unrecorded
 
@@ -109,6 +111,13 @@ class _Watcher:
     def pass_on_write(self, storage: Storage) -> None: ...
 
 
+class _EffectsOnly(Observer):
+    """What a step reads needs no guards for the length of one call."""
+
+    def guard(self, location: Location, value: Any) -> None: ...
+    def read_contents(self, holder: Any, as_data: bool = False) -> None: ...
+
+
 class _RecordedScope(StepScope):
     """Its noise is made outside the recording, of which it is an input."""
 
@@ -132,15 +141,15 @@ class StepRecording:
     """Making one runs a step. Unless it `is_repeatable`, `results` are that step's, with an ordinary graph."""
 
     def __init__(self, step: Step, call: CallScope, positions: Index, x: Inputs, states: Sequence[Tensor]) -> None:
-        self._step, self._device = step, states[0].device
-        snapshot, scope = Snapshot(step), _RecordedScope(call, positions, states[0])
+        self._device = states[0].device
+        python, scope = _EffectsOnly(), _RecordedScope(call, positions, states[0])
         x, states = each(_own_copy, x), [_own_copy(state) for state in states]
         self._given = [*named(x).values(), *states]
         self._observer = observer = _Observer()
         for tensor in self._given:
             observer.note_birth(tensor._array)
         with recorded_by(observer):
-            self.results = [scope.enter(result) for result in scope.run(step, x, states)]
+            self.results = [scope.enter(result) for result in observed(python, scope.run, (step, x, states))]
             self._outputs = [self._device.dense(result._array) for result in self.results]
         observer.watcher = None  # which would be a cycle
 
@@ -155,8 +164,7 @@ class StepRecording:
 
         size_bytes = observer.size_bytes + sum(array.size * array.dtype.itemsize for array in observer.read.values())
         pays = size_bytes <= _MOST_BYTES_TO_A_LAUNCH * len(observer.commands)
-        has_effects = snapshot.irreversible() or snapshot.change()
-        self.is_repeatable = pays and observer.is_repeatable() and not has_effects
+        self.is_repeatable = pays and observer.is_repeatable() and python.first_effect() is None
         self.checks_ids = observer.checks_ids
 
     def _replay_of(self, observers: Sequence[_Observer], inputs: Sequence[Input], outputs: Sequence[Array]) -> Replay:
@@ -210,9 +218,9 @@ class StepRecording:
         self, seeded: Sequence[bool], sources: Sequence[Array], seeds: Sequence[Array]
     ) -> tuple[list[Array | None], Gradients]:
         """This step's, and what gives any other's: it computes the step again, and then goes back through it."""
-        snapshot, seeds = Snapshot(self._step), [self._device.copy(seed) for seed in seeds]
-        found, observer = self._flow(seeded, sources, seeds)
-        if observer.branches or not observer.is_repeatable() or snapshot.change():  # in a Function's own backward
+        python, seeds = _EffectsOnly(), [self._device.copy(seed) for seed in seeds]
+        found, observer = observed(python, self._flow, (seeded, sources, seeds))
+        if observer.branches or not observer.is_repeatable() or python.first_effect():  # in a Function's own backward
             return found, lambda sources, seeds: self._flow(seeded, sources, seeds)[0]
 
         inputs = [*self._inputs, *(Input(seed, from_host=False) for seed in seeds)]

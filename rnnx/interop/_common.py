@@ -8,14 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx._core import random
-from rnnx._core.context import setting
-
-
-def keeping_the_random_state() -> setting:
-    """The weights that a new module draws are about to be replaced, so they should not count."""
-    return setting(random.state, "draws", random.state.draws)
-
 
 def precision(dtype: object) -> str:
     """Half precision is widened, which loses nothing."""

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx import nn
-from rnnx._core import Tensor
+from rnnx._core import Tensor, random
 from rnnx._core.frames import users_level
-from rnnx.interop._common import keeping_the_random_state, precision, reordered
+from rnnx.interop._common import precision, reordered
 from rnnx.interop._onnx_layers import Function
 from rnnx.nn._activations import Activation
 
@@ -183,5 +183,5 @@ def from_keras(layer: Any) -> Any:
             "rnnx cannot represent go_backwards, which also reverses the outputs. Set layer.go_backwards = False to "
             "convert it, and call the result on x.flip(1)."
         )
-    with keeping_the_random_state():
+    with random.keeping_the_state():
         return (_bidirectional(layer) if both else _one_way(layer)).eval()

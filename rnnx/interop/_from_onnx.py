@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx._core import random
 from rnnx._core.creation import tensor
 from rnnx.backends.errors import DeviceError
-from rnnx.interop._common import keeping_the_random_state, precision, reordered
+from rnnx.interop._common import precision, reordered
 from rnnx.interop._onnx_constants import STANDARD, Evaluator, Origin, Scope
 from rnnx.interop._onnx_layers import FUNCTIONS, NAMED, OPERATORS, Function, Operator, onnx_module
 
@@ -232,7 +233,7 @@ def from_onnx(path_or_model: Any) -> dict[str, Any]:
     layers = {}
     for node, scope in _recurrent_nodes(_loaded(path_or_model)):
         name = node.name or next(filter(None, node.output), node.op_type)
-        with _reading(f"The {node.op_type} node {name!r}"), keeping_the_random_state():
+        with _reading(f"The {node.op_type} node {name!r}"), random.keeping_the_state():
             if node.domain not in STANDARD:
                 raise ValueError(f"it is {node.domain}'s own operator. Use the model from before it was converted")
             if node.op_type not in OPERATORS:

@@ -6,10 +6,9 @@ import warnings
 from typing import Any, cast
 
 from rnnx import nn
-from rnnx._core import Tensor
+from rnnx._core import Tensor, random
 from rnnx._core.creation import tensor
 from rnnx._core.frames import users_level
-from rnnx.interop._common import keeping_the_random_state
 from rnnx.nn._containers import Numbered
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
@@ -166,5 +165,5 @@ class _Copier:
 
 def from_torch(module: Any) -> Any:
     """A copy of a PyTorch layer or cell, on the default device, with its mode and its tied and frozen weights."""
-    with keeping_the_random_state():
+    with random.keeping_the_state():
         return _Copier().module(module)

@@ -91,7 +91,7 @@ class Step(NamedTuple):
 
 
 def trace_step(
-    module: object,
+    module: Any,
     call: Callable[[Trace, Any, Any], Sequence[Tensor]],
     x: Values,
     context: Values | None,
@@ -114,4 +114,4 @@ def trace_step(
             raise Untraceable("it draws random numbers, even in eval mode")
         return results
 
-    return Step(*traced(module, lambda: Trace(_TRACED_BATCH, dtype, device), step), given)
+    return Step(*traced(module, object(), lambda: Trace(_TRACED_BATCH, dtype, device), step), given)

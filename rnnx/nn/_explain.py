@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rnnx._compiler.effects import Snapshot
 from rnnx._compiler.standard import recognise
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._compiler.trace import Trace, state_leaves
@@ -15,14 +13,15 @@ from rnnx._compiler.tracing import traced
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting
 from rnnx._engine import dispatch
+from rnnx._observe.rehearsal import Rehearsal
 from rnnx.nn._activations import name_of
 from rnnx.nn._cells import BuiltInCell
 from rnnx.nn._module import Module
 from rnnx.nn._recurrent import RecurrentLayer
 
 _FASTEST_FIRST = ("cudnn", "fused", "stepwise")
-# For another framework's class of modules, what `_restored` is for ours.
-FOREIGN_MODULES: dict[type, Callable[[Any], contextlib.AbstractContextManager[dict[int, str]]]] = {}
+# For another framework's class of modules, what `_rehearse` is for ours.
+FOREIGN_MODULES: dict[type, Callable[[Any, Callable[[], object]], dict[int, str]]] = {}
 
 
 class Record(NamedTuple):
@@ -49,7 +48,7 @@ def _is_standard(cell: BuiltInCell) -> bool:
         return cell._step(trace.leaf("input", None, (2, like.shape[1]), like.dtype), state_leaves(trace, cell._widths))
 
     try:
-        graph, trace, _ = traced(cell, lambda: Trace(2, like.dtype, like.device), step)
+        graph, trace, _ = traced(cell, None, lambda: Trace(2, like.dtype, like.device), step)
     except Untraceable:
         return False
     return recognise(graph, trace) is not None
@@ -80,27 +79,11 @@ def _unusual_options(module: object) -> str:
     return f"; compiled with {' and '.join(unusual)}" if unusual else ""
 
 
-@contextlib.contextmanager
-def _restored(model: Module) -> Iterator[dict[int, str]]:
-    """Undoes what a call may change: the random state, attributes, buffers, and the objects that its code reaches.
-
-    It gives each module's name by its id.
-    """
-    modules = [module for _, module in model._named_modules()]
-    snapshot = Snapshot((model, *(hook.function for module in modules for hook in module._forward_hooks)))
-    attributes = [dict(vars(module)) for module in modules]
-    copies = [(t, t._array.storage.version.writes, t.numpy()) for t in model._held_buffers()]
-    try:
-        with setting(random.state, "draws", random.state.draws):
-            yield {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}
-    finally:
-        snapshot.undo()
-        for module, before in zip(modules, attributes, strict=True):
-            vars(module).clear()
-            vars(module).update(before)
-        for tensor, writes, values in copies:
-            if tensor._array.storage.version.writes != writes:
-                tensor.copy_(values)
+def _rehearse(model: Module, call: Callable[[], object]) -> dict[int, str]:
+    """Makes a call, takes back what it changed, and gives each module's name by its id."""
+    with random.keeping_the_state():
+        Rehearsal().run(call)
+    return {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}
 
 
 def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
@@ -108,18 +91,17 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
 
     A record has `.name`, `.path` ("cudnn", "fused" or "stepwise") and `.reason`: why no faster path was taken.
     """
-    kinds = {Module: _restored, **FOREIGN_MODULES}
-    restored = next((way for kind, way in kinds.items() if isinstance(model, kind)), None)
-    if restored is None:
+    kinds = {Module: _rehearse, **FOREIGN_MODULES}
+    rehearse = next((function for kind, function in kinds.items() if isinstance(model, kind)), None)
+    if rehearse is None:
         raise TypeError(f"explain needs an nn.Module, then the arguments of a call; got {type(model).__name__}.")
     outcomes: list[dispatch.Outcome] = []
     records: dict[int, Record] = {}
-    with restored(model) as names:
-        with setting(dispatch.options, "outcomes", outcomes), setting(context, "replays", False):
-            model(*args, **kwargs)
-        for owner, path, reason in outcomes:
-            known = records.get(id(owner))
-            if known is None or _FASTEST_FIRST.index(path) > _FASTEST_FIRST.index(known.path):
-                reason += _unusual_options(owner) if path == "fused" else ""
-                records[id(owner)] = Record(names.get(id(owner)) or type(owner).__name__, path, reason)
+    with setting(dispatch.options, "outcomes", outcomes), setting(context, "replays", False):
+        names = rehearse(model, lambda: model(*args, **kwargs))
+    for owner, path, reason in outcomes:
+        known = records.get(id(owner))
+        if known is None or _FASTEST_FIRST.index(path) > _FASTEST_FIRST.index(known.path):
+            reason += _unusual_options(owner) if path == "fused" else ""
+            records[id(owner)] = Record(names.get(id(owner)) or type(owner).__name__, path, reason)
     return Explanation(records.values())

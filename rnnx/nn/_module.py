@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rnnx._capture.attributes import Watched
 from rnnx._capture.quiet import MOST_ELEMENTS, release, replayer_of
-from rnnx._compiler.effects import is_same
+from rnnx._compiler.effects import HasEffectCache
 from rnnx._core import Tensor
 from rnnx._core.context import changes, context, setting, side_effect
 from rnnx._core.convert import as_tensor, detached, host_array
@@ -54,7 +54,7 @@ class Mismatch(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module(Watched):
+class Module(Watched, HasEffectCache):
     """The base of every layer and model. Parameters and modules that are set as attributes belong to it."""
 
     training = True
@@ -166,10 +166,6 @@ class Module(Watched):
 
     def __setattr__(self, name: str, value: Any) -> None:
         before = vars(self).get(name)
-        if context.cell is not None:
-            held = getattr(self, name, None)
-            if getattr(value, "_trace", None) is not None or not (held is None or is_same(held, value)):
-                side_effect(f"it sets the attribute {name} at every step")
         if isinstance(before, Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(
                 f"{type(self).__name__}.{name} is a parameter, and would stop learning as a {type(value).__name__}. "

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from rnnx.backends import recording
+from rnnx.backends.interrupts import uninterrupted
 
 _rescheduling: weakref.WeakSet[recording.Recorder] = weakref.WeakSet()
 
@@ -14,9 +16,9 @@ _rescheduling: weakref.WeakSet[recording.Recorder] = weakref.WeakSet()
 def rescheduled(step: Callable[[], None]) -> None:
     """Runs a scheduler's step, now and before every replay. The optimiser's numbers are fed, and so follow it."""
     with recording.unrecorded():
-        step()
+        uninterrupted(step)
     if recording.active.recorder is not None:
-        recording.active.recorder.feeds.append((None, step))
+        recording.active.recorder.feeds.append((None, functools.partial(uninterrupted, step)))
         _rescheduling.add(recording.active.recorder)
 
 

@@ -20,6 +20,7 @@ from rnnx._core.creation import tensor, zeros
 from rnnx.backends import recording
 from rnnx.backends.array import Array, DType
 from rnnx.backends.expr import Program, arg
+from rnnx.backends.interrupts import uninterrupted
 from rnnx.backends.protocol import Device, Job
 from rnnx.optim._group import Group
 
@@ -206,6 +207,9 @@ class Optimizer:
         """Update each parameter that has a gradient."""
         side_effect("it takes an optimiser's step")
         self._note_outline()
+        uninterrupted(self._step_groups)
+
+    def _step_groups(self) -> None:
         for group in self.param_groups:
             self._step_group(group)
 

@@ -16,7 +16,7 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from tests.helpers import assert_close, flatten, normal
+from tests.helpers import Runs, assert_close, flatten, normal, unobserved
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
 
@@ -37,9 +37,9 @@ def cpu():
 
 
 def counted(function):
-    """The captured function, and a list that grows whenever its Python runs."""
-    runs = []
-    return rnnx.capture(lambda *args, **kwargs: runs.append(1) or function(*args, **kwargs)), runs
+    """The captured function, and a count of the times that its Python runs."""
+    runs = Runs()
+    return rnnx.capture(lambda *args, **kwargs: runs.add() or function(*args, **kwargs)), runs
 
 
 def small_model():
@@ -168,10 +168,11 @@ def test_writes_in_place_reach_arguments_and_spare_constants(cpu):
 
 def test_what_a_function_makes_and_keeps_is_safe_from_replays(cpu):
     kept, totals = [], {}
+    append = unobserved(kept.append)
 
     @rnnx.capture
     def keep(x):
-        kept.append(x * 2)
+        append(x * 2)
         if not totals:
             totals["x"] = rnnx.zeros(1)
         return totals["x"].copy_(totals["x"] + x)

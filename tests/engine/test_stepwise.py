@@ -6,17 +6,11 @@ import pytest
 import rnnx
 from rnnx import nn
 from rnnx.nn import functional as F
-from tests.helpers import assert_close, flatten, gradients, normal, paths, stepwise
+from tests.helpers import Runs, assert_close, flatten, gradients, normal, paths, stepwise
 from tests.targets import EXHAUSTIVE, GPU_SCHEDULE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs step by step")
 STEPS = 14
-
-
-class Counter:
-    """With slots, its count is an effect that rnnx cannot see."""
-
-    __slots__ = ("count",)
 
 
 class Unfused(nn.Cell):
@@ -26,10 +20,10 @@ class Unfused(nn.Cell):
         super().__init__(state_size=(4, 4, 1))
         self.equation, self.wx, self.wh, self.table = equation, nn.Linear(3, 4), nn.Linear(4, 4), nn.Embedding(4, 4)
         self.register_buffer("total", rnnx.zeros(4))
-        self.calls, self.scale, self.log = Counter(), 1.0, []
+        self.calls, self.scale, self.log = Runs(), 1.0, []
 
     def forward(self, x, state, context):
-        self.calls.count += 1
+        self.calls.add()
         h, before, spare = state
         new = self.equation(self, (self.wx(x) + self.wh(h - h.mean(0)) + before * context).tanh())
         return new, h, spare + (new[:, :1] * 0).sqrt()
@@ -92,9 +86,9 @@ def results(equation, masks):
     """With how often `forward` ran."""
     rnnx.manual_seed(2)
     cell, x, gain = Unfused(equation), rnnx.tensor(normal(STEPS, 3, 3), requires_grad=True), rnnx.ones(3, 4)
-    cell.calls.count, leaves = 0, [x, gain.requires_grad_(), *cell.parameters()]
+    leaves = [x, gain.requires_grad_(), *cell.parameters()]
     y, ((h, before, _),) = nn.Sequencer(cell)(x, context=gain.sin(), **masks)
-    return [y, h, before, *gradients([y, before], leaves), cell.total, rnnx.rand(1)], cell.calls.count
+    return [y, h, before, *gradients([y, before], leaves), cell.total, rnnx.rand(1)], len(cell.calls)
 
 
 @pytest.mark.parametrize("masks", [{}, {"mask": normal(STEPS, 3) > -0.5, "reset": normal(STEPS, 3, seed=1) > 1}])
@@ -117,7 +111,6 @@ def test_steps_are_replayed_through_a_driver(device):
 
 def counted(equation):
     cell = Unfused(equation)
-    cell.calls.count = 0
     return cell, nn.Sequencer(cell)
 
 
@@ -144,11 +137,10 @@ def test_a_replayed_graph_behaves_as_a_plain_one(device):
 
 @pytest.mark.on("cpu")
 def test_a_hook_sees_every_step(device):
-    (cell, model), seen = counted(REPLAYED["plain"]), Counter()
-    seen.count = 0
-    cell.wh.register_forward_hook(lambda *_: setattr(seen, "count", seen.count + 1))
+    (cell, model), seen = counted(REPLAYED["plain"]), Runs()
+    cell.wh.register_forward_hook(lambda *_: seen.add())
     model(normal(STEPS, 3, 3), context=rnnx.ones(3, 4))
-    assert seen.count == STEPS
+    assert len(seen) == STEPS
 
 
 @pytest.mark.on("cpu")

@@ -5,7 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, gradients, library, normal, paths
+from tests.helpers import Runs, assert_close, gradients, library, normal, paths
 
 torch = library("torch")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -104,11 +104,11 @@ def test_no_live_step(device, shape):
 
 @pytest.mark.on("cpu", "cuda")
 def test_captured_calls_take_new_scores_and_targets(device):
-    crf, recorded = problem(3, MASK)[0], []
+    crf, recorded = problem(3, MASK)[0], Runs()
 
     @rnnx.capture
     def update(scores, targets, mask):
-        recorded.append(None)
+        recorded.add()
         crf.zero_grad()
         loss = crf(scores, targets, mask=mask).sum()
         loss.backward()

@@ -3,7 +3,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, gradients, library, normal
+from tests.helpers import Runs, assert_close, gradients, library, normal
 
 torch = library("torch")
 
@@ -116,11 +116,11 @@ def test_nothing_to_align(device):
 @pytest.mark.on("cpu", "cuda")
 @pytest.mark.filterwarnings("error")
 def test_other_targets_and_lengths_are_neither_built_nor_recorded_for(device):
-    recorded, weight = [], rnnx.ones((), requires_grad=True)
+    recorded, weight = Runs(), rnnx.ones((), requires_grad=True)
 
     @rnnx.capture
     def update(x, *rest):
-        recorded.append(None)
+        recorded.add()
         weight.grad = None
         loss = nn.ctc_loss(x * weight, *rest)
         loss.backward()

@@ -8,7 +8,7 @@ import torch
 
 import rnnx
 from rnnx import interop, nn, optim
-from tests.helpers import assert_close, flatten, gradients, library, normal, paths, with_core
+from tests.helpers import Runs, assert_close, flatten, gradients, library, normal, paths, with_core
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
 
@@ -111,11 +111,11 @@ def test_a_residual_adds_its_input_and_its_state_is_flat(device):
 
 @pytest.mark.parametrize("how", ["autograd", "no_grad", "captured"])
 def test_a_stream_of_steps_equals_one_call(device, how):
-    model, runs = stack(batch_first=True), []
+    model, runs = stack(batch_first=True), Runs()
     want = model(X.swapaxes(0, 1), mask=MASK.T, reset=RESET.T)
 
     def step(*arguments):
-        runs.append(1)
+        runs.add()
         return model.step(*arguments)
 
     state, outputs, step = None, [], rnnx.capture(step) if how == "captured" else step

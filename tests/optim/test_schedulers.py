@@ -8,7 +8,7 @@ import torch
 import rnnx
 from rnnx import nn, optim
 from rnnx.optim import lr_scheduler
-from tests.helpers import assert_close, normal
+from tests.helpers import Runs, assert_close, normal
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
 
@@ -246,12 +246,12 @@ def test_a_callable_object_keeps_its_attributes_and_a_scheduler_pickles():
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_captured_update_follows_its_scheduler_without_recording_again(device, inside):
     def trained(wrap):
-        (model, optimizer), runs = build(rnnx), []
+        (model, optimizer), runs = build(rnnx), Runs()
         scheduler = lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=8)
 
         @wrap
         def update(x):
-            runs.append(1)
+            runs.add()
             optimizer.zero_grad()
             model(x).square().sum().backward()
             optimizer.step()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from rnnx._compiler.effects import Snapshot
+from rnnx._observe.rehearsal import Rehearsal
 
 
 class _OnCopies(TorchDispatchMode):
@@ -44,12 +44,8 @@ class _OnCopies(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def restored(model: torch.nn.Module) -> Iterator[dict[int, str]]:
-    """Undoes what a call may change, and gives each module's name by its id."""
-    snapshot = Snapshot(model)
-    try:
-        with contextlib.ExitStack() as undoing, _OnCopies(model, undoing):
-            yield {id(module): name for name, module in model.named_modules()}
-    finally:
-        snapshot.undo()
+def rehearse(model: torch.nn.Module, call: Callable[[], object]) -> dict[int, str]:
+    """Makes a call, takes back what it changed, and gives each module's name by its id."""
+    with contextlib.ExitStack() as undoing, _OnCopies(model, undoing):
+        Rehearsal().run(call)
+    return {id(module): name for name, module in model.named_modules()}

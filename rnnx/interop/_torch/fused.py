@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rnnx._compiler import reach
+from rnnx._compiler import effects
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
@@ -26,12 +26,12 @@ from rnnx.backends.protocol import Device
 from rnnx.interop._torch import functions
 from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.interop._torch.stand_in import StandIn
 from rnnx.interop._torch.translator import Translator
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
-# What a cell does to Python's objects is looked for in the user's code and modules, as it is for any cell.
-reach.add_library("torch", torch.Tensor, ("_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"))
+effects.SYMBOLIC_TYPES.append(StandIn)
 
 
 class _BadValueError(RangeError, RuntimeError):

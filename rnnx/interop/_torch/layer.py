@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from rnnx._compiler.captures import MIXES_ROWS
+from rnnx._compiler.effects import HasEffectCache
 from rnnx._compiler.symbolic import Untraceable
 from rnnx._core.frames import users_level
 from rnnx._engine import dispatch, inputs
@@ -34,7 +35,7 @@ _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 _CELLS = (torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell)
 _warned: weakref.WeakSet[Fused] = weakref.WeakSet()
 _mix_rows: weakref.WeakSet[Fused] = weakref.WeakSet()  # as a trace has shown
-_explain.FOREIGN_MODULES[torch.nn.Module] = explanation.restored
+_explain.FOREIGN_MODULES[torch.nn.Module] = explanation.rehearse
 
 RunCell = Callable[[Recurrence, Any, bool, States], Results]
 
@@ -66,8 +67,10 @@ def _takes_context(module: torch.nn.Module) -> bool:
         return False
 
 
-class Fused(Wrapper):
+class Fused(Wrapper, HasEffectCache):
     """Runs `module`, a PyTorch cell or recurrent layer, over whole sequences. See `rnnx.interop.fuse`."""
+
+    _framework = "torch"
 
     def __init__(
         self,

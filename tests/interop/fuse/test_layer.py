@@ -11,7 +11,7 @@ import pytest
 
 import rnnx
 from rnnx.interop import fuse
-from tests.helpers import assert_close, python, weighted_sum
+from tests.helpers import assert_close, python, unobserved, weighted_sum
 from tests.interop.fuse.common import (
     BATCH,
     HIDDEN,
@@ -450,7 +450,7 @@ def test_a_seed_that_another_thread_gives_rnnx_meanwhile_stays(monkeypatch):
         other.join()
         return draw(*args)
 
-    monkeypatch.setattr(random, "noise_key", noise_key)
+    monkeypatch.setattr(random, "noise_key", unobserved(noise_key))
     fuse(Written(lambda self, a, h: nn.functional.dropout(a)), HIDDEN, device="numpy")(sequence())
     assert rnnx.get_rng_state() == {"seed": 5, "draws": 0}
 
