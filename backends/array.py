@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnx.backends import recording
+from rnnx.backends.runtime import recording
 
 if TYPE_CHECKING:
-    from rnnx.backends.protocol import Device
+    from rnnx.backends.device import Device
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]

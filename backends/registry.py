@@ -10,9 +10,9 @@ import os
 import warnings
 from types import ModuleType
 
+from rnnx.backends.device import Device, Listing
 from rnnx.backends.errors import DeviceError, SettingError
-from rnnx.backends.protocol import Device, Listing
-from rnnx.backends.scopes import Scope
+from rnnx.backends.runtime.scopes import Scope
 
 # Each is a package, imported on first use, with these functions:
 #   select(choice) -> Device      `choice` is what follows the colon, or ""

@@ -1,4 +1,4 @@
-// Steps `first` to `end` of CTC's lattice: see backends/ctc.py. A work-group takes one row in one direction.
+// Steps `first` to `end` of CTC's lattice: see backends/ir/ctc.py. A work-group takes one row in one direction.
 //
 // A step of the lattice is `cells` blanks, then one -inf that stands for the label before the first, then the labels.
 // Now and then its largest number is taken out and kept in `shifts`, so that no digits are lost in thousands of steps.

@@ -1,4 +1,4 @@
-// Turns ids into the numbers of rows that exist, or -1. A task is one id. See backends/ids.py.
+// Turns ids into the numbers of rows that exist, or -1. A task is one id. See backends/runtime/ids.py.
 
 KERNEL locate(TASK_PARAMETERS,
               GLOBAL const real *ids, const int offset, const int stride,

@@ -1,4 +1,4 @@
-// The common math functions of backends/functions.py, for scalars and vectors. Every kernel is built with this file,
+// The common math functions of backends/ir/functions.py, for scalars and vectors. Every kernel is built with this file,
 // so the rarer ones are in rounding.cl, angles.cl and special.cl.
 //
 // Where the host defines OWN_<NAME>, that function is computed here from plain float32 arithmetic: because the

@@ -1,13 +1,16 @@
 """Recurrent networks in which any cell, with any mask, runs fused on any device."""
 
 from rnnx import autograd, data, distributed, interop, nn, optim
-from rnnx._capture.function import capture
 from rnnx._core import Tensor
-from rnnx._core import arithmetic as _arithmetic
-from rnnx._core import ordering as _ordering
-from rnnx._core import pointwise as _pointwise
-from rnnx._core import statistics as _statistics
-from rnnx._core.arithmetic import (
+from rnnx._core.context import enable_grad, no_grad
+from rnnx._core.random import get_rng_state, manual_seed, set_rng_state
+from rnnx._files import load, save
+from rnnx._jit.capture import capture
+from rnnx._ops import arithmetic as _arithmetic
+from rnnx._ops import ordering as _ordering
+from rnnx._ops import pointwise as _pointwise
+from rnnx._ops import statistics as _statistics
+from rnnx._ops.arithmetic import (
     allclose,
     ceil,
     floor,
@@ -21,16 +24,16 @@ from rnnx._core.arithmetic import (
     rsqrt,
     square,
 )
-from rnnx._core.arranging import diag, flatten, repeat, repeat_interleave, roll, split, t, tril, triu, unbind
-from rnnx._core.context import enable_grad, no_grad
-from rnnx._core.creation import arange, eye, full, full_like, linspace, ones, ones_like, tensor, zeros, zeros_like
-from rnnx._core.einsum import einsum
-from rnnx._core.exchange import from_dlpack, from_numpy
-from rnnx._core.function import Function
-from rnnx._core.indexing import gather
-from rnnx._core.ordering import amin, argmin, argsort, sort
-from rnnx._core.pointwise import absolute as abs
-from rnnx._core.pointwise import (
+from rnnx._ops.arranging import diag, flatten, repeat, repeat_interleave, roll, split, t, tril, triu, unbind
+from rnnx._ops.creation import arange, eye, full, full_like, linspace, ones, ones_like, tensor, zeros, zeros_like
+from rnnx._ops.einsum import einsum
+from rnnx._ops.exchange import from_dlpack, from_numpy
+from rnnx._ops.function import Function
+from rnnx._ops.indexing import gather
+from rnnx._ops.matmul import bmm, matmul, outer
+from rnnx._ops.ordering import amin, argmin, argsort, sort
+from rnnx._ops.pointwise import absolute as abs
+from rnnx._ops.pointwise import (
     atan,
     clip,
     cos,
@@ -51,13 +54,11 @@ from rnnx._core.pointwise import (
     tanh,
     where,
 )
-from rnnx._core.products import bmm, matmul, outer
-from rnnx._core.random import get_rng_state, manual_seed, set_rng_state
-from rnnx._core.reductions import amax, argmax, log_softmax, mean, softmax, topk
-from rnnx._core.reductions import total as sum
-from rnnx._core.sampling import bernoulli, multinomial, rand, rand_like, randint, randn, randn_like, randperm
-from rnnx._core.scans import cumsum
-from rnnx._core.shapes import (
+from rnnx._ops.reductions import amax, argmax, log_softmax, mean, softmax, topk
+from rnnx._ops.reductions import total as sum
+from rnnx._ops.sampling import bernoulli, multinomial, rand, rand_like, randint, randn, randn_like, randperm
+from rnnx._ops.scans import cumsum
+from rnnx._ops.shapes import (
     cat,
     chunk,
     clone,
@@ -71,13 +72,12 @@ from rnnx._core.shapes import (
     transpose,
     unsqueeze,
 )
-from rnnx._core.spellings import add, div, index_select, mm, mul, sub
-from rnnx._core.statistics import logsumexp, norm, std, var
-from rnnx._files import load, save
+from rnnx._ops.spellings import add, div, index_select, mm, mul, sub
+from rnnx._ops.statistics import logsumexp, norm, std, var
 from rnnx.backends import array as _array
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from rnnx.backends.registry import device, devices, synchronize, use
+from rnnx.backends.runtime.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from rnnx.nn._explain import explain
 
 __version__ = "0.1.0"

@@ -1,5 +1,5 @@
 """PyTorch's place for `Function`."""
 
-from rnnx._core.function import Function
+from rnnx._ops.function import Function
 
 __all__ = ["Function"]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rnnx._core.convert import host_array, integers
-from rnnx.backends.ids import Bounds
+from rnnx.backends.runtime.ids import Bounds
 
 __all__ = ["Streams", "Vocabulary", "batch_by_length", "pack", "pad"]
 

@@ -6,8 +6,8 @@ import shutil
 from typing import NamedTuple
 
 import rnnx
+from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.cpu.compiler import Compiler
-from rnnx.backends.kernels.device import KernelDevice
 
 DOUBLE = bool(os.environ.get("RNNX_TEST_DOUBLE"))
 EXHAUSTIVE = bool(os.environ.get("RNNX_TEST_ALL"))

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 import rnnx
-from rnnx._compiler import printing
+from rnnx._compiler.ir import printing
 from rnnx._engine import fused
 from tests.helpers import ROOT, library
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 
-from rnnx.backends import placement
 from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.device import CpuDevice
+from rnnx.backends.device import Device, Listing, first_working
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.protocol import Device, Listing, first_working
+from rnnx.backends.runtime import placement
 
 
 def _with_compiler(command: list[str]) -> CpuDevice | str:

@@ -16,9 +16,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rnnx.backends import cache, guards
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.waiting import building
+from rnnx.backends.runtime import cache, process_state
+from rnnx.backends.runtime.waiting import building
 
 INSTALL_ADVICE = (
     "Install gcc or clang (`apt install gcc`, or on macOS `xcode-select --install`), or without root "
@@ -51,7 +51,7 @@ class Library:
     """A built program in this process. It is never unloaded, so its addresses last."""
 
     def __init__(self, path: Path) -> None:
-        with guards.float_mode_kept():
+        with process_state.float_mode_kept():
             self._loaded = ctypes.CDLL(str(path))
 
     def address_of(self, name: str) -> int:

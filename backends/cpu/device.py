@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import openmp, placement
 from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
+from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.cpu import launches
 from rnnx.backends.cpu.compiler import Compiler, Library
 from rnnx.backends.cpu.memory import Buffer, Pool, borrow, lend
@@ -21,11 +22,10 @@ from rnnx.backends.cpu.replay import NativeRelocated, NativeReplay
 from rnnx.backends.cpu.schedule import NativeSchedule
 from rnnx.backends.cpu.team import on_team_of
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
-from rnnx.backends.foreign import HOST_MEMORY, Neighbour
-from rnnx.backends.kernels.device import KernelDevice
-from rnnx.backends.kernels.launch import Kernel, Limits
-from rnnx.backends.recording import Input, Launch, Replay
-from rnnx.backends.reuse import Relocated
+from rnnx.backends.runtime import openmp, placement
+from rnnx.backends.runtime.foreign import HOST_MEMORY, Neighbour
+from rnnx.backends.runtime.recording import Input, Launch, Replay
+from rnnx.backends.runtime.reuse import Relocated
 
 _SMALL_BYTES = 4096  # up to which a call in Python costs more than copying the data
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rnnx.backends.codegen.launch import beyond_32_bits
 from rnnx.backends.cpu.compiler import Library
-from rnnx.backends.kernels.launch import beyond_32_bits
 
 HEADER_WORDS = 3  # the function's address, the number of arguments and the number of groups; the arguments follow
 

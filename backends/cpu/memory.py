@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Array
-from rnnx.backends.foreign import borrowed, bytes_at
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
+from rnnx.backends.runtime.foreign import borrowed, bytes_at
 
 ALIGNMENT = 64  # of the widest vector, and of a cache line
 _SPARE_BYTES = 32 << 20

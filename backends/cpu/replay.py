@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rnnx.backends.array import Array, Shape, Storage, dense_strides
 from rnnx.backends.cpu.launches import HEADER_WORDS, Run, layout
 from rnnx.backends.cpu.memory import Pool
-from rnnx.backends.recording import Input, Launch
+from rnnx.backends.runtime.recording import Input, Launch
 
 if TYPE_CHECKING:
     from rnnx.backends.cpu.device import CpuDevice

@@ -7,10 +7,10 @@ import math
 from typing import TYPE_CHECKING
 
 from rnnx.backends.array import DType
+from rnnx.backends.codegen import source
+from rnnx.backends.codegen.cpu.schedule import CpuSchedule
+from rnnx.backends.codegen.launch import Kernel
 from rnnx.backends.cpu.launches import NativeKernel
-from rnnx.backends.kernels import source
-from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.launch import Kernel
 
 if TYPE_CHECKING:
     from rnnx.backends.cpu.device import CpuDevice

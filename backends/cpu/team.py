@@ -8,8 +8,8 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 
-from rnnx.backends import openmp
-from rnnx.backends.foreign import Neighbour
+from rnnx.backends.runtime import openmp
+from rnnx.backends.runtime.foreign import Neighbour
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's runtimes have them too
 

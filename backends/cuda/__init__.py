@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 
-from rnnx.backends import placement
 from rnnx.backends.cuda import driver
 from rnnx.backends.cuda.device import CudaDevice
 from rnnx.backends.cuda.settings import switch
+from rnnx.backends.device import Device, Listing, first_working
 from rnnx.backends.errors import DeviceError, SettingError
-from rnnx.backends.protocol import Device, Listing, first_working
+from rnnx.backends.runtime import placement
 
 
 @functools.cache

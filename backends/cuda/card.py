@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import process, waiting
 from rnnx.backends.array import Array
 from rnnx.backends.cuda import driver
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
+from rnnx.backends.runtime import process, waiting
 
 STAGED_BYTES = 256 << 20  # of uploads in flight. They wait in pinned memory, so that the host need not.
 _BLOCK_BYTES = 16 << 20  # so that the pool of pinned memory holds few sizes, and no huge block

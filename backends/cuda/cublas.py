@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnx.backends import recording
 from rnnx.backends.array import FLOAT32, Array
 from rnnx.backends.cuda.card import pointer
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.precision import HIGH, HIGHEST, MEDIUM
+from rnnx.backends.runtime import recording
+from rnnx.backends.runtime.precision import HIGH, HIGHEST, MEDIUM
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.device import CudaDevice

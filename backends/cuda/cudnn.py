@@ -14,8 +14,8 @@ from rnnx.backends.cuda.cudnn_api import Descriptor, call
 from rnnx.backends.cuda.cudnn_network import STANDARD, Network
 from rnnx.backends.cuda.cudnn_passes import Passes, Saved
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.layer import Gradients, Result, Stack, States, Weights
-from rnnx.backends.loop import Steps
+from rnnx.backends.ir.layer import Gradients, Result, Stack, States, Weights
+from rnnx.backends.ir.loop import Steps
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.device import CudaDevice

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rnnx.backends import recording, tuner
 from rnnx.backends.array import FLOAT32, Array
 from rnnx.backends.cuda.cudnn_network import STANDARD
 from rnnx.backends.cuda.cudnn_passes import Passes
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.layer import GATES, Stack
+from rnnx.backends.ir.layer import GATES, Stack
+from rnnx.backends.runtime import recording, tuner
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.cudnn import Cudnn

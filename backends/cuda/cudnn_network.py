@@ -10,11 +10,11 @@ import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.cuda.cudnn_api import Descriptor, call, data_type
-from rnnx.backends.derived import derived
+from rnnx.backends.device import Job
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.expr import COPY
-from rnnx.backends.layer import GATES, Stack, StandardCell, Weights
-from rnnx.backends.protocol import Job
+from rnnx.backends.ir.expr import COPY
+from rnnx.backends.ir.layer import GATES, Stack, StandardCell, Weights
+from rnnx.backends.runtime.packed_weights import derived
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.cudnn import Cudnn

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import recording
 from rnnx.backends.array import Array, DType
 from rnnx.backends.cuda.card import pointer
 from rnnx.backends.cuda.cudnn_api import Descriptor, call, data_type, ints
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.layer import Gradients, Stack, States
+from rnnx.backends.ir.layer import Gradients, Stack, States
+from rnnx.backends.runtime import recording
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.cudnn import Cudnn

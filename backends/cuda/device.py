@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import precision, recording
 from rnnx.backends.array import FLOAT32, Array, DType
+from rnnx.backends.codegen.device import Blas, KernelDevice
+from rnnx.backends.codegen.gpu.schedule import GpuSchedule
+from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.cuda import driver, kernels
 from rnnx.backends.cuda.card import Card, pointer
 from rnnx.backends.cuda.cublas import Cublas
 from rnnx.backends.cuda.cudnn import Cudnn
 from rnnx.backends.cuda.replay import Replay
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.foreign import CUDA_MEMORY, Neighbour, borrowed
-from rnnx.backends.kernels.device import Blas, KernelDevice
-from rnnx.backends.kernels.gpu import GpuSchedule
-from rnnx.backends.kernels.launch import Kernel, Limits
-from rnnx.backends.layer import Layer, Stack
-from rnnx.backends.loop import Steps
+from rnnx.backends.ir.layer import Layer, Stack
+from rnnx.backends.ir.loop import Steps
+from rnnx.backends.runtime import precision, recording
+from rnnx.backends.runtime.foreign import CUDA_MEMORY, Neighbour, borrowed
 
 _ALIGNMENT = 256  # of every allocation that CUDA makes
 

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rnnx.backends import cache
 from rnnx.backends.errors import DeviceError
+from rnnx.backends.runtime import cache
 
 _NO_DRIVER = "No NVIDIA driver was found. If this machine has an NVIDIA card, install its driver."
 

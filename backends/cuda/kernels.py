@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rnnx.backends.codegen.launch import Kernel
 from rnnx.backends.cuda import driver
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.kernels.launch import Kernel
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.device import CudaDevice

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from rnnx.backends.array import Array, Storage, dense_strides
 from rnnx.backends.cuda.card import Card, pointer
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.recording import Command, Input, Launch
+from rnnx.backends.runtime.recording import Command, Input, Launch
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.device import CudaDevice

@@ -1,8 +1,8 @@
 """The NumPy backend, which runs anywhere."""
 
+from rnnx.backends.device import Device, Listing
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.numpy.device import NumpyDevice
-from rnnx.backends.protocol import Device, Listing
 
 _DEVICE = NumpyDevice()
 

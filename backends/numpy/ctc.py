@@ -1,4 +1,4 @@
-"""CTC, as backends/ctc.py describes it. The lattice is in float64, whose digits last for any number of steps."""
+"""CTC, as backends/ir/ctc.py describes it. The lattice is in float64, whose digits last for any number of steps."""
 
 from __future__ import annotations
 

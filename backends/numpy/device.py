@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import INT64, Array, DType, Storage, dense_strides
-from rnnx.backends.ctc import Transcripts
+from rnnx.backends.device import Device, Operand
 from rnnx.backends.errors import OutOfMemoryError
-from rnnx.backends.expr import Program
-from rnnx.backends.foreign import HOST_MEMORY, borrowed, bytes_at
-from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
-from rnnx.backends.ids import Bounds, Groups
-from rnnx.backends.loop import Loop, Steps
+from rnnx.backends.ir.ctc import Transcripts
+from rnnx.backends.ir.expr import Program
+from rnnx.backends.ir.functions import FUNCTIONS, REDUCTIONS
+from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.numpy import ctc, interpreter
-from rnnx.backends.protocol import Device, Operand
+from rnnx.backends.runtime.foreign import HOST_MEMORY, borrowed, bytes_at
+from rnnx.backends.runtime.ids import Bounds, Groups
 
 P = ParamSpec("P")
 R = TypeVar("R")

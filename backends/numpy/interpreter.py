@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import DType, Shape
-from rnnx.backends.expr import Expr, Program, nodes
-from rnnx.backends.functions import FUNCTIONS, REDUCTIONS
-from rnnx.backends.loop import At, Loop, Ref, Stage, Steps, Store
+from rnnx.backends.ir.expr import Expr, Program, nodes
+from rnnx.backends.ir.functions import FUNCTIONS, REDUCTIONS
+from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Steps, Store
 
 
 def evaluate(program: Program, inputs: Sequence[Any], dtype: DType) -> list[Any]:
@@ -75,7 +75,7 @@ def run_loop(loop: Loop, steps: Steps, slots: Sequence[NDArray[Any]], weights: S
     for t in reversed(range(len(steps))) if loop.backward else range(len(steps)):
         for stage in loop.stages:
             units, inputs = stage.units, []
-            for left, weight, column, gates in stage.products:
+            for left, weight, column, gates in stage.matmuls:
                 result = block(left, t, stage) @ weights[weight][:, column : column + gates * units]
                 inputs += [result[:, gate * units : (gate + 1) * units] for gate in range(gates)]
             inputs += [block(ref, t, stage) for ref in stage.loads]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from rnnx.backends import placement
+from rnnx.backends.device import Device, Listing, first_working
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.opencl import drivers, hardware, settings
 from rnnx.backends.opencl.device import OpenCLDevice
-from rnnx.backends.protocol import Device, Listing, first_working
+from rnnx.backends.runtime import placement
 
 _GPU, _CPU, _ACCELERATOR, _SOFTWARE_GPU = range(4)
 

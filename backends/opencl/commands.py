@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rnnx.backends import process
 from rnnx.backends.opencl import drivers
-from rnnx.backends.waiting import wait_until
+from rnnx.backends.runtime import process
+from rnnx.backends.runtime.waiting import wait_until
 
 DEPTH = 256  # commands in flight, past which the host waits for the older half
 _STRIDE = 4  # commands that one blocking call may span

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import cache, placement, recording
 from rnnx.backends.array import FLOAT32, Array, DType
+from rnnx.backends.codegen.cpu.schedule import CpuSchedule
+from rnnx.backends.codegen.device import Blas, KernelDevice, Schedule
+from rnnx.backends.codegen.gpu.schedule import GpuSchedule
+from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
-from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.device import Blas, KernelDevice, Schedule
-from rnnx.backends.kernels.gpu import GpuSchedule
-from rnnx.backends.kernels.launch import Kernel, Limits
-from rnnx.backends.loop import Loop, Steps
+from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.opencl import clblast, drivers, probe
 from rnnx.backends.opencl.commands import Commands
-from rnnx.backends.waiting import building
+from rnnx.backends.runtime import cache, placement, recording
+from rnnx.backends.runtime.waiting import building
 
 _STAGED_BYTES = 1 << 20  # an upload up to this size is copied aside, so that it need not wait for the queue
 _SPARE_BYTES = 32 << 20

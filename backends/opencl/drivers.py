@@ -10,9 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rnnx.backends import cache, guards, placement
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.process import ForkGuard
+from rnnx.backends.runtime import cache, placement, process_state
+from rnnx.backends.runtime.process import ForkGuard
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or one for the CPU: `apt install pocl-opencl-icd`, or without root "
@@ -26,7 +26,7 @@ fork_guard = ForkGuard("OpenCL")
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Surrounds a call in which a driver may start its threads or its compiler."""
-    with guards.signal_handlers_kept(), guards.float_mode_kept(), placement.unpinned():
+    with process_state.signal_handlers_kept(), process_state.float_mode_kept(), placement.unpinned():
         yield
 
 
@@ -34,7 +34,7 @@ def undisturbed() -> Iterator[None]:
 def starting() -> Iterator[None]:
     """Surrounds the loading of drivers and the opening of a device, which is when they read their variables."""
     fork_guard.check()
-    with undisturbed(), guards.environment(_variables()):
+    with undisturbed(), process_state.environment(_variables()):
         yield
 
 
@@ -42,7 +42,7 @@ def starting() -> Iterator[None]:
 def pyopencl() -> Any:
     try:
         # rnnx has its own cache. PyOpenCL's takes lock files that a killed process leaves behind.
-        with guards.environment({"PYOPENCL_NO_CACHE": "1"}):
+        with process_state.environment({"PYOPENCL_NO_CACHE": "1"}):
             import pyopencl
     except ImportError as error:
         raise DeviceError(f"The opencl backend needs PyOpenCL ({error}). Run `pip install pyopencl`.") from error

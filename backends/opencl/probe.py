@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import cache
 from rnnx.backends.array import FLOAT32, FLOAT64, DType
+from rnnx.backends.codegen import source
+from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.codegen.launch import LOOP_CAP
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.kernels import source
-from rnnx.backends.kernels.device import KernelDevice
-from rnnx.backends.kernels.launch import LOOP_CAP
+from rnnx.backends.runtime import cache
 
 # Every function that math.cl asks a driver for, each of which it can also compute itself.
 FUNCTIONS: dict[str, Any] = {

@@ -14,7 +14,7 @@ import numpy as np
 
 from rnnx._bench.cases import CASES, PEERS, Sizes, problem
 from rnnx._bench.worker import Contender, Worker
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
 
 
 def installed_peers(device: Device) -> list[str]:

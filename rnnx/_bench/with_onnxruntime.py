@@ -9,11 +9,11 @@ import numpy as np
 
 from rnnx._bench.cases import Work
 from rnnx._bench.problem import Problem
-from rnnx.backends import placement
 from rnnx.backends.array import FLOAT32
+from rnnx.backends.runtime import placement
 from rnnx.interop._common import reordered
-from rnnx.interop._onnx_graph import OPSET, Graph
-from rnnx.interop._onnx_layers import OPERATORS, onnx_module
+from rnnx.interop._onnx.graph import OPSET, Graph
+from rnnx.interop._onnx.layers import OPERATORS, onnx_module
 
 runtime: Any = importlib.import_module("onnxruntime")
 

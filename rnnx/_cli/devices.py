@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import rnnx
 from rnnx import nn, optim
 from rnnx.backends import registry
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
 
 _UPDATES = 3
 _TOLERANCE = 1e-4

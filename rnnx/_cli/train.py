@@ -20,7 +20,7 @@ from rnnx._cli.run import DEFAULT_EPOCHS, Run, held_signals
 from rnnx._cli.text import Text, read_text, text_files
 from rnnx._cli.training import Recipe, Training, is_resumable
 from rnnx._files import Contents
-from rnnx.backends.precision import LEVELS
+from rnnx.backends.runtime.precision import LEVELS
 from rnnx.distributed import World
 
 

@@ -13,7 +13,7 @@ from rnnx._core.context import context, side_effect, watcher
 from rnnx._core.convert import as_tensors
 from rnnx._core.tensor import Tensor
 from rnnx.backends.array import Array, Shape, Storage, next_serial
-from rnnx.backends.expr import ADD
+from rnnx.backends.ir.expr import ADD
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike

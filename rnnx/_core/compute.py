@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from rnnx._core import mirror
 from rnnx._core.context import context
 from rnnx.backends.array import Array, DType, Shape, dense_strides
-from rnnx.backends.expr import ADD, Program
-from rnnx.backends.protocol import Device, Job, Operand
+from rnnx.backends.device import Device, Job, Operand
+from rnnx.backends.ir.expr import ADD, Program
 
 
 def run(

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
-from rnnx.backends import recording
-from rnnx.backends.scopes import Scope
-from rnnx.backends.scopes import setting as setting
+from rnnx.backends.runtime import recording
+from rnnx.backends.runtime.scopes import Scope
+from rnnx.backends.runtime.scopes import setting as setting
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rnnx._core.mirror import Origin
     from rnnx._core.tensor import Tensor
     from rnnx.backends.array import Array, DType, Shape, Storage
-    from rnnx.backends.protocol import Device
+    from rnnx.backends.device import Device
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,7 +57,7 @@ context = _Context()
 
 
 class Watcher(Protocol):
-    """Follows a function while it is being recorded: see rnnx/_capture/watcher.py."""
+    """Follows a function while it is being recorded: see rnnx/_jit/watcher.py."""
 
     def note_use(self, tensor: Tensor) -> None: ...
     def note_operation(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None: ...

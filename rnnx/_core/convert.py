@@ -17,8 +17,8 @@ from rnnx._core.frames import users_level
 from rnnx._core.tensor import Tensor
 from rnnx.backends import registry
 from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DTypeError, RangeError
-from rnnx.backends.protocol import Device
 
 if TYPE_CHECKING:
     TensorLike = Tensor | ArrayLike

@@ -17,10 +17,10 @@ import numpy as np
 from rnnx._core import compute
 from rnnx._core.context import context, setting, side_effect, traced_as
 from rnnx._core.tensor import Tensor
-from rnnx.backends import recording
 from rnnx.backends.array import DType, Shape
-from rnnx.backends.expr import program, where
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
+from rnnx.backends.ir.expr import program, where
+from rnnx.backends.runtime import recording
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

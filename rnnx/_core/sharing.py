@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rnnx._core import compute
-from rnnx.backends import recording
 from rnnx.backends.array import Array, Storage, Version, next_serial
-from rnnx.backends.expr import arg, call
+from rnnx.backends.ir.expr import arg, call
+from rnnx.backends.runtime import recording
 
 _DIFFERS = (call("ne", arg(0), arg(1)) * call("or", call("eq", arg(0), arg(0)), call("eq", arg(1), arg(1))),)  # NaN too
 

@@ -14,13 +14,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from rnnx._core.context import CellScope, changes, watcher
 from rnnx.backends.array import Array, DType, Shape
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DTypeError
-from rnnx.backends.protocol import Device
 
 if TYPE_CHECKING:
     from rnnx._core.autograd import Node
-    from rnnx._core.indexing import Lookup
-    from rnnx._core.methods import Methods
+    from rnnx._ops.indexing import Lookup
+    from rnnx._ops.methods import Methods
 else:
     Methods = object
 

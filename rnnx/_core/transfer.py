@@ -15,9 +15,9 @@ from rnnx._core.convert import DTYPES, broadcast_shapes, detached, to_dtype, upl
 from rnnx._core.tensor import Own, Tensor
 from rnnx.backends import registry
 from rnnx.backends.array import Array, DType
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.expr import COPY
-from rnnx.backends.protocol import Device
+from rnnx.backends.ir.expr import COPY
 from rnnx.backends.registry import DeviceSpec
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rnnx._compiler import hoist
-from rnnx._compiler.tracing import Traced
+from rnnx._compiler.frontend.tracing import Traced
+from rnnx._compiler.passes import hoist
 from rnnx._core import Tensor
 from rnnx._core.autograd import detach, gradients_of, record_many
 from rnnx._core.context import context, setting
@@ -15,7 +15,7 @@ from rnnx._engine import inputs
 from rnnx._engine.layout import Layout
 from rnnx._engine.stacked import Results, States
 from rnnx.backends.array import Array
-from rnnx.backends.expr import Program
+from rnnx.backends.ir.expr import Program
 
 # Runs the cells over all of a layout at once. The rows of a state are on its last axis but one.
 Body = Callable[[Any, Layout, States], Results]

@@ -13,22 +13,23 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rnnx._capture.quiet import MOST_ELEMENTS, replayer_of
-from rnnx._compiler.captures import MIXES_ROWS
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._compiler.trace import Trace, state_leaves
-from rnnx._compiler.tracing import Traced
+from rnnx._compiler.frontend.captures import MIXES_ROWS
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.frontend.tracing import Traced
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting, side_effect
-from rnnx._core.creation import zeros
 from rnnx._core.frames import users_level, with_users_line
-from rnnx._engine import fused, inputs, known, library, routines, stacked, stepwise, windows
+from rnnx._engine import command_buffers, fused, inputs, library, stacked, stepwise, windows
 from rnnx._engine.bound import Body, Bound
 from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout, Window
 from rnnx._engine.stacked import Results, States
+from rnnx._jit import trace_cache
+from rnnx._jit.auto_replay import MOST_ELEMENTS, replayer_of
+from rnnx._ops.creation import zeros
 from rnnx.backends.array import DType, Shape
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
 
 _FASTEST = "the fastest path"
 _WHOLE_SEQUENCE = "it runs a whole sequence inside one step"
@@ -97,7 +98,9 @@ class _Call:
         """Or why it cannot be."""
         if self._traced is None:
             try:
-                self._traced = known.traced(self._owner, self._step, self._one_step, self._new_trace, self._first_step)
+                self._traced = trace_cache.traced(
+                    self._owner, self._step, self._one_step, self._new_trace, self._first_step
+                )
             except Untraceable as error:
                 self._traced = _reason(error)
         return self._traced
@@ -143,7 +146,7 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
         return windows.run(owner, cells, layout)
     if len(traces) == 1 and _is_replayed(traces[0], x, layout):  # which is quicker still
         return body(x, layout, states)
-    return routines.run(owner, cells, layout)
+    return command_buffers.run(owner, cells, layout)
 
 
 def _is_replayed(found: Traced, x: Inputs, layout: Layout) -> bool:

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._compiler import checks, hoist, turning
-from rnnx._compiler.differentiate import in_use
-from rnnx._compiler.drafts import Compiled
-from rnnx._compiler.places import Place, SlotName
-from rnnx._compiler.plan import OUTPUT_GRADIENT, SUMS, Plan, Source, plan
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._compiler.trace import Trace
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._compiler.frontend.trace import Trace
+from rnnx._compiler.passes import checks, hoist, transpose_states
+from rnnx._compiler.passes.differentiate import in_use
+from rnnx._compiler.schedule.buffers import Place, SlotName
+from rnnx._compiler.schedule.plan import OUTPUT_GRADIENT, SUMS, Plan, Source, plan
+from rnnx._compiler.schedule.stage_builder import Compiled
 from rnnx._core import Tensor, compute
 from rnnx._core.autograd import record_many, wants_gradient
-from rnnx._core.ids import locate
 from rnnx._engine import gradients
-from rnnx._engine.history import History
+from rnnx._engine.checkpoints import History
 from rnnx._engine.inputs import Inputs, named
 from rnnx._engine.layout import Index, Layout
+from rnnx._ops.ids import locate
 from rnnx.backends.array import INT64, Array
-from rnnx.backends.expr import ADD, COPY, Expr, Program
-from rnnx.backends.ids import Bounds
-from rnnx.backends.loop import At, Steps
-from rnnx.backends.protocol import Job
+from rnnx.backends.device import Job
+from rnnx.backends.ir.expr import ADD, COPY, Expr, Program
+from rnnx.backends.ir.loop import At, Steps
+from rnnx.backends.runtime.ids import Bounds
 
 Slots = dict[Hashable, Array]
 
@@ -215,7 +215,7 @@ def run(
     nodes, inside = hoist.split(outputs)
     hoisted = _hoisted(nodes, trace, x, layout)
     lanes = trace.device.vector_bytes // trace.dtype.itemsize if len(layout.steps) >= _LEAST_STEPS_TO_TURN else 0
-    turned = turning.turned(inside, lanes, len(trace.tensors))
+    turned = transpose_states.turned(inside, lanes, len(trace.tensors))
     inside, captured, states = turned.outputs, turned.captured(trace.tensors), turned.states(states)
     inputs = hoisted | {("tensor", i): tensor for i, tensor in enumerate(captured)}
     wanted = frozenset(name for name, tensor in inputs.items() if wants_gradient(tensor))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from string import ascii_lowercase
 
-from rnnx._compiler.places import Place
-from rnnx._compiler.plan import SUMS, Outer, Plan
+from rnnx._compiler.schedule.buffers import Place
+from rnnx._compiler.schedule.plan import SUMS, Outer, Plan
 from rnnx._core import Tensor, compute
-from rnnx._core.einsum import einsum
+from rnnx._ops.einsum import einsum
 from rnnx.backends.array import INT32, Array
-from rnnx.backends.expr import COPY, Expr, call, program, where
+from rnnx.backends.ir.expr import COPY, Expr, call, program, where
 
 # The forward pass has reported any id that is out of range.
 _ROW = program(lambda ids, entries: where(call("and", ids >= 0, ids < entries), ids, -1))

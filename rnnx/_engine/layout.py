@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx._core import Tensor
-from rnnx._core.indexing import take
-from rnnx._core.shapes import reshaped
 from rnnx._engine import inputs
-from rnnx._engine.gates import OPEN, Gates
-from rnnx.backends.loop import Steps
+from rnnx._engine.step_mask import OPEN, Gates
+from rnnx._ops.indexing import take
+from rnnx._ops.shapes import reshaped
+from rnnx.backends.ir.loop import Steps
 
 Flags = NDArray[np.bool_]
 Index = NDArray[np.integer]

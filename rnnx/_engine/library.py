@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnx._compiler.standard import Match, graph_of, recognise
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._compiler.trace import Trace
-from rnnx._compiler.tracing import Traced
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._compiler.frontend.trace import Trace
+from rnnx._compiler.frontend.tracing import Traced
+from rnnx._compiler.match.standard import Match, graph_of, recognise
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
-from rnnx._core.creation import tensor
-from rnnx._core.shapes import cat, reshaped
 from rnnx._engine import fused, stacked
 from rnnx._engine.layout import Layout, no_masks
 from rnnx._engine.stacked import Results, States
-from rnnx.backends import cache, precision, recording
+from rnnx._ops.creation import tensor
+from rnnx._ops.shapes import cat, reshaped
 from rnnx.backends.array import DType
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.layer import Layer, Stack, StandardCell
-from rnnx.backends.protocol import Device
+from rnnx.backends.ir.layer import Layer, Stack, StandardCell
+from rnnx.backends.runtime import cache, precision, recording
 
 _TRIAL_LENGTHS = ([2, 4, 1], [4, 4, 4])  # a library may take equal rows in a way of their own
 _objections: dict[str, str] = {}  # for each library and kind of stack; empty where it passed the trial

@@ -12,11 +12,11 @@ import numpy as np
 
 from rnnx._core import Tensor
 from rnnx._core.autograd import record_many, wants_gradient
-from rnnx._core.indexing import take
-from rnnx._core.shapes import cat, reshaped, stack
 from rnnx._engine.layout import Index, Layout
+from rnnx._ops.indexing import take
+from rnnx._ops.shapes import cat, reshaped, stack
 from rnnx.backends.array import Array
-from rnnx.backends.layer import Layer
+from rnnx.backends.ir.layer import Layer
 
 Weights = Sequence[dict[str, Tensor]]  # for each cell, by role
 States = Sequence[Tensor | None]  # None is zeros

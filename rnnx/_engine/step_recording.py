@@ -23,7 +23,7 @@ from rnnx._observe.locations import Location
 from rnnx._observe.observer import Observer
 from rnnx._observe.tracer import observed
 from rnnx.backends.array import Array, Storage, next_serial
-from rnnx.backends.recording import Input, Recorder, Replay, recorded_by, unrecorded
+from rnnx.backends.runtime.recording import Input, Recorder, Replay, recorded_by, unrecorded
 
 _MOST_BYTES = 256 << 20
 _MOST_BYTES_TO_A_LAUNCH = 512 << 10  # with more, computing a step again costs more than its Python

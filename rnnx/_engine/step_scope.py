@@ -12,11 +12,11 @@ import numpy as np
 from rnnx._core import Tensor, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
-from rnnx._core.creation import tensor
 from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index
+from rnnx._ops.creation import tensor
 from rnnx.backends.array import Array, DType, Shape
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
 
 Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
 SiteKey = Callable[[int], random.Key]

@@ -16,17 +16,17 @@ import numpy as np
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._core.convert import on_host
-from rnnx._core.indexing import take
-from rnnx._core.pointwise import where
-from rnnx._core.shapes import cat
 from rnnx._engine.batch_sized import needs_every_row
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
 from rnnx._engine.step_recording import StepRecording
 from rnnx._engine.step_scope import CallScope, SiteKey, StepScope
 from rnnx._engine.step_scope import Step as Step
-from rnnx.backends import recording
+from rnnx._ops.indexing import take
+from rnnx._ops.pointwise import where
+from rnnx._ops.shapes import cat
 from rnnx.backends.errors import RangeError
+from rnnx.backends.runtime import recording
 
 _LEAST_STEPS = 6  # of a call, for a recording to pay
 _MOST_RECORDINGS = 4

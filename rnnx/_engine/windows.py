@@ -15,13 +15,13 @@ import numpy as np
 
 from rnnx._core import Tensor, compute
 from rnnx._core.context import context, setting
-from rnnx._core.indexing import rows_between, take
-from rnnx._engine import routines
+from rnnx._engine import command_buffers
 from rnnx._engine.bound import Arrays, Backward, Bound, as_node
 from rnnx._engine.layout import Index, Layout, Window
 from rnnx._engine.stacked import Results
+from rnnx._ops.indexing import rows_between, take
 from rnnx.backends.array import Array
-from rnnx.backends.expr import COPY
+from rnnx.backends.ir.expr import COPY
 
 _ENOUGH_WINDOWS = 24  # with which what a window holds is a small part of the output
 # Of a window, so that it pays for its Python and for reading the weights. Whoever recomputes has asked to save memory.
@@ -131,7 +131,7 @@ class _Windows:
                 self.graphs[window] = graph
             return results
         with setting(context, "grad_enabled", False):
-            return routines.run_piece(self.owner, self.cells, window, self._infer, self._parts(window), starts)
+            return command_buffers.run_piece(self.owner, self.cells, window, self._infer, self._parts(window), starts)
 
     def forward(self, starts: Arrays) -> list[Any]:
         """The output, then the state in which each piece ends."""
@@ -166,7 +166,7 @@ class _Windows:
             if window in self.graphs:
                 found = iter(self._differentiate(window, *piece))
             else:
-                found = iter(routines.run_piece(self.owner, self.cells, window, self._differentiate, *piece))
+                found = iter(command_buffers.run_piece(self.owner, self.cells, window, self._differentiate, *piece))
             of_parts = [_preceded(total, self.positions, window, next(found)) for total in of_parts]
             carries = [next(found) for _ in carries]
             of_captured = list(found)

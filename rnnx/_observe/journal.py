@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from rnnx._observe.locations import Location, is_same
-from rnnx.backends.recording import Refusal
+from rnnx.backends.runtime.recording import Refusal
 
 
 class Write(NamedTuple):

@@ -25,7 +25,7 @@ class Origin(enum.Enum):
 _ORIGINS = {
     "rnnx": Origin.TRUSTED,
     "rnnx.backends": Origin.SEALED,
-    "rnnx.backends.scopes": Origin.TRUSTED,
+    "rnnx.backends.runtime.scopes": Origin.TRUSTED,
     "rnnx.optim._group": Origin.SEALED,
     "numpy": Origin.TRUSTED,
     "torch": Origin.TRUSTED,

@@ -16,7 +16,7 @@ from rnnx._observe.guards import CONTAINERS, Guards
 from rnnx._observe.journal import Journal
 from rnnx._observe.libraries import Origin, is_tensor, origin_of
 from rnnx._observe.locations import Location
-from rnnx.backends.recording import Refusal
+from rnnx.backends.runtime.recording import Refusal
 
 ATOMS = (type(None), int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype)
 _ONLY_REFERRER = 3  # an object's count, with `get_referents`'s list and `map`, if one other object refers to it

@@ -17,8 +17,8 @@ from rnnx._observe.locations import Location, is_same, same_items
 from rnnx._observe.observer import Observer
 from rnnx._observe.tracer import observed
 from rnnx.backends.array import Array, Storage, next_serial
-from rnnx.backends.expr import COPY
-from rnnx.backends.recording import unrecorded
+from rnnx.backends.ir.expr import COPY
+from rnnx.backends.runtime.recording import unrecorded
 
 Undo = Callable[[], object]
 

@@ -6,8 +6,8 @@ import importlib
 import os
 from typing import Any
 
-from rnnx.backends import placement
 from rnnx.backends.errors import DeviceError
+from rnnx.backends.runtime import placement
 
 # How Open MPI, MPICH and Intel MPI, MVAPICH and Slurm's srun tell a process the size of its job.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

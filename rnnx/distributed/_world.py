@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from rnnx._core import Tensor, compute, random
-from rnnx.backends.expr import COPY
+from rnnx.backends.ir.expr import COPY
 from rnnx.distributed import _launch
 from rnnx.nn import Module
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from rnnx import nn
 from rnnx._core import Tensor, random
-from rnnx._core.creation import tensor
 from rnnx._core.frames import users_level
+from rnnx._ops.creation import tensor
 from rnnx.nn._containers import Numbered
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")

@@ -8,7 +8,7 @@ from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._core.convert import as_tensor
-from rnnx._core.pointwise import apply, relu, sigmoid, softplus, tanh, where
+from rnnx._ops.pointwise import apply, relu, sigmoid, softplus, tanh, where
 
 Activation = str | Callable[[Tensor], Tensor]
 

@@ -12,13 +12,13 @@ from rnnx._core import Tensor, compute
 from rnnx._core.autograd import record_many, wants_gradient
 from rnnx._core.context import no_grad, side_effect
 from rnnx._core.convert import as_tensors, on_host
-from rnnx._core.creation import ones, zeros
-from rnnx._core.indexing import take
-from rnnx._core.padding import live_rows
+from rnnx._ops.creation import ones, zeros
+from rnnx._ops.indexing import take
+from rnnx._ops.padding import live_rows
 from rnnx.backends.array import Array
+from rnnx.backends.device import Operand
 from rnnx.backends.errors import DTypeError
-from rnnx.backends.expr import call, program
-from rnnx.backends.protocol import Operand
+from rnnx.backends.ir.expr import call, program
 from rnnx.backends.registry import DeviceSpec
 from rnnx.nn._checks import check_sizes
 from rnnx.nn._layers import blank

@@ -8,11 +8,11 @@ import numpy as np
 
 from rnnx._core import Tensor
 from rnnx._core.context import context as current
-from rnnx._core.creation import zeros
-from rnnx._core.indexing import take
-from rnnx._core.products import linear
-from rnnx._core.shapes import cat
 from rnnx._engine.layout import Layout
+from rnnx._ops.creation import zeros
+from rnnx._ops.indexing import take
+from rnnx._ops.matmul import linear
+from rnnx._ops.shapes import cat
 from rnnx.backends.errors import DTypeError
 from rnnx.nn import _state
 from rnnx.nn._checks import check_sizes

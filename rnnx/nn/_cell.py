@@ -11,12 +11,12 @@ from typing import Any
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
 from rnnx._core.convert import as_tensors
-from rnnx._core.creation import zeros
 from rnnx._core.frames import is_ours
-from rnnx._core.shapes import reshaped
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout
+from rnnx._ops.creation import zeros
+from rnnx._ops.shapes import reshaped
 from rnnx.backends.array import FLOAT32, DType, Shape
 from rnnx.nn import _state
 from rnnx.nn._checks import as_input, check_sizes

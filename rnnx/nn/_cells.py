@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from numpy.typing import DTypeLike
 
 from rnnx._core import Tensor, random
-from rnnx._core.pointwise import where
-from rnnx._core.products import linear
-from rnnx._engine.known import Declared
+from rnnx._jit.trace_cache import Declared
+from rnnx._ops.matmul import linear
+from rnnx._ops.pointwise import where
 from rnnx.backends.registry import DeviceSpec
 from rnnx.nn._activations import Activation, resolve
 from rnnx.nn._cell import Cell

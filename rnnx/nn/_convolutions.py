@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from rnnx._core import Tensor
 from rnnx._core.convert import as_tensors
-from rnnx._core.convolution import convolve
-from rnnx._core.windows import Window
 from rnnx._engine.layout import Layout
+from rnnx._ops.convolution import convolve
+from rnnx._ops.windows import Window
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec

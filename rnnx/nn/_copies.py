@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnx._core import Tensor
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
 
 _PLAIN = (type(None), bool, int, float, str, np.generic, np.dtype, Device)
 _MOST_PLAIN_ITEMS = 256

@@ -8,16 +8,17 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rnnx._core import Tensor, ids, random
+from rnnx._core import Tensor, random
 from rnnx._core.context import no_grad
 from rnnx._core.convert import as_tensor, as_tensors
-from rnnx._core.indexing import lookup, take
-from rnnx._core.pointwise import where
 from rnnx._engine import dispatch
 from rnnx._engine.layout import Layout
+from rnnx._ops import ids
+from rnnx._ops.indexing import lookup, take
+from rnnx._ops.pointwise import where
 from rnnx.backends.errors import DTypeError
-from rnnx.backends.ids import Bounds
 from rnnx.backends.registry import DeviceSpec
+from rnnx.backends.runtime.ids import Bounds
 from rnnx.nn._checks import check_sizes
 from rnnx.nn._layers import blank
 from rnnx.nn._masks import Grid, axes_in_words

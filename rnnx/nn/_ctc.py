@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx._core import Tensor, compute, ids, mirror
+from rnnx._core import Tensor, compute, mirror
 from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import watcher
 from rnnx._core.convert import as_tensor, integers
-from rnnx._core.indexing import take
 from rnnx._core.mirror import Origin
+from rnnx._ops import ids
+from rnnx._ops.indexing import take
 from rnnx.backends.array import BOOL, Array
-from rnnx.backends.ctc import Transcripts
-from rnnx.backends.expr import call, program, where
-from rnnx.backends.ids import Bounds
-from rnnx.backends.protocol import Device, Operand
+from rnnx.backends.device import Device, Operand
+from rnnx.backends.ir.ctc import Transcripts
+from rnnx.backends.ir.expr import call, program, where
+from rnnx.backends.runtime.ids import Bounds
 from rnnx.nn._losses import check_reduction, checked_scores
 
 if TYPE_CHECKING:
-    from rnnx._core.ids import Ids
+    from rnnx._ops.ids import Ids
 
 _STEPS_RULE = (
     "An entry of ctc_loss's input_lengths must be from 0 to the {last} steps of log_probs; got {id}. The steps are the "

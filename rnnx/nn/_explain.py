@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rnnx._compiler.standard import recognise
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._compiler.trace import Trace, state_leaves
-from rnnx._compiler.tracing import traced
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.frontend.tracing import traced
+from rnnx._compiler.match.standard import recognise
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting
 from rnnx._engine import dispatch

@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from rnnx._core import Tensor, random
 from rnnx._core.convert import as_floats, as_tensor, as_tensors, detached
-from rnnx._core.creation import zeros
-from rnnx._core.indexing import lookup
-from rnnx._core.products import linear
+from rnnx._ops.creation import zeros
+from rnnx._ops.indexing import lookup
+from rnnx._ops.matmul import linear
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec

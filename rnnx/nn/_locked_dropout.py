@@ -6,10 +6,10 @@ from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._core.context import context as current
-from rnnx._core.creation import ones
-from rnnx._core.indexing import take
 from rnnx._engine import inputs
 from rnnx._engine.layout import Layout
+from rnnx._ops.creation import ones
+from rnnx._ops.indexing import take
 from rnnx.backends.errors import DTypeError
 from rnnx.nn._checks import check_chances
 from rnnx.nn._layers import dropout

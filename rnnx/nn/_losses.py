@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._core import Tensor, compute, ids
+from rnnx._core import Tensor, compute
 from rnnx._core.autograd import record
 from rnnx._core.convert import as_tensor, as_tensors, booleans, host_array, upload
-from rnnx._core.indexing import kept, take
-from rnnx._core.pointwise import softplus
+from rnnx._ops import ids
+from rnnx._ops.indexing import kept, take
+from rnnx._ops.pointwise import softplus
 from rnnx.backends.array import BOOL, INT32, Array, Shape
 from rnnx.backends.errors import DTypeError
-from rnnx.backends.expr import call, program, where
-from rnnx.backends.ids import Bounds
+from rnnx.backends.ir.expr import call, program, where
+from rnnx.backends.runtime.ids import Bounds
 
 _REDUCTIONS = ("mean", "sum", "none")
 

@@ -11,7 +11,7 @@ from rnnx._core import Tensor
 from rnnx._core.context import watcher
 from rnnx._core.convert import booleans, integers, on_host
 from rnnx._engine.layout import Flags, Masks, no_masks
-from rnnx.backends import recording
+from rnnx.backends.runtime import recording
 
 
 def axes_in_words(batch_first: bool) -> str:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
-from rnnx._capture.attributes import Watched
-from rnnx._capture.quiet import MOST_ELEMENTS, release, replayer_of
-from rnnx._compiler.effects import HasEffectCache
+from rnnx._compiler.frontend.effects import HasEffectCache
 from rnnx._core import Tensor
 from rnnx._core.context import changes, context, setting, side_effect
 from rnnx._core.convert import as_tensor, detached, host_array
 from rnnx._core.frames import is_ours
 from rnnx._core.transfer import destination
-from rnnx._core.writes import note_buffer
 from rnnx._engine import dispatch
-from rnnx.backends import recording
+from rnnx._jit.attributes import Watched
+from rnnx._jit.auto_replay import MOST_ELEMENTS, release, replayer_of
+from rnnx._ops.writes import note_buffer
 from rnnx.backends.registry import DeviceSpec
+from rnnx.backends.runtime import recording
 from rnnx.nn._copies import Arguments, deep_copy
 from rnnx.nn._hooks import Hook, RemovableHandle
 from rnnx.nn._keys import prefix_advice

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from rnnx._core import Tensor
 from rnnx._core.convert import as_tensor, sizes_of
-from rnnx._core.creation import full
-from rnnx._core.shapes import cat, expanded, narrowed
+from rnnx._ops.creation import full
+from rnnx._ops.shapes import cat, expanded, narrowed
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 
 from rnnx._core import Tensor
 from rnnx._core.convert import on_host
-from rnnx._core.shapes import cat
 from rnnx._engine import dispatch
 from rnnx._engine.layout import Layout
+from rnnx._ops.shapes import cat
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
 from rnnx.nn import _state

@@ -12,8 +12,8 @@ from rnnx._core.context import context as current
 from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import as_tensor, booleans
 from rnnx._engine import dispatch, inputs
-from rnnx._engine.gates import Gates
 from rnnx._engine.layout import Layout
+from rnnx._engine.step_mask import Gates
 from rnnx.nn._checks import as_context, as_input
 from rnnx.nn._masks import Grid, axes_in_words, is_zero, step_flags
 from rnnx.nn._member import Member

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rnnx._core import Tensor
-from rnnx._core.shapes import cat
 from rnnx._engine.layout import Layout
+from rnnx._ops.shapes import cat
 from rnnx.nn._containers import Numbered, Sequential
 from rnnx.nn._member import Chain, Flat, Writer
 from rnnx.nn._module import Module

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rnnx._core import Tensor, pointwise, products
+from rnnx._core import Tensor
 from rnnx._core.convert import as_floats, as_tensor, as_tensors, axis_of, broadcast_shapes, sizes_of
-from rnnx._core.indexing import lookup, one_hot
-from rnnx._core.pointwise import where
+from rnnx._ops import matmul as products
+from rnnx._ops import pointwise
+from rnnx._ops.indexing import lookup, one_hot
+from rnnx._ops.pointwise import where
 from rnnx.nn import _activations, _layers
 from rnnx.nn._activations import gelu
 from rnnx.nn._convolutions import conv1d

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable
 
 from rnnx._core import Tensor, compute
-from rnnx._core.creation import zeros
-from rnnx._core.shapes import stack
+from rnnx._ops.creation import zeros
+from rnnx._ops.shapes import stack
 from rnnx.backends.array import Array, DType
-from rnnx.backends.expr import call, program
-from rnnx.backends.protocol import Device
+from rnnx.backends.device import Device
+from rnnx.backends.ir.expr import call, program
 
 _MOST_SIDE_BY_SIDE = 1 << 22  # elements
 _SQUARE, _SIZE = program(lambda g: g * g), program(lambda g: call("abs", g))

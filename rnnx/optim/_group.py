@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from rnnx.backends import recording
-from rnnx.backends.interrupts import uninterrupted
+from rnnx.backends.runtime import recording
+from rnnx.backends.runtime.interrupts import uninterrupted
 
 _rescheduling: weakref.WeakSet[recording.Recorder] = weakref.WeakSet()
 

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from rnnx._core import Tensor, compute
 from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import host_array
-from rnnx._core.creation import tensor, zeros
-from rnnx.backends import recording
+from rnnx._ops.creation import tensor, zeros
 from rnnx.backends.array import Array, DType
-from rnnx.backends.expr import Program, arg
-from rnnx.backends.interrupts import uninterrupted
-from rnnx.backends.protocol import Device, Job
+from rnnx.backends.device import Device, Job
+from rnnx.backends.ir.expr import Program, arg
+from rnnx.backends.runtime import recording
+from rnnx.backends.runtime.interrupts import uninterrupted
 from rnnx.optim._group import Group
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]

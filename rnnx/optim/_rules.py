@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from types import SimpleNamespace
 
-from rnnx.backends.expr import Expr, call, where
+from rnnx.backends.ir.expr import Expr, call, where
 from rnnx.optim._group import Group
 from rnnx.optim._optimizer import Optimizer, Parameters
 

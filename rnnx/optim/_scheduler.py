@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from rnnx.backends import recording
+from rnnx.backends.runtime import recording
 from rnnx.optim._group import Group, rescheduled
 from rnnx.optim._optimizer import Optimizer
 

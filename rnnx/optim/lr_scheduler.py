@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
-from rnnx.backends import recording
+from rnnx.backends.runtime import recording
 from rnnx.optim._group import Group
 from rnnx.optim._optimizer import Optimizer
 from rnnx.optim._scheduler import LRScheduler, Scheduler

@@ -9,7 +9,7 @@ import rnnx
 from examples import cells
 from rnnx import nn
 from rnnx.backends.array import FLOAT32
-from rnnx.backends.kernels import gpu_loop
+from rnnx.backends.codegen.gpu import loop as gpu_loop
 from tests.helpers import normal
 
 INPUTS = 5

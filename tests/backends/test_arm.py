@@ -10,10 +10,10 @@ import pytest
 
 import rnnx
 from rnnx.backends.array import FLOAT32
+from rnnx.backends.codegen import source
 from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.device import CpuDevice
 from rnnx.backends.cpu.memory import ALIGNMENT, Buffer
-from rnnx.backends.kernels import source
 from tests import workload
 from tests.backends.test_precision import assert_rounds_factors
 from tests.helpers import assert_close, at_precision, need, normal
@@ -79,7 +79,7 @@ def guest(tmp_path_factory):
 def arm(guest, monkeypatch):
     monkeypatch.setattr(compiler, "Library", lambda path: GuestLibrary(guest, path))
     monkeypatch.setattr("rnnx.backends.cpu.device.Pool", lambda: guest)
-    monkeypatch.setattr("rnnx.backends.placement.core_count", lambda: 4)
+    monkeypatch.setattr("rnnx.backends.runtime.placement.core_count", lambda: 4)
     return CpuDevice(compiler.Compiler([GCC, "-march=armv8-a"]))
 
 

@@ -10,11 +10,11 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import cache
 from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.launches import NativeKernel
 from rnnx.backends.cpu.memory import ALIGNMENT, Pool
-from rnnx.backends.expr import COPY
+from rnnx.backends.ir.expr import COPY
+from rnnx.backends.runtime import cache
 from tests.helpers import assert_close, environment, normal, python
 
 pytestmark = pytest.mark.on("cpu")

@@ -4,8 +4,8 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.cpu_loop import CpuLoop
+from rnnx.backends.codegen.cpu.loop import CpuLoop
+from rnnx.backends.codegen.cpu.schedule import CpuSchedule
 from tests import workload
 from tests.helpers import assert_close, normal
 from tests.targets import with_limits

@@ -6,7 +6,7 @@ import torch
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.kernels import gpu_launch
+from rnnx.backends.codegen.gpu import launch as gpu_launch
 from tests import workload
 from tests.helpers import assert_close, gradients, need, normal
 from tests.targets import CUDA_ALONE, GPU_SCHEDULE, SOFTWARE_GPUS, reopened, with_limits

@@ -7,8 +7,9 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.kernels import gpu_launch, gpu_loop
-from rnnx.backends.kernels.strategies.phases import phases_of
+from rnnx.backends.codegen.gpu import launch as gpu_launch
+from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu.strategies.phases import phases_of
 from tests.backends import loops
 from tests.cuda import shim
 from tests.helpers import array, assert_close, flatten, gradients, normal

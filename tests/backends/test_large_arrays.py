@@ -7,7 +7,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.kernels import launch, oversized
+from rnnx.backends.codegen import launch, oversized
 from tests import workload
 from tests.cuda.test_kernels import card, nvrtc
 from tests.helpers import assert_close, flatten, gradients, library, normal

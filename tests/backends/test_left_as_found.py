@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from rnnx.backends import guards
+from rnnx.backends.runtime import process_state
 from tests.helpers import library, need, python
 from tests.targets import SOFTWARE_GPUS
 
@@ -66,7 +66,7 @@ int omp_get_num_threads(void) { return 1; }
 """
 PRELOADED = """
 import ctypes, os, torch, rnnx
-from rnnx.backends.foreign import Neighbour
+from rnnx.backends.runtime.foreign import Neighbour
 
 device, regions = rnnx.device("cpu"), ctypes.c_int.in_dll(ctypes.CDLL(None), "regions")
 before = regions.value, len(os.listdir("/proc/self/task"))
@@ -181,7 +181,7 @@ def test_the_callers_rounding_mode_is_kept_and_does_not_reach_kernels(device):
 def test_a_handler_that_the_program_sets_while_a_driver_starts_stays():
     heard, before = [], signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     try:
-        with guards.signal_handlers_kept():
+        with process_state.signal_handlers_kept():
             signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
         signal.raise_signal(signal.SIGUSR1)
     finally:

@@ -8,9 +8,9 @@ import pytest
 
 import rnnx
 from rnnx._core import compute
-from rnnx._core.pointwise import apply
-from rnnx.backends.expr import arg, call
-from rnnx.backends.kernels import source
+from rnnx._ops.pointwise import apply
+from rnnx.backends.codegen import source
+from rnnx.backends.ir.expr import arg, call
 from rnnx.backends.opencl import probe
 from rnnx.backends.opencl.device import OpenCLDevice
 from tests import workload

@@ -12,7 +12,7 @@ from tests.helpers import environment, need
 # The pool rounds sizes up, which would hide an access just past an array's end.
 START = """
 import numpy as np, rnnx
-from rnnx.backends.kernels import cpu_loop
+from rnnx.backends.codegen.cpu import loop as cpu_loop
 from tests import helpers, workload
 device = rnnx.device()
 device.limits = device.limits._replace(wake_cost=50, wake_elements=50)  # so that even this work is shared
@@ -53,7 +53,7 @@ def test_training_has_no_race_and_no_stray_access(way, options, sizes):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("schedule", ["cpu", "gpu"])
 def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
-    transposing = "from rnnx.backends.kernels import transposing\ntransposing.LEAST_ELEMENTS = 1"
+    transposing = "from rnnx.backends.codegen.ops import transposing\ntransposing.LEAST_ELEMENTS = 1"
     result = oclgrind(transposing + TRAIN.format(sizes={}).replace("train", "recognise"), schedule)
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
 
@@ -67,7 +67,7 @@ def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
     ],
 )
 def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, sharing):
-    forced = "from rnnx.backends.kernels import gpu_nests as g\ng.GpuNests._choose = lambda *_: "
+    forced = "from rnnx.backends.codegen.gpu import nests as g\ng.GpuNests._choose = lambda *_: "
     forced += f"g.Sharing{sharing}"
     code = forced + TRAIN.format(sizes={"steps": 3, "rows": 2}).replace("train", "remember")
     result = oclgrind(code, schedule, "--max-wgsize", "32")

@@ -9,7 +9,7 @@ import pytest
 import rnnx
 from rnnx import nn, optim
 from rnnx.backends.opencl import commands
-from rnnx.backends.waiting import wait_until
+from rnnx.backends.runtime.waiting import wait_until
 from tests.helpers import python
 from tests.targets import SOFTWARE_GPUS, reopened
 

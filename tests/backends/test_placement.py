@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rnnx.backends import placement
+from rnnx.backends.runtime import placement
 from tests.helpers import python
 
 
@@ -53,7 +53,7 @@ def test_ranks_divide_the_cores_and_the_quota_where_they_cannot_be_pinned(host, 
 
 IN_A_CONTAINER = """
 import pathlib, sys, rnnx
-from rnnx.backends import placement
+from rnnx.backends.runtime import placement
 placement._CGROUP = pathlib.Path(sys.argv[1])
 print(rnnx.device().limits.cores, rnnx.device()._handle.max_compute_units)
 """

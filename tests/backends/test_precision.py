@@ -8,9 +8,9 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import precision, tuner
-from rnnx.backends.kernels.cpu import CpuSchedule
-from rnnx.backends.kernels.cpu_loop import CpuLoop
+from rnnx.backends.codegen.cpu.loop import CpuLoop
+from rnnx.backends.codegen.cpu.schedule import CpuSchedule
+from rnnx.backends.runtime import precision, tuner
 from tests.helpers import as_bfloat16, assert_close, at_precision, gradients, library, normal, paths, stepwise
 from tests.targets import CLANG, with_limits
 
@@ -92,7 +92,7 @@ def test_instructions_that_are_no_quicker_are_not_used(rounding, monkeypatch, sl
         return lambda: time.sleep(0.02 * (terms == slow_terms))
 
     monkeypatch.setenv("RNNX_TUNE", "1")
-    monkeypatch.setattr("rnnx.backends.kernels.cpu_pairs._workload", workload)
+    monkeypatch.setattr("rnnx.backends.codegen.cpu.bfloat16._workload", workload)
     other = with_limits(rounding, bfloat16_pairs=rounding.limits.bfloat16_pairs)
     monkeypatch.setattr(tuner.cache, "read", lambda *key: None)
     monkeypatch.setattr(tuner.cache, "write", lambda *entry: None)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from rnnx.backends import waiting
+from rnnx.backends.runtime import waiting
 from tests.helpers import environment, need, python
 from tests.targets import SOFTWARE_GPUS
 
@@ -164,7 +164,7 @@ def test_builds_that_add_up_are_announced_once_and_only_on_a_terminal(monkeypatc
 
 
 def test_only_a_kernel_that_no_cache_holds_is_announced(opencl, tmp_path):
-    eager = "import sys, rnnx.backends.waiting as w; w._QUIET_SECONDS = 0; sys.stderr.isatty = lambda: True; "
+    eager = "import sys, rnnx.backends.runtime.waiting as w; w._QUIET_SECONDS = 0; sys.stderr.isatty = lambda: True; "
     code = eager + "import rnnx; rnnx.device()"
     first, second = (python("-c", code, RNNX_BACKEND=opencl._spec, RNNX_CACHE_DIR=tmp_path) for _ in range(2))
     assert "building kernels" in first.stderr and second.stderr == ""

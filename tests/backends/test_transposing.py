@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rnnx
-from rnnx.backends.kernels import transposing
+from rnnx.backends.codegen.ops import transposing
 from tests.helpers import normal
 
 

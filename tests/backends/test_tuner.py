@@ -9,10 +9,11 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import tuner
-from rnnx.backends.kernels import gpu_loop, gpu_matmul
-from rnnx.backends.kernels.strategies.narrow import Narrow
-from rnnx.backends.kernels.strategies.strategy import Shape
+from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu import matmul as gpu_matmul
+from rnnx.backends.codegen.gpu.strategies.block_persistent import Narrow
+from rnnx.backends.codegen.gpu.strategies.strategy import Shape
+from rnnx.backends.runtime import tuner
 from tests.helpers import assert_close, normal
 from tests.targets import CUDA_ALONE, GPU_SCHEDULE, with_limits
 

@@ -16,7 +16,7 @@ from rnnx._cli.char_model import Architecture, read_model
 from rnnx._cli.main import main
 from rnnx._cli.training import Training
 from rnnx.backends import registry
-from rnnx.backends.protocol import Listing
+from rnnx.backends.device import Listing
 from tests.helpers import assert_close, environment, library, need, python, standard_path
 from tests.targets import SOFTWARE_GPUS, found, reopened
 

@@ -4,8 +4,8 @@ import pytest
 
 import rnnx
 from rnnx import nn, sigmoid, tanh
-from rnnx._compiler.standard import recognise
-from rnnx._compiler.trace import Trace, state_leaves
+from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.match.standard import recognise
 from rnnx._core.context import context, setting
 from rnnx.backends.array import FLOAT32
 from tests.helpers import assert_close, gradients, library, normal

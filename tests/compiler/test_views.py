@@ -5,7 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx._compiler.views import Split, View
+from rnnx._compiler.ir.views import Split, View
 from tests.helpers import assert_close, gradients, normal, paths, stepwise
 
 

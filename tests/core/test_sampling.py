@@ -5,7 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx._core import sampling
+from rnnx._ops import sampling
 from tests.helpers import assert_close, library, normal, paths, stepwise, with_core
 
 WEIGHTS = np.float32([[1, 0, 3, 4, 2], [0, 0, 5, 5, 0]])

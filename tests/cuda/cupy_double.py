@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from rnnx.backends.foreign import bytes_at
+from rnnx.backends.runtime.foreign import bytes_at
 from tests.cuda import card_double as card
 from tests.cuda import shim
 from tests.cuda.card_double import MEMORY, check_active, counts

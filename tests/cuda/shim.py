@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from rnnx.backends import cache
+from rnnx.backends.runtime import cache
 
 HERE = Path(__file__).parent
 backward = False  # the order of threads and blocks: a missing barrier may show in only one

@@ -71,7 +71,7 @@ def test_a_kernels_fault_ends_a_wait(device, monkeypatch):
 
 RANK = """
 import threading
-from rnnx.backends import placement
+from rnnx.backends.runtime import placement
 
 card_double.machine.cards, placement.place = 3, 2
 x = rnnx.ones(3, device="cuda")

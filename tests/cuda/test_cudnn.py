@@ -9,8 +9,8 @@ from rnnx import nn
 from rnnx._engine import library
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.cuda import cudnn, cudnn_api, cudnn_network
-from rnnx.backends.layer import Stack, StandardCell
-from rnnx.backends.loop import Steps
+from rnnx.backends.ir.layer import Stack, StandardCell
+from rnnx.backends.ir.loop import Steps
 from tests.engine.test_masks import check_draw
 from tests.helpers import assert_close, gradients, normal, paths
 from tests.targets import CUDA_ALONE, reopened

@@ -6,9 +6,9 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import tuner
 from rnnx.backends.cuda.cudnn_algorithms import SMALL, STATIC
 from rnnx.backends.cuda.cudnn_network import STANDARD
+from rnnx.backends.runtime import tuner
 from tests.helpers import assert_close, gradients, normal
 from tests.targets import reopened
 

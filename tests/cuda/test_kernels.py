@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rnnx
-from rnnx.backends.kernels.gpu_nests import GpuNests
+from rnnx.backends.codegen.gpu.nests import GpuNests
 from tests import workload
 from tests.backends import loops
 from tests.cuda import shim

@@ -8,10 +8,12 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends import tuner
 from rnnx.backends.array import FLOAT32
+from rnnx.backends.codegen import source
+from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu import matmul as gpu_matmul
 from rnnx.backends.cuda import cublas, cudnn_api
-from rnnx.backends.kernels import gpu_loop, gpu_matmul, source
+from rnnx.backends.runtime import tuner
 from tests.backends import loops
 from tests.backends.test_gpu_strategies import train
 from tests.cuda import shim

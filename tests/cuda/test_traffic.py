@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from rnnx.backends.kernels.loop_trial import LoopTrial
-from rnnx.backends.kernels.strategies.narrow import Narrow
-from rnnx.backends.kernels.strategies.wide import Wide
-from rnnx.backends.loop import Steps
+from rnnx.backends.codegen.gpu.strategies.block_persistent import Narrow
+from rnnx.backends.codegen.gpu.strategies.grid_persistent import Wide
+from rnnx.backends.codegen.loop_trial import LoopTrial
+from rnnx.backends.ir.loop import Steps
 from tests.backends import loops
 from tests.cuda import card_double, shim
 from tests.targets import CUDA_ALONE, found, with_limits

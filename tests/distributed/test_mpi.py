@@ -12,7 +12,8 @@ import pytest
 
 import rnnx
 from rnnx import _files
-from rnnx.backends import cuda, placement
+from rnnx.backends import cuda
+from rnnx.backends.runtime import placement
 from tests.cli.test_commands import SENTENCE, SMALL, final_loss, weights
 from tests.distributed import ranks
 from tests.helpers import assert_close, environment, need, python

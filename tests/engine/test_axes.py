@@ -8,10 +8,11 @@ import pytest
 import rnnx
 from examples.cells import AttentionDecoder, GatedDeltaNet, Mamba, MinGRU, MuFuRu
 from rnnx import nn
-from rnnx._engine import history
+from rnnx._engine import checkpoints as history
 from rnnx.backends.array import FLOAT32
-from rnnx.backends.expr import nodes
-from rnnx.backends.kernels import cpu_loop, gpu_nests
+from rnnx.backends.codegen.cpu import loop as cpu_loop
+from rnnx.backends.codegen.gpu import nests as gpu_nests
+from rnnx.backends.ir.expr import nodes
 from tests import workload
 from tests.backends import loops
 from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise

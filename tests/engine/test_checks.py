@@ -7,7 +7,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx._core.checks import require
+from rnnx._ops.checks import require
 from tests.helpers import assert_close, check_finite_differences, paths, stepwise, with_core
 
 F = nn.functional

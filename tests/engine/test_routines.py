@@ -9,11 +9,11 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from rnnx._compiler import tracing
+from rnnx._compiler.frontend import tracing
 from rnnx._core.context import context, setting
 from rnnx._engine import fused
-from rnnx.backends import recording
-from rnnx.backends.kernels.cpu import CpuSchedule
+from rnnx.backends.codegen.cpu.schedule import CpuSchedule
+from rnnx.backends.runtime import recording
 from tests.helpers import assert_close, flatten, gradients, normal, stepwise, weighted_sum, with_core
 
 

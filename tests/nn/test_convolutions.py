@@ -3,7 +3,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx._core import convolution
+from rnnx._ops import convolution
 from tests.helpers import assert_close, gradients, library, normal, paths, stepwise, with_core
 
 torch = library("torch")

@@ -29,7 +29,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx._compiler import tracing
+from rnnx._compiler.frontend import tracing
 from tests.helpers import assert_close, normal, paths
 
 STEPS = 7

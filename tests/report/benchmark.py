@@ -14,7 +14,7 @@ from rnnx._bench import ours, race, with_torch
 from rnnx._bench.cases import CASES, TIMED_RATE
 from rnnx._bench.problem import Problem, Shape
 from rnnx._core.convert import host_array
-from rnnx.backends import tuner
+from rnnx.backends.runtime import tuner
 from tests.report.child import open_device, tell
 
 TARGETS = {"lstm": 0.9, "custom": 0.7}

@@ -8,7 +8,7 @@ from typing import Any
 
 import rnnx
 from rnnx import Tensor, where
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx.interop._torch.layers import Weight, dropout
 from rnnx.nn.functional import linear
 

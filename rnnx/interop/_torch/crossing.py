@@ -13,17 +13,17 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
-from rnnx._core.exchange import lent
 from rnnx._core.frames import users_level
+from rnnx._ops.exchange import lent
 from rnnx.backends import registry
 from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.foreign import CUDA_MEMORY, HOST_MEMORY, Neighbour
-from rnnx.backends.protocol import Device
+from rnnx.backends.runtime.foreign import CUDA_MEMORY, HOST_MEMORY, Neighbour
 from rnnx.interop._torch import graphs, hooks
 from rnnx.interop._torch.seeds import Seed
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import rnnx
 from rnnx import Tensor
-from rnnx._core.checks import require
+from rnnx._ops.checks import require
 
 
 def _check(holds: Tensor | bool, rule: str) -> None:

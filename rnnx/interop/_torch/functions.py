@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import handle_torch_function
 
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
-from rnnx._core.function import Function, FunctionContext
+from rnnx._ops.function import Function, FunctionContext
 from rnnx.interop._torch.stand_in import StandIn
 
 if TYPE_CHECKING:

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from rnnx._compiler import effects
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend import effects
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
 from rnnx._core.frames import with_users_line
-from rnnx._core.shapes import reshaped
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout
+from rnnx._ops.shapes import reshaped
 from rnnx.backends import registry
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError, RangeError
-from rnnx.backends.protocol import Device
 from rnnx.interop._torch import functions
 from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from rnnx._compiler.captures import MIXES_ROWS
-from rnnx._compiler.effects import HasEffectCache
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.captures import MIXES_ROWS
+from rnnx._compiler.frontend.effects import HasEffectCache
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core.frames import users_level
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout

@@ -9,8 +9,8 @@ import numpy as np
 
 import rnnx
 from rnnx import Tensor, where
-from rnnx._compiler.captures import MIXES_ROWS
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.captures import MIXES_ROWS
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx.nn import functional
 from rnnx.nn._convolutions import _convolution
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import rnnx
 from rnnx import Tensor
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx.interop._torch import attention, draws, layers, recurrent, spellings, statistics, writes
 from rnnx.nn import functional as our_functional
 

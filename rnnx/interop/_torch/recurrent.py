@@ -8,7 +8,7 @@ from typing import Any
 
 import rnnx
 from rnnx import Tensor
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx.nn import functional
 
 Weight = Tensor | None

@@ -11,12 +11,12 @@ from typing import Any
 
 import rnnx
 from rnnx import Tensor, where
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._core.checks import check_ids, require
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core.convert import as_floats, broadcast_shapes
-from rnnx._core.pointwise import divided, dtypes
+from rnnx._ops.checks import check_ids, require
+from rnnx._ops.pointwise import divided, dtypes
 from rnnx.backends.array import BOOL, FLOAT64, DType
-from rnnx.backends.ids import Bounds
+from rnnx.backends.runtime.ids import Bounds
 
 
 def cast(x: Tensor, dtype: DType | None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from rnnx._compiler.symbolic import Untraceable
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx.interop._torch.crossing import NARROW, THEIR_DTYPES
 

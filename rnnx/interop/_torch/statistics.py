@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rnnx import Tensor, where
-from rnnx._compiler.captures import MIXES_ROWS
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._core.checks import require
+from rnnx._compiler.frontend.captures import MIXES_ROWS
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._ops.checks import require
 from rnnx.nn import functional
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import rnnx
 from rnnx import Tensor, where
-from rnnx._compiler.symbolic import Untraceable
-from rnnx._core.checks import check_ids
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._ops.checks import check_ids
 from rnnx.backends.array import BOOL
-from rnnx.backends.ids import Bounds
+from rnnx.backends.runtime.ids import Bounds
 from rnnx.interop._torch.spellings import cast, sliced
 
 _SCATTER_RULE = "scatter's index into an axis of size {size} must be from {low} to {last}; got {id}. Check dim."

@@ -7,7 +7,7 @@ import itertools
 import pytest
 
 import rnnx
-from rnnx.backends.foreign import CUDA_MEMORY
+from rnnx.backends.runtime.foreign import CUDA_MEMORY
 from rnnx.interop import fuse
 from rnnx.interop._torch import crossing
 from tests.cuda import cupy_double

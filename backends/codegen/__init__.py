@@ -1,0 +1,1 @@
+"""Generates and launches kernels, for every backend that compiles C."""

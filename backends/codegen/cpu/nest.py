@@ -1,0 +1,183 @@
+"""Fills in kernels_cl/cpu_nest.cl for one nest."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping
+
+from rnnx.backends.codegen import source
+from rnnx.backends.codegen.launch import ceil_div
+from rnnx.backends.codegen.loop_source import START, LoopSource
+from rnnx.backends.ir.expr import nodes
+from rnnx.backends.ir.loop import At, Ref, Stage, Store
+
+_COPIED_OPERATIONS = 96  # a program is written out once for each vector of a block, up to this much
+_MOST_VECTORS = 4
+_PRODUCT_OPERATIONS = 5  # with more, loading a factor is not what takes the time
+_ROW = -1  # among the axes
+_FOLD_COST = 8  # in loads of a vector
+
+
+def _lane_axis(stage: Stage, lanes: int) -> int:
+    """The axis along which vectors cost least."""
+
+    def cost(axis: int) -> float:
+        vectors = ceil_div(stage.axes[axis], lanes)
+        moves = sum(1 if ref.strides[axis] in (0, 1) else 2 * lanes for ref in stage.refs)
+        folds = _FOLD_COST * stage.reduces(axis) / vectors
+        return vectors / stage.axes[axis] * (moves + folds + len(nodes(stage.program)))
+
+    return min(reversed(range(len(stage.axes))), key=cost)
+
+
+def _padded(stage: Stage) -> Stage:
+    """With two axes at least."""
+    if len(stage.axes) > 1:
+        return stage
+
+    def padded(ref: Ref) -> Ref:
+        return ref._replace(strides=(0, *ref.strides))
+
+    stores = tuple(store._replace(target=padded(store.target)) for store in stage.stores)
+    return stage._replace(axes=(1, *stage.axes), loads=tuple(map(padded, stage.loads)), stores=stores)
+
+
+def shared_axis(stage: Stage) -> int | None:
+    """The axis that the members of a team share out, if they can."""
+    return next((axis for axis, size in enumerate(stage.axes) if size > 1 and not stage.reduces(axis)), None)
+
+
+class _Nest:
+    def __init__(self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int, parted: int | None) -> None:
+        self.stage, self.text, self.parted = stage, text, parted
+        self.lane = _lane_axis(stage, lanes)
+        others = [axis for axis in range(len(stage.axes)) if axis != self.lane]
+        self.line = max(reversed(others), key=lambda axis: (stage.axes[axis] > 1, self._sums_lines(axis)))
+        self.outer = [_ROW, *(axis for axis in others if axis != self.line)]
+        self.index = {**{axis: f"i{axis}" for axis in others}, _ROW: "row", self.lane: "unit", self.line: "line"}
+        self.whole_lines = not self._sums_lines(self.line)
+        self.tiled = self._tiled_axis()
+        self.tile = 1 if self.tiled is None else tile_rows
+        most = min(_MOST_VECTORS, max(1, _COPIED_OPERATIONS // len(nodes(stage.program))))
+        vectors = ceil_div(stage.axes[self.lane], lanes)
+        self.block = ceil_div(vectors, ceil_div(vectors, most))
+        self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0 or parted == self.lane
+        self.parts: dict[str, list[str]] = collections.defaultdict(list)
+
+    def _sums_lines(self, axis: int) -> bool:
+        return any(s.reduce and s.target.strides[self.lane] and not s.target.strides[axis] for s in self.stage.stores)
+
+    def _stride(self, ref: Ref, axis: int) -> int:
+        return ref.strides[axis] if axis != _ROW else 0 if ref.at is At.SHARED else self.text.loop.widths[ref.slot]
+
+    def _tiled_axis(self) -> int | None:
+        """If it is a product of matrices: an outer axis along which its largest factor stays the same."""
+        stage, (store, *others) = self.stage, self.stage.stores
+        if others or not store.reduce or len(nodes(stage.program)) > _PRODUCT_OPERATIONS:
+            return None
+        matrices = [ref for ref in stage.loads if ref.strides[self.lane] and ref.strides[self.line]]
+        kept = [axis for axis in reversed(self.outer) if self._stride(store.target, axis)]
+        return next((axis for axis in kept if any(not self._stride(ref, axis) for ref in matrices)), None)
+
+    def _size(self, name: str, value: int) -> str:
+        self.parts["sizes"].append(f"const int {name} = {self.text.dim(value)};")
+        return name
+
+    def _locate(self, name: str, ref: Ref) -> tuple[str, str]:
+        """Declares a pointer to the first line. Returns the current vector's address, and its stride."""
+        strides = {
+            axis: "1" if stride == 1 and axis == self.lane else self._size(f"{name}_{self.index[axis]}", stride)
+            for axis in self.index
+            if (stride := self._stride(ref, axis))
+        }
+        outer = "".join(f" + i{axis} * {strides[axis]}" for axis in self.outer[1:] if axis in strides)
+        self.parts["begin_block"].append(f"GLOBAL real *const {name} = {self.text.address(ref, 'row')}{outer};")
+        inner = {self.tiled: "r", self.line: "line", self.lane: "(unit + v * LANES)"}
+        offset = "".join(f" + {inner[axis]} * {stride}" for axis, stride in strides.items() if axis in inner)
+        return name + offset, strides.get(self.lane, "0")
+
+    def _load(self, name: str, ref: Ref) -> str:
+        address, stride = self._locate(name, ref)
+        if ref.table:
+            size, step = (self._size(f"{name}_{field}", value) for field, value in ref.table._asdict().items())
+            return f"fetch({address}, {stride}, n, {{}}, {size}, {step})"
+        if ref.strides[self.lane]:
+            return f"load_strided({address}, {stride}, n)"
+        if self.tiled is not None:
+            return f"K(*({address}))"
+        self.parts["begin_line"].append(f"const V one_{name} = K(*({address}));")  # which no store can then change
+        return f"one_{name}"
+
+    def _store(self, name: str, store: Store, value: str) -> None:
+        parts, totals, combine = self.parts, f"sums_{name}", f"rx_{store.reduce or 'sum'}"
+        address, stride = self._locate(name, store.target)
+        over = [axis for axis, step in enumerate(store.target.strides) if store.reduce and not step]
+        first = "0" if store.add else " && ".join(f"!{self.index[axis]}" for axis in over if axis != self.line) or "1"
+        if not store.reduce or not {self.lane, self.line} & {*over}:
+            parts["body"].append(f"SETTLE_LANES({combine}, {value}, {address}, {stride}, {first});")
+            return
+        start, span = START[store.reduce], "block" if self.line in over else "line"
+        parts[f"begin_{span}"].append(f"SUMS({totals}, {start});")
+        if self.lane in over:
+            value = f"n < LANES ? keep_lanes({value}, n, {start}) : {value}"
+            settle = f"SETTLE_ONE({combine}, {totals}, {address}, {first})"
+        else:
+            settle = f"FOR_EACH_VECTOR SETTLE_LANES({combine}, {totals}[r][v], {address}, {stride}, {first});"
+        parts["body"].append(f"{totals}[r][v] = {combine}({totals}[r][v], {value});")
+        parts[f"end_{span}"].append(settle)
+
+    def source(self, parameters: str) -> str:
+        stage, parts, index = self.stage, self.parts, self.index
+        for axis, size in enumerate(stage.axes):
+            parts["sizes"].append(f"int first_{index[axis]} = 0, end_{index[axis]} = {self.text.dim(size)};")
+        loads = [self._load(f"in{i}", ref) for i, ref in enumerate(stage.loads)]
+        parts["body"], results = source.statements(stage.program, loads, self.text.dtype)
+        for i, (store, result) in enumerate(zip(stage.stores, results, strict=True)):
+            self._store(f"out{i}", store, result)
+        among = shared_axis(stage) if self.parted is None else self.parted
+        shared = index[_ROW if among is None else among]
+        grain = "BLOCK * LANES" if among == self.lane != self.parted else "1"
+        steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
+        return source.fill(
+            "cpu_nest",
+            parameters=parameters,
+            **{key: str(int(getattr(self, key))) for key in ("block", "ragged", "whole_lines", "tile")},
+            share=f"if (parts > 1) SHARE(first_{shared}, end_{shared}, {grain})",
+            outer_loops=[f"for (int {i} = first_{i}; {i} < end_{i}; {i} += {step})" for i, step in steps.items()],
+            height="1" if self.tiled is None else f"end_{index[self.tiled]} - {index[self.tiled]}",
+            **{key: parts[key] for key in ("sizes", "begin_block", "begin_line", "body", "end_line", "end_block")},
+        )
+
+
+class Nests:
+    """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one.
+
+    With `private`, the members of a team cut every first axis equally, and each has so many columns of those slots.
+    """
+
+    def __init__(self, text: LoopSource, lanes: int, tile_rows: int, private: Mapping[int, int] | None) -> None:
+        self._text, self._lanes, self._tile_rows, self._private = text, lanes, tile_rows, private
+        self._names: dict[str, str] = {}
+
+    def call(self, stage: Stage) -> str:
+        text, private = self._text, self._private
+        own, slots = LoopSource(text.loop, text.dtype), sorted({ref.slot for ref in stage.refs})
+        parameters = ", ".join(own.slot_parameters()[slot] for slot in slots)
+        parted = None if private is None else int(len(stage.axes) == 1)
+        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows, parted).source(parameters)
+        name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(text.dims)
+        text.dims += own.dims
+        buffers = [
+            f"slot{s} + part * {text.dim(private[s])}" if private and s in private else f"slot{s}" for s in slots
+        ]
+        return f"{name}(dims + {first}, step, top, bottom, part, parts, {', '.join(buffers)});"
+
+    def functions(self) -> str:
+        functions = [function.replace("NEST(", f"{name}(") for function, name in self._names.items()]
+        return "".join([source.read("cpu_nests"), *functions]) if functions else ""
+
+
+def nest_cost(stage: Stage) -> int:
+    """Of a row, in multiplications."""
+    return math.prod(stage.axes) * 2 * len(nodes(stage.program))

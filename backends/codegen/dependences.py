@@ -1,0 +1,66 @@
+"""Finds the heads or channels of a loop that never mix, which are then tasks of their own, as rows are."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from rnnx.backends.ir.expr import program
+from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Store
+
+_MULTIPLY = program(lambda a, b: a * b)
+
+
+def _along_units(ref: Ref) -> Ref:
+    return ref._replace(strides=(int(ref.width > 1),))
+
+
+def as_nests(loop: Loop) -> Loop:
+    """Its further slots are the products' results, and then the columns of each product's weight."""
+    widths, stages, gates_slot = [*loop.widths, 1], [], len(loop.widths)
+    for stage in loop.stages:
+        if stage.axes:
+            stages.append(stage)
+            continue
+        units, gates = stage.units, list[Ref]()
+        for left, _, _, count in stage.matmuls:
+            columns = count * units
+            weight = Ref(len(widths), At.SHARED, 0, left.width * columns, (columns, 1))
+            results = Ref(gates_slot, At.ROW, len(gates) * units, columns, (0, 1))
+            loads, store = (left._replace(strides=(1, 0)), weight), Store(results, reduce="sum")
+            stages.append(Stage(weight.width, (), loads, _MULTIPLY, (store,), (left.width, columns)))
+            widths.append(weight.width)
+            gates += [Ref(gates_slot, At.ROW, results.column + gate * units, units) for gate in range(count)]
+        widths[gates_slot] = max(widths[gates_slot], len(gates) * units)
+        stores = tuple(store._replace(target=_along_units(store.target)) for store in stage.stores)
+        stages.append(
+            Stage(units, (), tuple(map(_along_units, [*gates, *stage.loads])), stage.program, stores, (units,))
+        )
+    return Loop(tuple(stages), tuple(widths), loop.backward)
+
+
+class _Reach(NamedTuple):
+    low: int
+    high: int
+    cut: Hashable  # equal for refs whose first axes cut these columns alike; None if that axis cuts nothing
+
+
+def _reach(ref: Ref, stage: Stage) -> _Reach:
+    moves = [(size - 1) * stride for size, stride in zip(stage.axes, ref.strides, strict=True)]
+    moves += [(ref.table.size - 1) * ref.table.stride] if ref.table else []
+    if min(moves) >= 0 and sum(moves[1:]) < ref.strides[0]:
+        return _Reach(ref.column, ref.column + stage.axes[0] * ref.strides[0], "in runs")
+    low, high = (ref.column + sum(bound(move, 0) for move in moves) for bound in (min, max))
+    return _Reach(low, high + 1, (stage.axes, ref.strides) if ref.strides[0] and not ref.table else None)
+
+
+def independent_parts(nests: Loop) -> int:
+    """Into how many equal parts the first axis of every stage can be cut, so that no part meets another."""
+    written = {(store.target.slot, _reach(store.target, stage)) for stage in nests.stages for store in stage.stores}
+    touched = {(ref.slot, _reach(ref, stage)) for stage in nests.stages for ref in stage.refs}
+    for (slot, a), (other, b) in itertools.product(written, touched):
+        if slot == other and a.low < b.high and b.low < a.high and not (a == b and a.cut):
+            return 1
+    return math.gcd(*(stage.axes[0] for stage in nests.stages))

@@ -1,0 +1,1 @@
+"""Kernels for single operations, outside time loops."""

@@ -1,0 +1,56 @@
+"""Transposed operands of pointwise work, where vectors are explicit. `map` would gather them a number at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rnnx.backends.array import Array, collapse
+from rnnx.backends.codegen.launch import MAX_ELEMENTS, ceil_div
+from rnnx.backends.device import Operand
+
+if TYPE_CHECKING:
+    from rnnx.backends.codegen.device import KernelDevice
+
+LEAST_ELEMENTS = 1 << 14  # that are worth one more kernel
+_SPAN = 64  # columns to a task, whose cache lines the next band of rows goes on with
+
+
+def copy(device: KernelDevice, source: Operand, target: Array) -> bool:
+    """Whether the two are dense along different axes, and the source has so been copied."""
+    lanes = device.schedule.lanes(target.dtype)
+    if lanes == 1 or not isinstance(source, Array) or source.dtype != target.dtype:
+        return False
+    if max(source.storage.size, target.storage.size) > MAX_ELEMENTS:  # the kernel has 32-bit offsets
+        return False
+    sizes, (reads, writes) = collapse(target.shape, [source.strides, target.strides])
+    if len(sizes) > 4 or 1 not in reads or 1 not in writes or reads.index(1) == writes.index(1):
+        return False
+    down, across = reads.index(1), writes.index(1)
+    others = [(sizes[axis], reads[axis], writes[axis]) for axis in range(len(sizes)) if axis not in (down, across)]
+    (outer, middle), source_strides, target_strides = zip(*[(1, 0, 0)] * (2 - len(others)), *others, strict=True)
+    device.run_tasks(
+        device.file_kernel("cpu_transpose", target.dtype),
+        outer * middle * ceil_div(sizes[down], lanes) * ceil_div(sizes[across], _SPAN),
+        target.size,
+        _SPAN,
+        middle,
+        sizes[down],
+        sizes[across],
+        source.storage.data,
+        source.offset,
+        *source_strides,
+        reads[across],
+        target.storage.data,
+        target.offset,
+        *target_strides,
+        writes[down],
+    )
+    return True
+
+
+def by_rows(device: KernelDevice, x: Operand) -> Operand:
+    """A dense copy of x if it is transposed, and otherwise x."""
+    if not isinstance(x, Array) or x.strides[-1] == 1 or 0 in x.strides or device.schedule.lanes(x.dtype) == 1:
+        return x
+    dense = device.empty(x.shape, x.dtype)
+    return dense if copy(device, x, dense) else x

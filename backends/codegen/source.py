@@ -1,0 +1,95 @@
+"""Kernel sources: the files of `kernels_cl/`, and C for the expressions that go into them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from rnnx.backends.ir.expr import Expr, Program, nodes
+from rnnx.backends.ir.functions import FUNCTIONS
+
+C_TYPES = {BOOL: "uchar", INT32: "int", INT64: "long", FLOAT32: "float", FLOAT64: "double"}
+
+# Each follows math.cl only where one of its `rx_` functions is called, and may call those of the files before it.
+_ON_DEMAND = ("rounding", "angles", "special")
+
+Defines = Mapping[str, object]
+
+
+@functools.cache
+def read(name: str) -> str:
+    return resources.files("rnnx.kernels_cl").joinpath(f"{name}.cl").read_text("utf-8")
+
+
+def fill(name: str, **parts: str | Iterable[str]) -> str:
+    """A file with each `$part` replaced. Several lines keep the indentation of the place they fill."""
+    texts = {key: part if isinstance(part, str) else "\n".join(part) for key, part in parts.items()}
+
+    def filled(line: str) -> str:
+        indent = line[: len(line) - len(line.lstrip(" "))]
+        return re.sub(r"\$(\w+)", lambda match: texts[match[1]].replace("\n", "\n" + indent), line)
+
+    return "".join(map(filled, read(name).splitlines(keepends=True)))
+
+
+@functools.cache
+def _calls_into(library: str) -> re.Pattern[str]:
+    return re.compile("|".join(re.findall(r"^INLINE \w+ (rx_\w+)", read(library), re.MULTILINE)))
+
+
+def assemble(
+    dialect: str, body: str, dtype: DType, defines: Defines, libraries: Sequence[str] = ("vector", "math")
+) -> str:
+    """A whole program that computes in `dtype`."""
+    defines = {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0, **defines}
+    header = "".join(f"#define {name} {value}\n" for name, value in defines.items())
+    for library in reversed(_ON_DEMAND):
+        if _calls_into(library).search(body):
+            body = f"{read(library)}\n{body}"
+    return "\n".join([header, *map(read, (dialect, "prelude", *libraries)), body])
+
+
+def literal(value: float, dtype: DType) -> str:
+    if math.isnan(value):
+        return "K(NAN)"
+    if math.isinf(value):
+        return "K(INFINITY)" if value > 0 else "K(-INFINITY)"
+    if dtype.kind != "f":
+        return f"K({int(value)})"
+    return f"K({value!r}{'f' if dtype == FLOAT32 else ''})"
+
+
+def statements(program: Program, arguments: Sequence[str], dtype: DType) -> tuple[list[str], list[str]]:
+    """C that computes `program` from the expressions `arguments`, and the names of its outputs."""
+    names: dict[Expr, str] = {}
+    lines: list[str] = []
+    for node in nodes(program):
+        if node.op == "const":
+            names[node] = literal(node.attr, dtype)
+            continue
+        if node.op == "arg":
+            value = arguments[node.attr].format(names[node.args[0]]) if node.args else arguments[node.attr]
+        else:
+            value = FUNCTIONS[node.op].source.format(*(names[a] for a in node.args))
+        names[node] = f"v{len(lines)}"
+        lines.append(f"const V {names[node]} = {value};")
+    return lines, [names[node] for node in program]
+
+
+def parameter_types(body: str, dtype: DType, index: object = "int") -> list[type[Any] | None]:
+    """The NumPy type of each scalar parameter of the kernel in `body`, and None for each buffer."""
+    text = re.sub(r"//.*", "", body).replace("TASK_PARAMETERS", "index_t tasks, index_t share")
+    declared = text[text.index("KERNEL ") :].split("(", 1)[1].split(")", 1)[0]
+    scalars: dict[str, type[Any]] = {"real": dtype.type, "unsigned": np.uint32, "int": np.int32}
+    scalars["index_t"] = np.int64 if index == "long" else np.int32
+    return [
+        None if "*" in parameter else scalars[parameter.replace("const ", "").split()[0]]
+        for parameter in declared.split(",")
+    ]

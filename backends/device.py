@@ -1,0 +1,288 @@
+"""What a backend implements.
+
+Arguments are checked above this layer, so that errors read the same on every backend: shapes
+agree, arrays live on this device, indices are in range. Results are new dense arrays.
+
+An index is a whole vector of row numbers, in which -1 stands for no row. It comes from `index` or from `locate`.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.ir.ctc import Transcripts
+from rnnx.backends.ir.expr import COPY, Program
+from rnnx.backends.ir.layer import Layer, Stack
+from rnnx.backends.ir.loop import Loop, Steps
+from rnnx.backends.runtime import recording, reuse
+from rnnx.backends.runtime.foreign import Neighbour
+from rnnx.backends.runtime.ids import Bounds, Faults, Groups
+
+Operand = Array | float  # a number is an argument of the kernel, not a part of its source
+Job = tuple[Sequence[Operand], Sequence[Array]]  # the inputs and the outputs of a pointwise program
+
+
+class Device(abc.ABC):
+    """A place where tensors live and operations run."""
+
+    backend: str
+    name: str
+    emulated: tuple[str, ...] = ()  # the math functions that the driver lacks
+    _spec: str  # the RNNX_BACKEND that chooses it
+    _has_float64 = True
+    _can_replay = False  # whether all its work passes through `recording`
+    _index_dtype: DType = INT32
+    _torch_name: str | None = "cpu"  # the same hardware as PyTorch names it, if it has a name for it
+    _dlpack_place: tuple[int, int] | None = None  # of its memory, if other libraries can share that
+    _variants: Mapping[str, Mapping[str, str]] = {}  # other paths worth timing, and the variables that choose them
+
+    def __repr__(self) -> str:
+        return f"{self._spec} ({self.name})"
+
+    def __deepcopy__(self, memo: object) -> Device:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from rnnx.backends.registry import _unpickled  # which imports this module
+
+        return _unpickled, (self._spec, self.name)
+
+    @abc.abstractmethod
+    def describe(self) -> list[str]:
+        """Its versions and limits, as lines of a bug report."""
+
+    @abc.abstractmethod
+    def allocate(self, size: int, dtype: DType) -> Any:
+        """Memory for `size` elements, released when the last reference to it goes."""
+
+    @abc.abstractmethod
+    def write(self, target: Array, data: NDArray[Any]) -> None:
+        """Fill a new array with host data of its shape and dtype. The caller may change `data` afterwards."""
+
+    @abc.abstractmethod
+    def download(self, array: Array) -> NDArray[Any]:
+        """A copy on the host."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all the work that has been queued."""
+
+    @abc.abstractmethod
+    def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
+        """Run a pointwise program in `dtype`. All the arrays have one shape, and any strides and dtypes.
+
+        An output may be the very view that an input is, but may not overlap one in another way.
+        """
+
+    def map_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
+        """`map` for jobs that are independent of each other, which a device may run in fewer launches.
+
+        An input without axes is a number in memory, which many jobs may share.
+        """
+        for inputs, outputs in jobs:
+            self.map(
+                program, [x.broadcast(outputs[0].shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype
+            )
+
+    @abc.abstractmethod
+    def reduce(self, reduction: str, x: Array) -> Array:
+        """(outer, n, inner), dense -> (outer, inner), by a key of REDUCTIONS."""
+
+    @abc.abstractmethod
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        """(batch, m, k) @ (batch, k, n) + (n,) -> (batch, m, n). The factors have any strides, the bias is dense."""
+
+    @abc.abstractmethod
+    def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
+        """The sums of a * b over the first `summed` axes, plus a dense vector along the last.
+
+        The two have one shape, of up to three summed axes and four others. They may have any strides but on the last,
+        which is dense.
+        """
+
+    @abc.abstractmethod
+    def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
+        """An index from a vector of any integers. It has -1 where an id is ignored, or where the booleans `live` are
+        false. It has -1 too for any other id that is out of range, of which `faults.record` gets one if it is empty."""
+
+    @abc.abstractmethod
+    def take(self, x: Array, index: Array | NDArray[np.integer]) -> Array:
+        """The rows `index` of a matrix, or of a stack of them with a matrix for each. -1 gives a row of zeros."""
+
+    @abc.abstractmethod
+    def group(self, index: Array, count: int) -> Groups:
+        """Sort an index into `count` rows."""
+
+    @abc.abstractmethod
+    def sum_groups(self, x: Array, groups: Groups) -> Array:
+        """One row for each group: the sum of its rows of the dense matrix x, in a fixed order."""
+
+    @abc.abstractmethod
+    def top(self, x: Array, k: int, largest: bool = True) -> Array:
+        """The columns of each dense row's k largest or smallest values, as int64. NaN is largest; ties go by column."""
+
+    @abc.abstractmethod
+    def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
+        """(len(ids), width): multiples of 2^-24 that are uniform in [0, 1).
+
+        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/uniform_noise.cl.
+        """
+
+    @abc.abstractmethod
+    def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
+        """Log-probabilities (steps, rows, classes) -> each row's negative log-likelihood, and a lattice in the device's
+        own form. x has any strides. A gradient needs 2 directions, and a loss 1."""
+
+    @abc.abstractmethod
+    def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
+        """exp(x) less the share of the paths that take each class, times a row's entry of the whole vector `scales`.
+        It is zero after a row's last step."""
+
+    @abc.abstractmethod
+    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        """Run a time loop. Slots are dense and start at offset 0; weights are matrices of any strides."""
+
+    def declines(self, loop: Loop, dtype: DType) -> str | None:
+        """Why `run_loop` cannot take this loop, if it cannot. It is asked first, and may build the loop."""
+        return None
+
+    def take_layer(self, stack: Stack | None, steps: Steps, dtype: DType) -> Layer | str:
+        """A library's way to run whole layers, or why there is none. `stack` is None unless the cells are standard."""
+        return "no faster path on this device"
+
+    def replay(
+        self, commands: Sequence[recording.Command], inputs: Sequence[recording.Input], outputs: Sequence[Array]
+    ) -> recording.Replay:
+        """What runs a recording again. The outputs are dense. It is used by one thread at a time."""
+        return recording.one_by_one(self, commands, inputs, outputs)
+
+    def relocated(self, launches: Sequence[recording.Launch], numbers: Mapping[int, int]) -> reuse.Relocated:
+        """What runs launches again on other buffers, as in `reuse.relocated`. Threads may use it at the same time."""
+        return reuse.relocated(launches, numbers)
+
+    @property
+    def vector_bytes(self) -> int:
+        """How much of a row one instruction takes, where a loop works along vectors; or 0."""
+        return 0
+
+    @property
+    def window_bytes(self) -> int:
+        """How much of a long sequence's intermediate values to hold at once: what a processor's last cache keeps."""
+        return 8 << 20
+
+    def borrow(self, foreign: Any) -> Array:
+        """A view of an array at `_dlpack_place`, which it keeps alive: NumPy's on the host, and any on a card."""
+        raise NotImplementedError
+
+    def lend(self, array: Array) -> Any:
+        """A view of an array's memory that has `__dlpack__`, on a device that has a `_dlpack_place`."""
+        raise NotImplementedError
+
+    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, this thread's work takes turns with another library's, and does not compete with it."""
+        return contextlib.nullcontext()
+
+    def held_bytes(self) -> int | None:
+        """The most that its pool has held, for a device with memory of its own."""
+        return None
+
+    @functools.cached_property
+    def faults(self) -> Faults:
+        with recording.unrecorded():
+            return Faults(self)
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """A download on the user's behalf, who is first told of any id that was out of range."""
+        self.raise_fault()
+        values = self.download(array)
+        if recording.active.recorder is not None:
+            recording.active.recorder.note_read(array, values)
+        return values
+
+    def raise_fault(self) -> None:
+        if "faults" in self.__dict__:
+            self.faults.raise_any()
+
+    def index(self, rows: NDArray[np.integer]) -> Array:
+        return self.upload(rows.astype(self._index_dtype, copy=False))
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        if not self._has_float64 and dtype == np.float64:
+            raise DeviceError(f"{self} has no float64. Use float32, or a device that has it, such as 'numpy'.")
+        size = math.prod(shape)
+        array = Array(Storage(self, self.allocate(size, dtype), size), dtype, shape, dense_strides(shape))
+        if recording.active.recorder is not None:
+            recording.active.recorder.note_birth(array)
+        return array
+
+    def upload(self, data: NDArray[Any]) -> Array:
+        array = self.empty(data.shape, data.dtype)
+        self.fill(array, data)
+        return array
+
+    def fill(self, array: Array, data: NDArray[Any]) -> None:
+        """`write`, which makes a new array a constant of whatever is being recorded."""
+        self.write(array, data)
+        if recording.active.recorder is not None:
+            recording.active.recorder.note_upload(array.storage)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        array = self.empty(shape, dtype)
+        self.map(COPY, [value], [array], dtype)
+        return array
+
+    def copy(self, source: Array, dtype: DType | None = None) -> Array:
+        target = self.empty(source.shape, source.dtype if dtype is None else dtype)
+        self.assign(target, source)
+        return target
+
+    def assign(self, target: Array, source: Array) -> None:
+        self.map(COPY, [source], [target], source.dtype)
+
+    def assign_many(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Each (source, target), of one dtype."""
+        for dtype in {source.dtype for source, _ in pairs}:
+            self.map_many(COPY, [([source], [target]) for source, target in pairs if source.dtype == dtype], dtype)
+
+    def dense(self, array: Array) -> Array:
+        return array if array.contiguous else self.copy(array)
+
+    def whole(self, array: Array) -> Array:
+        """Dense, and at the start of its storage, where it is aligned."""
+        return array if array.contiguous and not array.offset else self.copy(array)
+
+
+class Listing(NamedTuple):
+    """A device, or a driver without one, as a bug report needs it."""
+
+    spec: str
+    name: str
+    device: Device | None
+    notes: list[str]  # its versions and limits, or the cause and the cure
+
+    @staticmethod
+    def of(spec: str, name: str, opened: Device | str) -> Listing:
+        """`opened` is the device, or why it does not work."""
+        if isinstance(opened, str):
+            return Listing(spec, name, None, [opened])
+        return Listing(spec, name, opened, opened.describe())
+
+
+def first_working(opened: Iterable[Device | str], absent: Sequence[str], advice: Sequence[str] = ()) -> Device:
+    """Each of `opened` is a device, or why it does not work. `absent` is what to say if there are none at all."""
+    problems = []
+    for entry in opened:
+        if not isinstance(entry, str):
+            return entry
+        problems.append(entry)
+    raise DeviceError("\n".join([*(problems or absent), *advice]))

@@ -1,0 +1,1 @@
+"""What all devices share while they run: recordings, caches, the tuner, and the process around them."""

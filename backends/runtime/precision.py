@@ -1,0 +1,45 @@
+"""How far the factors of float32 products may be rounded. Sums, and all that is stored for the user, stay float32."""
+
+from __future__ import annotations
+
+import weakref
+
+from rnnx.backends.array import FLOAT32, Array, DType, Storage
+from rnnx.backends.runtime import recording
+
+HIGHEST, HIGH, MEDIUM = LEVELS = ("highest", "high", "medium")
+
+level = HIGHEST  # of the whole process, as in PyTorch
+_exact: weakref.WeakSet[Storage] = weakref.WeakSet()
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """Let every product, and so every cell, round its float32 factors where the device is quicker for it.
+
+    "highest", the default, rounds nothing. "high" allows TF32, with 11 significant bits, and "medium" allows
+    bfloat16, with 8. Sums, states, parameters and gradients stay float32. It holds for all threads and devices.
+    """
+    global level
+    if not isinstance(precision, str) or precision not in LEVELS:
+        raise (ValueError if isinstance(precision, str) else TypeError)(
+            f"The precision must be 'highest' (float32), 'high' (TF32) or 'medium' (bfloat16); got {precision!r}."
+        )
+    recording.refuse("it sets the precision of products")
+    level = precision
+
+
+def get_float32_matmul_precision() -> str:
+    """What `set_float32_matmul_precision` allows. A device that would gain nothing keeps full precision anyway."""
+    return level
+
+
+def keep_exact(matrix: Array) -> None:
+    """Products by this matrix never round, as those of a reference must not."""
+    _exact.add(matrix.storage)
+
+
+def allowed(dtype: DType, *matrices: Array) -> str:
+    """The level for products in `dtype` that have these right factors."""
+    if level == HIGHEST or dtype != FLOAT32 or any(matrix.storage in _exact for matrix in matrices):
+        return HIGHEST
+    return level

@@ -1,0 +1,1 @@
+"""Thresholds of the cell compiler, which hold on every device."""

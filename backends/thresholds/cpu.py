@@ -1,0 +1,1 @@
+"""Thresholds of the CPU schedule, and of the `cpu` backend."""

@@ -1,0 +1,1 @@
+"""Thresholds of the GPU schedule, and of the CUDA and OpenCL backends."""

@@ -1,0 +1,1 @@
+"""Thresholds that hold on every device: of operations, replay and the engine."""

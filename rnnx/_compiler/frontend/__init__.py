@@ -1,0 +1,1 @@
+"""Runs a cell's Python on symbolic tensors, to make its graph."""

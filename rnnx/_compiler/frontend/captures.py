@@ -1,0 +1,152 @@
+"""What a trace takes in from outside its graph: tensors, numbers and noise.
+
+Whatever depends on neither the input nor the state is not symbolic, so it is simply computed, and captured.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rnnx._compiler.frontend.symbolic import Symbolic, Untraceable
+from rnnx._compiler.ir import build
+from rnnx._compiler.ir.views import View
+from rnnx._core import Tensor, random
+from rnnx._core.context import context
+from rnnx._core.convert import NUMBERS
+from rnnx.backends.array import DType, Shape
+from rnnx.backends.device import Device
+from rnnx.backends.ir.expr import Expr, call
+
+MIXES_ROWS = "it reduces, indexes or splits the batch axis"
+_ANY_KEY = random.Key()  # for a trace that is only looked at
+
+
+def moves_rows() -> NoReturn:
+    raise Untraceable(MIXES_ROWS)
+
+
+class Captures:
+    """A symbolic tensor's batch is the outermost part of one of its axes. In a batch of one, any axis will do."""
+
+    def __init__(
+        self, batch: int, dtype: DType, device: Device, site_key: Callable[[int], random.Key] = _ANY_KEY.under
+    ) -> None:
+        self.batch, self.dtype, self.device = batch, dtype, device
+        self.tensors: list[Tensor] = []
+        self.scalars: list[float] = []
+        self.noises: list[random.Key] = []
+        self.failure: Untraceable | None = None  # which the cell's own code may have caught
+        self.records = context.grad_enabled
+        self.in_backward = False  # of a Function
+        self._site_key, self._sites = site_key, itertools.count()
+
+    def check_open(self) -> None:
+        running: object = context.cell
+        if running is not self:
+            raise RuntimeError(
+                "This tensor was kept from inside a fused cell, where it stood for every step at once and had no "
+                "values. Make it a part of the cell's state, or keep it by setting an attribute of the cell."
+            )
+
+    def symbolic(self, node: Expr, shape: Shape, dtype: DType, axis: int = 0) -> Symbolic:
+        self.check_open()
+        if dtype.kind == "f" and dtype != self.dtype:
+            raise Untraceable(f"it mixes {dtype} with {self.dtype}")
+        if not node.width:
+            raise Untraceable(f"a tensor of shape {shape} is empty")
+        if self.records and not context.grad_enabled and dtype.kind == "f":  # the cell has its own no_grad
+            node = call("detach", node)
+        return Symbolic(self, node, shape, dtype, axis)
+
+    def leaf(self, op: str, name: Hashable, shape: Shape, dtype: DType) -> Symbolic:
+        return self.symbolic(Expr(op, attr=name, width=math.prod(shape[1:])), shape, dtype)
+
+    def sizes(self, shape: Shape, axis: int) -> Shape:
+        """The shape of one row's part, if the batch is on that axis."""
+        if self.batch == 1:
+            return shape
+        return (*shape[:axis], shape[axis] // self.batch if self.batch else 1, *shape[axis + 1 :])
+
+    def batch_axis(self, rank: int, *operands: Any) -> int:
+        """Of tensors that are aligned at their last axes."""
+        axes = {x._axis + rank - x.ndim for x in operands if isinstance(x, Symbolic)}
+        return 0 if self.batch == 1 else axes.pop() if len(axes) == 1 else moves_rows()
+
+    def within_rows(self, axis: int, batch_axis: int) -> None:
+        if axis == batch_axis and self.batch != 1:
+            moves_rows()
+
+    def capture(self, tensor: Tensor) -> int:
+        for number, known in enumerate(self.tensors):
+            if known is tensor:
+                return number
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def scalar(self, number: Any) -> Expr:
+        self.scalars.append(number.item() if isinstance(number, np.generic) else number)
+        return Expr("scalar", attr=len(self.scalars) - 1)
+
+    def _captured(self, value: Tensor, shape: Shape, axis: int) -> tuple[Expr, Shape]:
+        """A plain tensor, taken to have this shape. Returns a row's sizes too."""
+        if self.batch == 1 or shape[axis] == 1:
+            return Expr("vector", attr=self.capture(value), width=math.prod(shape)), shape
+        sizes, before = self.sizes(shape, axis), math.prod(shape[:axis])
+        if before > 1:
+            value = value.reshape(before, self.batch, math.prod(sizes[axis:])).transpose(0, 1)
+        return Expr("rows", attr=self.capture(value), width=math.prod(sizes)), sizes
+
+    def operand(self, value: Any, shape: Shape, axis: int) -> Expr:
+        """The node of a tensor or a number, broadcast to `shape` with the batch on `axis`. Its width may stay 1."""
+        if isinstance(value, NUMBERS):
+            return self.scalar(value)
+        own = (*(1,) * (len(shape) - value.ndim), *value.shape)
+        if isinstance(value, Symbolic):
+            node, sizes = value._node, self.sizes(own, axis)
+        else:
+            node, sizes = self._captured(value, own, axis)
+        wanted = self.sizes(shape, axis)
+        if 0 in wanted:
+            raise Untraceable(f"a tensor of shape {shape} is empty")
+        if node.width == 1 or sizes == wanted:
+            return node
+        return build.view(node, View.repeating(wanted, [a for a, size in enumerate(sizes) if size == 1]))
+
+    def whole(self, value: Any, shape: Shape, axis: int) -> Expr:
+        """`operand`, with its full width."""
+        return build.broadcast(self.operand(value, shape, axis), math.prod(self.sizes(shape, axis)))
+
+    def row(self, value: Tensor) -> Expr:
+        """The node of a tensor that has the batch first, symbolic or not."""
+        if value.shape[0] != self.batch or (isinstance(value, Symbolic) and value._axis and self.batch != 1):
+            moves_rows()
+        return value._node if isinstance(value, Symbolic) else self.whole(value, value.shape, 0)
+
+    def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
+        if isinstance(of, Symbolic):
+            has_rows = not of._axis or self.batch == 1
+        else:
+            has_rows = of is None or not of._is_in_parameter
+        if not (has_rows and random.has_rows(shape, self.batch)):
+            raise Untraceable(
+                "it draws a mask at every step for a weight, or for another tensor whose first axis is not the batch "
+                "(nn.LockedDropout draws one for the whole call, and fuses)"
+            )
+        self.noises.append(self._site_key(next(self._sites)))
+        node = Expr("noise", attr=len(self.noises) - 1, width=math.prod(self.sizes(shape, 0)))
+        return self.symbolic(node, shape, dtype)
+
+    def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
+        rows = np.arange(self.batch) if of.shape[:1] == (self.batch,) else None
+        return random.noise(of.device, self._site_key(next(self._sites)), of.shape, of.dtype, rows)
+
+    def live_rows(self) -> None:
+        """All are."""
+
+    def side_effect(self, what: str) -> None:
+        raise Untraceable(what)

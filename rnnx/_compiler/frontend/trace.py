@@ -1,0 +1,284 @@
+"""Runs a cell's `forward` on symbolic tensors, and keeps the graph of what it did."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rnnx._compiler.frontend import custom
+from rnnx._compiler.frontend.captures import Captures, moves_rows
+from rnnx._compiler.frontend.contractions import product
+from rnnx._compiler.frontend.integers import Integers, is_integer
+from rnnx._compiler.frontend.linearity import has_linear_backward
+from rnnx._compiler.frontend.row_sums import RowSum
+from rnnx._compiler.frontend.symbolic import Symbolic, Untraceable
+from rnnx._compiler.ir import build
+from rnnx._compiler.ir.views import View
+from rnnx._compiler.passes import checks
+from rnnx._compiler.passes.hoist import stays
+from rnnx._core import Tensor
+from rnnx._core.context import context
+from rnnx._core.convert import NUMBERS, broadcast_shapes, promote
+from rnnx._ops.function import FunctionContext
+from rnnx._ops.ids import as_ids
+from rnnx._ops.indexing import TOKEN_RULE, either_end
+from rnnx._ops.pointwise import dtypes
+from rnnx._ops.pointwise import where as choose
+from rnnx.backends.array import BOOL, INT64, Array, Shape
+from rnnx.backends.ir.expr import Expr, call, walk
+from rnnx.backends.ir.functions import FUNCTIONS
+from rnnx.backends.ir.loop import Table
+from rnnx.backends.runtime.ids import Bounds
+
+_MOST_PLACES = 1 << 24  # that float32 tells apart
+
+
+class Trace(Captures):
+    """Has a method for each `@traceable` primitive. In a loop, booleans and integers are floats."""
+
+    can_raise = False  # in the engine's loops, and not in an exported graph
+
+    @functools.cached_property
+    def _checks(self) -> dict[Expr, Bounds]:
+        return {}
+
+    @functools.cached_property
+    def _axis_sizes(self) -> dict[Expr, int]:
+        """Of the nodes that are known to be indices along an axis."""
+        return {}
+
+    @functools.cached_property
+    def _integers(self) -> Integers:
+        return Integers(self.scalars, self.tensors)
+
+    @functools.cached_property
+    def _seeds(self) -> itertools.count[int]:
+        return itertools.count()
+
+    def plain_pointwise(self, op: str, operands: Sequence[Any]) -> Symbolic | None:
+        """A short way for most of what cells do, since they are traced at every call: arithmetic on (batch, width)
+        floats, vectors of that width and Python numbers. None for anything else."""
+        dtype, shape = self.dtype, None
+        for x in operands:
+            if type(x) is Symbolic:
+                own = x._shape
+                if x._trace is not self or x._dtype != dtype or len(own) != 2 or x._axis or own[0] != self.batch:
+                    return None
+            elif isinstance(x, Tensor):
+                own = (self.batch, *x._array.shape)
+                if x._array.dtype != dtype or x._array.storage.device is not self.device or len(own) != 2:
+                    return None
+            elif type(x) in (int, float):
+                continue
+            else:
+                return None
+            if own != (shape := shape or own):
+                return None
+        if (
+            shape is None
+            or FUNCTIONS[op].result == "bool"
+            or context.cell is not self
+            or self.records != context.grad_enabled
+        ):
+            return None
+        args = tuple([x._node if type(x) is Symbolic else self._plain(x, shape[1]) for x in operands])
+        return Symbolic(self, Expr(op, args, None, shape[1]), shape, dtype)
+
+    def _plain(self, value: Any, width: int) -> Expr:
+        return (
+            Expr("vector", attr=self.capture(value), width=width) if isinstance(value, Tensor) else self.scalar(value)
+        )
+
+    def pointwise(self, op: str, *operands: Any) -> Symbolic:
+        shape = broadcast_shapes([x.shape for x in operands if not isinstance(x, NUMBERS)], op)
+        axis = self.batch_axis(len(shape), *operands)
+        dtype, result = dtypes(op, operands)
+        op = "or" if op == "add" and dtype == BOOL else op
+        args = [self.operand(x, shape, axis) for x in operands]
+        if dtype.kind != "i":
+            return self.symbolic(call(op, *args), shape, result, axis)
+        integers = [node for node, x in zip(args, operands, strict=True) if is_integer(x)]
+        return self.symbolic(self._integers.call(op, dtype, args, integers), shape, result, axis)
+
+    def places(self, like: Symbolic, axis: int) -> Symbolic:
+        """Each element's index along an axis, as a float."""
+        self.within_rows(axis, like._axis)
+        sizes = like._sizes
+        view = View.repeating(sizes, [a for a in range(len(sizes)) if a != axis])
+        return self.symbolic(build.view(Expr("count", width=sizes[axis]), view), like.shape, self.dtype, like._axis)
+
+    def as_places(self, whole: Symbolic, size: int) -> Symbolic:
+        """Floats that are known to be indices along an axis of this size."""
+        self._integers.bounds[whole._node] = size - 1
+        self._axis_sizes[whole._node] = size
+        return self.symbolic(whole._node, whole.shape, INT64, whole._axis)
+
+    def _are_places(self, ids: Expr, size: int) -> bool:
+        """Whether they cannot leave an axis of this size, as those of `argmax` and `topk` cannot."""
+        while ids not in self._axis_sizes and ids.op in ("slice", "view"):
+            ids = ids.args[0]
+        return self._axis_sizes.get(ids, math.inf) <= size
+
+    def _check(self, ids: Expr, bounds: Bounds) -> None:
+        if not self.can_raise or self._are_places(ids, bounds.size):
+            return
+        if self.in_backward and any(node.op == "seed" for node in walk([ids])):
+            raise Untraceable("a Function's backward computes ids or chances from a gradient")
+        self._checks[checks.bad_id(ids, self.scalar(bounds.low), self.scalar(bounds.size))] = bounds
+
+    def check_ids(self, ids: Symbolic, bounds: Bounds) -> None:
+        self._check(ids._node, bounds)
+
+    def require(self, holds: Symbolic, rule: str) -> None:
+        self._check(build.reduce("sum", call("eq", holds._node, 0)), Bounds(rule, 1))
+
+    def with_checks(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A step's results, of which the first now carries the checks that the step has made."""
+        if not self._checks:
+            return results
+        first, *others = results
+        return [Symbolic(self, checks.attached(self.row(first), self._checks), first.shape, first.dtype), *others]
+
+    def from_the_start(self, ids: Symbolic, size: int) -> Tensor:
+        """Indices along an axis, checked, with the negative ones counted from its end."""
+        if self._are_places(ids._node, size):
+            return ids
+        self.check_ids(ids, either_end(size))
+        return choose(ids < 0, ids + size, ids)
+
+    def to_be_ranked(self, x: Symbolic) -> Tensor:
+        """As floats in the same order."""
+        if x.dtype.kind == "i":
+            self._integers.check_ranks(x._node)
+        return x.detach().to(dtype=self.dtype)
+
+    def computes(self, x: Symbolic) -> bool:
+        """Whether it is known only inside the loop."""
+        return stays(x._node)
+
+    def reshaped(self, x: Symbolic, shape: Shape) -> Symbolic:
+        if shape == x.shape:
+            return x
+        if self.batch == 1:
+            return self.symbolic(x._node, shape, x.dtype)
+        before = math.prod(x.shape[: x._axis])
+        for axis, size in enumerate(shape):
+            if math.prod(shape[:axis]) == before and not (size % self.batch if self.batch else size):
+                node = x._node
+                # An empty batch hides what was merged with it. It has no values either, so any of the right width do.
+                if not self.batch and (width := math.prod(self.sizes(shape, axis))) != node.width:
+                    node = build.broadcast(build.reduce("max", node), width)
+                return self.symbolic(node, shape, x.dtype, axis)
+        moves_rows()
+
+    def permuted(self, x: Symbolic, axes: Shape) -> Symbolic:
+        node = build.view(x._node, View.dense(x._sizes).permuted(axes))
+        return self.symbolic(node, tuple(x.shape[a] for a in axes), x.dtype, axes.index(x._axis) if axes else 0)
+
+    def expanded(self, x: Symbolic, shape: Shape) -> Symbolic:
+        axis = self.batch_axis(len(shape), x)
+        return self.symbolic(self.whole(x, shape, axis), shape, x.dtype, axis)
+
+    def narrowed(self, x: Symbolic, axis: int, start: int, count: int, step: int = 1) -> Symbolic:
+        shape = (*x._shape[:axis], count, *x._shape[axis + 1 :])
+        if (count, step) == (x._shape[axis], 1):
+            return x
+        self.within_rows(axis, x._axis)
+        if not count:
+            raise Untraceable(f"a tensor of shape {shape} is empty")
+        if step == 1 and x._node.width == x._shape[axis]:
+            return self.symbolic(build.columns(x._node, start, count), shape, x._dtype, x._axis)
+        view = View.dense(x._sizes).narrowed(axis, start, count, step)
+        return self.symbolic(build.view(x._node, view), shape, x.dtype, x._axis)
+
+    def joined(self, axis: int, *tensors: Tensor) -> Symbolic:
+        first = tensors[0].shape
+        batch_axis = self.batch_axis(len(first), *tensors)
+        self.within_rows(axis, batch_axis)
+        parts = [self.whole(tensor, tensor.shape, batch_axis) for tensor in tensors if tensor.shape[axis]]
+        shape = (*first[:axis], sum(tensor.shape[axis] for tensor in tensors), *first[axis + 1 :])
+        node = build.concat(parts, math.prod(self.sizes(first, batch_axis)[:axis]))
+        return self.symbolic(node, shape, promote([tensor.dtype for tensor in tensors]), batch_axis)
+
+    def _refuse_statistic(self, x: Symbolic, axes: Sequence[int]) -> None:
+        """Over a batch on the first axis. Step by step it leaves masked rows out by itself, unlike other mixing."""
+        if 0 in axes and x._axis == 0 and self.batch != 1:
+            raise Untraceable("it takes a statistic over the batch axis")
+
+    def count_along(self, x: Symbolic, axes: Sequence[int]) -> int:
+        if not self.in_backward:
+            self._refuse_statistic(x, axes)
+        return math.prod(x.shape[axis] for axis in axes)
+
+    def reduced(self, x: Symbolic, reduction: str, axes: list[int]) -> Tensor:
+        if self.in_backward and reduction == "sum" and 0 in axes and x._axis == 0 and self.batch > 1:
+            return RowSum(self.reduced(self.reshaped(x, (self.batch, *x._sizes)), "sum", [axis + 1 for axis in axes]))
+        if reduction == "max" or x.dtype.kind == "i" or len(axes) == x.ndim:
+            self._refuse_statistic(x, axes)
+        for axis in axes:
+            self.within_rows(axis, x._axis)
+        node = build.reduce(reduction, x._node, View.repeating(x._sizes, axes))
+        if x.dtype.kind == "i":
+            node = self._integers.call("maximum", x.dtype, [node, node], [node] * (1 + (reduction == "sum")))
+        return self.symbolic(node, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype, x._axis)
+
+    def _multiplied(self, x: Tensor, weight: Tensor) -> Tensor:
+        shape = (*x.shape[:-1], weight.shape[1])
+        if not isinstance(x, Symbolic):
+            if not isinstance(weight, Symbolic):
+                return x @ weight
+            return self._multiplied(weight.T, x.reshape(-1, len(weight)).T).T.reshape(shape)
+        self.within_rows(x.ndim - 1, x._axis)
+        if isinstance(weight, Symbolic):
+            return (x.unsqueeze(-1) * weight).sum(-2)
+        return self.symbolic(product(self, x._node, weight), shape, x.dtype, x._axis)
+
+    def affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(x, Symbolic) and x.shape == (self.batch,) and x._node.op == "input":
+            raise ValueError(
+                "This cell multiplies its input by a matrix, but gets one number to a step and row. The input must be "
+                "(steps, batch, features): for a single sequence, add a batch axis with x[:, None]."
+            )
+        result = self._multiplied(x, weight)
+        return result if bias is None else result + bias
+
+    def lookup(self, table: Tensor, ids: Any, frozen: int | None, is_index: bool = False) -> Symbolic:
+        if isinstance(table, Symbolic) or len(table) > _MOST_PLACES:
+            raise Untraceable("it looks up ids in a table that changes from step to step, or is very long")
+        as_ids(ids, self.device, "Token ids")
+        if stays(ids._node) and is_index:  # the others are checked as they are looked up, before the loop
+            ids = self.from_the_start(ids, len(table))
+        elif stays(ids._node):
+            self.check_ids(ids, Bounds(TOKEN_RULE, len(table)))
+        how = build.Embedding(self.capture(table), len(table), frozen, is_index)
+        node = Expr("embed", (ids._node,), how, ids._node.width * math.prod(table.shape[1:]))
+        return self.symbolic(node, (*ids.shape, *table.shape[1:]), table.dtype, ids._axis)
+
+    def gathered(self, x: Tensor, axis: int, index: Tensor, shape: Shape) -> Symbolic:
+        """`gather`, with an index that is broadcast to `shape`."""
+        batch_axis = self.batch_axis(len(shape), x, index)
+        self.within_rows(axis, batch_axis)
+        if self.batch != 1 and x.shape[batch_axis] != shape[batch_axis]:
+            moves_rows()
+        source = View.dense(self.sizes(x.shape, batch_axis))
+        firsts = source.narrowed(axis, 0, 1, 0)._replace(sizes=self.sizes(shape, batch_axis))
+        how = build.Gather(firsts.simplest(), Table(x.shape[axis], source.strides[axis]))
+        args = (self.whole(x, x.shape, batch_axis), self.whole(index, shape, batch_axis))
+        return self.symbolic(Expr("gather", args, how, firsts.size), shape, x.dtype, batch_axis)
+
+    def function(self, function: Any, args: Sequence[Any]) -> Any:
+        return custom.apply(self, function, args, next(self._seeds))
+
+    def note_function(self, function: Any, ctx: FunctionContext, outputs: Sequence[Array]) -> None:
+        if not has_linear_backward(Trace(1, self.dtype, self.device), function, ctx, outputs):
+            raise Untraceable(
+                f"{function.__name__} is applied to a parameter or to something else that no step changes, and its "
+                "backward is not linear in the gradient, so it must see each step's own"
+            )
+
+
+def state_leaves(trace: Trace, widths: Sequence[int]) -> list[Tensor]:
+    return [trace.leaf("state", k, (trace.batch, width), trace.dtype) for k, width in enumerate(widths)]

@@ -1,0 +1,1 @@
+"""Recognises the standard cells by what they compute."""

@@ -1,0 +1,1 @@
+"""Functions from graph to graph. `pipeline.py` lists them in order."""

@@ -1,0 +1,1 @@
+"""From a lowered graph to the loops that a device runs."""

@@ -1,0 +1,59 @@
+"""A single step's mask and reset as data on the device, so that what is launched does not depend on them.
+
+A layout leaves dead rows out. With gates they are computed, and then discarded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rnnx._core import Tensor
+from rnnx._ops.ids import note_masked
+from rnnx._ops.pointwise import where
+
+
+def _by_row(flags: Tensor, like: Tensor) -> Tensor:
+    return flags.reshape(len(flags), *[1] * (like.ndim - 1))
+
+
+class Gates(NamedTuple):
+    """Booleans of shape (batch,), or None."""
+
+    live: Tensor | None
+    reset: Tensor | None
+
+    def zeroed(self, x: Tensor) -> Gates:
+        """With Torch7's maskZero: a live row whose input is all zeros is dead, and its state is reset."""
+        zero = ~(x.detach() != 0).reshape(len(x), -1).amax(-1)
+        cleared = zero if self.live is None else zero & self.live
+        return Gates(
+            ~zero if self.live is None else ~zero & self.live, cleared if self.reset is None else cleared | self.reset
+        )
+
+    def input(self, x: Tensor) -> Tensor:
+        """A dead row may hold anything. It gets token 0, or ones, since a cell may have no finite gradient at zero."""
+        if self.live is None:
+            return x
+        live = _by_row(self.live, x)
+        safe = where(live, x, x.dtype.type(x.dtype.kind == "f"))
+        if x.dtype.kind == "i":
+            note_masked(safe._array, x._array, live._array)
+        return safe
+
+    def output(self, y: Tensor) -> Tensor:
+        return y if self.live is None else where(_by_row(self.live, y), y, y.dtype.type(0))
+
+    def starts(self, states: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """A state is (..., batch, width), or None for zeros."""
+        if self.reset is None:
+            return states
+        return [None if state is None else where(self.reset[:, None], 0, state) for state in states]
+
+    def finals(self, new: Sequence[Tensor], starts: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        if self.live is None:
+            return new
+        return [where(self.live[:, None], a, 0 if b is None else b) for a, b in zip(new, starts, strict=True)]
+
+
+OPEN = Gates(None, None)

@@ -1,0 +1,1 @@
+"""Skips Python: `capture`, automatic replay and the trace cache."""

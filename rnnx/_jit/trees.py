@@ -1,0 +1,159 @@
+"""Arguments and results: tensors, arrays and constants, in tuples, lists and dicts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnx._core import Tensor
+from rnnx._jit.attributes import Watched
+from rnnx._observe.locations import ABSENT, is_same, same_items
+from rnnx.backends.runtime import recording
+
+Rebuild = Callable[[Sequence[Any]], Any]
+
+_CONSTANTS = (type(None), int, str, bytes)
+
+
+class Opaque:
+    """Stands in a description for an object whose contents cannot be seen. It equals only that object's."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and other.value is self.value
+
+
+def is_data(value: Any, grad_enabled: bool) -> bool:
+    """Whether only its values matter. A parameter, or another leaf that would get a gradient, is an object."""
+    if type(value) is Tensor:
+        return not (grad_enabled and value._requires_grad and value._origin is None)
+    return isinstance(value, np.ndarray)
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+def describe(values: Any, grad_enabled: bool, description: list[Any], data: list[Any]) -> None:
+    """Adds the data among `values` to `data`, and all the rest to `description`. Every replay starts here."""
+    for value in values:
+        kind = type(value)
+        if kind is Tensor and not (grad_enabled and value._requires_grad):
+            array = value._array
+            description += (array.storage.device, array.shape, array.dtype)
+            data.append(value)
+        elif kind is tuple:
+            description.append(len(value))
+            describe(value, grad_enabled, description, data)
+        elif isinstance(value, np.ndarray):
+            description += (kind, value.shape, value.dtype)
+            data.append(value)
+        elif value is None:
+            description.append(None)
+        elif is_data(value, grad_enabled):
+            description += ("with a graph", value.device, value.shape, value.dtype)
+            data.append(value)
+        elif kind is dict:
+            description += (kind, len(value), *value)
+            describe(value.values(), grad_enabled, description, data)
+        elif _is_sequence(value):
+            description += (kind, len(value))
+            describe(value, grad_enabled, description, data)
+        elif isinstance(value, (float, np.generic)):
+            description += (kind, repr(value))  # which tells -0.0 from 0.0, and finds a NaN equal to itself
+        else:
+            description += (kind, value if isinstance(value, _CONSTANTS) else Opaque(value))
+
+
+def template(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], whole: bool = False) -> Rebuild:
+    """Adds the leaves of `value` to `leaves`, in the order of `describe`. The result rebuilds it from a like list.
+
+    With `whole`, a part without leaves stays the very same object.
+    """
+    if is_leaf(value):
+        leaves.append(value)
+        return operator.itemgetter(len(leaves) - 1)
+    before = len(leaves)
+    rebuild = _container(value, is_leaf, leaves, whole)
+    return (lambda made: value) if rebuild is None or (whole and len(leaves) == before) else rebuild
+
+
+def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], whole: bool) -> Rebuild | None:
+    if type(value) is tuple and len(value) > 1 and all(map(is_leaf, value)):  # as most states are
+        leaves += value
+        return operator.itemgetter(*range(len(leaves) - len(value), len(leaves)))
+    if type(value) is dict:
+        named = {key: template(item, is_leaf, leaves, whole) for key, item in value.items()}
+        return lambda made: {key: part(made) for key, part in named.items()}
+    if _is_sequence(value):
+        parts, make = (
+            [template(item, is_leaf, leaves, whole) for item in value],
+            getattr(type(value), "_make", type(value)),
+        )
+        if type(value) is tuple and len(parts) in (1, 2):  # a result or a state, which every replay rebuilds
+            first, last = parts[0], parts[-1]
+            return (lambda made: (first(made),)) if len(parts) == 1 else lambda made: (first(made), last(made))
+        return lambda made: make([part(made) for part in parts])
+    if type(value) is np.ndarray:
+        kept = value.copy()
+        return lambda made: kept.copy()
+    return None
+
+
+def lists_and_dicts(value: Any) -> Iterator[Any]:
+    if type(value) in (list, dict):
+        yield value
+    if type(value) is dict or _is_sequence(value):
+        for item in list(value.values() if type(value) is dict else value):
+            yield from lists_and_dicts(item)
+
+
+def _pass_on(original: Any, before: Any, after: Any) -> bool:
+    """Makes in `original` only the changes that turned its copy from `before` into `after`. True if there were any."""
+    if type(original) is dict:
+        changed = [key for key in {**before, **after} if not is_same(before.get(key, ABSENT), after.get(key, ABSENT))]
+        for key in changed:
+            original.update({key: after[key]}) if key in after else original.pop(key, None)
+        return bool(changed)
+    if same_items(before, after):
+        return False
+    originals = dict(zip(map(id, before), original, strict=False))  # an item that stays is the caller's, not its copy
+    items = [originals.get(id(item), item) for item in after]
+    if same_items(before, after[: len(before)]):
+        original.extend(items[len(before) :])
+    else:
+        original[: len(before)] = items
+    return True
+
+
+def call_on_copy(function: Callable[..., Any], arguments: Sequence[Any], copy: Sequence[Any]) -> Any:
+    """`copy` is the arguments rebuilt. What the function does to a list or a dict in it reaches the caller's."""
+    pairs = zip(lists_and_dicts(arguments), lists_and_dicts(copy), strict=False)
+    watched = [(original, own.copy(), own) for original, own in pairs if own is not original]
+    try:
+        return function(*copy)
+    finally:
+        for original, before, own in watched:
+            if _pass_on(original, before, own):
+                recording.refuse("it changes a list or a dict among its arguments")
+
+
+def data_in(value: Any) -> list[Any]:
+    data: list[Any] = []
+    describe([value], False, [], data)
+    return data
+
+
+def objects_in(value: Any) -> list[object]:
+    """What it holds beside tensors, arrays, constants and modules."""
+    description: list[Any] = []
+    describe([value], False, description, [])
+    found = [part.value for part in description if isinstance(part, Opaque)]
+    return [part for part in found if not isinstance(part, (Tensor, Watched))]

@@ -1,0 +1,86 @@
+"""Operations whose backward pass the user writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rnnx._core.autograd import gradient_like, record_many, wants_gradient
+from rnnx._core.context import context, no_grad
+from rnnx._core.convert import as_tensor
+from rnnx._core.tensor import Tensor
+from rnnx._ops.padding import without_padded_gradient
+from rnnx.backends.array import Array
+
+
+class FunctionContext:
+    """Carries what `forward` keeps for `backward`. Any attribute may be set on it."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        self.saved_tensors = tensors
+
+
+class Function:
+    """Subclass it with two static methods, and call `apply`. Neither method records a graph.
+
+    class Reverse(rnnx.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            ctx.scale = scale
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -ctx.scale * grad, None  # one for each argument of forward
+
+    y = Reverse.apply(x, 0.1)
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        raise NotImplementedError("A Function must define a static forward(ctx, *args).")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError("A Function must define a static backward(ctx, *grads).")
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        for argument in args:
+            if isinstance(argument, Tensor) and argument._trace is not None:
+                return argument._trace.function(cls, args)
+        places = [i for i, argument in enumerate(args) if isinstance(argument, Tensor)]
+        inputs = [Tensor._wrap(args[i]._array) for i in places]  # without their graphs
+        ctx = FunctionContext(tuple(isinstance(a, Tensor) and wants_gradient(a) for a in args))
+        with no_grad():
+            result = cls.forward(ctx, *args)
+        like = inputs[0] if inputs else None
+        outputs = [as_tensor(value, like)._array for value in (result if isinstance(result, tuple) else (result,))]
+        if context.cell is not None and any(ctx.needs_input_grad):
+            context.cell.note_function(cls, ctx, outputs)
+
+        def checked(place: int, source: Tensor, gradient: Any) -> Array | None:
+            if gradient is None or not ctx.needs_input_grad[place]:
+                return None
+            try:
+                return source.device.copy(gradient_like(source, gradient))
+            except ValueError as error:
+                raise ValueError(f"{cls.__name__}.backward, for argument {place}: {error}") from None
+
+        def backward(*grads: Array | None) -> list[Array | None]:
+            filled = (g or y.device.full(y.shape, 0, y.dtype) for g, y in zip(grads, outputs, strict=True))
+            with no_grad():
+                returned = cls.backward(ctx, *map(Tensor._wrap, filled))
+            returned = returned if isinstance(returned, (tuple, list)) else (returned,)
+            if len(returned) != len(ctx.needs_input_grad):
+                raise ValueError(
+                    f"{cls.__name__}.backward must return one gradient, or None, for each of forward's "
+                    f"{len(ctx.needs_input_grad)} arguments; got {len(returned)}."
+                )
+            return [checked(place, source, returned[place]) for place, source in zip(places, inputs, strict=True)]
+
+        results = record_many(outputs, [without_padded_gradient(args[i]) for i in places], backward)
+        return tuple(results) if isinstance(result, tuple) else results[0]

@@ -1,0 +1,52 @@
+"""Running sums."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from numpy.typing import DTypeLike
+
+from rnnx._core.autograd import record
+from rnnx._core.context import traced_as
+from rnnx._core.convert import as_tensor, axis_of
+from rnnx._core.tensor import Tensor
+from rnnx._ops.pointwise import where
+from rnnx._ops.shapes import clone, expanded
+from rnnx.backends.array import INT64, Array
+from rnnx.backends.ir.expr import ADD
+
+if TYPE_CHECKING:
+    from rnnx._core.convert import TensorLike
+
+
+def _running_sums(x: Array, axis: int, backwards: bool = False) -> Array:
+    """Brent and Kung's scan: 2 n additions in 2 log n launches, and in one order on every device."""
+    result, size = x.device.copy(x), x.shape[axis]
+    line = result.narrow(axis, size - 1, size, -1) if backwards else result
+    gaps = [1 << level for level in range(size.bit_length() - 1)]
+    # Upward, each block's sum gathers at its end. Downward, the places between those get what precedes them.
+    upward, downward = [(gap, 2 * gap - 1) for gap in gaps], [(gap, 3 * gap - 1) for gap in reversed(gaps)]
+    for gap, first in upward + downward:
+        count = len(range(first, size, 2 * gap))
+        sums, earlier = (line.narrow(axis, start, count, 2 * gap) for start in (first, first - gap))
+        x.device.map(ADD, [sums, earlier], [sums], x.dtype)
+    return result
+
+
+def _accumulated_in_a_row(x: Tensor, axis: int) -> Tensor:
+    """Each sum on its own, over a triangle."""
+    terms = expanded(x.unsqueeze(axis + 1), (*x.shape[: axis + 1], *x.shape[axis:]))
+    earlier = x._trace.places(terms, axis) <= x._trace.places(terms, axis + 1)
+    return where(earlier, terms, 0).sum(axis)
+
+
+@traced_as(_accumulated_in_a_row)
+def _accumulated(x: Tensor, axis: int) -> Tensor:
+    return record(_running_sums(x._array, axis), [x], lambda g: [_running_sums(g, axis, backwards=True)])
+
+
+def cumsum(x: TensorLike, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The sum of each element along `dim` and all before it. Booleans and integers give int64."""
+    x = as_tensor(x).to(dtype=dtype)
+    terms, axis = x if x.dtype.kind == "f" else x.to(dtype=INT64), axis_of(dim, x.ndim)
+    return (_accumulated(terms, axis) if x.ndim else clone(terms)).to(dtype=dtype)

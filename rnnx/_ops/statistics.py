@@ -1,0 +1,93 @@
+"""Operations along axes that are composed of those in `reductions`."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from rnnx._core.convert import as_floats, as_tensor, axes_of
+from rnnx._core.tensor import Tensor
+from rnnx._ops.arithmetic import isfinite
+from rnnx._ops.ordering import amin
+from rnnx._ops.padding import count_along
+from rnnx._ops.pointwise import where
+from rnnx._ops.reductions import Dims, amax, mean, total
+
+if TYPE_CHECKING:
+    from rnnx._core.convert import TensorLike
+
+
+def _count(x: Tensor, dim: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
+
+
+def any_true(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element over `dim`, or over everything, is not zero."""
+    return total(as_tensor(x) != 0, dim, keepdim) > 0
+
+
+def all_true(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element over `dim`, or over everything, is zero."""
+    return ~any_true(as_tensor(x) == 0, dim, keepdim)
+
+
+def var(
+    x: TensorLike,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The squared distances from the mean, summed and divided by n - 1; or by n - `correction`; or, if biased, by n."""
+    if isinstance(dim, bool):  # as in x.var(False)
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = unbiased is None or unbiased
+    elif unbiased is not None:
+        raise ValueError(f"A variance takes unbiased or correction; got both, {unbiased} and {correction}.")
+    x = as_floats(x)
+    centred = x - mean(x, dim, keepdim=True)
+    freedom = count_along(x, axes_of(dim, x.ndim)) - correction
+    return total(centred * centred, dim, keepdim) / (freedom.relu() if isinstance(freedom, Tensor) else max(freedom, 0))
+
+
+def _root(x: Tensor, degree: float) -> Tensor:
+    """With a gradient of zero at zero, where a root's own is infinite."""
+    zero = x == 0
+    return where(zero, 0, where(zero, 1, x) ** (1 / degree))
+
+
+def std(
+    x: TensorLike,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The square root of `var`."""
+    return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
+
+
+def norm(x: TensorLike, p: Any = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """sum(|x| ** p) ** (1 / p) over `dim`, or over everything. p may be infinite, or 0 to count. "fro" is 2."""
+    x, p = as_floats(x), 2 if p in ("fro", None) else p
+    if isinstance(p, str):
+        raise ValueError(f"norm takes a number or 'fro' as p; got {p!r}.")
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(x.abs(), dim, keepdim)
+    if p in (0, 1):
+        return total(x.abs() if p else x.sign().abs() + (x != x), dim, keepdim)
+    return _root(total(x * x if p == 2 else x.abs() ** p, dim, keepdim), p)
+
+
+def logsumexp(x: TensorLike, dim: Dims, keepdim: bool = False) -> Tensor:
+    """log(sum(exp(x))) over `dim`, without overflow."""
+    x = as_floats(x)
+    if not _count(x, dim):
+        return total(x, dim, keepdim).log()
+    largest = amax(x.detach(), dim, keepdim=True)
+    shift = where(isfinite(largest), largest, 0)
+    result = total((x - shift).exp(), dim, keepdim=True).log() + shift
+    return result if keepdim else result.squeeze(dim)

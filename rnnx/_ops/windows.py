@@ -1,0 +1,121 @@
+"""The windows of a convolution: where they lie, and an input laid out for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rnnx._core import compute
+from rnnx._core.autograd import record
+from rnnx._core.context import traced_as
+from rnnx._core.tensor import Tensor
+from rnnx._ops.creation import zeros
+from rnnx._ops.shapes import cat, narrowed, stack
+from rnnx.backends.array import Array, Shape
+from rnnx.backends.ir.expr import ADD, COPY
+
+
+class Window(NamedTuple):
+    """How a kernel moves along one axis of its input."""
+
+    size: int  # of the input, without padding
+    taps: int
+    stride: int
+    dilation: int
+    before: int  # zeros
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def places(self) -> int:
+        return (self.before + self.size + self.after - self.reach) // self.stride + 1
+
+    @property
+    def covered(self) -> int:
+        """How much of the padded input lies between the first tap and the last."""
+        return (self.places - 1) * self.stride + self.reach
+
+    @property
+    def overhang(self) -> int:
+        """How many further strides a window reaches into."""
+        return (self.reach - 1) // self.stride
+
+    def under(self, tap: int) -> tuple[int, int, int]:
+        """The start, the count and the step of what a tap meets in the padded input."""
+        return tap * self.dilation, self.places, self.stride
+
+
+def place(x: Array, starts: Sequence[int], target: Array) -> None:
+    """Write x into a new array at `starts`, and zeros around it."""
+    for axis, (start, count) in enumerate(zip(starts, x.shape, strict=True)):
+        for first, end in ((0, start), (start + count, target.shape[axis])):
+            x.device.map(COPY, [0], [target.narrow(axis, first, end - first)], x.dtype)
+        target = target.narrow(axis, start, count)
+    x.device.assign(target, x)
+
+
+def frame(x: Array, starts: Sequence[int], shape: Shape) -> Array:
+    """A dense array of zeros, with x at `starts`."""
+    if shape == x.shape:
+        return x.device.dense(x)
+    whole = x.device.empty(shape, x.dtype)
+    place(x, starts, whole)
+    return whole
+
+
+def _framed_by_joining(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
+    for axis, start in enumerate(starts):
+        first, last = (
+            [zeros((*x.shape[:axis], count, *x.shape[axis + 1 :]), dtype=x.dtype, device=x.device)] if count else []
+            for count in (start, shape[axis] - start - x.shape[axis])
+        )
+        x = cat([*first, x, *last], axis) if first or last else x
+    return x
+
+
+@traced_as(_framed_by_joining)
+def _framed(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
+    before = x.shape
+
+    def backward(g: Array) -> list[Array]:
+        for axis, start in enumerate(starts):
+            g = g.narrow(axis, start, before[axis])
+        return [g]
+
+    return record(frame(x._array, starts, shape), [x], backward)
+
+
+def padded(x: Tensor, first: int, windows: Sequence[Window], extra: int = 0) -> Tensor:
+    """Dense, with the axes from `first` cut or padded to what the windows cover, and then `extra` zeros longer."""
+    starts, shape = [0] * x.ndim, list(x.shape)
+    for axis, window in enumerate(windows, first):
+        starts[axis] = min(window.before, window.covered)
+        shape[axis] = window.covered + extra
+        x = narrowed(x, axis, 0, min(window.size, window.covered - starts[axis]))
+    return _framed(x, starts, tuple(shape))
+
+
+def _unfolded_by_stacking(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
+    return stack([narrowed(x, axis, *window.under(tap)) for tap in range(window.taps)], taps_at)
+
+
+@traced_as(_unfolded_by_stacking)
+def unfolded(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
+    """A view of a padded x in which `axis` counts the window's places, with a new axis for its taps."""
+    before, first = x.shape, x._array.narrow(axis, *window.under(0))
+    shape, strides = list(first.shape), list(first.strides)
+    shape.insert(taps_at, window.taps)
+    strides.insert(taps_at, x._array.strides[axis] * window.dilation)
+    each = first.shape
+
+    def backward(g: Array) -> list[Array]:
+        total = g.device.full(before, 0, g.dtype)
+        for tap in range(window.taps):
+            part = total.narrow(axis, *window.under(tap))
+            g.device.map(ADD, [part, compute.reshape(g.narrow(taps_at, tap, 1), each)], [part], g.dtype)
+        return [total]
+
+    return record(first.view(tuple(shape), tuple(strides)), [x], backward)

@@ -1,0 +1,234 @@
+"""Builds ONNX graphs, and writes a traced graph into one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._compiler.frontend.trace import Trace
+from rnnx._compiler.ir import build as graph
+from rnnx.backends.array import FLOAT32, DType
+from rnnx.backends.ir.expr import Expr, Program, walk
+from rnnx.backends.ir.functions import FUNCTIONS
+from rnnx.interop._onnx.layers import onnx_module
+
+OPSET = 17
+
+_SAME = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Softplus", "Relu")
+_PLAIN = {name.lower(): name for name in (*_SAME, "Sin", "Cos", "Atan", "Erf", "Floor", "Round", "Sign")}
+_PLAIN |= {"maximum": "Max", "minimum": "Min"}
+_COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
+
+
+class Graph:
+    """A value is its name. Constants all go to the outermost graph."""
+
+    def __init__(self, dtype: DType, outer: Graph | None = None) -> None:
+        self.dtype, self.nodes = dtype, list[Any]()
+        self.constants: list[Any] = outer.constants if outer else []
+        self._numbers: itertools.count[int] = outer._numbers if outer else itertools.count()
+
+    def name(self, stem: str) -> str:
+        return f"{stem}_{next(self._numbers)}"
+
+    def constant(self, value: Any, dtype: Any = None) -> str:
+        array = np.asarray(value, dtype or self.dtype)
+        self.constants.append(onnx_module().numpy_helper.from_array(array, self.name("constant")))
+        return str(self.constants[-1].name)
+
+    def ints(self, *values: int) -> str:
+        return self.constant(values, np.int64)
+
+    def several(self, op: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
+        outputs = [self.name(op.lower()) for _ in range(count)]
+        self.nodes.append(onnx_module().helper.make_node(op, inputs, outputs, self.name(op), **attributes))
+        return outputs
+
+    def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.several(op, inputs, 1, **attributes)[0]
+
+    def cast(self, value: str, dtype: Any = None) -> str:
+        return self("Cast", value, to=onnx_module().helper.np_dtype_to_tensor_dtype(np.dtype(dtype or self.dtype)))
+
+    def slice(self, value: str, axis: int, start: int, count: int) -> str:
+        return self("Slice", value, self.ints(start), self.ints(start + count), self.ints(axis))
+
+    def described(self, value: str, shape: Sequence[int | str] | None, dtype: Any = None) -> Any:
+        helper = onnx_module().helper
+        return helper.make_tensor_value_info(
+            value, helper.np_dtype_to_tensor_dtype(np.dtype(dtype or self.dtype)), shape
+        )
+
+    def _log1p(self, x: str) -> str:
+        """The logarithm of 1 + x as it was rounded, scaled by what that rounding lost."""
+        one = self.constant(1)
+        rounded = self("Add", x, one)
+        kept = self("Sub", rounded, one)
+        scale = self("Where", self("Equal", kept, x), one, self("Div", x, kept))
+        return self("Where", self("Equal", rounded, one), x, self("Mul", self("Log", rounded), scale))
+
+    def _expm1(self, x: str) -> str:
+        """tanh(x / 2) * (exp(x) + 1), in which nothing cancels near 0."""
+        half = self("Mul", x, self.constant(0.5))
+        return self("Mul", self("Tanh", half), self("Add", self("Exp", x), self.constant(1)))
+
+    def _remainder(self, a: str, b: str) -> str:
+        """Of floats, for which ONNX has only the one with the dividend's sign."""
+        rest = self("Mod", a, b, fmod=1)
+        signs_differ = self("Less", self("Mul", rest, self("Sign", b)), self.constant(0))
+        return self("Where", signs_differ, self("Add", rest, b), rest)
+
+    @property
+    def is_double(self) -> bool:
+        """onnxruntime has no float64 kernel for LSTM, GRU, RNN, Conv, Softplus, Atan or Erf."""
+        return self.dtype != FLOAT32
+
+    def _clipped(self, x: str, bound: float) -> str:
+        return self._pointwise("clip", [x, self.constant(-bound), self.constant(bound)])
+
+    def _softplus(self, x: str) -> str:
+        return self("Add", self("Relu", x), self._log1p(self("Exp", self("Neg", self("Abs", x)))))
+
+    def _atan(self, x: str) -> str:
+        """That of float32, plus the tangent of the angle that is left, which is so small as to equal it."""
+        x = self._clipped(x, 1e20)
+        rough = self.cast(self("Atan", self.cast(x, FLOAT32)))
+        sin, cos = self("Sin", rough), self("Cos", rough)
+        left = self("Div", self("Sub", self("Mul", x, cos), sin), self("Add", self("Mul", x, sin), cos))
+        return self("Add", rough, left)
+
+    def _erf(self, x: str) -> str:
+        """x / sqrt(pi) times the integral of exp(-(x t)^2) over [-1, 1], by Gauss and Legendre. From 6 on, erf is 1."""
+        points, weights = (half[24:] for half in np.polynomial.legendre.leggauss(48))
+        x = self._clipped(x, 6)
+        heights = self(
+            "Exp", self("Mul", self("Unsqueeze", self("Mul", x, x), self.ints(-1)), self.constant(-(points**2)))
+        )
+        terms = self("Mul", heights, self.constant(weights * 2 / math.sqrt(math.pi)))
+        return self("Mul", x, self("ReduceSum", terms, self.ints(-1), keepdims=0))
+
+    def _on_integers(self, function: str, args: list[str]) -> str:
+        if function == "remainder":
+            return self("Mod", *args)
+        if function == "floor_divide":
+            return self("Div", self("Sub", args[0], self("Mod", *args)), args[1])
+        return self._pointwise(function, args)
+
+    def _reshaped(self, x: str, like: str, *sizes: int) -> str:
+        """With the leading axes of `like`, which has one more."""
+        return self("Reshape", x, self("Concat", self("Shape", like, end=-1), self.ints(*sizes), axis=0))
+
+    def _reduced(self, x: str, how: graph.Reduction) -> str:
+        terms, axes = self._reshaped(x, x, *how.into.sizes), [a - len(how.into.sizes) for a in how.into.repeated]
+        total = self("ReduceSum", terms, self.ints(*axes)) if how.kind == "sum" else self("ReduceMax", terms, axes=axes)
+        return self._reshaped(total, x, how.into.distinct)
+
+    def _on_rows(self, node: Expr, args: list[str], trace: Trace) -> str:
+        """An operation that is no pointwise function."""
+        match node.op:
+            case "scalar":
+                return self.constant([trace.scalars[node.attr]])
+            case "count":
+                return self.constant(np.arange(node.width))
+            case "vector":
+                return self.constant(trace.tensors[node.attr].numpy().reshape(-1))
+            case "rows":
+                rows = trace.tensors[node.attr].numpy().reshape(trace.batch, -1)
+                if (rows != rows[0]).any():
+                    raise Untraceable("it reads a tensor from outside that has a row for each row of the batch")
+                return self.constant(rows[0])
+            case "product":
+                weight = trace.tensors[node.attr.tensor].numpy()
+                if (lines := node.args[0].width // len(weight)) == 1:
+                    return self("MatMul", args[0], self.constant(weight))
+                product = self("MatMul", self._reshaped(args[0], args[0], lines, len(weight)), self.constant(weight))
+                return self._reshaped(product, args[0], node.width)
+            case "embed":
+                table = trace.tensors[node.attr.tensor].numpy()
+                rows = self("Gather", self.constant(table.reshape(len(table), -1)), args[0])
+                return self._reshaped(rows, args[0], node.width)
+            case "slice":
+                return self.slice(args[0], -1, node.attr, node.width)
+            case "view":
+                return self("Gather", args[0], self.constant(node.attr.places(), np.int64), axis=-1)
+            case "concat":
+                whole = self("Concat", *args, axis=-1)
+                order = np.argsort(np.concatenate([part.places() for part in graph.parts_of(node)]))
+                return whole if node.attr == 1 else self("Gather", whole, self.constant(order, np.int64), axis=-1)
+            case "reduce":
+                return self._reduced(args[0], node.attr)
+            case "gather":
+                moved = self("Mul", self.cast(args[1], np.int64), self.ints(node.attr.table.stride))
+                places = self("Add", moved, self.constant(node.attr.firsts.places(), np.int64))
+                return self("GatherElements", args[0], places, axis=-1)
+        raise Untraceable(f"ONNX has no {node.op}")
+
+    def _pointwise(self, op: str, args: list[str]) -> str:
+        match op:
+            case "expm1":
+                return self._expm1(*args)
+            case "softplus" if self.is_double:
+                return self._softplus(*args)
+            case "atan" if self.is_double:
+                return self._atan(*args)
+            case "erf" if self.is_double:
+                return self._erf(*args)
+            case "log1p":
+                return self._log1p(*args)
+            case "remainder":
+                return self._remainder(*args)
+            case "floor_divide":
+                return self("Round", self("Div", self("Sub", args[0], self._remainder(*args)), args[1]))
+            case "clip":
+                return self("Min", self("Max", *args[:2]), args[2])
+            case "where":
+                return self("Where", self.cast(args[0], bool), *args[1:])
+            case "ne":
+                return self.cast(self("Not", self("Equal", *args)))
+            case "and" | "or":
+                return self.cast(self(op.capitalize(), *(self.cast(a, bool) for a in args)))
+        if op in _COMPARISONS:
+            return self.cast(self(_COMPARISONS[op], *args))
+        if op not in _PLAIN:
+            raise Untraceable(f"ONNX has no {op}")
+        return self(_PLAIN[op], *args)
+
+    def write(self, outputs: Program, trace: Trace, leaves: dict[Expr, str], like: str) -> list[str]:
+        """Each node is (..., width), with the leading axes of `like`."""
+        values, full = dict(leaves), set(leaves)  # those that have the leading axes already
+
+        ids = {node.attr: value for node, value in leaves.items() if node.op == "ids"}
+        exact = {node: ids[node.attr] for node in leaves if node.op == "input" and node.attr in ids}
+
+        def as_integer(node: Expr) -> str:
+            if node.op == "scalar":
+                return self.constant([trace.scalars[node.attr]], np.int64)
+            return exact.get(node) or self.cast(values[node], np.int64)
+
+        def widened(node: Expr) -> str:
+            if node in full:
+                return values[node]
+            shape = self("Concat", self("Shape", like, end=-1), self.ints(node.width), axis=0)
+            return self("Expand", values[node], shape)
+
+        outputs = tuple(map(graph.for_values(outputs).__getitem__, outputs))
+        for node in walk(outputs, leaves.__contains__):
+            if node in values:
+                continue
+            joins = node.op in ("concat", "gather")  # which broadcast nothing
+            if node.op == "integer":
+                result = self._on_integers(node.attr.function, list(map(as_integer, node.args)))
+                exact[node], values[node] = self.cast(result, np.int64), self.cast(result)
+            elif node.op in FUNCTIONS:
+                values[node] = self._pointwise(node.op, [values[a] for a in node.args])
+            else:
+                spelled = widened if joins else as_integer if node.op == "embed" else values.__getitem__
+                values[node] = self._on_rows(node, list(map(spelled, node.args)), trace)
+            if joins or not full.isdisjoint(node.args):
+                full.add(node)
+        return [widened(node) for node in outputs]
