@@ -19,6 +19,8 @@ class Function(NamedTuple):
     gradient: Callable[..., tuple[Expr | None, ...]] | None
     # The result's dtype: that of the arguments, a float even for integers, or a boolean.
     result: Literal["same", "float", "bool"] = "same"
+    # The ONNX operator that computes the same from the same arguments. None where the exporter must spell it out.
+    onnx: str | None = None
 
 
 def _sigmoid(x: Any) -> Any:
@@ -80,52 +82,54 @@ def _clip_gradient(g: Expr, y: Expr, x: Expr, low: Expr, high: Expr) -> tuple[Ex
 
 
 FUNCTIONS: dict[str, Function] = {
-    "add": Function(np.add, "{0} + {1}", lambda g, y, a, b: (g, g)),
-    "sub": Function(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g)),
-    "mul": Function(np.multiply, "{0} * {1}", lambda g, y, a, b: (g * b, g * a)),
-    "div": Function(np.divide, "{0} / {1}", lambda g, y, a, b: (g / b, -(g / b) * y), "float"),
-    "pow": Function(np.power, "rx_pow({0}, {1})", _pow_gradient, "float"),
+    "add": Function(np.add, "{0} + {1}", lambda g, y, a, b: (g, g), onnx="Add"),
+    "sub": Function(np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g), onnx="Sub"),
+    "mul": Function(np.multiply, "{0} * {1}", lambda g, y, a, b: (g * b, g * a), onnx="Mul"),
+    "div": Function(np.divide, "{0} / {1}", lambda g, y, a, b: (g / b, -(g / b) * y), "float", onnx="Div"),
+    "pow": Function(np.power, "rx_pow({0}, {1})", _pow_gradient, "float", onnx="Pow"),
     "floor_divide": Function(np.floor_divide, "rx_floor_divide({0}, {1})", _flat),
     "remainder": Function(
         np.remainder, "rx_remainder({0}, {1})", lambda g, y, a, b: (g, -g * call("floor_divide", a, b))
     ),
     "fmod": Function(np.fmod, "rx_fmod({0}, {1})", lambda g, y, a, b: (g, -g * _truncated(a / b))),
-    "floor": Function(np.floor, "rx_floor({0})", _flat, "float"),
-    "round": Function(np.rint, "rx_round({0})", _flat, "float"),
-    "sign": Function(lambda x: 1 * (x > 0) - (x < 0), "TRUTH({0} > K(0)) - TRUTH({0} < K(0))", _flat),
-    "neg": Function(np.negative, "-{0}", lambda g, y, x: (-g,)),
-    "abs": Function(np.abs, "rx_abs({0})", lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),)),
-    "sqrt": Function(np.sqrt, "rx_sqrt({0})", lambda g, y, x: (g / (y + y),), "float"),
-    "exp": Function(np.exp, "rx_exp({0})", lambda g, y, x: (g * y,), "float"),
+    "floor": Function(np.floor, "rx_floor({0})", _flat, "float", onnx="Floor"),
+    "round": Function(np.rint, "rx_round({0})", _flat, "float", onnx="Round"),
+    "sign": Function(lambda x: 1 * (x > 0) - (x < 0), "TRUTH({0} > K(0)) - TRUTH({0} < K(0))", _flat, onnx="Sign"),
+    "neg": Function(np.negative, "-{0}", lambda g, y, x: (-g,), onnx="Neg"),
+    "abs": Function(np.abs, "rx_abs({0})", lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),), onnx="Abs"),
+    "sqrt": Function(np.sqrt, "rx_sqrt({0})", lambda g, y, x: (g / (y + y),), "float", onnx="Sqrt"),
+    "exp": Function(np.exp, "rx_exp({0})", lambda g, y, x: (g * y,), "float", onnx="Exp"),
     "expm1": Function(np.expm1, "rx_expm1({0})", lambda g, y, x: (g * (y + 1),), "float"),
-    "log": Function(np.log, "rx_log({0})", lambda g, y, x: (g / x,), "float"),
+    "log": Function(np.log, "rx_log({0})", lambda g, y, x: (g / x,), "float", onnx="Log"),
     "log1p": Function(np.log1p, "rx_log1p({0})", lambda g, y, x: (g / (x + 1),), "float"),
-    "sin": Function(np.sin, "rx_sin({0})", lambda g, y, x: (g * call("cos", x),), "float"),
-    "cos": Function(np.cos, "rx_cos({0})", lambda g, y, x: (-g * call("sin", x),), "float"),
-    "atan": Function(np.arctan, "rx_atan({0})", lambda g, y, x: (g / (x * x + 1),), "float"),
+    "sin": Function(np.sin, "rx_sin({0})", lambda g, y, x: (g * call("cos", x),), "float", onnx="Sin"),
+    "cos": Function(np.cos, "rx_cos({0})", lambda g, y, x: (-g * call("sin", x),), "float", onnx="Cos"),
+    "atan": Function(np.arctan, "rx_atan({0})", lambda g, y, x: (g / (x * x + 1),), "float", onnx="Atan"),
     "erf": Function(
         _by_element(math.erf),
         "rx_erf({0})",
         lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * call("exp", -x * x),),
         "float",
+        onnx="Erf",
     ),
     "lgamma": Function(_by_element(_lgamma), "rx_lgamma({0})", lambda g, y, x: (g * _digamma(x),), "float"),
-    "tanh": Function(np.tanh, "rx_tanh({0})", lambda g, y, x: (g * (1 - y * y),), "float"),
-    "sigmoid": Function(_sigmoid, "rx_sigmoid({0})", lambda g, y, x: (g * (y * (1 - y)),), "float"),
+    "tanh": Function(np.tanh, "rx_tanh({0})", lambda g, y, x: (g * (1 - y * y),), "float", onnx="Tanh"),
+    "sigmoid": Function(_sigmoid, "rx_sigmoid({0})", lambda g, y, x: (g * (y * (1 - y)),), "float", onnx="Sigmoid"),
     "softplus": Function(
         lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
         "rx_softplus({0})",
         lambda g, y, x: (g * call("sigmoid", x),),
         "float",
+        onnx="Softplus",
     ),
     "relu": Function(
-        lambda x: np.maximum(x, 0), "SELECT({0} < K(0), K(0), {0})", lambda g, y, x: (where(y <= 0, 0, g),)
+        lambda x: np.maximum(x, 0), "SELECT({0} < K(0), K(0), {0})", lambda g, y, x: (where(y <= 0, 0, g),), onnx="Relu"
     ),
     "maximum": Function(
-        np.maximum, "rx_max({0}, {1})", lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, b < a, a, b))
+        np.maximum, "rx_max({0}, {1})", lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, b < a, a, b)), onnx="Max"
     ),
     "minimum": Function(
-        np.minimum, "rx_min({0}, {1})", lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, b > a, a, b))
+        np.minimum, "rx_min({0}, {1})", lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, b > a, a, b)), onnx="Min"
     ),
     "clip": Function(
         lambda x, low, high: np.minimum(np.maximum(x, low), high), "rx_min(rx_max({0}, {1}), {2})", _clip_gradient
@@ -134,9 +138,9 @@ FUNCTIONS: dict[str, Function] = {
         np.where, "SELECT({0} != K(0), {1}, {2})", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))
     ),
     "detach": Function(lambda x: x, "{0}", None),
-    "lt": Function(np.less, "TRUTH({0} < {1})", None, "bool"),
-    "le": Function(np.less_equal, "TRUTH({0} <= {1})", None, "bool"),
-    "eq": Function(np.equal, "TRUTH({0} == {1})", None, "bool"),
+    "lt": Function(np.less, "TRUTH({0} < {1})", None, "bool", onnx="Less"),
+    "le": Function(np.less_equal, "TRUTH({0} <= {1})", None, "bool", onnx="LessOrEqual"),
+    "eq": Function(np.equal, "TRUTH({0} == {1})", None, "bool", onnx="Equal"),
     "ne": Function(np.not_equal, "TRUTH({0} != {1})", None, "bool"),
     "and": Function(np.logical_and, "TRUTH(({0} != K(0)) & ({1} != K(0)))", None, "bool"),
     "or": Function(np.logical_or, "TRUTH(({0} != K(0)) | ({1} != K(0)))", None, "bool"),
