@@ -27,7 +27,7 @@ from tests.targets import DOUBLE, EXHAUSTIVE, KNOWN, found
 def pytest_configure(config):
     if DOUBLE:
         from rnnx.backends import cuda
-        from tests.cuda import doubles
+        from tests.backends.cuda import doubles
 
         doubles.install()
         assert "cuda" in found(), cuda.listings()

@@ -9,7 +9,7 @@ import rnnx
 from rnnx import nn
 from rnnx.backends.codegen import launch, oversized
 from tests import workload
-from tests.cuda.test_kernels import card, nvrtc
+from tests.backends.cuda.test_kernels import card, nvrtc
 from tests.helpers import assert_close, flatten, gradients, library, normal
 from tests.targets import CLANG, CUDA_ALONE, DOUBLE, GPU_SCHEDULE
 

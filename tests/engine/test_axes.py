@@ -14,7 +14,7 @@ from rnnx.backends.codegen.cpu import loop as cpu_loop
 from rnnx.backends.codegen.gpu import nests as gpu_nests
 from rnnx.backends.ir.expr import nodes
 from tests import workload
-from tests.backends import loops
+from tests.backends.codegen.gpu import loops
 from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise
 from tests.targets import CUDA_ALONE, GPU_SCHEDULE, with_limits
 

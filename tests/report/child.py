@@ -24,7 +24,7 @@ def open_device():
     import rnnx
 
     if os.environ.get("RNNX_TEST_DOUBLE"):
-        from tests.cuda import doubles
+        from tests.backends.cuda import doubles
 
         doubles.install()
     return rnnx.device()

@@ -10,8 +10,8 @@ import rnnx
 from rnnx.backends.runtime.foreign import CUDA_MEMORY
 from rnnx.interop import fuse
 from rnnx.interop._torch import crossing
-from tests.cuda import cupy_double
-from tests.cuda.card_double import Stream, counts, machine
+from tests.backends.cuda import cupy_double
+from tests.backends.cuda.card_double import Stream, counts, machine
 from tests.helpers import assert_close, flatten, normal, paths, standard_path
 from tests.interop.fuse.common import HIDDEN, INPUTS, STEPS, flags, gradients, nn, own_loop, peephole, sequence, torch
 from tests.targets import DOUBLE

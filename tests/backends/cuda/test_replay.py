@@ -7,8 +7,8 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from tests.cuda import card_double
-from tests.cuda.card_double import counts
+from tests.backends.cuda import card_double
+from tests.backends.cuda.card_double import counts
 from tests.helpers import assert_close, normal, paths, standard_path
 from tests.targets import CUDA_ALONE
 

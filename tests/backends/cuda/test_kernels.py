@@ -10,8 +10,8 @@ import pytest
 import rnnx
 from rnnx.backends.codegen.gpu.nests import GpuNests
 from tests import workload
-from tests.backends import loops
-from tests.cuda import shim
+from tests.backends.codegen.gpu import loops
+from tests.backends.cuda import shim
 from tests.helpers import assert_close
 from tests.targets import CUDA_ALONE, found, with_limits
 

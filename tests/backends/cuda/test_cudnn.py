@@ -174,7 +174,7 @@ def test_float32_is_not_tf32(device):
 @pytest.mark.double
 @pytest.mark.parametrize("tf32, math", [(False, "FMA_MATH"), (True, "DEFAULT_MATH")])
 def test_tf32_is_allowed_only_when_asked_for(device, tf32, math):
-    from tests.cuda.cudnn_double import calls
+    from tests.backends.cuda.cudnn_double import calls
 
     nn.LSTM(3, 4, device=reopened(device, tf32=tf32))(X)
     assert calls[-1].network.math == cudnn_api.CONSTANTS[math]
@@ -182,7 +182,7 @@ def test_tf32_is_allowed_only_when_asked_for(device, tf32, math):
 
 @pytest.mark.double
 def test_a_large_product_goes_to_cublas_and_running_out_of_memory_gives_the_cure(device):
-    from tests.cuda.card_double import MEMORY, counts
+    from tests.backends.cuda.card_double import MEMORY, counts
 
     layer, x = nn.Linear(200, 150), normal(160, 400)
     layer(x[:, :200])

@@ -9,7 +9,7 @@ from importlib import metadata
 import pytest
 
 from rnnx.backends.cuda import cudnn_api as api
-from tests.cuda import cupy_double
+from tests.backends.cuda import cupy_double
 from tests.helpers import python
 
 pytestmark = pytest.mark.double

@@ -19,7 +19,7 @@ X = normal(5, 4, 3)
 @pytest.fixture
 def double(device, monkeypatch):
     """Under a device that has chosen nothing yet, with tuning off."""
-    from tests.cuda import cudnn_double
+    from tests.backends.cuda import cudnn_double
 
     monkeypatch.setenv("RNNX_TUNE", "0")
     train(nn.LSTM(3, 4))  # cuDNN's own trial

@@ -10,8 +10,8 @@ from rnnx import nn
 from rnnx.backends.codegen.gpu import launch as gpu_launch
 from rnnx.backends.codegen.gpu import loop as gpu_loop
 from rnnx.backends.codegen.gpu.strategies.phases import phases_of
-from tests.backends import loops
-from tests.cuda import shim
+from tests.backends.codegen.gpu import loops
+from tests.backends.cuda import shim
 from tests.helpers import array, assert_close, flatten, gradients, normal
 from tests.targets import CUDA_ALONE, DOUBLE, GPU_SCHEDULE, SOFTWARE_GPUS, found, with_limits
 

@@ -10,8 +10,8 @@ from rnnx.backends.codegen.gpu.strategies.block_persistent import Narrow
 from rnnx.backends.codegen.gpu.strategies.grid_persistent import Wide
 from rnnx.backends.codegen.loop_trial import LoopTrial
 from rnnx.backends.ir.loop import Steps
-from tests.backends import loops
-from tests.cuda import card_double, shim
+from tests.backends.codegen.gpu import loops
+from tests.backends.cuda import card_double, shim
 from tests.targets import CUDA_ALONE, found, with_limits
 
 pytestmark = pytest.mark.double

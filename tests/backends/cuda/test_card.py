@@ -10,12 +10,12 @@ import pytest
 import rnnx
 from rnnx import nn, optim
 from rnnx.backends.cuda import card
-from tests.cuda.card_double import counts, machine
+from tests.backends.cuda.card_double import counts, machine
 from tests.helpers import python
 from tests.targets import CUDA_ALONE
 
 pytestmark = [pytest.mark.double, pytest.mark.on("cuda")]
-ON_THE_DOUBLE = "from tests.cuda import card_double, doubles; doubles.install(); import rnnx\n"
+ON_THE_DOUBLE = "from tests.backends.cuda import card_double, doubles; doubles.install(); import rnnx\n"
 
 
 def waits(action):

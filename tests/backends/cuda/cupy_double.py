@@ -8,10 +8,10 @@ import weakref
 import numpy as np
 
 from rnnx.backends.runtime.foreign import bytes_at
-from tests.cuda import card_double as card
-from tests.cuda import shim
-from tests.cuda.card_double import MEMORY, check_active, counts
-from tests.cuda.raw_kernel_double import RawKernel
+from tests.backends.cuda import card_double as card
+from tests.backends.cuda import shim
+from tests.backends.cuda.card_double import MEMORY, check_active, counts
+from tests.backends.cuda.raw_kernel_double import RawKernel
 from tests.helpers import as_bfloat16, as_tf32
 
 allocations = weakref.WeakValueDictionary()  # by address

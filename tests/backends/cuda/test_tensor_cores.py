@@ -14,10 +14,10 @@ from rnnx.backends.codegen.gpu import loop as gpu_loop
 from rnnx.backends.codegen.gpu import matmul as gpu_matmul
 from rnnx.backends.cuda import cublas, cudnn_api
 from rnnx.backends.runtime import tuner
-from tests.backends import loops
-from tests.backends.test_gpu_strategies import train
-from tests.cuda import shim
-from tests.cuda.test_kernels import card, nvrtc
+from tests.backends.codegen.gpu import loops
+from tests.backends.codegen.gpu.test_strategies import train
+from tests.backends.cuda import shim
+from tests.backends.cuda.test_kernels import card, nvrtc
 from tests.helpers import as_bfloat16, as_tf32, assert_close, at_precision, normal, python, stepwise
 from tests.targets import CUDA_ALONE, DOUBLE, with_limits
 
@@ -217,7 +217,7 @@ def test_cublass_constants_are_the_real_cupys():
 @pytest.mark.double
 @pytest.mark.on("cuda")
 def test_cudnn_follows_the_precision_from_call_to_call(device):
-    from tests.cuda.cudnn_double import calls
+    from tests.backends.cuda.cudnn_double import calls
 
     layer, x = nn.LSTM(3, 4), normal(5, 2, 3)
     for level, math in [("medium", "DEFAULT_MATH"), ("highest", "FMA_MATH"), ("high", "DEFAULT_MATH")]:

@@ -1,6 +1,7 @@
 """The host's time for an update, plain and captured, under the double with its kernels switched off.
 
-Run it as `python -m tests.cuda.host_time`. The figures include the double's own Python, and none of CuPy's or CUDA's.
+Run it as `python -m tests.backends.cuda.host_time`. The figures include the double's own Python,
+and none of CuPy's or CUDA's.
 """
 
 import functools
@@ -12,8 +13,8 @@ import numpy as np
 
 import rnnx
 from rnnx import nn, optim
-from tests.cuda import doubles
-from tests.cuda.card_double import machine
+from tests.backends.cuda import doubles
+from tests.backends.cuda.card_double import machine
 
 VOCABULARY, REPEATS = 65, 50
 

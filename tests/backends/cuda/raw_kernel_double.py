@@ -1,7 +1,7 @@
 """CuPy's RawKernel, on the shim."""
 
-from tests.cuda import card_double, shim
-from tests.cuda.card_double import PROPERTIES
+from tests.backends.cuda import card_double, shim
+from tests.backends.cuda.card_double import PROPERTIES
 
 
 class RawKernel:

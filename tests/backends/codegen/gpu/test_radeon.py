@@ -10,7 +10,7 @@ import pytest
 
 from rnnx.backends.array import FLOAT32
 from tests import workload
-from tests.backends import loops
+from tests.backends.codegen.gpu import loops
 from tests.helpers import need
 from tests.targets import GPU_SCHEDULE, with_limits
 

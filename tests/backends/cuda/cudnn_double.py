@@ -16,7 +16,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnx.backends.cuda import cudnn_api as api
-from tests.cuda import card_double, cupy_double
+from tests.backends.cuda import card_double, cupy_double
 
 HANDLE = ctypes.create_string_buffer(1 << 16)
 BAD_PARAMETERS = range(2000, 3000)

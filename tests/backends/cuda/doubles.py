@@ -4,7 +4,7 @@ import functools
 
 from rnnx.backends import registry
 from rnnx.backends.cuda import cudnn_api, driver
-from tests.cuda import cupy_double
+from tests.backends.cuda import cupy_double
 
 
 def install():
@@ -12,7 +12,7 @@ def install():
 
     @functools.cache
     def library():
-        from tests.cuda.cudnn_double import Double  # only now, since PyTorch is slow to import
+        from tests.backends.cuda.cudnn_double import Double  # only now, since PyTorch is slow to import
 
         return Double(real())
 
