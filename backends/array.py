@@ -33,7 +33,7 @@ class Version:
 class Storage:
     """One allocation of `size` elements."""
 
-    __slots__ = ("__weakref__", "data", "derived", "device", "serial", "size", "version")
+    __slots__ = ("__weakref__", "cache", "data", "device", "serial", "size", "version")
 
     def __init__(self, device: Device, data: Any, size: int) -> None:
         self.device = device
@@ -42,7 +42,7 @@ class Storage:
         self.serial = next_serial()  # the order of allocation
         self.version = Version()
         # Things computed from the contents, such as packed weights. None where keeping them would not pay.
-        self.derived: dict[Hashable, Any] | None = None
+        self.cache: dict[Hashable, Any] | None = None
 
     def whole(self, dtype: DType) -> Array:
         return Array(self, dtype, (self.size,), (1,))
@@ -52,8 +52,8 @@ class Storage:
         if recording.active.recorder is not None:
             recording.active.recorder.note_write(self)
         self.version.writes += 1
-        if self.derived:
-            self.derived.clear()
+        if self.cache:
+            self.cache.clear()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -74,5 +74,5 @@ class LoopTrial:
         steps = Steps(np.full(np.clip(positions // size.rows, _SHORT, size.length), size.rows), size.rows)
         slots = [self.device.full(shape, 0.5, self.dtype) for shape in self.slot_shapes(steps)]
         for weight in self.weights:
-            weight.storage.derived = {}  # as a parameter's, which is packed once for many calls
+            weight.storage.cache = {}  # as a parameter's, which is packed once for many calls
         return lambda: run(steps, slots, self.weights)

@@ -14,7 +14,7 @@ from rnnx.backends.device import Job
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.expr import COPY
 from rnnx.backends.ir.layer import GATES, Stack, StandardCell, Weights
-from rnnx.backends.runtime.packed_weights import derived
+from rnnx.backends.runtime.packed_weights import pack_cached
 
 if TYPE_CHECKING:
     from rnnx.backends.cuda.cudnn import Cudnn
@@ -88,4 +88,4 @@ class Network:
         """A parameter keeps the weight space until it, or another of the weights, is written."""
         views = [weight for own in weights for weight in own.values()]
         places = tuple(starts[role] for starts, own in zip(self.starts, weights, strict=True) for role in own)
-        return derived(views, ("cuDNN", self.size_bytes, places), lambda: self.pack(weights))
+        return pack_cached(views, ("cuDNN", self.size_bytes, places), lambda: self.pack(weights))

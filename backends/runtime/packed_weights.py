@@ -74,11 +74,11 @@ def _make_room(holder: dict[Hashable, Any], size: int, source_size: int) -> None
         excess -= own
 
 
-def derived(views: Sequence[Array], how: Hashable, make: Callable[[], Array]) -> Array:
+def pack_cached(views: Sequence[Array], how: Hashable, make: Callable[[], Array]) -> Array:
     """What `make` computes from these views alone. `how` tells it from whatever else is derived from them."""
     sources = [view.storage for view in views]
-    holder = sources[0].derived
-    if holder is None or any(source.derived is None for source in sources):  # not a parameter: it will not come again
+    holder = sources[0].cache
+    if holder is None or any(source.cache is None for source in sources):  # not a parameter: it will not come again
         return make()
     key = (how, *[view.place for view in views])
     if recording.active.recorder is not None:

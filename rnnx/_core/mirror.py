@@ -25,9 +25,9 @@ def _viewed(flat: NDArray[Any], array: Array) -> NDArray[Any]:
 
 
 def _note(array: Array, key: str, value: object) -> None:
-    if array.storage.derived is None:
-        array.storage.derived = {}
-    array.storage.derived[key] = value
+    if array.storage.cache is None:
+        array.storage.cache = {}
+    array.storage.cache[key] = value
 
 
 def _picked(values: NDArray[Any], picks: NDArray[np.integer], absent: int) -> NDArray[Any]:
@@ -45,7 +45,7 @@ class Origin(NamedTuple):
 
     def values(self) -> NDArray[Any] | None:
         """What the array's mirror now holds, if it has one. To read only."""
-        flat = (self.array.storage.derived or {}).get(_MIRROR)
+        flat = (self.array.storage.cache or {}).get(_MIRROR)
         if flat is None:
             return None
         values = _viewed(flat, self.array)
@@ -60,7 +60,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(array: Array) -> Origin:
-    moved = (array.storage.derived or {}).get(_MOVED)
+    moved = (array.storage.cache or {}).get(_MOVED)
     if moved is not None:
         (source, picks), writes = moved
         if source.storage.version.writes == writes:
@@ -76,7 +76,7 @@ def keep(array: Array, host: NDArray[Any]) -> None:
 def pass_on(source: Array | NDArray[Any] | None, whole: Array) -> None:
     """An array has been given the values of `source`, or unknown ones. Its mirror becomes what is known of them."""
     values = origin_of(source).values() if isinstance(source, Array) else source
-    whole.storage.derived = None
+    whole.storage.cache = None
     if values is not None and whole.dtype.kind != "f":
         keep(whole, values.astype(whole.dtype, copy=False))
 
@@ -86,7 +86,7 @@ def note_move(result: Array, source: Array, rows: NDArray[np.integer] | None = N
     if source.dtype.kind == "f":
         return
     root, picks = origin_of(source)
-    if _MIRROR not in (root.storage.derived or {}):
+    if _MIRROR not in (root.storage.cache or {}):
         return
     if rows is None:
         places = np.arange(source.size)

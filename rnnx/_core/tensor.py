@@ -83,7 +83,7 @@ class Tensor(Methods):
     @property
     def _is_in_parameter(self) -> bool:
         """Whether it is a parameter or a view of one, since only those floats keep packed forms."""
-        return self.dtype.kind == "f" and self._array.storage.derived is not None
+        return self.dtype.kind == "f" and self._array.storage.cache is not None
 
     @property
     def requires_grad(self) -> bool:

@@ -11,7 +11,7 @@ from rnnx.backends.ir.loop import At, Steps
 _LEAST_STEPS = 16  # to a stretch, so that what is kept stays a small part of the whole
 
 
-class Stretch(Steps):
+class Interval(Steps):
     """Some steps of a whole, in the whole's slots. `states` has the place of row 0 before each step, and after all."""
 
     def __init__(self, whole: Steps, span: slice, states: NDArray[np.integer], height: int) -> None:
@@ -27,7 +27,7 @@ class Stretch(Steps):
         return self._heights[at]
 
 
-class History:
+class Checkpoints:
     """A slot has the kept states, and then room for those of one stretch. If there are several, the forward pass takes
     turns between two places of that room."""
 
@@ -41,15 +41,15 @@ class History:
             return np.take(starts, np.where(within == 0, stretch, len(kept) - 1 + turn))
 
         height, spans = int(starts[-1]), [slice(low, low + length) for low in range(0, len(steps), length)]
-        self.stretches = [Stretch(steps, span, places(within), height) for span in spans]
+        self.intervals = [Interval(steps, span, places(within), height) for span in spans]
         self.forward = (
-            self.stretches[0] if len(spans) == 1 else Stretch(steps, slice(None), places(2 - within % 2), height)
+            self.intervals[0] if len(spans) == 1 else Interval(steps, slice(None), places(2 - within % 2), height)
         )
 
     @staticmethod
-    def of(steps: Steps, row_bytes: int, stretch_bytes: int) -> History:
+    def of(steps: Steps, row_bytes: int, stretch_bytes: int) -> Checkpoints:
         length = max(_LEAST_STEPS, stretch_bytes // max(1, row_bytes * steps.rows))
-        if (History, length) not in steps.built:
-            steps.built[History, length] = History(steps, length)
-        found: History = steps.built[History, length]
+        if (Checkpoints, length) not in steps.built:
+            steps.built[Checkpoints, length] = Checkpoints(steps, length)
+        found: Checkpoints = steps.built[Checkpoints, length]
         return found

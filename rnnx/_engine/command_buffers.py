@@ -74,7 +74,7 @@ class _Repertoire:
 
 def _movable(array: Array | None) -> Array | None:
     """Data whose launches depend on its shape and strides alone: not on where a slice begins, or on a packed form."""
-    if array is None or not (array.offset or array.storage.derived is not None):
+    if array is None or not (array.offset or array.storage.cache is not None):
         return array
     return array.device.copy(array)
 
@@ -88,7 +88,7 @@ def _forms(arrays: Arrays) -> Hashable:
             forms.append(None)
             continue
         storage = array.storage
-        home = storage.device if storage.derived is None or array.dtype.kind != "f" else storage.serial
+        home = storage.device if storage.cache is None or array.dtype.kind != "f" else storage.serial
         number = numbers.setdefault(id(storage.data), len(numbers))
         forms.append((array.dtype, array.shape, array.strides, array.offset, home, number))
     return tuple(forms)
@@ -158,7 +158,7 @@ class _Call:
 
 def _may_be_routine(cells: Bound, layout: Layout) -> bool:
     """Ids are checked on the host, noise has a key for each call, and masks seldom come again."""
-    if recording.active.recorder is not None or not (context.replays and layout.whole and layout.steps.total):
+    if recording.active.recorder is not None or not (context.replays and layout.is_dense and layout.steps.total):
         return False
     if layout.steps.total * sum(cells.position_bytes()) > _MOST_BYTES:
         return False
@@ -176,7 +176,9 @@ def run(owner: object, cells: Bound, layout: Layout) -> Results:
     return cells(cells.parts, layout, cells.states)
 
 
-def run_piece(owner: object, cells: Bound, layout: Layout, piece: Piece, parts: list[Tensor], others: Arrays) -> Arrays:
+def run_window(
+    owner: object, cells: Bound, layout: Layout, piece: Piece, parts: list[Tensor], others: Arrays
+) -> Arrays:
     """`piece(layout, parts, others)`, a method that runs `cells` on those parts of their input, and leaves no graph."""
     if not _may_be_routine(cells, layout):
         return piece(layout, parts, others)

@@ -150,10 +150,10 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
 
 
 def _is_replayed(found: Traced, x: Inputs, layout: Layout) -> bool:
-    if context.grad_enabled or not layout.whole or isinstance(layout, Window) or found.trace.noises:
+    if context.grad_enabled or not layout.is_dense or isinstance(layout, Window) or found.trace.noises:
         return False
     # Weights that are no parameters, such as another library's, would be copied in at every replay.
-    has_parameters = any(tensor._array.storage.derived is not None for tensor in found.trace.tensors)
+    has_parameters = any(tensor._array.storage.cache is not None for tensor in found.trace.tensors)
     return has_parameters and math.prod(inputs.first(x).shape) <= MOST_ELEMENTS
 
 
@@ -163,9 +163,7 @@ def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: 
     if not _is_replayed(found, x, layout):
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
-    places = [
-        array.place if array.dtype.kind == "f" and array.storage.derived is not None else None for array in arrays
-    ]
+    places = [array.place if array.dtype.kind == "f" and array.storage.cache is not None else None for array in arrays]
     # Parameters stay where they are, with their packed forms. Whatever else the cell read is data.
     others = {i: trace.tensors[i] for i, place in enumerate(places) if place is None}
 
@@ -193,10 +191,10 @@ def run(
     A state of None is zeros. `owner` is the module in whose name the path is reported.
     """
     side_effect(_WHOLE_SEQUENCE)
-    starts = layout.gates.starts(states)
+    starts = layout.step_mask.starts(states)
     one_step = inputs.each(lambda part: _Form((layout.batch, *part.shape[1:]), part.dtype), x)
     y, finals = _Call(owner, step, one_step, inputs.first(x).device, widths, dtype)(x, layout, starts)
-    return y, layout.gates.finals(finals, starts)
+    return y, layout.step_mask.finals(finals, starts)
 
 
 def run_stack(
@@ -216,9 +214,9 @@ def run_stack(
         for number, steps in enumerate(layers)
         for step in steps
     ]
-    starts = layout.gates.starts(states)
+    starts = layout.step_mask.starts(states)
     y, finals = _run_cells(owner, calls, directions, x, layout, starts)
-    return y, layout.gates.finals(finals, starts)
+    return y, layout.step_mask.finals(finals, starts)
 
 
 def _run_cells(

@@ -18,7 +18,7 @@ from rnnx._compiler.schedule.stage_builder import Compiled
 from rnnx._core import Tensor, compute
 from rnnx._core.autograd import record_many, wants_gradient
 from rnnx._engine import gradients
-from rnnx._engine.checkpoints import History
+from rnnx._engine.checkpoints import Checkpoints
 from rnnx._engine.inputs import Inputs, named
 from rnnx._engine.layout import Index, Layout
 from rnnx._ops.ids import locate
@@ -44,9 +44,9 @@ class _Call:
         self.device, self.dtype = trace.device, trace.dtype
         self.captured = [tensor._array for tensor in captured]
         self.saved: Slots = {}
-        self.history: History | None = None
+        self.history: Checkpoints | None = None
         if thinned := sum(width for width, at in zip(self.widths, planned.states, strict=True) if at is At.AFTER):
-            self.history = History.of(self.steps, thinned * self.dtype.itemsize, self.device.window_bytes)
+            self.history = Checkpoints.of(self.steps, thinned * self.dtype.itemsize, self.device.window_bytes)
 
     def _run(self, compiled: Compiled, slots: Slots, steps: Steps) -> None:
         """Slots that are not given are added to `slots`."""
@@ -60,7 +60,7 @@ class _Call:
         """With each source's rows by `index`, which is the identity in a whole layout; or with zeros."""
         jobs: list[Job] = []
         for target, source in zip(targets, sources, strict=True):
-            if source is not None and not self.layout.whole:
+            if source is not None and not self.layout.is_dense:
                 source = self.device.take(source, index)
             jobs.append(([0 if source is None else source.broadcast(target.shape)], [target]))
         self.device.map_many(COPY, jobs, self.dtype)
@@ -68,12 +68,12 @@ class _Call:
     def _finals(self, histories: Sequence[Array], steps: Steps) -> list[Array]:
         layout, device = self.layout, self.device
         pairs = list(zip(histories, self.plan.states, strict=True))
-        if layout.whole:
+        if layout.is_dense:
             lasts = [slot.narrow(0, int(steps.table[at][-1]) if len(steps) else 0, steps.rows) for slot, at in pairs]
             finals = [device.empty((steps.rows, width), self.dtype) for width in self.widths]
-            self._fill(finals, lasts, layout.final)
+            self._fill(finals, lasts, layout.final_segments)
             return finals
-        ends = {at: np.append(self._ends(at, steps), -1)[layout.final] for at in set(self.plan.states)}
+        ends = {at: np.append(self._ends(at, steps), -1)[layout.final_segments] for at in set(self.plan.states)}
         return [device.take(slot, ends[at]) for slot, at in pairs]
 
     def _ends(self, at: At, steps: Steps) -> Index:
@@ -84,7 +84,7 @@ class _Call:
     def _check(self, history: Array, steps: Steps, bounds: Sequence[Bounds]) -> None:
         """Has the device look at the bad ids that the hidden state has kept, at the end of every piece."""
         bad_ids = compute.cast(self.device.take(history, self._ends(self.plan.states[-1], steps)), INT64)
-        live = self.layout.gates.live
+        live = self.layout.step_mask.live
         for column, own in enumerate(bounds):
             ids = compute.reshape(bad_ids.narrow(1, column, 1), (steps.rows,))
             locate(ids, own, None if live is None else live._array)
@@ -121,7 +121,7 @@ class _Call:
             device.empty((steps.height(at), self.widths[k]), self.dtype) for k, at in enumerate(planned.states)
         ]
         slots.update((("state", k), history) for k, history in enumerate(histories))
-        self._fill([history.narrow(0, 0, steps.rows) for history in histories], states, self.layout.given)
+        self._fill([history.narrow(0, 0, steps.rows) for history in histories], states, self.layout.start_rows)
 
         self._run(planned.forward, slots, steps)
         if bounds:
@@ -135,7 +135,7 @@ class _Call:
     def _matrix(self, slots: Slots, place: Place) -> Array:
         """A place's columns, with a row for each live position."""
         steps, matrix = self.steps, slots[place.slot].narrow(1, place.column, place.width)
-        if place.at is not At.OLD or self.layout.whole:
+        if place.at is not At.OLD or self.layout.is_dense:
             return matrix.narrow(0, 0, steps.total)
         shifts = np.repeat(steps.first_rows(At.OLD) - steps.starts, steps.counts)
         return self.device.take(matrix, np.arange(steps.total) + shifts)
@@ -144,7 +144,7 @@ class _Call:
         if self.history is None or self.plan.replay is None:
             self._run(compiled, slots, self.steps)
             return
-        for stretch in reversed(self.history.stretches):
+        for stretch in reversed(self.history.intervals):
             if stretch is not self.history.forward:
                 self._run(self.plan.replay, slots, stretch)
             self._run(compiled, slots, stretch)
@@ -156,7 +156,7 @@ class _Call:
         shape = (steps.total, self.widths[0])
         slots[OUTPUT_GRADIENT] = device.full(shape, 0, self.dtype) if of_output is None else device.whole(of_output)
         ends = np.full(steps.rows + 1, -1)
-        ends[layout.final] = np.arange(layout.batch)
+        ends[layout.final_segments] = np.arange(layout.batch)
         carries = [device.empty((2, steps.rows, width), self.dtype) for width in self.widths]
         for k, carry in enumerate(carries):
             slots["carry", k] = compute.reshape(carry, (2 * steps.rows, self.widths[k]))
@@ -201,7 +201,7 @@ def _hoisted(nodes: Mapping[Expr, Expr], trace: Trace, x: Inputs, layout: Layout
     tensors: dict[Source, Tensor] = {}
     for op, positions in (("sequence", layout.positions), ("memory", layout.positions[: _started(layout.steps)])):
         if own := {(op, leaf.attr): node for leaf, node in nodes.items() if leaf.op == op}:
-            values = hoist.compute(tuple(own.values()), trace, named(x), positions, layout.gates.live)
+            values = hoist.compute(tuple(own.values()), trace, named(x), positions, layout.step_mask.live)
             tensors.update(zip(own, values, strict=True))
     return tensors
 
@@ -235,8 +235,8 @@ def run(
     def backward(of_output: Array | None, *of_finals: Array | None) -> list[Array | None]:
         found = call.backward(of_output, of_finals)
         for name in names:
-            if name in found and name and name[0] == "state" and not layout.whole:
-                found[name] = compute.scatter_add(found[name], layout.given, layout.batch)
+            if name in found and name and name[0] == "state" and not layout.is_dense:
+                found[name] = compute.scatter_add(found[name], layout.start_rows, layout.batch)
         return [found.get(name) for name in names]
 
     output, *finals = record_many(arrays, list(inputs.values()), backward)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rnnx._core import Tensor
 from rnnx._engine import inputs
-from rnnx._engine.step_mask import OPEN, Gates
+from rnnx._engine.step_mask import NO_STEP_MASK, StepMask
 from rnnx._ops.indexing import take
 from rnnx._ops.shapes import reshaped
 from rnnx.backends.ir.loop import Steps
@@ -56,7 +56,7 @@ class Layout:
     context     what the call gives each row of the batch, for the cells that take it
     """
 
-    gates: Gates = OPEN
+    step_mask: StepMask = NO_STEP_MASK
     context: inputs.Inputs | None = None
 
     def __init__(self, masks: Masks, reverse: bool = False) -> None:
@@ -65,12 +65,12 @@ class Layout:
         self.live, self.cuts = (masks.live[::-1], masks.cuts[::-1]) if reverse else masks[:2]
         if not reverse and masks.fresh.any():
             self.cuts = np.concatenate([self.cuts[:1] | masks.fresh, self.cuts[1:]])
-        self.grid = np.arange(length * batch).reshape(length, batch)[:: -1 if reverse else 1]
-        self.whole = bool(self.live.all()) and not self.cuts.any()
-        if self.whole:
+        self.step_positions = np.arange(length * batch).reshape(length, batch)[:: -1 if reverse else 1]
+        self.is_dense = bool(self.live.all()) and not self.cuts.any()
+        if self.is_dense:
             self.steps = Steps(np.full(length if batch else 0, batch), batch)
-            self.positions, self.lengths = self.grid.reshape(-1), np.full(batch, length)
-            self.given = self.final = np.arange(batch)
+            self.positions, self.lengths = self.step_positions.reshape(-1), np.full(batch, length)
+            self.start_rows = self.final_segments = np.arange(batch)
         else:
             self._cut_pieces()
 
@@ -93,10 +93,10 @@ class Layout:
         row_started = np.full(len(lengths), -1)
         row_started[first] = np.arange(self.batch)
 
-        self.lengths, self.given, self.final = lengths[runs], row_started[runs], piece_of[last]
+        self.lengths, self.start_rows, self.final_segments = lengths[runs], row_started[runs], piece_of[last]
         self.steps = Steps(np.bincount(step_of), len(runs))
         self.positions = np.empty(len(run_of), np.int64)
-        self.positions[self.steps.starts[step_of] + piece_of[run_of]] = self.grid.T[self.live.T]
+        self.positions[self.steps.starts[step_of] + piece_of[run_of]] = self.step_positions.T[self.live.T]
 
     @staticmethod
     @functools.lru_cache(maxsize=8)
@@ -118,7 +118,7 @@ class Layout:
         return other
 
     @functools.cached_property
-    def places(self) -> Index:
+    def packed_rows(self) -> Index:
         """The inverse of `positions`, with -1 at dead steps."""
         places = np.full(self.length * self.batch, -1)
         places[self.positions] = np.arange(len(self.positions))
@@ -132,24 +132,24 @@ class Layout:
         rows = np.where(is_live, np.arange(self.batch), is_live.argmax())
         return inputs.each(lambda part: take(part, rows), self.context)
 
-    def adopt(self, x: Any, source: Layout) -> Any:
+    def repack(self, x: Any, source: Layout) -> Any:
         """The rows of x, which is laid out by `source`, in this layout. Steps that `source` lacks are zeros.
 
         A NumPy array stays one.
         """
-        if source is self or (self.whole and source.whole and self.reverse == source.reverse):
+        if source is self or (self.is_dense and source.is_dense and self.reverse == source.reverse):
             return x
-        index = source.places[self.positions]
+        index = source.packed_rows[self.positions]
         return inputs.each(lambda part: take(part, index) if isinstance(part, Tensor) else part[index], x)
 
     def pack(self, x: Any) -> Any:
         """(steps, batch, ...) -> (N, ...), for tensors and NumPy arrays."""
         rows = inputs.each(lambda part: part.reshape((self.length * self.batch, *part.shape[2:])), x)
-        return self.adopt(rows, Layout.plain(self.length, self.batch))
+        return self.repack(rows, Layout.plain(self.length, self.batch))
 
     def unpack(self, y: Any) -> Any:
         """(N, ...) -> (steps, batch, ...), with zeros at dead steps."""
-        rows = Layout.plain(self.length, self.batch).adopt(y, self)
+        rows = Layout.plain(self.length, self.batch).repack(y, self)
         return inputs.each(lambda part: reshaped(part, (self.length, self.batch, *part.shape[1:])), rows)
 
 
@@ -166,12 +166,12 @@ class Window(Layout):
         steps = layout.steps
         counts = steps.counts[first_step:end_step]
         self.length, self.batch = len(counts), int(counts[0]) if first_step else steps.rows
-        self.whole, self.reverse = layout.whole, layout.reverse
+        self.is_dense, self.reverse = layout.is_dense, layout.reverse
         # Equal windows share their steps, and so the tables that a device makes of those.
-        self.steps = Layout.plain(self.length, self.batch).steps if self.whole else Steps(counts, self.batch)
+        self.steps = Layout.plain(self.length, self.batch).steps if self.is_dense else Steps(counts, self.batch)
         self.first = int(steps.starts[first_step])
         self.end = self.first + self.steps.total
         self.going_on = int(steps.counts[end_step]) if end_step < len(steps) else 0
         self.positions = layout.positions[self.first : self.end]
         self.lengths = np.minimum(layout.lengths[: self.batch] - first_step, self.length)
-        self.given = self.final = np.arange(self.batch)
+        self.start_rows = self.final_segments = np.arange(self.batch)

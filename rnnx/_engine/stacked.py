@@ -36,8 +36,8 @@ def cell_by_cell(
     for first in range(0, len(cells), directions):
         outputs = []
         for number, side in enumerate(sides, first):
-            y, lasts = cells[number](side.adopt(x, layout), side, [s if s is None else s[number] for s in states])
-            outputs.append(layout.adopt(y, side))
+            y, lasts = cells[number](side.repack(x, layout), side, [s if s is None else s[number] for s in states])
+            outputs.append(layout.repack(y, side))
             finals.append(lasts)
         x = cat(outputs, 1) if directions == 2 else outputs[0]
     return x, [stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0) for parts in zip(*finals, strict=True)]
@@ -69,7 +69,7 @@ def _pieces(side: Layout, layout: Layout) -> Index:
     steps = layout.steps
     if side is layout:
         return np.arange(steps.counts[0])
-    places = layout.places[side.positions[: steps.counts[0]]]
+    places = layout.packed_rows[side.positions[: steps.counts[0]]]
     pieces: Index = places - steps.starts[np.searchsorted(steps.starts, places, "right") - 1]
     return pieces
 
@@ -83,9 +83,9 @@ def _ends(sides: Sequence[Layout]) -> tuple[Index, Index]:
     batch, live = sides[0].batch, int(sides[0].steps.counts[0])
     starts, finals = np.empty((len(sides), live), np.int64), np.empty((len(sides), batch), np.int64)
     for cell, side in enumerate(sides):
-        pieces, given = _pieces(side, sides[0]), np.where(side.given < 0, -1, cell * batch + side.given)
+        pieces, given = _pieces(side, sides[0]), np.where(side.start_rows < 0, -1, cell * batch + side.start_rows)
         starts[cell, pieces] = given[:live]
-        finals[cell] = np.concatenate([cell * live + pieces, starts.size + given[live:], [-1]])[side.final]
+        finals[cell] = np.concatenate([cell * live + pieces, starts.size + given[live:], [-1]])[side.final_segments]
     return starts.reshape(-1), finals.reshape(-1)
 
 
@@ -101,7 +101,7 @@ def in_one_call(layer: Layer, weights: Weights, x: Tensor, layout: Layout, state
     cells, batch = len(weights), layout.batch
     given = [None if state is None else reshaped(state, (cells * batch, state.shape[2])) for state in states]
     sides = [layout, layout.reversed] if layer.stack.directions == 2 else [layout]
-    if all(side.whole for side in sides):
+    if all(side.is_dense for side in sides):
         output, *finals = _run_live(layer, weights, x, given)
     else:
         starts, ends = _ends(sides * layer.stack.layers)

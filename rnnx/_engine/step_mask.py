@@ -17,17 +17,17 @@ def _by_row(flags: Tensor, like: Tensor) -> Tensor:
     return flags.reshape(len(flags), *[1] * (like.ndim - 1))
 
 
-class Gates(NamedTuple):
+class StepMask(NamedTuple):
     """Booleans of shape (batch,), or None."""
 
     live: Tensor | None
     reset: Tensor | None
 
-    def zeroed(self, x: Tensor) -> Gates:
+    def zeroed(self, x: Tensor) -> StepMask:
         """With Torch7's maskZero: a live row whose input is all zeros is dead, and its state is reset."""
         zero = ~(x.detach() != 0).reshape(len(x), -1).amax(-1)
         cleared = zero if self.live is None else zero & self.live
-        return Gates(
+        return StepMask(
             ~zero if self.live is None else ~zero & self.live, cleared if self.reset is None else cleared | self.reset
         )
 
@@ -56,4 +56,4 @@ class Gates(NamedTuple):
         return [where(self.live[:, None], a, 0 if b is None else b) for a, b in zip(new, starts, strict=True)]
 
 
-OPEN = Gates(None, None)
+NO_STEP_MASK = StepMask(None, None)

@@ -149,8 +149,8 @@ def run(
     device, call = states[0].device, CallScope(site_key, layout.batch)
     is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
     may_record = replays and is_free and layout.length >= _LEAST_STEPS
-    lives = layout.live if layout.gates.live is None else layout.live & on_host(layout.gates.live)
-    places = layout.places[layout.grid]
+    lives = layout.live if layout.step_mask.live is None else layout.live & on_host(layout.step_mask.live)
+    places = layout.packed_rows[layout.step_positions]
     steps: _Steps | _PaddedSteps
     if lives.all():
         steps = _Steps(step, call, may_record)
@@ -163,11 +163,11 @@ def run(
     for t, live in enumerate(lives):
         states = _zeroed(states, layout.cuts[t])
         if live.any():
-            given = layout.grid[t], each(itemgetter(t), x), states
+            given = layout.step_positions[t], each(itemgetter(t), x), states
             states = steps(*given) if isinstance(steps, _Steps) else steps(*given, live)
         outputs.append(states[0])
     if steps.checked_ids:
         device.faults.expect()
         device.raise_fault()
     output = cat(outputs[::-1] if layout.reverse else outputs) if outputs else states[0][:0]
-    return layout.adopt(output, Layout.plain(layout.length, layout.batch)), _zeroed(states, layout.cuts[-1])
+    return layout.repack(output, Layout.plain(layout.length, layout.batch)), _zeroed(states, layout.cuts[-1])

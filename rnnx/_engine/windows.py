@@ -131,7 +131,7 @@ class _Windows:
                 self.graphs[window] = graph
             return results
         with setting(context, "grad_enabled", False):
-            return command_buffers.run_piece(self.owner, self.cells, window, self._infer, self._parts(window), starts)
+            return command_buffers.run_window(self.owner, self.cells, window, self._infer, self._parts(window), starts)
 
     def forward(self, starts: Arrays) -> list[Any]:
         """The output, then the state in which each piece ends."""
@@ -166,7 +166,7 @@ class _Windows:
             if window in self.graphs:
                 found = iter(self._differentiate(window, *piece))
             else:
-                found = iter(command_buffers.run_piece(self.owner, self.cells, window, self._differentiate, *piece))
+                found = iter(command_buffers.run_window(self.owner, self.cells, window, self._differentiate, *piece))
             of_parts = [_preceded(total, self.positions, window, next(found)) for total in of_parts]
             carries = [next(found) for _ in carries]
             of_captured = list(found)
@@ -174,8 +174,8 @@ class _Windows:
 
 
 def run(owner: object, cells: Bound, layout: Layout) -> Results:
-    starts = [state if state is None or layout.whole else _taken(state, layout.given) for state in cells.states]
+    starts = [state if state is None or layout.is_dense else _taken(state, layout.start_rows) for state in cells.states]
     call = _Windows(owner, cells, layout)
     results = call.forward([start if start is None else start._array for start in starts])
     output, lasts = as_node(results, [*cells.parts, *starts, *cells.captured], call.backward)
-    return output, lasts if layout.whole else [_taken(last, layout.final) for last in lasts]
+    return output, lasts if layout.is_dense else [_taken(last, layout.final_segments) for last in lasts]

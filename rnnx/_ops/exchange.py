@@ -79,7 +79,7 @@ def dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
     if x.requires_grad:
         raise BufferError("__dlpack__ cannot pass on a gradient. Use .detach() first.")
     array, device = x._array, x.device
-    shares = device._dlpack_place and array.dtype.kind == "f" and array.storage.derived is None
+    shares = device._dlpack_place and array.dtype.kind == "f" and array.storage.cache is None
     if copy is False and not (shares and min(array.strides, default=0) >= 0):
         raise BufferError(
             "__dlpack__ shares only floats that are neither a parameter's nor flipped, on NumPy, cpu or CUDA; got "

@@ -88,13 +88,13 @@ class CausalConv(SequenceModule):
 
         sources = np.full(max(spans.sum(), self.kernel), -1)  # among the rows of x, and then those of `earlier`
         sources[windows + reach] = np.arange(len(x))
-        is_given = layout.given >= 0
-        sources[offsets[is_given, None] + lags] = len(x) + layout.given[is_given, None] * reach + lags
+        is_given = layout.start_rows >= 0
+        sources[offsets[is_given, None] + lags] = len(x) + layout.start_rows[is_given, None] * reach + lags
         line = take(cat([x, earlier.reshape(layout.batch * reach, self.input_size)]), sources)
 
-        ends = np.append(offsets + layout.lengths, 0)[layout.final, None] + lags
+        ends = np.append(offsets + layout.lengths, 0)[layout.final_segments, None] + lags
         return take(self._convolved(line[:, None])[:, 0], windows), take(
-            line, np.where(layout.final[:, None] < 0, -1, ends)
+            line, np.where(layout.final_segments[:, None] < 0, -1, ends)
         )
 
     def _or_zeros(self, state: Tensor | None, batch: int) -> Tensor:
@@ -106,11 +106,11 @@ class CausalConv(SequenceModule):
 
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
         self._check_rows(x)
-        starts = layout.gates.starts([state])
+        starts = layout.step_mask.starts([state])
         earlier = self._or_zeros(starts[0], layout.batch).reshape(layout.batch, self.kernel - 1, self.input_size)
-        y, last = (self._over_rows if layout.whole and len(x) else self._over_pieces)(x, layout, earlier)
+        y, last = (self._over_rows if layout.is_dense and len(x) else self._over_pieces)(x, layout, earlier)
         # A copy, since a view would keep the whole sequence alive.
-        (final,) = layout.gates.finals([last.clone().reshape(layout.batch, self.state_size)], starts)
+        (final,) = layout.step_mask.finals([last.clone().reshape(layout.batch, self.state_size)], starts)
         return y, final
 
     def _row_by_row(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -110,7 +110,7 @@ class CRF(Module):
     def _one_path(self, scores: Tensor, tags: ids.Rows, layout: Layout) -> tuple[Tensor, Tensor]:
         """The score of the path through `tags`, in the same two parts."""
         count, device = len(scores), scores.device
-        places = layout.places.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
+        places = layout.packed_rows.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
         latest = np.maximum.accumulate(np.pad(places, ((1, 0), (0, 0)), constant_values=-1))
         before, last = layout.pack(latest[:-1]), latest[-1]
 
@@ -160,6 +160,6 @@ class CRF(Module):
 
         back = layout.reversed
         reached, _ = self._loop(climb, live, layout, self.start, (self.tags, self.tags))
-        counted_from_one, _ = self._loop(descend, back.adopt(reached, layout), back, self.end, (1, self.tags))
+        counted_from_one, _ = self._loop(descend, back.repack(reached, layout), back, self.end, (1, self.tags))
         tags: Tensor = (back.unpack(counted_from_one).squeeze(2) - 1).long()
         return tags.T if self.batch_first else tags

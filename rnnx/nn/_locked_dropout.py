@@ -46,7 +46,7 @@ class LockedDropout(SequenceModule):
             if part.dtype.kind != "f":
                 raise DTypeError(f"LockedDropout needs floats; got {part.dtype}. Put it after the Embedding.")
             mask = dropout(ones(layout.batch, *part.shape[1:], dtype=part.dtype, device=part.device), self.p)
-            if not layout.whole:
+            if not layout.is_dense:
                 return part * take(mask, layout.positions % layout.batch)
             return (part.reshape(layout.length, *mask.shape) * mask).reshape(part.shape)
 

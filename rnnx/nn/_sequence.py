@@ -13,7 +13,7 @@ from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import as_tensor, booleans
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout
-from rnnx._engine.step_mask import Gates
+from rnnx._engine.step_mask import StepMask
 from rnnx.nn._checks import as_context, as_input
 from rnnx.nn._masks import Grid, axes_in_words, is_zero, step_flags
 from rnnx.nn._member import Member
@@ -114,10 +114,10 @@ class SequenceModule(Module, Member):
             own = Layout(layout.masks.zeroed(zero.reshape(layout.length, layout.batch)), layout.reverse)
             own.context = layout.context
         with dispatch.recomputing(self.recompute):
-            y, state = self._compute(own.adopt(x, layout), own, state, zeros_masked or self.mask_zero)
+            y, state = self._compute(own.repack(x, layout), own, state, zeros_masked or self.mask_zero)
         if self._remembers:
             self._memory = layout.batch, detach_state(state)
-        return layout.adopt(y, own), state
+        return layout.repack(y, own), state
 
     def _with_context(self, layout: Layout, given: Any) -> Layout:
         if given is None:
@@ -219,12 +219,14 @@ class SequenceModule(Module, Member):
 
     def _gated_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
         like = inputs.first(x)
-        gates = Gates(*(None if flags is None else as_tensor(flags, like).to(like.device) for flags in (mask, reset)))
-        safe = inputs.each(gates.input, x)
-        gates = gates.zeroed(x) if self.mask_zero else gates
-        layout = self._with_context(Layout.plain(1, len(like)).changed(gates=gates), context)
+        step_mask = StepMask(
+            *(None if flags is None else as_tensor(flags, like).to(like.device) for flags in (mask, reset))
+        )
+        safe = inputs.each(step_mask.input, x)
+        step_mask = step_mask.zeroed(x) if self.mask_zero else step_mask
+        layout = self._with_context(Layout.plain(1, len(like)).changed(step_mask=step_mask), context)
         y, state = self._run(safe, layout, self._start(state, len(like)), self.mask_zero)
-        return inputs.each(gates.output, y), state
+        return inputs.each(step_mask.output, y), state
 
     def _is_unbatched(self, x: Any) -> bool:
         return False

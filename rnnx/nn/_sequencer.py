@@ -135,8 +135,8 @@ class BiSequencer(SequenceModule):
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
         back = layout.reversed
         forward, first = self.fwd._as_member()._run(x, layout, state[0], zeros_masked)
-        backward, second = self.bwd._as_member()._run(back.adopt(x, layout), back, state[1], zeros_masked)
-        backward = layout.adopt(backward, back)
+        backward, second = self.bwd._as_member()._run(back.repack(x, layout), back, state[1], zeros_masked)
+        backward = layout.repack(backward, back)
         if self.merge == "concat":
             return cat([forward, backward], -1), (first, second)
         if forward.shape != backward.shape:

@@ -59,7 +59,7 @@ class Overridden(_StandIn):
 
     def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
         module = self.module
-        flags = {} if layout.whole else {"mask": layout.live, "reset": layout.cuts[:-1]}
+        flags = {} if layout.is_dense else {"mask": layout.live, "reset": layout.cuts[:-1]}
         options: dict[str, Any] = {name: value.T if module.batch_first else value for name, value in flags.items()}
         if layout.context is not None and any(member._takes_context() for _, member in module._named_modules()):
             options["context"] = layout.context

@@ -77,7 +77,7 @@ def test_panels_of_ever_new_slices_take_bounded_memory(device):
         for end in range(1, 301):
             scores = query @ memory[:end].T
     assert_close(scores, query.numpy() @ memory.numpy().T)
-    assert sum(kept.array.size for kept in memory._array.storage.derived.values()) < 5 * 300 * 64
+    assert sum(kept.array.size for kept in memory._array.storage.cache.values()) < 5 * 300 * 64
 
 
 def test_a_parameter_keeps_the_panels_of_its_parts_and_their_transposes(device):

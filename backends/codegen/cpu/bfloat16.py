@@ -30,7 +30,7 @@ def _workload(schedule: CpuSchedule, terms: int) -> Callable[[], object]:
     """On one core, since a busy machine may keep a second one waiting for longer than the whole product takes."""
     shapes = (1, _TIMED_ROWS, _TIMED_DEPTH), (1, _TIMED_DEPTH, _TIMED_COLUMNS)
     a, b = (schedule.device.full(shape, 1, FLOAT32) for shape in shapes)
-    b.storage.derived = {}  # as a parameter's, which is packed once
+    b.storage.cache = {}  # as a parameter's, which is packed once
     return lambda: schedule.multiply(a, b, None, terms, most_cores=1)
 
 

@@ -14,7 +14,7 @@ from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.ir.loop import Loop
 from rnnx.backends.runtime import placement, precision
-from rnnx.backends.runtime.packed_weights import derived
+from rnnx.backends.runtime.packed_weights import pack_cached
 
 _TILE_ROWS = 6  # as in cpu_tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
@@ -79,7 +79,7 @@ class CpuSchedule:
 
     def pack(self, b: Array, gates: int = 1, terms: int = 1) -> Array:
         """(batch, depth, gates * units) as panels. A parameter keeps its panels until it is next written."""
-        return derived([b], ("panels", gates, terms), lambda: self._packed(b, gates, terms))
+        return pack_cached([b], ("panels", gates, terms), lambda: self._packed(b, gates, terms))
 
     def _packed(self, b: Array, gates: int, terms: int) -> Array:
         (batch, depth, columns), lanes = b.shape, self.lanes(b.dtype)

@@ -17,7 +17,7 @@ from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_tab
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import recording
-from rnnx.backends.runtime.packed_weights import derived
+from rnnx.backends.runtime.packed_weights import pack_cached
 
 _MOST_MEMBERS = 4096
 _GROUPS_TO_A_CORE = 4  # that run side by side at no loss
@@ -82,7 +82,7 @@ class GpuNests:
         for stage in self.loop.stages:
             for _, weight, column, gates in stage.matmuls:
                 block = weights[weight].narrow(1, column, gates * stage.units)
-                every.append(derived([block], "dense", functools.partial(self.device.copy, block)))
+                every.append(pack_cached([block], "dense", functools.partial(self.device.copy, block)))
         return every
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:

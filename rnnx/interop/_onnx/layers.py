@@ -112,8 +112,8 @@ class OnnxLayer(RecurrentLayer):
 
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
         own = layout.reversed if self.reverse else layout
-        y, state = super()._compute(own.adopt(x, layout), own, state, zeros_masked)
-        return layout.adopt(y, own), state
+        y, state = super()._compute(own.repack(x, layout), own, state, zeros_masked)
+        return layout.repack(y, own), state
 
 
 class OnnxLSTM(OnnxLayer, nn.LSTM):

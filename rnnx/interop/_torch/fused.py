@@ -96,5 +96,5 @@ def run(
         y, finals = dispatch.run(owner, step, rows, layout, starts, widths, OUR_DTYPES[crossing.dtype])
         y = reshaped(layout.unpack(y), (layout.length, batch, *recurrence.output_shape))
         finals = [reshaped(final, (batch, *shape)) for final, shape in zip(finals[apart:], shapes, strict=True)]
-        output, *lasts = crossing.leave([y, *finals], first_is_saved=layout.whole and not layout.reverse)
+        output, *lasts = crossing.leave([y, *finals], first_is_saved=layout.is_dense and not layout.reverse)
     return output, lasts

@@ -217,7 +217,7 @@ class Fused(Wrapper, HasEffectCache):
     def _sequence(self, x: Any, layout: Layout | TracedLayout, state: Any, context: Any) -> tuple[torch.Tensor, Any]:
         self._check_features(x)
         states, precision = self._checked(x, state, context, layout.batch)
-        if context is not None and isinstance(layout, Layout) and not layout.whole:
+        if context is not None and isinstance(layout, Layout) and not layout.is_dense:
             context = plain.without_idle_rows(context, layout)
 
         def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:

@@ -9,7 +9,7 @@ from rnnx.backends.array import Array
 from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.ir.loop import Matmul
-from rnnx.backends.runtime.packed_weights import derived
+from rnnx.backends.runtime.packed_weights import pack_cached
 
 QUAD = 4  # elements that move in one load
 _BANKS = 32  # of local memory
@@ -81,7 +81,7 @@ class Tiling(NamedTuple):
 
     def pack(self, device: KernelDevice, weight: Array, members: int) -> Array:
         """A parameter keeps the result until it is written."""
-        return derived([weight], (members, self), lambda: self._pack(device, weight, members))
+        return pack_cached([weight], (members, self), lambda: self._pack(device, weight, members))
 
     def _pack(self, device: KernelDevice, weight: Array, members: int) -> Array:
         left, _, column, gates = self.product
