@@ -135,7 +135,7 @@ class Device(abc.ABC):
     def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
         """(len(ids), width): multiples of 2^-24 that are uniform in [0, 1).
 
-        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/uniform_noise.cl.
+        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/ops/uniform_noise.cl.
         """
 
     @abc.abstractmethod

@@ -27,7 +27,8 @@ def test_a_wheel_from_a_clone_without_links_trains(tmp_path, opencl):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"rnnx"}
-        assert {f"rnnx/kernels_cl/{file.name}" for file in ROOT.glob("kernels_cl/*.cl")} <= set(wheel.namelist())
+        kernels = {f"rnnx/{file.relative_to(ROOT).as_posix()}" for file in ROOT.glob("kernels_cl/**/*.cl")}
+        assert kernels and kernels <= set(wheel.namelist())
         assert "rnnx/backends/cpu/pool.c" in wheel.namelist()
         wheel.extractall(site)
     result = python("-m", "rnnx", "train", "--batches", 2, cwd=tmp_path, PYTHONPATH=site, RNNX_BACKEND=opencl._spec)

@@ -34,7 +34,7 @@ class Schedule(Protocol):
     name: str
     group: int  # work-items to a group
     span: int  # neighbouring elements to a pointwise task
-    own_math: tuple[str, ...]  # functions whose version in math.cl is the faster one
+    own_math: tuple[str, ...]  # functions whose version in math/common.cl is the faster one
 
     def lanes(self, dtype: DType) -> int: ...
 
@@ -134,7 +134,10 @@ class KernelDevice(Device):
     def file_kernel(self, name: str, dtype: DType, **defines: object) -> Kernel:
         """The kernel that is the whole of the file `name`."""
         key = (name, dtype, *defines.values())
-        return self.kernel(key, lambda: self.compile(name, source.read(name), dtype, **defines))
+        if key not in self._kernels:
+            body = source.read(name)
+            self._kernels[key] = self.compile(source.kernel_name(body), body, dtype, **defines)
+        return self._kernels[key]
 
     def run_tasks(self, kernel: Kernel, tasks: int, elements: int, *arguments: object) -> None:
         if tasks:
@@ -157,7 +160,7 @@ class KernelDevice(Device):
             return self.full((outer, inner), 0, x.dtype)
         start = "0" if reduction == "sum" else "first"
         defines = {"COMBINE": f"rx_{reduction}", "START(first)": start, "INDEX": index_type(x.storage.size)}
-        kernel = self.file_kernel("reduce", x.dtype, **defines)
+        kernel = self.file_kernel("ops/reduce", x.dtype, **defines)
         span, vectors = self.schedule.reduce_span(inner), ceil_div(inner, self.schedule.lanes(x.dtype))
         while True:
             parts = ceil_div(size, span)
@@ -207,7 +210,7 @@ class KernelDevice(Device):
         return indices.top(self, x, k, largest)
 
     def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
-        kernel, noise = self.file_kernel("uniform_noise", dtype, LANES=1), self.empty((len(ids), width), dtype)
+        kernel, noise = self.file_kernel("ops/uniform_noise", dtype, LANES=1), self.empty((len(ids), width), dtype)
         halves = recording.fed(self, lambda: np.array([key()], "<u8").view("<i4"))
         span = self.schedule.span
         tasks = len(ids) * ceil_div(width, span)

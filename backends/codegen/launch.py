@@ -21,11 +21,11 @@ class Limits(NamedTuple):
     loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
     item_registers: int = 184  # of 32 bits, that an item in a GPU's group of 256 can count on
     has_grid_barrier: bool = False  # sync_groups(), in a kernel built with WHOLE_GRID
-    has_tensor_cores: bool = False  # for bfloat16 and TF32, as kernels_cl/gpu_wmma.cl uses them
+    has_tensor_cores: bool = False  # for bfloat16 and TF32, as kernels_cl/gpu/wmma.cl uses them
     coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
     cache_bytes: int = 512 << 10  # that a CPU's core has to itself
     vector_registers: int = 16  # of a CPU, at least
-    bfloat16_pairs: str = ""  # whose dot products of them a CPU has, as kernels_cl/cpu_pairs.cl names it
+    bfloat16_pairs: str = ""  # whose dot products of them a CPU has, as kernels_cl/cpu/pairs.cl names it
     wake_cost: int = 1 << 21  # the multiplications that are worth handing to another core of a CPU
     wake_elements: int = 1 << 16  # likewise, the elements of pointwise work
 

@@ -17,15 +17,22 @@ from rnnx.backends.ir.functions import FUNCTIONS
 
 C_TYPES = {BOOL: "uchar", INT32: "int", INT64: "long", FLOAT32: "float", FLOAT64: "double"}
 
-# Each follows math.cl only where one of its `rx_` functions is called, and may call those of the files before it.
-_ON_DEMAND = ("rounding", "angles", "special")
+# Each is included only where one of its `rx_` functions is called, and may call those of the files before it.
+_ON_DEMAND = ("math/rounding", "math/angles", "math/special")
 
 Defines = Mapping[str, object]
 
 
 @functools.cache
 def read(name: str) -> str:
+    """A file of `kernels_cl/`, such as "ops/reduce"."""
     return resources.files("rnnx.kernels_cl").joinpath(f"{name}.cl").read_text("utf-8")
+
+
+def kernel_name(body: str) -> str:
+    """The name of the kernel that `body` defines."""
+    name: str = re.findall(r"^KERNEL (\w+)", body, re.MULTILINE)[0]
+    return name
 
 
 def fill(name: str, **parts: str | Iterable[str]) -> str:
@@ -45,7 +52,11 @@ def _calls_into(library: str) -> re.Pattern[str]:
 
 
 def assemble(
-    dialect: str, body: str, dtype: DType, defines: Defines, libraries: Sequence[str] = ("vector", "math")
+    dialect: str,
+    body: str,
+    dtype: DType,
+    defines: Defines,
+    libraries: Sequence[str] = ("dialects/vector", "math/common"),
 ) -> str:
     """A whole program that computes in `dtype`."""
     defines = {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0, **defines}
@@ -53,7 +64,7 @@ def assemble(
     for library in reversed(_ON_DEMAND):
         if _calls_into(library).search(body):
             body = f"{read(library)}\n{body}"
-    return "\n".join([header, *map(read, (dialect, "prelude", *libraries)), body])
+    return "\n".join([header, *map(read, (f"dialects/{dialect}", "dialects/prelude", *libraries)), body])
 
 
 def literal(value: float, dtype: DType) -> str:

@@ -36,8 +36,8 @@ class NativeSchedule(CpuSchedule):
         kernel = super().with_tile(name, body, dtype, terms, TILE_IS_LINKED=1, **defines)
         if (dtype, terms) not in self._tiles:
             settings = {"LANES": self.lanes(dtype), **self.product_defines(terms)}
-            tile = source.read("cpu_pairs") + source.read("cpu_tile") + _EXPORT
-            text = source.assemble("cpu", tile, dtype, settings, libraries=["vector"])
+            tile = source.read("cpu/pairs") + source.read("cpu/tile") + _EXPORT
+            text = source.assemble("cpu", tile, dtype, settings, libraries=["dialects/vector"])
             self._tiles[dtype, terms] = self.device.load("tile", text).address_of("shared_tile")
         native: NativeKernel = inspect.unwrap(kernel)
         native.library.set_pointer("rnnx_tile", self._tiles[dtype, terms])

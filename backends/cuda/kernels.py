@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _defined(text: str, name: str) -> int:
-    """A program's own definitions say what its launch needs. cuda.cl uses the same."""
+    """A program's own definitions say what its launch needs. dialects/cuda.cl uses the same."""
     found = re.search(rf"^#define {name} (\d+)$", text, re.MULTILINE)
     return int(found[1]) if found else 0
 

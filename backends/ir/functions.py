@@ -13,7 +13,7 @@ from rnnx.backends.ir.expr import Expr, Term, call, lift, where
 
 class Function(NamedTuple):
     numpy: Callable[..., Any]
-    # C for scalars and vectors alike. In a kernel, truth is the number 1 or 0. See kernels_cl/math.cl.
+    # C for scalars and vectors alike. In a kernel, truth is the number 1 or 0. See kernels_cl/math/common.cl.
     source: str
     # (output's gradient, output, *arguments) -> each argument's gradient, or None where it has none.
     gradient: Callable[..., tuple[Expr | None, ...]] | None

@@ -59,7 +59,7 @@ def _on_host(transcripts: Transcripts) -> ctc.Transcripts:
 
 
 def _mix(x: Any) -> Any:
-    """The same as `mix_bits` in kernels_cl/uniform_noise.cl."""
+    """The same as `mix_bits` in kernels_cl/ops/uniform_noise.cl."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     x ^= x >> 16

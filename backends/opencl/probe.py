@@ -16,7 +16,7 @@ from rnnx.backends.codegen.launch import LOOP_CAP
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.runtime import cache
 
-# Every function that math.cl asks a driver for, each of which it can also compute itself.
+# Every function that math/common.cl asks a driver for, each of which it can also compute itself.
 FUNCTIONS: dict[str, Any] = {
     "tanh": np.tanh,
     "exp": np.exp,
@@ -53,7 +53,7 @@ def _is_right(name: str, got: NDArray[Any]) -> bool:
 def _run(device: KernelDevice, names: Sequence[str], dtype: DType, iterations: int = 0) -> tuple[list[str], int]:
     """The functions that were wrong, and the iterations made. Raises DeviceError if it cannot be built or run."""
     calls = [f"results[{i} * count + i] = {name}({'x, y' if name == 'pow' else 'x'});" for i, name in enumerate(names)]
-    body = source.fill("probe", functions=calls)
+    body = source.fill("dialects/opencl_probe", functions=calls)
     text = source.assemble(device.backend, body, dtype, {"LANES": 1, "GROUP": 1, "FUNCTIONS": len(names)}, libraries=())
     xs, ys = map(device.upload, _arguments(dtype))
     output = device.upload(np.full(len(names) * xs.size + 1, -1, dtype))
@@ -90,7 +90,7 @@ def _probe(device: KernelDevice, claims_float64: bool) -> Findings:
 
 def findings(device: KernelDevice, claims_float64: bool) -> Findings:
     """Cached for each version of the driver and of the probe."""
-    key = "\n".join([device.identity, source.read("probe"), *FUNCTIONS, *Findings._fields])
+    key = "\n".join([device.identity, source.read("dialects/opencl_probe"), *FUNCTIONS, *Findings._fields])
     if cached := cache.read("probes", key):
         return Findings(*json.loads(cached))
     found = _probe(device, claims_float64)

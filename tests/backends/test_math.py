@@ -123,7 +123,7 @@ def test_integers_divide_exactly_and_never_trap(device):
 def test_a_kernel_is_built_with_only_the_rarer_math_that_it_calls():
     def files(body):
         text = source.assemble("opencl", body, np.dtype("float32"), {})
-        return [name for name in ("rounding", "angles", "special") if source.read(name) in text]
+        return [name for name in ("rounding", "angles", "special") if source.read(f"math/{name}") in text]
 
     assert (files("rx_tanh(x)"), files("rx_floor(x)")) == ([], ["rounding"])
 

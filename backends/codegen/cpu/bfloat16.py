@@ -45,7 +45,7 @@ def are_quicker(schedule: CpuSchedule) -> bool:
         return False
     contest = tuner.Contest(
         title="products at medium precision",
-        key=source.read("cpu_pairs") + source.read("cpu_tile"),
+        key=source.read("cpu/pairs") + source.read("cpu/tile"),
         candidates={"bfloat16": 2, "float32": 1},
         simplest="float32",
         trial=trial,

@@ -1,4 +1,4 @@
-"""Time loops under the CPU schedule. kernels_cl/cpu_loop.cl describes how cores share the work."""
+"""Time loops under the CPU schedule. kernels_cl/cpu/loop.cl describes how cores share the work."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class CpuLoop:
             f"if (stage == {number}) {nests.call(stage)}" if stage.axes else self._stage_source(number, text)
             for number, stage in enumerate(stages)
         ]
-        body = source.fill("cpu_loop", parameters=",\n".join(parameters), arguments=names, stages=parts)
+        body = source.fill("cpu/loop", parameters=",\n".join(parameters), arguments=names, stages=parts)
         defines = {"STAGES": len(stages), "BLOCK_ROWS": _BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
         self.kernel = schedule.with_tile("cpu_loop", nests.functions() + body, dtype, self.terms, **defines)
         self.dims = self.device.ints(text.dims)
@@ -99,7 +99,7 @@ class CpuLoop:
                 locate.append(f"V total{i} = {START[store.reduce]};")
                 finish += [f"FOLD_LANES(total{i}, rx_{store.reduce});", f"*out{i} = first_lane(total{i});"]
         return source.fill(
-            "cpu_stage",
+            "cpu/stage",
             number=str(number),
             units=text.dim(stage.units),
             folds=str(int(bool(finish))),

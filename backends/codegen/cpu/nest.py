@@ -1,4 +1,4 @@
-"""Fills in kernels_cl/cpu_nest.cl for one nest."""
+"""Fills in kernels_cl/cpu/nest.cl for one nest."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ class _Nest:
         grain = "BLOCK * LANES" if among == self.lane != self.parted else "1"
         steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
-            "cpu_nest",
+            "cpu/nest",
             parameters=parameters,
             **{key: str(int(getattr(self, key))) for key in ("block", "ragged", "whole_lines", "tile")},
             share=f"if (parts > 1) SHARE(first_{shared}, end_{shared}, {grain})",
@@ -175,7 +175,7 @@ class Nests:
 
     def functions(self) -> str:
         functions = [function.replace("NEST(", f"{name}(") for function, name in self._names.items()]
-        return "".join([source.read("cpu_nests"), *functions]) if functions else ""
+        return "".join([source.read("cpu/nests"), *functions]) if functions else ""
 
 
 def nest_cost(stage: Stage) -> int:

@@ -16,7 +16,7 @@ from rnnx.backends.ir.loop import Loop
 from rnnx.backends.runtime import placement, precision
 from rnnx.backends.runtime.packed_weights import pack_cached
 
-_TILE_ROWS = 6  # as in cpu_tile.cl
+_TILE_ROWS = 6  # as in cpu/tile.cl
 _STRIP_ROWS = 48  # a multiple of the tile's rows and of any vector's lanes
 _COPY_ROWS = 2 * _STRIP_ROWS  # of a transposed factor, that are copied at once
 _BLOCK_DEPTH = 256
@@ -86,7 +86,7 @@ class CpuSchedule:
         units, words = columns // gates, ceil_div(depth, terms)
         vectors = ceil_div(gates * ceil_div(units, lanes), self.tile_vectors) * self.tile_vectors
         packed = self.device.empty((batch, words * vectors, lanes), b.dtype)
-        kernel = self._product_kernel("cpu_pack", b.dtype, terms, self._with_pairs)
+        kernel = self._product_kernel("cpu/pack", b.dtype, terms, self._with_pairs)
         tasks = batch * vectors * ceil_div(words, _PACK_DEPTH)
         arguments = (b.storage.data, b.offset, *b.strides, depth, gates, units, packed.storage.data)
         self.device.run_tasks(kernel, tasks, b.size, *arguments)
@@ -94,15 +94,16 @@ class CpuSchedule:
 
     def _with_pairs(self, name: str, body: str, dtype: DType, terms: int, **defines: object) -> Kernel:
         return self.device.compile(
-            name, source.read("cpu_pairs") + body, dtype, **self.product_defines(terms), **defines
+            name, source.read("cpu/pairs") + body, dtype, **self.product_defines(terms), **defines
         )
 
     def _product_kernel(self, name: str, dtype: DType, terms: int, build: Callable[..., Kernel]) -> Kernel:
-        return self.device.kernel((name, dtype, terms), lambda: build(name, source.read(name), dtype, terms))
+        body = source.read(name)
+        return self.device.kernel((name, dtype, terms), lambda: build(source.kernel_name(body), body, dtype, terms))
 
     def with_tile(self, name: str, body: str, dtype: DType, terms: int = 1, **defines: object) -> Kernel:
-        """Build a kernel that calls the `tile` of cpu_tile.cl."""
-        return self._with_pairs(name, source.read("cpu_tile") + body, dtype, terms, **defines)
+        """Build a kernel that calls the `tile` of cpu/tile.cl."""
+        return self._with_pairs(name, source.read("cpu/tile") + body, dtype, terms, **defines)
 
     def _cut_product(self, batch: int, m: int, n: int, depth: int, dtype: DType, cores: int) -> tuple[int, int]:
         """The rows and the panels of a task."""
@@ -134,7 +135,7 @@ class CpuSchedule:
             work = (ceil_div(count, share), count, share, first_task, task_rows, task_panels, m, n, inner)
             launches += [(*work, k, min(k + launch_depth, depth)) for k in range(0, depth, launch_depth)]
 
-        kernel = self._product_kernel("cpu_matmul", dtype, terms, self.with_tile)
+        kernel = self._product_kernel("cpu/matmul", dtype, terms, self.with_tile)
         return _Product(kernel, cores * (_COPY_ROWS * _BLOCK_DEPTH + _TILE_ROWS * panel), launches)
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:

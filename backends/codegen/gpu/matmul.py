@@ -52,7 +52,7 @@ class GpuMatmul:
         defines = {"GROUP": side * side, "SIDE": side, "ITEM_ROWS": item_rows, "ITEM_COLUMNS": 4, "SLAB": slab}
         kernel = device.kernel(
             ("gpu_matmul", dtype, item_rows),
-            lambda: device.compile("gpu_matmul", source.read("gpu_slab") + source.read("gpu_matmul"), dtype, **defines),
+            lambda: device.compile("gpu_matmul", source.read("gpu/slab") + source.read("gpu/matmul"), dtype, **defines),
         )
         tiles = batch * ceil_div(m, rows) * ceil_div(n, columns)
         parts = max(1, min(2 * device.limits.cores // tiles, depth // _LEAST_SPAN))
@@ -105,6 +105,6 @@ class GpuMatmul:
 
     @functools.cached_property
     def fastest(self) -> Way:
-        ways, key = self.ways(), source.read("gpu_slab") + source.read("gpu_matmul")
+        ways, key = self.ways(), source.read("gpu/slab") + source.read("gpu/matmul")
         contest = tuner.Contest("large products", key, ways, next(iter(ways)), self._trial, self._workload)
         return tuner.choose(self.device, contest)

@@ -1,4 +1,4 @@
-"""Time loops with axes under the GPU schedule. See kernels_cl/gpu_nests.cl."""
+"""Time loops with axes under the GPU schedule. See kernels_cl/gpu/nests.cl."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class GpuNests:
         text, stages = LoopSource(self.nests, self.dtype), []
         for number, own in enumerate(self.passes):
             stages += [*(each.source(number, text) for each in own), "END_STAGE;"]
-        body = source.fill("gpu_nests", parameters=",\n".join(text.slot_parameters()), stages=stages)
+        body = source.fill("gpu/nests", parameters=",\n".join(text.slot_parameters()), stages=stages)
         defines = {"STAGES": len(self.passes), "BACKWARD": int(self.loop.backward), "WHOLE_GRID": int(whole_grid)}
         with recording.unrecorded():
             kernel = self.device.compile(

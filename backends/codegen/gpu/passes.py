@@ -1,4 +1,4 @@
-"""A nest as a GPU runs it: in a pass for each set of axes that it reduces. See kernels_cl/gpu_pass.cl."""
+"""A nest as a GPU runs it: in a pass for each set of axes that it reduces. See kernels_cl/gpu/pass.cl."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Pass:
         sizes = {name: text.dim(getattr(self, name)) if self.reduced else "1" for name in ("terms", "ways")}
         settings = {"number": str(number), "outputs": text.dim(self.outputs), "adjacent": str(int(self.adjacent))}
         return source.fill(
-            "gpu_pass", **sizes, **settings, in_flight=str(self.in_flight), begin=begin, body=body, end=end
+            "gpu/pass", **sizes, **settings, in_flight=str(self.in_flight), begin=begin, body=body, end=end
         )
 
 

@@ -23,7 +23,7 @@ def _inputs(x: Array, transcripts: Transcripts) -> tuple[object, ...]:
 
 def paths(device: KernelDevice, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
     (steps, rows, _), cells = x.shape, transcripts.labels.shape[1] + 1
-    kernel = device.file_kernel("ctc_paths", x.dtype, SHIFT_EVERY=_SHIFT_EVERY)
+    kernel = device.file_kernel("ops/ctc_paths", x.dtype, SHIFT_EVERY=_SHIFT_EVERY)
     lattice = device.empty((directions, rows, steps + 1, 2 * cells + 1), x.dtype)
     shifts, losses = device.empty((directions * rows,), x.dtype), device.empty((directions * rows,), x.dtype)
     arrays = (*_inputs(x, transcripts), lattice.storage.data, shifts.storage.data, losses.storage.data)
@@ -37,7 +37,7 @@ def paths(device: KernelDevice, x: Array, transcripts: Transcripts, directions: 
 
 def gradient(device: KernelDevice, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
     (steps, rows, classes), cells, span = x.shape, transcripts.labels.shape[1] + 1, device.schedule.span
-    kernel, result = device.file_kernel("ctc_gradient", x.dtype), device.empty(x.shape, x.dtype)
+    kernel, result = device.file_kernel("ops/ctc_gradient", x.dtype), device.empty(x.shape, x.dtype)
     arrays = (*_inputs(x, transcripts), lattice.storage.data, scales.storage.data, result.storage.data)
     arguments = (rows, steps, cells, classes, *arrays)
     device.run_tasks(kernel, steps * rows * ceil_div(classes, span), x.size, span, *arguments)

@@ -23,7 +23,7 @@ def locate(device: KernelDevice, ids: Array, bounds: Bounds, live: Array | None)
     ignores = bounds.ignored is not None and limits.min <= bounds.ignored <= limits.max
     flags = ids.view(ids.shape, (0,), -ids.offset) if live is None else live  # some drivers execute a guarded load
     device.run_tasks(
-        device.file_kernel("locate", ids.dtype),
+        device.file_kernel("ops/locate", ids.dtype),
         ids.size,
         ids.size,
         ids.storage.data,
@@ -51,19 +51,19 @@ def take(device: KernelDevice, x: Array, index: Array) -> Array:
     y = device.empty((count, width), x.dtype)
     strides = x.strides if len(x.shape) == 3 else (0, *x.strides)
     arguments = (span, width, x.storage.data, x.offset, *strides, index.storage.data, y.storage.data)
-    kernel = device.file_kernel("take", x.dtype, INDEX=index_type(x.storage.size))
+    kernel = device.file_kernel("ops/take", x.dtype, INDEX=index_type(x.storage.size))
     device.run_tasks(kernel, count * ceil_div(width, span), y.size, *arguments)
     return y
 
 
 def _group_by_counting(device: KernelDevice, index: Array, starts: Array) -> Array:
-    members, kernel = device.empty(index.shape, INT32), device.file_kernel("cpu_group", INT32)
+    members, kernel = device.empty(index.shape, INT32), device.file_kernel("cpu/group", INT32)
     kernel(1, index.size, starts.size - 1, index.storage.data, starts.storage.data, members.storage.data)
     return members
 
 
 def _group_by_merging(device: KernelDevice, index: Array, starts: Array) -> Array:
-    kernel, count = device.file_kernel("gpu_group", INT32, RUNS=_RUNS), index.size
+    kernel, count = device.file_kernel("gpu/group", INT32, RUNS=_RUNS), index.size
     keys, members, run = index, index, 1
     while True:
         before = keys.storage.data, members.storage.data
@@ -84,7 +84,7 @@ def group(device: KernelDevice, index: Array, count: int) -> Groups:
 
 
 def sum_groups(device: KernelDevice, x: Array, groups: Groups) -> Array:
-    (count, width), kernel = x.shape, device.file_kernel("sum_groups", x.dtype)
+    (count, width), kernel = x.shape, device.file_kernel("ops/sum_groups", x.dtype)
     block, vectors = max(_LEAST_BLOCK, math.isqrt(count)), ceil_div(width, device.schedule.lanes(x.dtype))
     blocks, y = device.empty((count // block, width), x.dtype), device.empty((groups.starts.size - 1, width), x.dtype)
     inputs = (width, x.storage.data, x.offset, *(array.storage.data for array in groups), block)
@@ -97,7 +97,7 @@ def sum_groups(device: KernelDevice, x: Array, groups: Groups) -> Array:
 def top(device: KernelDevice, x: Array, k: int, largest: bool) -> Array:
     rows, size = x.shape
     kernel = device.file_kernel(
-        "top", x.dtype, LANES=1, INDEX=index_type(max(x.storage.size, 2 * size))
+        "ops/top", x.dtype, LANES=1, INDEX=index_type(max(x.storage.size, 2 * size))
     )  # of the last run
     run, halves = 256 if k <= 8 else 16, None
     while True:

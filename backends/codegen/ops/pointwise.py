@@ -1,4 +1,4 @@
-"""Fills in kernels_cl/map.cl and map_many.cl for one program."""
+"""Fills in kernels_cl/ops/map.cl and ops/map_many.cl for one program."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from rnnx.backends.ir.expr import Program
 
 # Arrays of fewer axes are padded to this many, so that nearly all shapes share one build.
 LEAST_RANK = 3
-SETS = 4  # to a launch of map_many.cl
+SETS = 4  # to a launch of ops/map_many.cl
 
-# An input of map_many.cl: a number, one in memory, one element of each set's own, or a dense array.
+# An input of ops/map_many.cl: a number, one in memory, one element of each set's own, or a dense array.
 Kind = Literal["number", "shared", "broadcast", "dense"]
 
 
@@ -44,7 +44,7 @@ def map_source(
     for i, (result, kind) in enumerate(zip(results, outputs, strict=True)):
         value = f"{result} != K(0)" if kind == BOOL else result
         body.append(f"store_strided({value}, out{i} + i * out{i}_0, out{i}_0, n);")
-    return fill("map", parameters=",\n".join(parameters), locate=locate, body=body)
+    return fill("ops/map", parameters=",\n".join(parameters), locate=locate, body=body)
 
 
 def many_source(program: Program, kinds: Sequence[Kind], dtype: DType) -> str:
@@ -66,4 +66,4 @@ def many_source(program: Program, kinds: Sequence[Kind], dtype: DType) -> str:
     body += [f"store({result}, out{i} + i, n);" for i, result in enumerate(results)]
     declare = [f"GLOBAL real {', '.join('*' + name for name in arrays)};"]
     declare += [f"const real {name} = {name}_data[{name}_offset];" for name in named["shared"]]
-    return fill("map_many", parameters=",\n".join(parameters), declare=declare, choose=choose, body=body)
+    return fill("ops/map_many", parameters=",\n".join(parameters), declare=declare, choose=choose, body=body)

@@ -1,4 +1,4 @@
-"""Launches kernels_cl/sum_products.cl."""
+"""Launches kernels_cl/ops/sum_products.cl."""
 
 from __future__ import annotations
 
@@ -36,5 +36,7 @@ def run(device: KernelDevice, a: Array, b: Array, summed: int, bias: Array | Non
         arguments += (factor.storage.data, factor.offset, *_padded(factor.strides, summed, 0)[:-1])
     arguments += (a.storage.data, 0, False) if bias is None else (bias.storage.data, bias.offset, True)
     tasks = parts * blocks * planes * ceil_div(height, _ROWS) * ceil_div(width, span)
-    device.run_tasks(device.file_kernel("sum_products", a.dtype, ROWS=_ROWS), tasks, a.size, *arguments, y.storage.data)
+    device.run_tasks(
+        device.file_kernel("ops/sum_products", a.dtype, ROWS=_ROWS), tasks, a.size, *arguments, y.storage.data
+    )
     return (y if parts == 1 else device.reduce("sum", y)).view(shape, dense_strides(shape))

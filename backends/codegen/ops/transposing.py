@@ -29,7 +29,7 @@ def copy(device: KernelDevice, source: Operand, target: Array) -> bool:
     others = [(sizes[axis], reads[axis], writes[axis]) for axis in range(len(sizes)) if axis not in (down, across)]
     (outer, middle), source_strides, target_strides = zip(*[(1, 0, 0)] * (2 - len(others)), *others, strict=True)
     device.run_tasks(
-        device.file_kernel("cpu_transpose", target.dtype),
+        device.file_kernel("cpu/transpose", target.dtype),
         outer * middle * ceil_div(sizes[down], lanes) * ceil_div(sizes[across], _SPAN),
         target.size,
         _SPAN,

@@ -1,4 +1,4 @@
-// What kernels_cl/gpu_wmma.cl asks of tensor cores. As on a card, a thread has only its share of a fragment, in an
+// What kernels_cl/gpu/wmma.cl asks of tensor cores. As on a card, a thread has only its share of a fragment, in an
 // order that a kernel must not rely on, and a warp has to do each operation together.
 
 void __syncwarp();

@@ -164,7 +164,7 @@ def test_the_instructions_are_those_of_nvidias_header(level, stored, kind, depth
         return {name.replace(".shared", "") for name in found}
 
     plan = best(card(**loops.A100), loops.of("RNN", 40)[0], level)
-    packing = source.read("gpu_wmma") + source.read("gpu_wmma_pack")
+    packing = source.read("gpu/wmma") + source.read("gpu/wmma_pack")
     defines = {"LANES": 1, "GROUP": 32, "WORD_TERMS": plan.word_terms}
     ours = instructions(loops.program(plan)[1], "sm_80")
     ours |= instructions(source.assemble("cuda", packing, FLOAT32, defines), "sm_80")

@@ -1,4 +1,4 @@
-"""The narrow strategy: a group carries a row, or a few, through all the steps. See kernels_cl/gpu_narrow.cl."""
+"""The narrow strategy: a group carries a row, or a few, through all the steps."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Narrow(Strategy):
         finish = [f"if (fold == {number}) {assign(store.target)} = total;" for number, store in enumerate(reductions)]
         value = "work[(r * FOLDS + fold) * LONGEST + i]"
         return source.fill(
-            "gpu_narrow_stage",
+            "gpu/block_persistent_stage",
             units=str(stage.units),
             products=products,
             tail=text.pointwise(stage, stage.units, "unit", inputs, assign),
@@ -111,7 +111,7 @@ class Narrow(Strategy):
     def body(self, text: LoopText) -> str:
         numbered = list(enumerate(self.inputs))
         return source.fill(
-            "gpu_narrow",
+            "gpu/block_persistent",
             parameters=text.parameters(),
             areas=text.areas(self.areas()),
             keep=text.keep(),

@@ -1,4 +1,4 @@
-"""The wide strategy: the weights are spread over all the cores, and stay there. See kernels_cl/gpu_wide.cl."""
+"""The wide strategy: the weights are spread over all the cores, and stay there."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Wide(Teams):
         quads = ceil_div(left.width, QUAD)
         batch = min(_BATCH_BYTES // (QUAD * self.dtype.itemsize), ceil_div(self.rows * quads, self.group))
         sizes = {**text.global_left(left), "ROW_QUADS": quads, "BATCH": batch}
-        return source.fill("gpu_wide_left", sizes=enumerators(sizes), left=text.address(left, "first_row"))
+        return source.fill("gpu/grid_persistent_left", sizes=enumerators(sizes), left=text.address(left, "first_row"))
 
     def multiply(self, text: LoopText, number: int, results: str) -> str:
         depth = ceil_div(self.tilings[number].product.left.width, QUAD) * QUAD
@@ -64,7 +64,9 @@ class Wide(Teams):
                 phases.append("WAIT_FOR_TEAM;" if number else "if (done > 0) WAIT_FOR_TEAM;")
             phases.append(self.phase(text, number))
         areas = text.areas(self.areas())
-        return source.fill("gpu_wide", parameters=self.parameters(text), areas=areas, keep=text.keep(), phases=phases)
+        return source.fill(
+            "gpu/grid_persistent", parameters=self.parameters(text), areas=areas, keep=text.keep(), phases=phases
+        )
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         buffers = self.buffers(steps, slots, weights)

@@ -1,4 +1,4 @@
-"""The streamed strategy: a launch ends wherever groups must wait for each other. See kernels_cl/gpu_streamed.cl."""
+"""The streamed strategy: a launch ends wherever groups must wait for each other. See kernels_cl/gpu/per_step.cl."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ class Streamed(Teams):
             slab = {"SLAB_QUADS": tiling.slab_quads, "DEPTH": depth, "PITCH": depth, "ALIGNED": 1}
             sizes = enumerators({**tiling.sizes(), **text.global_left(left), **slab, "PASS_ROWS": self.rows})
             places = {"packed": text.packed(number), "left": text.address(left, "first_row"), "results": results}
-            lines.append(source.fill("gpu_streamed_product", sizes=sizes, **places))
+            lines.append(source.fill("gpu/per_step_matmul", sizes=sizes, **places))
         return lines
 
     def body(self, text: LoopText) -> str:
         phases = [self.phase(text, number) for number in range(len(self.phases))]
         areas = text.areas(self.areas())
-        return source.fill("gpu_streamed", parameters=self.parameters(text), areas=areas, phases=phases)
+        return source.fill("gpu/per_step", parameters=self.parameters(text), areas=areas, phases=phases)
 
     def _runs(self, steps: Steps) -> Iterator[tuple[int, int]]:
         """The turns [first, end) of each launch."""

@@ -159,7 +159,7 @@ class Strategy(abc.ABC):
 
     @functools.cached_property
     def text(self) -> str:
-        return source.read("gpu_loop") + self.body(LoopText(self.loop, self.dtype, self.rows, self.tilings))
+        return source.read("gpu/loop") + self.body(LoopText(self.loop, self.dtype, self.rows, self.tilings))
 
     @property
     def key(self) -> str:

@@ -65,7 +65,7 @@ class Teams(Strategy):
         loads = [totals.get(ref) or text.element(ref) for ref in reads(stage)]
         inputs, own = [f"in[{number}]" for number in range(len(loads))], self.own(stage)
         return source.fill(
-            "gpu_team_stage",
+            "gpu/team_stage",
             sizes=enumerators({"UNITS": stage.units, "OWN": own, "LOADS": len(loads)}),
             loads=[f"{name} = {load};" for name, load in zip(inputs, loads, strict=True)],
             products=self.products(text, stage),
@@ -76,7 +76,7 @@ class Teams(Strategy):
     def phase(self, text: LoopText, number: int) -> str:
         phase = self.phases[number]
         return source.fill(
-            "gpu_team_phase",
+            "gpu/team_phase",
             number=str(number),
             totals=self._totals(text, phase.finishes) if phase.finishes else "",
             stages=[self._stage(text, phase, stage) for stage in phase.stages],

@@ -1,4 +1,4 @@
-"""The wide strategy with its products on tensor cores, in bfloat16 or TF32. See kernels_cl/gpu_wmma.cl."""
+"""The wide strategy with its products on tensor cores, in bfloat16 or TF32. See kernels_cl/gpu/wmma.cl."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.ir.loop import Matmul, Ref, Stage
 from rnnx.backends.runtime import precision
 
-_WARP, _FRAGMENT_LINES, _FRAGMENT_WORDS = 32, 16, 8  # as in gpu_wmma.cl
+_WARP, _FRAGMENT_LINES, _FRAGMENT_WORDS = 32, 16, 8  # as in gpu/wmma.cl
 _RUN_WORDS, _RUN_PITCH = 32, 36
 _SUM_GAP = 8  # floats between rows of sums, which must begin at multiples of 32 bytes
 _BATCH_QUADS = 8  # of a left factor, that an item has in flight
@@ -65,7 +65,7 @@ class WarpTiling(Tiling):
 
     def _pack(self, device: KernelDevice, weight: Array, members: int) -> Array:
         def build() -> Kernel:
-            text = source.read("gpu_wmma") + source.read("gpu_wmma_pack")
+            text = source.read("gpu/wmma") + source.read("gpu/wmma_pack")
             return device.compile("gpu_wmma_pack", text, weight.dtype, GROUP=_WARP, WORD_TERMS=self.word_terms)
 
         left, _, column, gates = self.product
@@ -117,11 +117,11 @@ class TensorCores(Wide):
         quads = ceil_div(left.width, _FRAGMENT_WORDS * self.word_terms) * _FRAGMENT_WORDS // QUAD
         batch = min(_BATCH_QUADS // self.word_terms, ceil_div(self.rows * quads, self.group))
         sizes = {**text.global_left(left), "ROW_QUADS": quads, "BATCH": batch}
-        return source.fill("gpu_wmma_left", sizes=enumerators(sizes), left=text.address(left, "first_row"))
+        return source.fill("gpu/wmma_left", sizes=enumerators(sizes), left=text.address(left, "first_row"))
 
     def multiply(self, text: LoopText, number: int, results: str) -> str:
         sizes = enumerators(self.tilings[number].sizes())
-        return source.fill("gpu_wmma_multiply", sizes=sizes, results=results, **text.places(number))
+        return source.fill("gpu/wmma_multiply", sizes=sizes, results=results, **text.places(number))
 
     def body(self, text: LoopText) -> str:
-        return source.read("gpu_wmma") + super().body(text)
+        return source.read("gpu/wmma") + super().body(text)

@@ -30,7 +30,7 @@ def fold(stores: Sequence[Store], longest: int, length: str, value: str, finish:
     maxima = [f"fold == {number}" for number, store in enumerate(stores) if store.reduce == "max"]
     sizes = enumerators({"FOLDS": len(stores), "LONGEST": longest, "PARTS": fold_parts(longest)})
     is_max = " || ".join(maxima) or "0"
-    return source.fill("gpu_fold", sizes=sizes, length=length, is_max=is_max, value=value, finish=finish)
+    return source.fill("gpu/fold", sizes=sizes, length=length, is_max=is_max, value=value, finish=finish)
 
 
 class LoopText(LoopSource):
@@ -83,7 +83,7 @@ class LoopText(LoopSource):
         lines = []
         for number, tiling in enumerate(self.tilings):
             lines.append(f"Quad held{number}[{max(1, tiling.in_registers * tiling.item_columns)}];")
-            lines.append(source.fill("gpu_keep", sizes=enumerators(tiling.sizes()), **self.places(number)))
+            lines.append(source.fill("gpu/keep", sizes=enumerators(tiling.sizes()), **self.places(number)))
         return lines
 
     def multiply(self, number: int, results: str, left: str, depth: int, pitch: int, aligned: bool) -> str:
@@ -91,7 +91,7 @@ class LoopText(LoopSource):
         tiling = self.tilings[number]
         pass_rows = min(self.rows, _PASS_ROWS) if tiling.in_registers == tiling.quads else self.rows
         sizes = {**tiling.sizes(), "PASS_ROWS": pass_rows, "DEPTH": depth, "PITCH": pitch, "ALIGNED": aligned}
-        return source.fill("gpu_multiply", sizes=enumerators(sizes), left=left, results=results, **self.places(number))
+        return source.fill("gpu/multiply", sizes=enumerators(sizes), left=left, results=results, **self.places(number))
 
     def pointwise(
         self, stage: Stage, own: int, unit: str, inputs: Sequence[str], assign: Callable[[Ref], str]

@@ -1,4 +1,4 @@
-"""How a group's items share a product, and where its weights stay. kernels_cl/gpu_loop.cl describes the layout."""
+"""How a group's items share a product, and where its weights stay. kernels_cl/gpu/loop.cl describes the layout."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class Tiling(NamedTuple):
         matrix = (weight.storage.data, weight.offset + column * weight.strides[1], *weight.strides)
         shape = (left.width, gates, self.units, self.own)
         layout = (self.group, self.across, self.slices, self.item_columns, self.quads)
-        kernel = device.file_kernel("gpu_pack", weight.dtype)
+        kernel = device.file_kernel("gpu/pack", weight.dtype)
         device.run_tasks(kernel, packed.size, packed.size, *matrix, *shape, *layout, packed.storage.data)
         return packed
 

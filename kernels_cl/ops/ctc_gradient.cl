@@ -1,4 +1,4 @@
-// CTC's gradient, from the lattice of ctc_paths.cl, in two launches. The first writes exp(x), and a task is `span`
+// CTC's gradient, from the lattice of ops/ctc_paths.cl, in two launches. The first writes exp(x), and a task is `span`
 // classes. The second takes away the paths' shares. Its task is a whole step of a row, so that no two write one number.
 
 // The log of the chances of the paths through a state, of which both directions have counted the step's own score.

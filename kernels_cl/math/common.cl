@@ -1,5 +1,5 @@
 // The common math functions of backends/ir/functions.py, for scalars and vectors. Every kernel is built with this file,
-// so the rarer ones are in rounding.cl, angles.cl and special.cl.
+// so the rarer ones are in math/rounding.cl, math/angles.cl and math/special.cl.
 //
 // Where the host defines OWN_<NAME>, that function is computed here from plain float32 arithmetic: because the
 // driver lacks it, or because it is faster inline than as a call into a CPU driver's library. The relative error

@@ -1,4 +1,4 @@
-// What the strategies for a GPU's time loop share: gpu_narrow.cl, gpu_wide.cl and gpu_streamed.cl. A kernel is built
+// What the strategies for a GPU's time loop share: gpu/block_persistent.cl, gpu/grid_persistent.cl and gpu/per_step.cl. A kernel is built
 // for its cell's widths, and for no batch size or length. The host defines:
 //   ROWS        the rows that a group works on at once, which make a tile
 //   BACKWARD    whether time runs from the last step to the first
@@ -38,7 +38,7 @@
 
 // A product gives a group COLUMNS columns: all the gates of its units. Its items form SLICES lines of ACROSS. An item
 // has ITEM_COLUMNS columns, ACROSS apart, and every SLICES-th quad of terms. So each weight belongs to one item, and
-// gpu_pack.cl lays them out as (member, QUADS, ITEM_COLUMNS, GROUP) quads. Items past the last line have zeros.
+// gpu/pack.cl lays them out as (member, QUADS, ITEM_COLUMNS, GROUP) quads. Items past the last line have zeros.
 #define SLICE MIN(LOCAL_ID / ACROSS, SLICES - 1)
 #define OWN_WEIGHTS(packed, member) \
     ((GLOBAL const Quad *)(packed) + ((member) * QUADS * ITEM_COLUMNS * GROUP + LOCAL_ID))

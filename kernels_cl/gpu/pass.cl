@@ -1,5 +1,5 @@
 {
-    // A pass of gpu_nests.cl: the stores of a stage that reduce the same axes. `ways` items share an output's terms.
+    // A pass of gpu/nests.cl: the stores of a stage that reduce the same axes. `ways` items share an output's terms.
     // They are neighbours if the terms are, and otherwise neighbouring items have neighbouring outputs.
     const int outputs = $outputs, terms = $terms;
     const int ways = $ways, across = GROUP / ways, apart = $adjacent ? 1 : across;

@@ -1,4 +1,4 @@
-// What the nests of a loop on a CPU share: see cpu_nest.cl.
+// What the nests of a loop on a CPU share: see cpu/nest.cl.
 
 // Vector v of row r of a tile, which has n elements.
 #define ELEMENTS(v) (RAGGED ? MIN(LANES, end_unit - unit - (v) * LANES) : LANES)

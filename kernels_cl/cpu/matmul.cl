@@ -36,7 +36,7 @@ KERNEL cpu_matmul(TASK_PARAMETERS, const int first_task, const int task_rows, co
                   const int first_k, const int end_k,        // this launch's part of the depth, in words
                   GLOBAL const real *a, const int a_offset,  // (batch, m, terms)
                   const int a_batch, const int a_row, const int a_step,
-                  GLOBAL const V *b, const int b_batch,      // from cpu_pack.cl
+                  GLOBAL const V *b, const int b_batch,      // from cpu/pack.cl
                   GLOBAL const real *bias, const int bias_offset, const int has_bias,
                   GLOBAL real *c,                            // (batch, m, n)
                   GLOBAL real *scratch)                      // strips and a tile for each work-item

@@ -1,5 +1,5 @@
 if (stage == $number) {
-    // One stage of cpu_loop.cl: its products, then its pointwise tail.
+    // One stage of cpu/loop.cl: its products, then its pointwise tail.
     const int units = $units, vectors = CEIL_DIV(units, LANES);
     int first = 0, end = vectors, first_row = top, last_row = bottom;
     if (parts > 1 && $folds) {  // a reduction needs all the units of a row

@@ -1,4 +1,4 @@
-// Rounds a product's weights, and lays them out as the items of gpu_wmma_multiply.cl hold them. A group is one warp,
+// Rounds a product's weights, and lays them out as the items of gpu/wmma_multiply.cl hold them. A group is one warp,
 // which loads one fragment as the card wants it, and writes down what each item then has.
 
 KERNEL gpu_wmma_pack(GLOBAL const real *weight, const int offset, const int term_stride, const int column_stride,

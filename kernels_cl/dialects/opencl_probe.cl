@@ -1,4 +1,4 @@
-// Finds out what a driver can do. It stands alone, since math.cl is built from its findings.
+// Finds out what a driver can do. It stands alone, since math/common.cl is built from its findings.
 
 KERNEL probe(GLOBAL const real *xs, GLOBAL const real *ys, const int count, const int iterations,
              GLOBAL real *results)  // (functions, count), then the number of iterations that a loop really made

@@ -1,5 +1,5 @@
 {
-    // A stage of gpu_narrow.cl.
+    // A stage of gpu/block_persistent.cl.
     const int units = $units;
     $products
     ROLLED for (int first = 0; first < ROWS * units; first += GROUP) {

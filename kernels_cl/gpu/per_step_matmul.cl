@@ -1,5 +1,5 @@
 {
-    // A product of gpu_streamed.cl, in slabs of DEPTH terms. While one slab is multiplied, the next is on its way to
+    // A product of gpu/per_step.cl, in slabs of DEPTH terms. While one slab is multiplied, the next is on its way to
     // registers. The weights stay there, and the left factor moves on to the other half of `work`.
     enum { $sizes };
     enum { SLABS = QUADS / SLAB_QUADS, LEFT_QUADS = ROWS * DEPTH / 4, FETCHES = CEIL_DIV(LEFT_QUADS, GROUP) };

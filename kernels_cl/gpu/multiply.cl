@@ -1,5 +1,5 @@
 {
-    // A product whose left factor is in local memory. Its weights are where gpu_keep.cl put them, or else streamed.
+    // A product whose left factor is in local memory. Its weights are where gpu/keep.cl put them, or else streamed.
     enum { $sizes };
     enum { LEAD = PASS_ROWS > 2 ? 0 : CHAINS };  // quads by which the left factor is read before it is needed
     GLOBAL const Quad *const packed = $packed;

@@ -1,4 +1,4 @@
-// The words of opencl.cl, in CUDA C as NVRTC takes it without any header. A vector is always one element.
+// The words of dialects/opencl.cl, in CUDA C as NVRTC takes it without any header. A vector is always one element.
 
 #ifdef CHIP_QUADS  // a time loop, which should not spill registers to make room for a second block
 #define KERNEL extern "C" __global__ void __launch_bounds__(GROUP, 1)

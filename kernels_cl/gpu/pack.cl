@@ -1,4 +1,4 @@
-// Lays a product's weights out in the order in which a time loop's items read them. gpu_loop.cl describes it.
+// Lays a product's weights out in the order in which a time loop's items read them. gpu/loop.cl describes it.
 
 KERNEL gpu_pack(TASK_PARAMETERS,  // a task is one element of `packed`
                 GLOBAL const real *weight, const int offset, const int term_stride, const int column_stride,

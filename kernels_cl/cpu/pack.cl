@@ -1,4 +1,4 @@
-// Lays out the right factor of a product as cpu_tile.cl reads it: panels of TILE_VECTORS vectors by `depth` words.
+// Lays out the right factor of a product as cpu/tile.cl reads it: panels of TILE_VECTORS vectors by `depth` words.
 //
 // The columns are `gates` runs of `units`. Vector v holds LANES units of gate v % gates, so the gates of a unit
 // lie together. Lanes past the last unit are zero. A task is PACK_DEPTH rows of one vector.

@@ -1,5 +1,5 @@
 // The inner kernel of every product on a CPU: up to TILE_ROWS x TILE_VECTORS accumulators, held in registers.
-// Its factors, and its depth, are in the words of cpu_pairs.cl.
+// Its factors, and its depth, are in the words of cpu/pairs.cl.
 
 #define TILE_ROWS 6
 #define PANEL (TILE_VECTORS * LANES)
@@ -18,7 +18,7 @@
 typedef struct {
     GLOBAL const real *a;      // (rows, depth)
     int a_row, a_step;         // its strides
-    GLOBAL const V *b;         // (depth, TILE_VECTORS), from cpu_pack.cl
+    GLOBAL const V *b;         // (depth, TILE_VECTORS), from cpu/pack.cl
     int depth;
     GLOBAL const real *start;  // (rows, PANEL), or null for zeros
     int start_row;

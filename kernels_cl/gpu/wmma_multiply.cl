@@ -1,5 +1,5 @@
 {
-    // A product on tensor cores. It is gpu_multiply.cl with a warp for an item: the warps form SLICES lines of ACROSS,
+    // A product on tensor cores. It is gpu/multiply.cl with a warp for an item: the warps form SLICES lines of ACROSS,
     // and each has ITEM_COLUMNS runs of 16 columns, and every SLICES-th of the FRAGMENTS along the depth.
     // Rows do not mix, so whatever lies in a fragment past the live rows does no harm.
     enum { $sizes };
