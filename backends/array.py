@@ -6,17 +6,13 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rnnx.backends.runtime import recording
-
-if TYPE_CHECKING:
-    from rnnx.backends.device import Device
-
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
+AnyDevice = Any  # a `device.Device`, whose every method takes or returns arrays
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 
@@ -35,7 +31,7 @@ class Storage:
 
     __slots__ = ("__weakref__", "cache", "data", "device", "serial", "size", "version")
 
-    def __init__(self, device: Device, data: Any, size: int) -> None:
+    def __init__(self, device: AnyDevice, data: Any, size: int) -> None:
         self.device = device
         self.data = data
         self.size = size
@@ -49,8 +45,7 @@ class Storage:
 
     def touch(self) -> None:
         """Note a write in place, which is about to be launched."""
-        if recording.active.recorder is not None:
-            recording.active.recorder.note_write(self)
+        self.device.note_write(self)
         self.version.writes += 1
         if self.cache:
             self.cache.clear()
@@ -83,7 +78,7 @@ class Array:
         self.offset = offset
 
     @property
-    def device(self) -> Device:
+    def device(self) -> AnyDevice:
         return self.storage.device
 
     @property
@@ -95,7 +90,7 @@ class Array:
         return _is_dense(self.shape, self.strides)
 
     @property
-    def place(self) -> Hashable:
+    def view_key(self) -> Hashable:
         """Equal for the views of the very same elements."""
         return self.storage.serial, self.offset, self.shape, self.strides
 

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ from rnnx.backends.ir.expr import COPY, Program
 from rnnx.backends.ir.layer import Layer, Stack
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import recording, reuse
-from rnnx.backends.runtime.foreign import Neighbour
+from rnnx.backends.runtime.foreign import ForeignContext
 from rnnx.backends.runtime.ids import Bounds, Faults, Groups
 
 Operand = Array | float  # a number is an argument of the kernel, not a part of its source
@@ -43,8 +43,9 @@ class Device(abc.ABC):
     _can_replay = False  # whether all its work passes through `recording`
     _index_dtype: DType = INT32
     _torch_name: str | None = "cpu"  # the same hardware as PyTorch names it, if it has a name for it
-    _dlpack_place: tuple[int, int] | None = None  # of its memory, if other libraries can share that
+    _dlpack_device: tuple[int, int] | None = None  # of its memory, if other libraries can share that
     _variants: Mapping[str, Mapping[str, str]] = {}  # other paths worth timing, and the variables that choose them
+    _unpickle: ClassVar[Callable[[str, str], Device]]  # finds a device by its spec and name; the registry sets it
 
     def __repr__(self) -> str:
         return f"{self._spec} ({self.name})"
@@ -53,9 +54,7 @@ class Device(abc.ABC):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from rnnx.backends.registry import _unpickled  # which imports this module
-
-        return _unpickled, (self._spec, self.name)
+        return Device._unpickle, (self._spec, self.name)
 
     @abc.abstractmethod
     def describe(self) -> list[str]:
@@ -181,14 +180,14 @@ class Device(abc.ABC):
         return 8 << 20
 
     def borrow(self, foreign: Any) -> Array:
-        """A view of an array at `_dlpack_place`, which it keeps alive: NumPy's on the host, and any on a card."""
+        """A view of an array at `_dlpack_device`, which it keeps alive: NumPy's on the host, and any on a card."""
         raise NotImplementedError
 
     def lend(self, array: Array) -> Any:
-        """A view of an array's memory that has `__dlpack__`, on a device that has a `_dlpack_place`."""
+        """A view of an array's memory that has `__dlpack__`, on a device that has a `_dlpack_device`."""
         raise NotImplementedError
 
-    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+    def beside(self, neighbour: ForeignContext) -> contextlib.AbstractContextManager[None]:
         """Inside the block, this thread's work takes turns with another library's, and does not compete with it."""
         return contextlib.nullcontext()
 
@@ -199,7 +198,7 @@ class Device(abc.ABC):
     @functools.cached_property
     def faults(self) -> Faults:
         with recording.unrecorded():
-            return Faults(self)
+            return Faults(self.upload(Faults.blank()))
 
     def read(self, array: Array) -> NDArray[Any]:
         """A download on the user's behalf, who is first told of any id that was out of range."""
@@ -208,6 +207,11 @@ class Device(abc.ABC):
         if recording.active.recorder is not None:
             recording.active.recorder.note_read(array, values)
         return values
+
+    def note_write(self, storage: Storage) -> None:
+        """Tell whatever is being recorded of a write in place."""
+        if recording.active.recorder is not None:
+            recording.active.recorder.note_write(storage)
 
     def raise_fault(self) -> None:
         if "faults" in self.__dict__:

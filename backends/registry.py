@@ -112,6 +112,9 @@ def _unpickled(spec: str, name: str) -> Device:
     return device()
 
 
+Device._unpickle = _unpickled
+
+
 def synchronize() -> None:
     """Wait until the default device has finished all its work."""
     chosen = device()

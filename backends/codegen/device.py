@@ -2,55 +2,28 @@
 
 from __future__ import annotations
 
-import abc
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import FLOAT32, INT32, Array, DType, Shape
-from rnnx.backends.codegen import oversized, source
-from rnnx.backends.codegen.launch import MAX_ELEMENTS, Kernel, Limits, beyond_32_bits, ceil_div, index_type
+from rnnx.backends.array import FLOAT32, Array, DType, Shape
+from rnnx.backends.codegen import oversized
+from rnnx.backends.codegen.launch import MAX_ELEMENTS, beyond_32_bits, ceil_div, index_type
+from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.codegen.ops import ctc, indices, sum_products
 from rnnx.backends.codegen.ops.maps import Maps
 from rnnx.backends.codegen.oversized import indexable
-from rnnx.backends.codegen.source import Defines
-from rnnx.backends.device import Device, Job, Operand
+from rnnx.backends.codegen.schedule import RunLoop
+from rnnx.backends.device import Job, Operand
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.ctc import Transcripts
 from rnnx.backends.ir.expr import Program
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import precision, recording
 from rnnx.backends.runtime.ids import Bounds, Groups
-
-RunLoop = Callable[[Steps, Sequence[Array], Sequence[Array]], None]
-
-
-class Schedule(Protocol):
-    """How work is cut up for one kind of processor."""
-
-    name: str
-    group: int  # work-items to a group
-    span: int  # neighbouring elements to a pointwise task
-    own_math: tuple[str, ...]  # functions whose version in math/common.cl is the faster one
-
-    def lanes(self, dtype: DType) -> int: ...
-
-    def reduce_span(self, inner: int) -> int:
-        """How many elements a work-item combines in one pass of a reduction."""
-
-    def spread(self, tasks: int, elements: int) -> tuple[int, int]:
-        """(work-groups, tasks to a work-item), for tasks that touch `elements` in all."""
-
-    def precision(self, allowed: str) -> str:
-        """That of its products: the one that is allowed, or a higher one where that would gain nothing."""
-
-    def matmul(self, a: Array, b: Array, bias: Array | None) -> Array: ...
-
-    def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
-        """What runs the loop on (steps, slots, weights), at that precision. Raises DeviceError if the device cannot."""
 
 
 class Blas(Protocol):
@@ -63,21 +36,12 @@ class Blas(Protocol):
         """At that precision, or a higher one."""
 
 
-class KernelDevice(Device):
-    """A subclass brings memory, `build`, `limits` and `schedule`."""
-
-    _can_replay = True
-    limits: Limits
-    schedule: Schedule
-    identity: str  # the device and its driver's version, as a key for what is cached on disk
+class KernelDevice(Launcher):
+    """A device that runs the kernels of `kernels_cl/`. A subclass brings memory, `build`, `limits` and `schedule`."""
 
     def __init__(self) -> None:
-        self._kernels: dict[Hashable, Kernel] = {}
+        super().__init__()
         self._maps = Maps(self)
-
-    @abc.abstractmethod
-    def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
-        """Build the kernel `name` of the program `text`. `types` has each scalar's type, and None for a buffer."""
 
     def blas(self) -> Blas | None:
         """A library for large products."""
@@ -107,46 +71,6 @@ class KernelDevice(Device):
                 "Use a smaller batch or shorter sequences."
             )
         return size_bytes
-
-    def kernel(self, key: Hashable, make: Callable[[], Kernel]) -> Kernel:
-        found = self._kernels.get(key)
-        if found is None:
-            found = self._kernels[key] = make()
-        return found
-
-    def compile(self, name: str, body: str, dtype: DType, **overrides: object) -> Kernel:
-        """Build `body` after the prelude, with the schedule's settings unless `overrides` has others."""
-        defines: Defines = {
-            "LANES": self.schedule.lanes(dtype),
-            "GROUP": self.schedule.group,
-            **{f"OWN_{function.upper()}": 1 for function in sorted({*self.emulated, *self.schedule.own_math})},
-            **overrides,
-        }
-        text = source.assemble(self.backend, body, dtype, defines)
-        group = int(str(defines["GROUP"]))
-
-        def build() -> Any:
-            types = source.parameter_types(body, dtype, defines.get("INDEX"))
-            return recording.recordable(self, self.build(name, text, types, group))
-
-        return self.kernel(text, build)
-
-    def file_kernel(self, name: str, dtype: DType, **defines: object) -> Kernel:
-        """The kernel that is the whole of the file `name`."""
-        key = (name, dtype, *defines.values())
-        if key not in self._kernels:
-            body = source.read(name)
-            self._kernels[key] = self.compile(source.kernel_name(body), body, dtype, **defines)
-        return self._kernels[key]
-
-    def run_tasks(self, kernel: Kernel, tasks: int, elements: int, *arguments: object) -> None:
-        if tasks:
-            groups, share = self.schedule.spread(tasks, elements)
-            kernel(groups, tasks, share, *arguments)
-
-    def ints(self, values: NDArray[np.integer] | Sequence[int]) -> Any:
-        """A buffer of 32-bit integers."""
-        return self.upload(np.asarray(values, INT32)).storage.data
 
     def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
         self._maps.run(program, inputs, outputs, dtype)

@@ -21,7 +21,8 @@ def indexable(x: Array) -> Array:
     """x, or a copy of it if its storage is too large."""
     if x.storage.size <= MAX_ELEMENTS:
         return x
-    return x.device.copy(_distinct(x)).broadcast(x.shape)
+    device: Device = x.device
+    return device.copy(_distinct(x)).broadcast(x.shape)
 
 
 def matmul(device: Device, a: Array, b: Array, bias: Array | None) -> Array:

@@ -23,7 +23,7 @@ from rnnx.backends.cpu.schedule import NativeSchedule
 from rnnx.backends.cpu.team import on_team_of
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
 from rnnx.backends.runtime import openmp, placement
-from rnnx.backends.runtime.foreign import HOST_MEMORY, Neighbour
+from rnnx.backends.runtime.foreign import HOST_MEMORY, ForeignContext
 from rnnx.backends.runtime.recording import Input, Launch, Replay
 from rnnx.backends.runtime.reuse import Relocated
 
@@ -33,7 +33,7 @@ _SMALL_BYTES = 4096  # up to which a call in Python costs more than copying the 
 class CpuDevice(KernelDevice):
     backend = "cpu"
     _spec = "cpu"
-    _dlpack_place = (HOST_MEMORY, 0)
+    _dlpack_device = (HOST_MEMORY, 0)
 
     def __init__(self, compiler: Compiler) -> None:
         """Raises DeviceError unless the compiler builds a kernel that runs."""
@@ -112,7 +112,7 @@ class CpuDevice(KernelDevice):
     def lend(self, array: Array) -> NDArray[Any]:
         return lend(array)
 
-    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+    def beside(self, neighbour: ForeignContext) -> contextlib.AbstractContextManager[None]:
         return on_team_of(neighbour, self._use_team)
 
     def synchronize(self) -> None:

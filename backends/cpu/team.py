@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from rnnx.backends.runtime import openmp
-from rnnx.backends.runtime.foreign import Neighbour
+from rnnx.backends.runtime.foreign import ForeignContext
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's runtimes have them too
 
@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextlib.contextmanager
-def on_team_of(neighbour: Neighbour, use_team: Callable[..., None]) -> Iterator[None]:
+def on_team_of(neighbour: ForeignContext, use_team: Callable[..., None]) -> Iterator[None]:
     team = _team(neighbour.library, neighbour.threads)
     try:
         use_team(ctypes.byref(team))

@@ -87,7 +87,7 @@ class Algorithms:
         problem = functools.cache(lambda steps: _Problem(cudnn, stack, steps, rows, training))
         both = " in both directions" * (stack.directions == 2)
         sizes = "x".join(map(str, (length, rows, inputs, hidden, stack.layers)))
-        contest = tuner.Contest(
+        contest = tuner.Problem(
             title=f"cuDNN's {kind}{both} at {sizes}, {'training' if training else 'forward'}",
             key=cudnn.identity,
             candidates={name: name for name in (_by_rule(stack, training), STANDARD, SMALL, STATIC)},
@@ -99,7 +99,7 @@ class Algorithms:
         chosen = tuner.choose(cudnn.device, contest)
         return chosen if chosen == STANDARD or tuner.is_on() or self._passes_trial(chosen, contest) else STANDARD
 
-    def _passes_trial(self, algorithm: str, contest: tuner.Contest[str]) -> bool:
+    def _passes_trial(self, algorithm: str, contest: tuner.Problem[str]) -> bool:
         """The tuner tries nothing when it is off, but a persistent algorithm is never used untried."""
         try:
             with recording.unrecorded():

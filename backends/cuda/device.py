@@ -23,7 +23,7 @@ from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.layer import Layer, Stack
 from rnnx.backends.ir.loop import Steps
 from rnnx.backends.runtime import precision, recording
-from rnnx.backends.runtime.foreign import CUDA_MEMORY, Neighbour, borrowed
+from rnnx.backends.runtime.foreign import CUDA_MEMORY, ForeignContext, borrowed
 
 _ALIGNMENT = 256  # of every allocation that CUDA makes
 
@@ -51,7 +51,7 @@ class CudaDevice(KernelDevice):
         self._spec, self.name = f"cuda:{number}", driver.cards()[number]
         self._torch_name, self._variants = self._spec, {"fused": {"RNNX_CUDNN": "0"}} if cudnn else {}
         self._cudnn_wanted, self._tf32 = cudnn, tf32
-        self._dlpack_place = (CUDA_MEMORY, number)
+        self._dlpack_device = (CUDA_MEMORY, number)
         self.card = Card(number, repr(self))
         self.active = self.card.active
         with self.active("report its limits"):
@@ -115,7 +115,7 @@ class CudaDevice(KernelDevice):
         with self.active("share an array"):
             return _Loan(self.card, self.cupy.ndarray(array.shape, array.dtype, pointer(array), strides))
 
-    def beside(self, neighbour: Neighbour) -> contextlib.AbstractContextManager[None]:
+    def beside(self, neighbour: ForeignContext) -> contextlib.AbstractContextManager[None]:
         return self.card.on_stream(neighbour.stream)
 
     def synchronize(self) -> None:

@@ -43,7 +43,7 @@ def install_advice() -> str:
 
 @functools.cache
 def cupy() -> Any:
-    os.environ.update(cache.stand_in("CUPY_CACHE_DIR", Path(os.path.expanduser("~/.cupy/kernel_cache"))))
+    os.environ.update(cache.fallback_folder("CUPY_CACHE_DIR", Path(os.path.expanduser("~/.cupy/kernel_cache"))))
     try:
         return importlib.import_module("cupy")
     except OSError as error:  # it makes its cache's folder as it is imported

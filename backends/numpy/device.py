@@ -70,7 +70,7 @@ class NumpyDevice(Device):
     backend = _spec = "numpy"
     name = "NumPy on the CPU"
     _index_dtype = INT64
-    _dlpack_place = (HOST_MEMORY, 0)
+    _dlpack_device = (HOST_MEMORY, 0)
 
     def _adopt(self, result: NDArray[Any]) -> Array:
         storage = Storage(self, np.ascontiguousarray(result).reshape(-1), result.size)
@@ -152,15 +152,15 @@ class NumpyDevice(Device):
     def group(self, index: Array, count: int) -> Groups:
         keys = _view(index)
         # NumPy sorts 16-bit integers by radix, several times faster than wider ones.
-        members = np.argsort(keys.astype(np.int16) if count < 2**15 else keys, kind="stable")
-        return Groups(index, self._adopt(np.cumsum(np.bincount(keys + 1, minlength=count + 1))), self._adopt(members))
+        order = np.argsort(keys.astype(np.int16) if count < 2**15 else keys, kind="stable")
+        return Groups(index, self._adopt(np.cumsum(np.bincount(keys + 1, minlength=count + 1))), self._adopt(order))
 
     @_like_a_device
     def sum_groups(self, x: Array, groups: Groups) -> Array:
         starts = _view(groups.starts)
         filled = np.diff(starts) > 0
         result = np.zeros((len(filled), x.shape[1]), x.dtype)
-        result[filled] = np.add.reduceat(_view(x)[_view(groups.members)], starts[:-1][filled], axis=0)
+        result[filled] = np.add.reduceat(_view(x)[_view(groups.order)], starts[:-1][filled], axis=0)
         return self._adopt(result)
 
     @_like_a_device

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen.cpu.schedule import CpuSchedule
-from rnnx.backends.codegen.device import Blas, KernelDevice, Schedule
+from rnnx.backends.codegen.device import Blas, KernelDevice
 from rnnx.backends.codegen.gpu.schedule import GpuSchedule
 from rnnx.backends.codegen.launch import Kernel, Limits
+from rnnx.backends.codegen.schedule import Schedule
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.opencl import clblast, drivers, probe

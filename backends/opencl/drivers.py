@@ -83,7 +83,7 @@ def _pocl_variables() -> dict[str, str]:
     settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if len(placement.usable_cores()) != os.cpu_count():
         settings["POCL_AFFINITY"] = "0"  # it can pin its threads only to the host's first cores
-    return settings | cache.stand_in("POCL_CACHE_DIR", _pocl_cache())
+    return settings | cache.fallback_folder("POCL_CACHE_DIR", _pocl_cache())
 
 
 @functools.cache

@@ -84,8 +84,8 @@ def scratch_folder() -> str:
     return folder
 
 
-def stand_in(variable: str, default: Path) -> dict[str, str]:
-    """The setting of another folder for a driver's own cache where its default cannot be written, as in a container."""
+def fallback_folder(variable: str, default: Path) -> dict[str, str]:
+    """The variable that points a driver's cache at a temporary folder, if its default cannot be written."""
     if not (os.environ.get(variable) or can_write(default)):
         with contextlib.suppress(OSError):
             return {variable: scratch_folder()}

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import Array, Shape, Storage
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from rnnx.backends.device import Device
+from rnnx.backends.array import Array, DType, Shape, Storage
 
 HOST_MEMORY, CUDA_MEMORY = 1, 2  # as DLPack numbers them
 PINNED_MEMORY = (3, 11)  # the host's, as CUDA and ROCm lock it
 MANAGED_MEMORY = 13  # CUDA's, which a card reads as its own
 
 
-class Neighbour(NamedTuple):
-    """How the other library runs its own work just now. Each device heeds what concerns it."""
+class ForeignContext(NamedTuple):
+    """The stream and the threads on which another library runs its work. Each device uses the fields that apply."""
 
     stream: int  # CUDA's handle
     threads: int
     library: str  # a loaded file, through which its OpenMP runtime is found if it has one
+
+
+class Allocator(Protocol):
+    def empty(self, shape: Shape, dtype: DType) -> Array: ...
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,7 +40,7 @@ def _extent(shape: Shape, byte_strides: Shape, item: int) -> tuple[Shape, int, i
     return strides, lowest, highest + item
 
 
-def borrowed(device: Device, ndarray: Any, address: int, alignment: int, data: Callable[[int, int], Any]) -> Array:
+def borrowed(device: Allocator, ndarray: Any, address: int, alignment: int, data: Callable[[int, int], Any]) -> Array:
     """A view of the memory of NumPy's or CuPy's `ndarray`, whose first element is at `address`.
 
     Like any storage, its own starts at an aligned address, so perhaps a little before the array. `data(start, size)`

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import INT64, Array
 from rnnx.backends.errors import RangeError
-
-if TYPE_CHECKING:
-    from rnnx.backends.device import Device
 
 
 class Bounds(NamedTuple):
@@ -36,20 +33,25 @@ class Bounds(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """An index, sorted. The places at which it holds g are `members[starts[g] : starts[g + 1]]`, in ascending order."""
+    """A sorted index. The positions at which it holds g are `order[starts[g] : starts[g + 1]]`, ascending."""
 
     keys: Array  # the index itself
     starts: Array
-    members: Array
+    order: Array
 
 
 class Faults:
     """The earliest id that a device found out of range, which is kept there until the host next waits for it."""
 
-    def __init__(self, device: Device) -> None:
-        self.record: Array = device.upload(np.zeros(4, INT64))  # a rule's number or 0, then size, low and the id
+    def __init__(self, record: Array) -> None:
+        self.record = record  # on the device, and blank at first
         self._rules: list[str] = []
         self._expected = self._examined = 0
+
+    @staticmethod
+    def blank() -> NDArray[Any]:
+        """The record of no fault. That of one has the rule's number, the bounds' size and low, and the id."""
+        return np.zeros(4, INT64)
 
     def number(self, rule: str) -> int:
         if rule not in self._rules:
@@ -67,7 +69,7 @@ class Faults:
         number, size, low, wrong = device.download(self.record).tolist()
         self._examined = expected
         if number:
-            device.write(self.record, np.zeros(4, INT64))
+            device.write(self.record, self.blank())
             raise RangeError(
                 f"{Bounds(self._rules[number - 1], size, low).error(wrong)} The device found this in an earlier "
                 "operation, which took zeros in its place."

@@ -80,7 +80,7 @@ def pack_cached(views: Sequence[Array], how: Hashable, make: Callable[[], Array]
     holder = sources[0].cache
     if holder is None or any(source.cache is None for source in sources):  # not a parameter: it will not come again
         return make()
-    key = (how, *[view.place for view in views])
+    key = (how, *[view.view_key for view in views])
     if recording.active.recorder is not None:
         return _prepared(recording.active.recorder, sources, key, make)
     kept: _Kept | None = holder.get(key)

@@ -23,13 +23,13 @@ class _Share(NamedTuple):
 
 
 # A rank of a job sets both before any device is opened.
-place = 0
+local_rank = 0  # among the ranks on this host
 _share: _Share | None = None
 
 
 def in_turn(numbers: Sequence[int]) -> list[int]:
     """Devices that are alike, starting from this process's own."""
-    first = place % len(numbers) if numbers else 0
+    first = local_rank % len(numbers) if numbers else 0
     return [*numbers[first:], *numbers[:first]]
 
 

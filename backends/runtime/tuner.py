@@ -36,7 +36,7 @@ class UnsuitedError(DeviceError):
 
 
 @dataclass(frozen=True)
-class Contest(Generic[Candidate]):
+class Problem(Generic[Candidate]):
     """`trial` and `workload` use arrays of their own. Either raises DeviceError for a candidate that cannot run."""
 
     title: str  # what is done, and at which class of sizes
@@ -66,7 +66,7 @@ def is_on() -> bool:
     return setting != "0"
 
 
-def choose(device: Timeable, contest: Contest[Candidate]) -> Candidate:
+def choose(device: Timeable, contest: Problem[Candidate]) -> Candidate:
     """The fastest candidate that is right. This reads the disk, so the caller keeps the answer."""
     names = list(contest.candidates)
     if not is_on() or len(names) == 1:
@@ -83,7 +83,7 @@ def choose(device: Timeable, contest: Contest[Candidate]) -> Candidate:
     return contest.candidates[outcome.chosen]
 
 
-def _measure(device: Timeable, contest: Contest[Candidate]) -> Outcome:
+def _measure(device: Timeable, contest: Problem[Candidate]) -> Outcome:
     """All the work that a contest asks of the device."""
     deadline = time.perf_counter() + PATIENCE
     seconds: dict[str, float] = {}

@@ -1,9 +1,9 @@
-// A counting sort of the places of an index, by one work-item. A key is from -1 to groups - 1.
+// A counting sort of the positions in an index, by one work-item. A key is from -1 to groups - 1.
 
 KERNEL cpu_group(const int count, const int groups,
                  GLOBAL const int *keys,  // (count,)
-                 GLOBAL int *starts,      // (groups + 1,), into members
-                 GLOBAL int *members)     // (count,)
+                 GLOBAL int *starts,      // (groups + 1,), into `order`
+                 GLOBAL int *order)       // (count,)
 {
     // starts[g] is first the size of the group before g, then where that group has got to, and so at last its end.
     for (int g = 0; g <= groups; ++g) starts[g] = 0;
@@ -13,5 +13,5 @@ KERNEL cpu_group(const int count, const int groups,
         starts[g] = before;
         before += size;
     }
-    for (int i = 0; i < count; ++i) members[starts[keys[i] + 1]++] = i;
+    for (int i = 0; i < count; ++i) order[starts[keys[i] + 1]++] = i;
 }

@@ -10,7 +10,7 @@
 #define ROWS_AHEAD(at) (row + 2 < last_row ? 2 : next[at] - step[at] + MIN(0, top + 2 - last_row))
 
 // Other members have just written parts of these rows. A tile would wait for each line in turn.
-APART void fetch_rows(GLOBAL const real *p, const int stride, const int rows, const int width)
+NOINLINE void fetch_rows(GLOBAL const real *p, const int stride, const int rows, const int width)
 {
     for (int r = 0; r < rows; ++r) {
         for (int k = 0; k < width; k += LINE) PREFETCH(p + r * stride + k);
@@ -18,7 +18,7 @@ APART void fetch_rows(GLOBAL const real *p, const int stride, const int rows, co
 }
 
 // gates[:, first : end vectors] = left (rows, depth) @ packed. `pairs` has rows like those of `gates`.
-APART void multiply(GLOBAL const real *left, int left_row, const int rows, int depth,
+NOINLINE void multiply(GLOBAL const real *left, int left_row, const int rows, int depth,
                     GLOBAL const V *packed, const int first, const int end, const int downward,
                     GLOBAL real *gates, const int gates_row, GLOBAL real *pairs)
 {
@@ -55,7 +55,7 @@ APART void multiply(GLOBAL const real *left, int left_row, const int rows, int d
 }
 
 // Part `part` of `parts` of a stage, for the rows from `top` to `bottom` of `step`.
-APART void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restrict step,
+NOINLINE void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restrict step,
                      GLOBAL const int *restrict next, const int stage,
                      const int top, const int bottom, const int part, const int parts,
                      GLOBAL real *gates, const int gates_row,

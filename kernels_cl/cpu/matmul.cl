@@ -4,7 +4,7 @@
 #define AHEAD 6  // words by which a copy asks for its source in advance, since no processor foresees so long a stride
 
 // `rows` by `depth` words of a, whose rows have `terms` left, as strips of (depth, STRIP_ROWS).
-APART void copy_strips(GLOBAL const real *a, const int a_row, const int a_step, const int rows, const int depth,
+NOINLINE void copy_strips(GLOBAL const real *a, const int a_row, const int a_step, const int rows, const int depth,
                        const int terms, GLOBAL real *strips)
 {
     for (int k = 0; k < depth; ++k) {

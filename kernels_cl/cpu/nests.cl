@@ -26,7 +26,7 @@
 }
 
 // Each lane's element of a table of `size`.
-APART V fetch(GLOBAL const real *p, const int stride, const int n, const V places, const int size, const int step)
+NOINLINE V fetch(GLOBAL const real *p, const int stride, const int n, const V places, const int size, const int step)
 {
     union { V vector; real lanes[LANES]; } all;
     all.vector = places;

@@ -80,7 +80,7 @@ INLINE V load_run(GLOBAL const real *p, int n)
 }
 
 // Rounds dense rows of `depth` terms. Each row of `to` has room for whole vectors.
-APART void pair_rows(GLOBAL const real *from, int from_row, int rows, int depth, GLOBAL real *to, int to_row)
+NOINLINE void pair_rows(GLOBAL const real *from, int from_row, int rows, int depth, GLOBAL real *to, int to_row)
 {
     for (int r = 0; r < rows; ++r, from += from_row, to += to_row) {
         int k = 0;

@@ -80,7 +80,7 @@ INLINE void narrow_tile(const int VECTORS, const Tile *t, const int rows)
 }
 
 // Writes exactly `rows` x `vectors`.
-APART void tile(const Tile *t, const int rows, const int vectors)
+NOINLINE void tile(const Tile *t, const int rows, const int vectors)
 {
     if (vectors == TILE_VECTORS) {
         if (rows == 6) tile_of(6, TILE_VECTORS, *t, 5);

@@ -4,7 +4,7 @@
 #define KERNEL static inline void
 #define GLOBAL
 #define INLINE static inline __attribute__((always_inline))
-#define APART static __attribute__((noinline))
+#define NOINLINE static __attribute__((noinline))
 #ifndef __clang__
 #define UNROLL _Pragma("GCC unroll 16")
 #endif

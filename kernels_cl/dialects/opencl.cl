@@ -46,7 +46,7 @@ typedef JOIN(REAL, 4) Quad;
 
 // A function that stays out of line, and is so compiled once: PoCL compiles a kernel's own body three times.
 // Without the width, recent compilers split each 64-byte vector in two and run out of registers.
-#define APART __attribute__((noinline, min_vector_width(LANES * BITS)))
+#define NOINLINE __attribute__((noinline, min_vector_width(LANES * BITS)))
 
 // Flags between work-items. What was written before `publish` can be read after `await`.
 #define advance(flag, to) (atomic_cmpxchg(flag, (to) - 1, to) < (to))

@@ -23,12 +23,12 @@ typedef V UnalignedV __attribute__((aligned(sizeof(real))));
 #define WHOLE(p) (*(GLOBAL UnalignedV *)(p))
 
 // The rare cases stay out of line, which keeps kernels small and quick to build.
-APART void gather(real *lanes, GLOBAL const real *p, index_t stride, int n)
+NOINLINE void gather(real *lanes, GLOBAL const real *p, index_t stride, int n)
 {
     for (int i = 0; i < LANES; ++i) lanes[i] = i < n ? p[i * stride] : 0;
 }
 
-APART void scatter(const real *lanes, GLOBAL real *p, index_t stride, int n)
+NOINLINE void scatter(const real *lanes, GLOBAL real *p, index_t stride, int n)
 {
     for (int i = 0; i < n; ++i) p[i * stride] = lanes[i];
 }

@@ -32,7 +32,7 @@ INLINE float beyond_far_quarters(int bits, int *quarters)
 #if LANES == 1
 #define reduce_far(size, rest, quarters) (*(rest) = beyond_far_quarters(TO_BITS(size), quarters))
 #else
-APART void reduce_far(V size, V *rest, VI *quarters)
+NOINLINE void reduce_far(V size, V *rest, VI *quarters)
 {
     union { VI vector; int lanes[LANES]; } bits = {TO_BITS(size)}, counts = {*quarters};
     Lanes sizes = {size}, rests = {*rest};

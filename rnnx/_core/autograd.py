@@ -161,7 +161,7 @@ class _Sum:
             return self.dense
         shape, _, like = self.patches[0]
         device = like.device
-        total = device.full(shape, 0, like.dtype) if self.dense is None else device.copy(self.dense)
+        total: Array = device.full(shape, 0, like.dtype) if self.dense is None else device.copy(self.dense)
         for _, locate, values in self.patches:
             part = locate(total)
             device.map(ADD, [part, values], [part], like.dtype)

@@ -131,7 +131,7 @@ def sum_to(x: Array, shape: Shape) -> Array:
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
     """The product of two matrices."""
     left, right = a.view((1, *a.shape), (0, *a.strides)), b.view((1, *b.shape), (0, *b.strides))
-    result = a.storage.device.matmul(left, right, bias)
+    result: Array = a.storage.device.matmul(left, right, bias)
     return result.view(result.shape[1:], result.strides[1:])
 
 
@@ -144,9 +144,9 @@ def weight_gradient(left: Array, gradient: Array, weight: Array) -> Array:
 
 def scatter_add(x: Array, index: NDArray[np.integer], rows: int) -> Array:
     """A matrix of `rows` rows, with row i of x added to row `index[i]`, or to none where that is -1."""
+    device: Device = x.device
     if np.bincount(index + 1)[1:].max(initial=0) <= 1:
         inverse = np.full(rows + 1, -1, np.int64)
         inverse[index] = np.arange(len(index))
-        return x.device.take(x, inverse[:rows])
-    device = x.device
+        return device.take(x, inverse[:rows])
     return device.sum_groups(device.dense(x), device.group(device.index(index), rows))

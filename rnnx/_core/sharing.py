@@ -41,9 +41,9 @@ class _Shared:
 
     def copy_of(self, array: Array) -> Copy:
         """One serves all the steps that use the same values."""
-        copy = self._copies.get(array.place)
+        copy = self._copies.get(array.view_key)
         if copy is None or copy.is_outdated():
-            copy = self._copies[array.place] = Copy(array)
+            copy = self._copies[array.view_key] = Copy(array)
         return copy
 
 

@@ -78,7 +78,8 @@ class Tensor(Methods):
 
     @property
     def device(self) -> Device:
-        return self._array.storage.device
+        device: Device = self._array.storage.device
+        return device
 
     @property
     def _is_in_parameter(self) -> bool:
@@ -113,7 +114,7 @@ class Tensor(Methods):
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device."""
-        return self._array.device.read(self._array)
+        return self.device.read(self._array)
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""

@@ -15,6 +15,7 @@ from rnnx._engine.layout import Layout
 from rnnx._engine.stacked import Results
 from rnnx._jit.auto_replay import kept_for
 from rnnx.backends.array import Array
+from rnnx.backends.device import Device
 from rnnx.backends.runtime import precision, recording
 from rnnx.backends.runtime.command_buffer import Routine
 from rnnx.backends.runtime.recording import Recorder
@@ -76,7 +77,8 @@ def _movable(array: Array | None) -> Array | None:
     """Data whose launches depend on its shape and strides alone: not on where a slice begins, or on a packed form."""
     if array is None or not (array.offset or array.storage.cache is not None):
         return array
-    return array.device.copy(array)
+    device: Device = array.device
+    return device.copy(array)
 
 
 def _forms(arrays: Arrays) -> Hashable:

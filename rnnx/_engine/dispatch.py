@@ -163,7 +163,9 @@ def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: 
     if not _is_replayed(found, x, layout):
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
-    places = [array.place if array.dtype.kind == "f" and array.storage.cache is not None else None for array in arrays]
+    places = [
+        array.view_key if array.dtype.kind == "f" and array.storage.cache is not None else None for array in arrays
+    ]
     # Parameters stay where they are, with their packed forms. Whatever else the cell read is data.
     others = {i: trace.tensors[i] for i, place in enumerate(places) if place is None}
 

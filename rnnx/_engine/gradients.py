@@ -20,7 +20,7 @@ def _of_table(embed: Expr, ids: Array, g: Array) -> Array:
     device, (_, entries, frozen, _) = g.device, embed.attr
     index = compute.reshape(compute.run(_ROW, [ids, entries], ids.shape, ids.dtype, INT32)[0], (ids.size,))
     rows = device.dense(compute.reshape(g, (index.size, g.shape[1] // ids.shape[1])))
-    total = device.sum_groups(rows, device.group(index, entries))
+    total: Array = device.sum_groups(rows, device.group(index, entries))
     if frozen is not None:
         device.map(COPY, [0], [total.narrow(0, frozen, 1)], total.dtype)
     return total

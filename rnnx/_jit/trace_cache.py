@@ -41,9 +41,9 @@ _kept: dict[Hashable, _Kept] = {}
 
 def _keep(key: Hashable, found: Traced, weights: Sequence[Tensor]) -> None:
     """Unless it draws random numbers, or captures more than the weights as they are or transposed."""
-    views = {w._array.mT.place: _Capture(i, True) for i, w in enumerate(weights) if w.ndim == 2}
+    views = {w._array.mT.view_key: _Capture(i, True) for i, w in enumerate(weights) if w.ndim == 2}
     own = {id(w): _Capture(i, False) for i, w in enumerate(weights)}
-    captures: list[Any] = [own.get(id(tensor)) or views.get(tensor._array.place) for tensor in found.trace.tensors]
+    captures: list[Any] = [own.get(id(tensor)) or views.get(tensor._array.view_key) for tensor in found.trace.tensors]
     are_tied = len({w._array.storage for w in weights}) < len(weights)  # then a capture could be of either
     if None in captures or are_tied or found.trace.noises:
         return

@@ -13,6 +13,7 @@ from rnnx._ops.matmul import linear, matmul
 from rnnx._ops.shapes import cat, expanded, permuted, reshaped
 from rnnx._ops.windows import Window, frame, padded, place, unfolded
 from rnnx.backends.array import Array
+from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import COPY
 
 _MOST_AT_ONCE = 1 << 27  # numbers in all the windows of a product, which a library wants copied out
@@ -39,7 +40,8 @@ def _weight_gradient(windows: Array, g: Array, lines: int, length: int) -> Array
 
     A small result has too few parts to share out, so runs of lines then get a product each, and those are summed.
     """
-    device, (groups, rows, width), outputs = g.device, windows.shape, g.shape[2]
+    device: Device = g.device
+    (groups, rows, width), outputs = windows.shape, g.shape[2]
     runs = math.gcd(lines, _MOST_RUNS) if groups == 1 and width * outputs <= _SMALL_RESULT and rows > _LONG_SUM else 1
     if runs == 1:
         return device.matmul(windows.mT, g).mT
@@ -139,7 +141,8 @@ def _under_taps(x: Array, windows: Sequence[Window]) -> Array:
 def _weighed(x: Array, weight: Array, bias: Array | None, windows: Sequence[Window]) -> Array:
     under, rank = _under_taps(x, windows), len(windows)
     scales = weight.view(under.shape, (*weight.strides[:-1], *[0] * (rank + 1), 1))
-    return x.device.sum_products(under, scales, rank, bias)
+    device: Device = x.device
+    return device.sum_products(under, scales, rank, bias)
 
 
 def _weighed_back(g: Array, weight: Array, windows: Sequence[Window]) -> Array:

@@ -38,7 +38,7 @@ def _shared(array: Array) -> Array:
 
 
 def _from_host(host: NDArray[Any], device: Device) -> Tensor:
-    if device._dlpack_place == _HOST and host.dtype in (FLOAT32, FLOAT64) and host.flags.behaved:
+    if device._dlpack_device == _HOST and host.dtype in (FLOAT32, FLOAT64) and host.flags.behaved:
         return Tensor._wrap(_shared(device.borrow(host)))
     return from_numpy(host)
 
@@ -64,9 +64,9 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
-    if x.device._dlpack_place is None and x.device._torch_name != "cpu":
+    if x.device._dlpack_device is None and x.device._torch_name != "cpu":
         raise BufferError(f"__dlpack__ serves CPUs and CUDA; this tensor is on {x.device}. Use .cpu() first.")
-    return x.device._dlpack_place or _HOST
+    return x.device._dlpack_device or _HOST
 
 
 def lent(array: Array) -> Any:
@@ -79,13 +79,13 @@ def dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
     if x.requires_grad:
         raise BufferError("__dlpack__ cannot pass on a gradient. Use .detach() first.")
     array, device = x._array, x.device
-    shares = device._dlpack_place and array.dtype.kind == "f" and array.storage.cache is None
+    shares = device._dlpack_device and array.dtype.kind == "f" and array.storage.cache is None
     if copy is False and not (shares and min(array.strides, default=0) >= 0):
         raise BufferError(
             "__dlpack__ shares only floats that are neither a parameter's nor flipped, on NumPy, cpu or CUDA; got "
             "copy=False. Allow a copy."
         )
-    if device._dlpack_place is None:
+    if device._dlpack_device is None:
         return x.numpy().__dlpack__(**options)
     recording.refuse("it hands a tensor to another library")
     device.raise_fault()

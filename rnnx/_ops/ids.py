@@ -121,7 +121,7 @@ def locate(ids: Array, bounds: Bounds, mask: Array | None = None) -> Array:
     device, flat = ids.device, (ids.size,)
     settled = on_host_at_every_call(lambda ids, live: check_on_host(ids, bounds, live), ids, mask)
     live = None if mask is None else compute.reshape(compute.cast(mask, BOOL), flat)
-    index = device.locate(compute.reshape(ids, flat), bounds, live)
+    index: Array = device.locate(compute.reshape(ids, flat), bounds, live)
     if not settled:
         device.faults.expect()
     return index

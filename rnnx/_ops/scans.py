@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 def _running_sums(x: Array, axis: int, backwards: bool = False) -> Array:
     """Brent and Kung's scan: 2 n additions in 2 log n launches, and in one order on every device."""
-    result, size = x.device.copy(x), x.shape[axis]
+    result: Array = x.device.copy(x)
+    size = x.shape[axis]
     line = result.narrow(axis, size - 1, size, -1) if backwards else result
     gaps = [1 << level for level in range(size.bit_length() - 1)]
     # Upward, each block's sum gathers at its end. Downward, the places between those get what precedes them.

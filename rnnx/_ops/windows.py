@@ -12,6 +12,7 @@ from rnnx._core.tensor import Tensor
 from rnnx._ops.creation import zeros
 from rnnx._ops.shapes import cat, narrowed, stack
 from rnnx.backends.array import Array, Shape
+from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import ADD, COPY
 
 
@@ -59,9 +60,10 @@ def place(x: Array, starts: Sequence[int], target: Array) -> None:
 
 def frame(x: Array, starts: Sequence[int], shape: Shape) -> Array:
     """A dense array of zeros, with x at `starts`."""
+    device: Device = x.device
     if shape == x.shape:
-        return x.device.dense(x)
-    whole = x.device.empty(shape, x.dtype)
+        return device.dense(x)
+    whole = device.empty(shape, x.dtype)
     place(x, starts, whole)
     return whole
 

@@ -40,7 +40,7 @@ def communicator() -> Any:
             "launcher's. Use that MPI's own mpiexec, or with srun, name its interface, as in --mpi=pmi2."
         )
     host = world.Split_type(mpi.COMM_TYPE_SHARED)
-    placement.place, cores = host.rank, placement.usable_cores()
+    placement.local_rank, cores = host.rank, placement.usable_cores()
     # A launcher may have bound the ranks already. Only those that still have the same cores divide them.
     sharers = [rank for rank, theirs in enumerate(host.allgather(cores)) if theirs == cores]
     threads.threadpool_limits(placement.share_cores(sharers.index(host.rank), len(sharers)))

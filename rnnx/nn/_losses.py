@@ -147,7 +147,7 @@ class _Labelled:
 
     def _picked(self) -> Array:
         x = self.scores._array
-        return x.device.take(x.view((*x.shape, 1), (*x.strides, 1)), self.classes.index)
+        return self.scores.device.take(x.view((*x.shape, 1), (*x.strides, 1)), self.classes.index)
 
     def picked(self) -> Tensor:
         """Each row's score for its class."""

@@ -66,11 +66,11 @@ int omp_get_num_threads(void) { return 1; }
 """
 PRELOADED = """
 import ctypes, os, torch, rnnx
-from rnnx.backends.runtime.foreign import Neighbour
+from rnnx.backends.runtime.foreign import ForeignContext
 
 device, regions = rnnx.device("cpu"), ctypes.c_int.in_dll(ctypes.CDLL(None), "regions")
 before = regions.value, len(os.listdir("/proc/self/task"))
-with device.beside(Neighbour(0, 2, torch._C.__file__)):
+with device.beside(ForeignContext(0, 2, torch._C.__file__)):
     ones = rnnx.ones(1 << 20, device=device)
 print(regions.value - before[0], len(os.listdir("/proc/self/task")) - before[1], ones.numpy().sum().item())
 """

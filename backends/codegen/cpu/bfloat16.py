@@ -43,7 +43,7 @@ def are_quicker(schedule: CpuSchedule) -> bool:
             trial(2)
     except DeviceError:  # a driver need not take the instructions
         return False
-    contest = tuner.Contest(
+    contest = tuner.Problem(
         title="products at medium precision",
         key=source.read("cpu/pairs") + source.read("cpu/tile"),
         candidates={"bfloat16": 2, "float32": 1},

@@ -86,7 +86,7 @@ class GpuLoop:
             del self.plans[name]
             warnings.warn(f"{self.job.device} will not use '{name}' for a cell's loop: {failure}", stacklevel=2)
 
-    def _contest(self, size: SizeClass) -> tuner.Contest[Strategy]:
+    def _contest(self, size: SizeClass) -> tuner.Problem[Strategy]:
         trial = LoopTrial(self.job.device, self.job.loop, self.job.dtype)
         level = self.job.precision
         least = min(plan.cycles for plan in self.plans.values())
@@ -95,7 +95,7 @@ class GpuLoop:
         for name, plan in self.plans.items():
             if plan.cycles <= _HOPELESS * least:
                 by_kernel.setdefault(plan.key, name)
-        return tuner.Contest(
+        return tuner.Problem(
             title=trial.title(size) + f", at {level} precision" * (level != precision.HIGHEST),
             key="\n".join(by_kernel),
             candidates={name: plan for name, plan in self.plans.items() if name in by_kernel.values()},

@@ -106,5 +106,5 @@ class GpuMatmul:
     @functools.cached_property
     def fastest(self) -> Way:
         ways, key = self.ways(), source.read("gpu/slab") + source.read("gpu/matmul")
-        contest = tuner.Contest("large products", key, ways, next(iter(ways)), self._trial, self._workload)
+        contest = tuner.Problem("large products", key, ways, next(iter(ways)), self._trial, self._workload)
         return tuner.choose(self.device, contest)

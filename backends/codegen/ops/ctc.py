@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rnnx.backends.array import Array
 from rnnx.backends.codegen.gpu.launch import launches
 from rnnx.backends.codegen.launch import LOOP_CAP, ceil_div
+from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.ir.ctc import Transcripts
-
-if TYPE_CHECKING:
-    from rnnx.backends.codegen.device import KernelDevice
 
 _SHIFT_EVERY = 8  # steps
 _CELL_COST = 64  # in multiplications
@@ -21,7 +17,7 @@ def _inputs(x: Array, transcripts: Transcripts) -> tuple[object, ...]:
     return x.storage.data, x.offset, *x.strides, blank, labels.storage.data, steps.storage.data, lengths.storage.data
 
 
-def paths(device: KernelDevice, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
+def paths(device: Launcher, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
     (steps, rows, _), cells = x.shape, transcripts.labels.shape[1] + 1
     kernel = device.file_kernel("ops/ctc_paths", x.dtype, SHIFT_EVERY=_SHIFT_EVERY)
     lattice = device.empty((directions, rows, steps + 1, 2 * cells + 1), x.dtype)
@@ -35,7 +31,7 @@ def paths(device: KernelDevice, x: Array, transcripts: Transcripts, directions: 
     return losses.narrow(0, 0, rows), lattice
 
 
-def gradient(device: KernelDevice, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
+def gradient(device: Launcher, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
     (steps, rows, classes), cells, span = x.shape, transcripts.labels.shape[1] + 1, device.schedule.span
     kernel, result = device.file_kernel("ops/ctc_gradient", x.dtype), device.empty(x.shape, x.dtype)
     arrays = (*_inputs(x, transcripts), lattice.storage.data, scales.storage.data, result.storage.data)

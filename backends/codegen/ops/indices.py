@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rnnx.backends.array import INT32, INT64, Array
 from rnnx.backends.codegen.launch import ceil_div, index_type
+from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.runtime.ids import Bounds, Groups
-
-if TYPE_CHECKING:
-    from rnnx.backends.codegen.device import KernelDevice
 
 _RUNS = 32  # that one pass of a GPU's sort merges
 _LEAST_BLOCK = 256  # rows that are summed apart, where a group has that many
 
 
-def locate(device: KernelDevice, ids: Array, bounds: Bounds, live: Array | None) -> Array:
+def locate(device: Launcher, ids: Array, bounds: Bounds, live: Array | None) -> Array:
     rows, faults, limits = device.empty(ids.shape, INT32), device.faults, np.iinfo(ids.dtype)
     ignores = bounds.ignored is not None and limits.min <= bounds.ignored <= limits.max
     flags = ids.view(ids.shape, (0,), -ids.offset) if live is None else live  # some drivers execute a guarded load
@@ -44,7 +41,7 @@ def locate(device: KernelDevice, ids: Array, bounds: Bounds, live: Array | None)
     return rows
 
 
-def take(device: KernelDevice, x: Array, index: Array) -> Array:
+def take(device: Launcher, x: Array, index: Array) -> Array:
     count, width, span = index.size, x.shape[-1], device.schedule.span
     if not x.size:
         return device.full((count, width), 0, x.dtype)
@@ -56,34 +53,34 @@ def take(device: KernelDevice, x: Array, index: Array) -> Array:
     return y
 
 
-def _group_by_counting(device: KernelDevice, index: Array, starts: Array) -> Array:
-    members, kernel = device.empty(index.shape, INT32), device.file_kernel("cpu/group", INT32)
-    kernel(1, index.size, starts.size - 1, index.storage.data, starts.storage.data, members.storage.data)
-    return members
+def _group_by_counting(device: Launcher, index: Array, starts: Array) -> Array:
+    order, kernel = device.empty(index.shape, INT32), device.file_kernel("cpu/group", INT32)
+    kernel(1, index.size, starts.size - 1, index.storage.data, starts.storage.data, order.storage.data)
+    return order
 
 
-def _group_by_merging(device: KernelDevice, index: Array, starts: Array) -> Array:
+def _group_by_merging(device: Launcher, index: Array, starts: Array) -> Array:
     kernel, count = device.file_kernel("gpu/group", INT32, RUNS=_RUNS), index.size
-    keys, members, run = index, index, 1
+    keys, order, run = index, index, 1
     while True:
-        before = keys.storage.data, members.storage.data
-        keys, members = device.empty((count,), INT32), device.empty((count,), INT32)
-        device.run_tasks(kernel, count, count, count, run, *before, keys.storage.data, members.storage.data)
+        before = keys.storage.data, order.storage.data
+        keys, order = device.empty((count,), INT32), device.empty((count,), INT32)
+        device.run_tasks(kernel, count, count, count, run, *before, keys.storage.data, order.storage.data)
         run *= _RUNS
         if run >= count:
             break
     ordered, found = keys.storage.data, starts.storage.data
     device.run_tasks(kernel, starts.size, starts.size, count, 0, ordered, ordered, found, found)
-    return members
+    return order
 
 
-def group(device: KernelDevice, index: Array, count: int) -> Groups:
+def group(device: Launcher, index: Array, count: int) -> Groups:
     starts = device.empty((count + 1,), INT32)
     sort = _group_by_counting if device.schedule.name == "cpu" else _group_by_merging
     return Groups(index, starts, sort(device, index, starts))
 
 
-def sum_groups(device: KernelDevice, x: Array, groups: Groups) -> Array:
+def sum_groups(device: Launcher, x: Array, groups: Groups) -> Array:
     (count, width), kernel = x.shape, device.file_kernel("ops/sum_groups", x.dtype)
     block, vectors = max(_LEAST_BLOCK, math.isqrt(count)), ceil_div(width, device.schedule.lanes(x.dtype))
     blocks, y = device.empty((count // block, width), x.dtype), device.empty((groups.starts.size - 1, width), x.dtype)
@@ -94,7 +91,7 @@ def sum_groups(device: KernelDevice, x: Array, groups: Groups) -> Array:
     return y
 
 
-def top(device: KernelDevice, x: Array, k: int, largest: bool) -> Array:
+def top(device: Launcher, x: Array, k: int, largest: bool) -> Array:
     rows, size = x.shape
     kernel = device.file_kernel(
         "ops/top", x.dtype, LANES=1, INDEX=index_type(max(x.storage.size, 2 * size))

@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rnnx.backends.array import BOOL, FLOAT64, INT32, Array, DType, Shape, collapse
 from rnnx.backends.codegen.launch import MAX_ELEMENTS, Kernel, ceil_div
+from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.codegen.ops import transposing
 from rnnx.backends.codegen.ops.pointwise import LEAST_RANK, SETS, Kind, many_source, map_source
 from rnnx.backends.device import Job, Operand
 from rnnx.backends.ir.expr import COPY, Program
-
-if TYPE_CHECKING:
-    from rnnx.backends.codegen.device import KernelDevice
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -44,7 +42,7 @@ def _kind(x: Operand, dtype: DType) -> Kind | None:
 
 
 class Maps:
-    def __init__(self, device: KernelDevice) -> None:
+    def __init__(self, device: Launcher) -> None:
         self.device = device
         self._planned = functools.lru_cache(maxsize=1024)(self._plan)
 

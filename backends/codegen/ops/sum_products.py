@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from rnnx.backends.array import Array, Shape, dense_strides
 from rnnx.backends.codegen.launch import ceil_div
-
-if TYPE_CHECKING:
-    from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.codegen.launcher import Launcher
 
 _SUMMED, _KEPT = 3, 4  # the kernel's axes
 _ROWS = 4
@@ -22,7 +19,7 @@ def _padded(values: Shape, summed: int, fill: int) -> Shape:
     return (*[fill] * (_SUMMED - len(first)), *first, *[fill] * (_KEPT - len(last)), *last)
 
 
-def run(device: KernelDevice, a: Array, b: Array, summed: int, bias: Array | None) -> Array:
+def run(device: Launcher, a: Array, b: Array, summed: int, bias: Array | None) -> Array:
     terms, shape, span = math.prod(a.shape[:summed]), a.shape[summed:], device.schedule.span
     sizes = _padded(a.shape, summed, 1)
     blocks, planes, height, width = sizes[_SUMMED:]

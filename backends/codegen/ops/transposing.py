@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rnnx.backends.array import Array, collapse
 from rnnx.backends.codegen.launch import MAX_ELEMENTS, ceil_div
+from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.device import Operand
-
-if TYPE_CHECKING:
-    from rnnx.backends.codegen.device import KernelDevice
 
 LEAST_ELEMENTS = 1 << 14  # that are worth one more kernel
 _SPAN = 64  # columns to a task, whose cache lines the next band of rows goes on with
 
 
-def copy(device: KernelDevice, source: Operand, target: Array) -> bool:
+def copy(device: Launcher, source: Operand, target: Array) -> bool:
     """Whether the two are dense along different axes, and the source has so been copied."""
     lanes = device.schedule.lanes(target.dtype)
     if lanes == 1 or not isinstance(source, Array) or source.dtype != target.dtype:
@@ -48,7 +44,7 @@ def copy(device: KernelDevice, source: Operand, target: Array) -> bool:
     return True
 
 
-def by_rows(device: KernelDevice, x: Operand) -> Operand:
+def by_rows(device: Launcher, x: Operand) -> Operand:
     """A dense copy of x if it is transposed, and otherwise x."""
     if not isinstance(x, Array) or x.strides[-1] == 1 or 0 in x.strides or device.schedule.lanes(x.dtype) == 1:
         return x

@@ -23,7 +23,7 @@ from rnnx.backends import registry
 from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
 from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.runtime.foreign import CUDA_MEMORY, HOST_MEMORY, Neighbour
+from rnnx.backends.runtime.foreign import CUDA_MEMORY, HOST_MEMORY, ForeignContext
 from rnnx.interop._torch import graphs, hooks
 from rnnx.interop._torch.seeds import Seed
 
@@ -82,15 +82,15 @@ class Crossing:
             raise Untraceable("it is called under forward-mode differentiation")
         device = device or native_device(place)
         self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
-        self._shares = device._dlpack_place is not None and device._dlpack_place == dlpack_place(place)
-        self._on_card = self._shares and device._dlpack_place != (HOST_MEMORY, 0)
+        self._shares = device._dlpack_device is not None and device._dlpack_device == dlpack_place(place)
+        self._on_card = self._shares and device._dlpack_device != (HOST_MEMORY, 0)
         # Whether the backward pass will read PyTorch's memory.
         self._borrows = self._shares and not (torch.is_grad_enabled() and hooks.saves_through_hooks())
         self._entered: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self.seed = Seed()
 
     def beside(self) -> contextlib.AbstractContextManager[None]:
-        return self.device.beside(Neighbour(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
+        return self.device.beside(ForeignContext(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
 
     def seeded(self) -> setting:
         """Inside it, this thread's draws follow PyTorch's random state."""

@@ -73,7 +73,7 @@ RANK = """
 import threading
 from rnnx.backends.runtime import placement
 
-card_double.machine.cards, placement.place = 3, 2
+card_double.machine.cards, placement.local_rank = 3, 2
 x = rnnx.ones(3, device="cuda")
 thread = threading.Thread(target=lambda: (x * 2).numpy())
 thread.start(), thread.join()

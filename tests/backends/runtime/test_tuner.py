@@ -133,7 +133,7 @@ class Host:
 
 
 def contest(**candidates):
-    return tuner.Contest("a test", "", candidates, "simple", lambda run: [np.array(run())], lambda run: run)
+    return tuner.Problem("a test", "", candidates, "simple", lambda run: [np.array(run())], lambda run: run)
 
 
 def test_when_time_is_up_only_the_simplest_and_the_rules_choice_are_tried(monkeypatch):
