@@ -1,6 +1,6 @@
 """Recurrent networks in which any cell, with any mask, runs fused on any device."""
 
-from rnnx import autograd, data, distributed, interop, nn, optim
+from rnnx import _pickles, autograd, data, distributed, interop, nn, optim
 from rnnx._core import Tensor
 from rnnx._core.context import enable_grad, no_grad
 from rnnx._core.random import get_rng_state, manual_seed, set_rng_state
@@ -74,13 +74,12 @@ from rnnx._ops.shapes import (
 )
 from rnnx._ops.spellings import add, div, index_select, mm, mul, sub
 from rnnx._ops.statistics import logsumexp, norm, std, var
+from rnnx._version import __version__ as __version__
 from rnnx.backends import array as _array
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.registry import device, devices, synchronize, use
 from rnnx.backends.runtime.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from rnnx.nn._explain import explain
-
-__version__ = "0.1.0"
 
 clamp, view = clip, reshape
 float32, float64, int32, int64, long = _array.FLOAT32, _array.FLOAT64, _array.INT32, _array.INT64, _array.INT64
@@ -105,3 +104,10 @@ __all__ = [
     "synchronize", "t", "tanh", "tensor", "topk", "transpose", "tril", "triu", "unbind", "unsqueeze", "use", "var",
     "view", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+# A public row of the table of pointwise functions needs no line above, which only gives it a type.
+globals().update(_pointwise.PUBLIC)
+__all__ += sorted(_pointwise.PUBLIC.keys() - __all__)
+
+_pickles.name_publicly()
+_pickles.answer_old_paths()

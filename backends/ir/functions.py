@@ -1,4 +1,16 @@
-"""The table of pointwise functions. One row gives eager mode, fused mode and the gradient."""
+"""The table of pointwise functions. One row gives eager mode, fused mode, the gradient and the public names.
+
+To add `rnnx.sinh`, for example, add this row and nothing else:
+
+    "sinh": Function(
+        np.sinh,
+        "(rx_expm1({0}) - rx_expm1(-{0})) * K(0.5)",
+        lambda g, y, x: (g * (y + call("exp", -x)),),
+        "float",
+        onnx="Sinh",
+        doc="The hyperbolic sine.",
+    ),
+"""
 
 from __future__ import annotations
 
@@ -21,6 +33,8 @@ class Function(NamedTuple):
     result: Literal["same", "float", "bool"] = "same"
     # The ONNX operator that computes the same from the same arguments. None where the exporter must spell it out.
     onnx: str | None = None
+    # A docstring makes a unary or binary function public: `rnnx.NAME`, `Tensor.NAME`, and `torch.NAME` in a fused cell.
+    doc: str | None = None
 
 
 def _sigmoid(x: Any) -> Any:
@@ -94,42 +108,93 @@ FUNCTIONS: dict[str, Function] = {
     "fmod": Function(np.fmod, "rx_fmod({0}, {1})", lambda g, y, a, b: (g, -g * _truncated(a / b))),
     "floor": Function(np.floor, "rx_floor({0})", _flat, "float", onnx="Floor"),
     "round": Function(np.rint, "rx_round({0})", _flat, "float", onnx="Round"),
-    "sign": Function(lambda x: 1 * (x > 0) - (x < 0), "TRUTH({0} > K(0)) - TRUTH({0} < K(0))", _flat, onnx="Sign"),
+    "sign": Function(
+        lambda x: 1 * (x > 0) - (x < 0),
+        "TRUTH({0} > K(0)) - TRUTH({0} < K(0))",
+        _flat,
+        onnx="Sign",
+        doc="-1, 0 or 1; 0 for NaN. Its gradient is zero.",
+    ),
     "neg": Function(np.negative, "-{0}", lambda g, y, x: (-g,), onnx="Neg"),
-    "abs": Function(np.abs, "rx_abs({0})", lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),), onnx="Abs"),
-    "sqrt": Function(np.sqrt, "rx_sqrt({0})", lambda g, y, x: (g / (y + y),), "float", onnx="Sqrt"),
-    "exp": Function(np.exp, "rx_exp({0})", lambda g, y, x: (g * y,), "float", onnx="Exp"),
-    "expm1": Function(np.expm1, "rx_expm1({0})", lambda g, y, x: (g * (y + 1),), "float"),
-    "log": Function(np.log, "rx_log({0})", lambda g, y, x: (g / x,), "float", onnx="Log"),
-    "log1p": Function(np.log1p, "rx_log1p({0})", lambda g, y, x: (g / (x + 1),), "float"),
-    "sin": Function(np.sin, "rx_sin({0})", lambda g, y, x: (g * call("cos", x),), "float", onnx="Sin"),
-    "cos": Function(np.cos, "rx_cos({0})", lambda g, y, x: (-g * call("sin", x),), "float", onnx="Cos"),
-    "atan": Function(np.arctan, "rx_atan({0})", lambda g, y, x: (g / (x * x + 1),), "float", onnx="Atan"),
+    "abs": Function(
+        np.abs,
+        "rx_abs({0})",
+        lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),),
+        onnx="Abs",
+        doc="The absolute value.",
+    ),
+    "sqrt": Function(
+        np.sqrt, "rx_sqrt({0})", lambda g, y, x: (g / (y + y),), "float", onnx="Sqrt", doc="The square root."
+    ),
+    "exp": Function(np.exp, "rx_exp({0})", lambda g, y, x: (g * y,), "float", onnx="Exp", doc="e to the power of x."),
+    "expm1": Function(
+        np.expm1, "rx_expm1({0})", lambda g, y, x: (g * (y + 1),), "float", doc="exp(x) - 1, accurate near zero."
+    ),
+    "log": Function(np.log, "rx_log({0})", lambda g, y, x: (g / x,), "float", onnx="Log", doc="The natural logarithm."),
+    "log1p": Function(
+        np.log1p, "rx_log1p({0})", lambda g, y, x: (g / (x + 1),), "float", doc="log(1 + x), accurate near zero."
+    ),
+    "sin": Function(np.sin, "rx_sin({0})", lambda g, y, x: (g * call("cos", x),), "float", onnx="Sin", doc="The sine."),
+    "cos": Function(
+        np.cos, "rx_cos({0})", lambda g, y, x: (-g * call("sin", x),), "float", onnx="Cos", doc="The cosine."
+    ),
+    "atan": Function(
+        np.arctan, "rx_atan({0})", lambda g, y, x: (g / (x * x + 1),), "float", onnx="Atan", doc="The arc tangent."
+    ),
     "erf": Function(
         _by_element(math.erf),
         "rx_erf({0})",
         lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * call("exp", -x * x),),
         "float",
         onnx="Erf",
+        doc="The error function.",
     ),
-    "lgamma": Function(_by_element(_lgamma), "rx_lgamma({0})", lambda g, y, x: (g * _digamma(x),), "float"),
-    "tanh": Function(np.tanh, "rx_tanh({0})", lambda g, y, x: (g * (1 - y * y),), "float", onnx="Tanh"),
-    "sigmoid": Function(_sigmoid, "rx_sigmoid({0})", lambda g, y, x: (g * (y * (1 - y)),), "float", onnx="Sigmoid"),
+    "lgamma": Function(
+        _by_element(_lgamma),
+        "rx_lgamma({0})",
+        lambda g, y, x: (g * _digamma(x),),
+        "float",
+        doc="The logarithm of the gamma function's absolute value.",
+    ),
+    "tanh": Function(
+        np.tanh, "rx_tanh({0})", lambda g, y, x: (g * (1 - y * y),), "float", onnx="Tanh", doc="The hyperbolic tangent."
+    ),
+    "sigmoid": Function(
+        _sigmoid,
+        "rx_sigmoid({0})",
+        lambda g, y, x: (g * (y * (1 - y)),),
+        "float",
+        onnx="Sigmoid",
+        doc="1 / (1 + exp(-x)).",
+    ),
     "softplus": Function(
         lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
         "rx_softplus({0})",
         lambda g, y, x: (g * call("sigmoid", x),),
         "float",
         onnx="Softplus",
+        doc="log(1 + exp(x)), without overflow.",
     ),
     "relu": Function(
-        lambda x: np.maximum(x, 0), "SELECT({0} < K(0), K(0), {0})", lambda g, y, x: (where(y <= 0, 0, g),), onnx="Relu"
+        lambda x: np.maximum(x, 0),
+        "SELECT({0} < K(0), K(0), {0})",
+        lambda g, y, x: (where(y <= 0, 0, g),),
+        onnx="Relu",
+        doc="max(x, 0).",
     ),
     "maximum": Function(
-        np.maximum, "rx_max({0}, {1})", lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, b < a, a, b)), onnx="Max"
+        np.maximum,
+        "rx_max({0}, {1})",
+        lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, b < a, a, b)),
+        onnx="Max",
+        doc="The larger of each pair. On a tie each gets half of the gradient.",
     ),
     "minimum": Function(
-        np.minimum, "rx_min({0}, {1})", lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, b > a, a, b)), onnx="Min"
+        np.minimum,
+        "rx_min({0}, {1})",
+        lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, b > a, a, b)),
+        onnx="Min",
+        doc="The smaller of each pair. On a tie each gets half of the gradient.",
     ),
     "clip": Function(
         lambda x, low, high: np.minimum(np.maximum(x, low), high), "rx_min(rx_max({0}, {1}), {2})", _clip_gradient

@@ -9,10 +9,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rnnx._core import compute, sharing
-from rnnx._core.context import context, side_effect, watcher
+from rnnx._core.context import changes, context, side_effect, watcher
 from rnnx._core.convert import as_tensors
-from rnnx._core.tensor import Tensor
+from rnnx._core.tensor import Own, Tensor
 from rnnx.backends.array import Array, Shape, Storage, next_serial
+from rnnx.backends.errors import DTypeError
 from rnnx.backends.ir.expr import ADD
 
 if TYPE_CHECKING:
@@ -108,6 +109,26 @@ def record(array: Array, inputs: Sequence[Tensor], backward: Backward | None) ->
 def detach(x: Tensor) -> Tensor:
     """The same memory, cut off from the graph."""
     return record(x._array, [x], None)
+
+
+def requires_grad_(x: Own, requires_grad: bool = True) -> Own:
+    """Choose whether this leaf gets a gradient."""
+    if requires_grad and x.dtype.kind != "f":
+        raise DTypeError(f"Only floats can have a gradient; got {x.dtype}. Pass dtype='float32'.")
+    if not requires_grad and x._origin is not None:
+        raise RuntimeError("Only a leaf can stop requiring a gradient. For a computed tensor, use .detach().")
+    if x._requires_grad != bool(requires_grad):
+        x._requires_grad = bool(requires_grad)
+        changes.note()
+    if watching := watcher():
+        watching.note_write(x, "_requires_grad")
+    return x
+
+
+def keep_grad(x: Tensor, array: Array | None) -> None:
+    x._grad = None if array is None else Tensor._wrap(array)
+    if watching := watcher():
+        watching.note_write(x, "_grad")
 
 
 def retain_grad(x: Tensor) -> None:

@@ -1,6 +1,6 @@
-"""The tensor: an array on a device, and its place in the autograd graph.
+"""The tensor: an array on a device, and its position in the autograd graph.
 
-The operations import this class, so it imports none of them. `methods` attaches them to it.
+The operations import this class, so it imports none of them. `rnnx/_ops/methods.py` attaches them to it.
 """
 
 from __future__ import annotations
@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rnnx._core.context import CellScope, changes, watcher
 from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.device import Device
-from rnnx.backends.errors import DTypeError
 
 if TYPE_CHECKING:
-    from rnnx._core.autograd import Node
-    from rnnx._ops.indexing import Lookup
-    from rnnx._ops.methods import Methods
+    from rnnx._core import declarations
+
+    Methods = declarations.Methods["Tensor"]
 else:
     Methods = object
 
@@ -39,10 +37,10 @@ class Tensor(Methods):
 
     _array: Array
     _grad: Tensor | None
-    _lookup: Lookup | None
-    _origin: tuple[Node, int] | None  # None for a leaf
+    _lookup: Any  # the `Lookup` in an embedding table that gave it, or None
+    _origin: tuple[Any, int] | None  # the autograd `Node` that made it, and which output it is. None for a leaf
     _requires_grad: bool
-    _rows_of: CellScope | None  # the step with padding whose batch is this tensor's first axis: see padding.py
+    _rows_of: Any  # the `CellScope` of the padded step whose batch is its first axis, or None: see _ops/padding.py
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with rnnx.tensor(data), rnnx.zeros, rnnx.ones or rnnx.randn.")
@@ -93,24 +91,6 @@ class Tensor(Methods):
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
         self.requires_grad_(value)
-
-    def requires_grad_(self: Own, requires_grad: bool = True) -> Own:
-        """Choose whether this leaf gets a gradient."""
-        if requires_grad and self.dtype.kind != "f":
-            raise DTypeError(f"Only floats can have a gradient; got {self.dtype}. Pass dtype='float32'.")
-        if not requires_grad and self._origin is not None:
-            raise RuntimeError("Only a leaf can stop requiring a gradient. For a computed tensor, use .detach().")
-        if self._requires_grad != bool(requires_grad):
-            self._requires_grad = bool(requires_grad)
-            changes.note()
-        if watching := watcher():
-            watching.note_write(self, "_requires_grad")
-        return self
-
-    def _keep_grad(self, array: Array | None) -> None:
-        self._grad = None if array is None else Tensor._wrap(array)
-        if watching := watcher():
-            watching.note_write(self, "_grad")
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device."""

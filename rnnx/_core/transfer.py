@@ -97,13 +97,16 @@ def deep_copy(x: Own, memo: dict[int, Any]) -> Own:
     return twin.requires_grad_(x._requires_grad)
 
 
-def pickled(x: Tensor) -> tuple[Any, ...]:
-    """Like a deep copy, it is a leaf."""
-    arguments = (type(x), x.numpy(), x.device, x._requires_grad, x._grad)
-    return _unpickled, arguments, getattr(x, "__dict__", None)
+def pickled(x: Any) -> tuple[Any, ...]:
+    """Like a deep copy, it is a leaf. The pickle names only its class, which has `_from_pickle`."""
+    arguments = (x.numpy(), (x.device._spec, x.device.name), x._requires_grad, x._grad)
+    return type(x)._from_pickle, arguments, getattr(x, "__dict__", None)
 
 
-def _unpickled(kind: type[Own], values: NDArray[Any], device: Device, requires_grad: bool, grad: Tensor | None) -> Own:
-    tensor = kind._wrap(upload(values, device, values.dtype))
+def _from_pickle(
+    kind: type[Own], values: NDArray[Any], device: tuple[str, str], requires_grad: bool, grad: Tensor | None
+) -> Own:
+    """Stored pickles call this by its name, with these arguments."""
+    tensor = kind._wrap(upload(values, registry._unpickled(*device), values.dtype))
     tensor.grad = grad
     return tensor.requires_grad_(requires_grad)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,8 +26,8 @@ from rnnx._ops import (
     statistics,
     writes,
 )
-from rnnx._ops import matmul as products
-from rnnx.backends.array import BOOL, FLOAT32, INT64, Shape
+from rnnx._ops.matmul import bmm, matmul, outer
+from rnnx.backends.array import BOOL, FLOAT32, INT64
 from rnnx.backends.errors import DTypeError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
 
 
 class Methods:
-    """A type checker takes this for the base of `Tensor`. At run time, `attach` copies its members there."""
+    """`attach` copies these to `Tensor`. Declare a new one in rnnx/_core/declarations.py too, for type checkers."""
 
     @property
     def T(self: Any) -> Tensor:  # noqa: N802 (NumPy's name)
@@ -78,10 +78,6 @@ class Methods:
             )
         self.copy_(value)
 
-    @overload
-    def size(self: Any) -> Shape: ...
-    @overload
-    def size(self: Any, dim: int) -> int: ...
     def size(self: Any, dim: int | None = None) -> Any:
         """The shape, or its entry `dim`."""
         return self.shape if dim is None else self.shape[shapes.existing_axis(self, dim, "size")]
@@ -123,7 +119,7 @@ class Methods:
         return pointwise.divided("remainder", self, other)
 
     def __rmatmul__(self: Any, left: TensorLike) -> Tensor:
-        return products.matmul(left, self)
+        return matmul(left, self)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
@@ -137,7 +133,7 @@ class Methods:
     __or__ = __ror__ = _operator("or")
     __hash__ = object.__hash__
     __pow__ = pointwise.power
-    __matmul__ = products.matmul
+    __matmul__ = matmul
     __iadd__, __isub__ = writes.augmented(__add__, "+"), writes.augmented(__sub__, "-")
     __imul__, __itruediv__ = writes.augmented(__mul__, "*"), writes.augmented(__truediv__, "/")
     __ifloordiv__, __imod__ = writes.augmented(__floordiv__, "//"), writes.augmented(__mod__, "%")
@@ -146,12 +142,15 @@ class Methods:
     __getitem__ = indexing.getitem
     __deepcopy__ = transfer.deep_copy
     __reduce__ = transfer.pickled
+    _from_pickle: Any = classmethod(transfer._from_pickle)
     __dlpack__ = exchange.dlpack
     __dlpack_device__ = exchange.dlpack_device
 
     backward = autograd.backward
     detach = autograd.detach
     retain_grad = autograd.retain_grad
+    requires_grad_ = autograd.requires_grad_
+    _keep_grad = autograd.keep_grad
 
     copy_ = transfer.copy_
     cpu = transfer.cpu
@@ -163,24 +162,9 @@ class Methods:
     uniform_ = writes.uniform_
     zero_ = writes.zero_
 
-    abs = __abs__ = pointwise.absolute
-    clamp = clip = pointwise.clip
-    atan = pointwise.atan
-    cos = pointwise.cos
-    erf = pointwise.erf
-    exp = pointwise.exp
-    expm1 = pointwise.expm1
-    lgamma = pointwise.lgamma
-    log = pointwise.log
-    log1p = pointwise.log1p
+    __abs__ = pointwise.absolute
     pow = pointwise.power
-    relu = pointwise.relu
-    sigmoid = pointwise.sigmoid
-    sign = pointwise.sign
-    sin = pointwise.sin
-    softplus = pointwise.softplus
-    sqrt = pointwise.sqrt
-    tanh = pointwise.tanh
+    clamp = clip = pointwise.clip
 
     allclose = arithmetic.allclose
     ceil = arithmetic.ceil
@@ -219,9 +203,9 @@ class Methods:
     std = statistics.std
     var = statistics.var
 
-    bmm = products.bmm
-    matmul = products.matmul
-    outer = products.outer
+    bmm = bmm
+    matmul = matmul
+    outer = outer
 
     chunk = shapes.chunk
     clone = shapes.clone
@@ -248,7 +232,6 @@ class Methods:
     lt, le, gt, ge = __lt__, __le__, __gt__, __ge__
     eq, ne = _operator("eq"), _operator("ne")
     neg = __neg__
-    maximum, minimum = pointwise.maximum, pointwise.minimum
     add, sub, mul, div, mm = spellings.add, spellings.sub, spellings.mul, spellings.div, spellings.mm
     clamp_min, clamp_max = spellings.clamp_min, spellings.clamp_max
     logical_not = spellings.logical_not
@@ -264,6 +247,6 @@ class Methods:
 
 
 def attach() -> None:
-    for name, member in vars(Methods).items():
-        if callable(member) or isinstance(member, property):
+    for name, member in {**pointwise.PUBLIC, **vars(Methods)}.items():
+        if callable(member) or isinstance(member, (property, classmethod)):
             setattr(Tensor, name, member)

@@ -1,11 +1,11 @@
-"""Pointwise operations. Each is a row of `backends.functions.FUNCTIONS`."""
+"""Pointwise operations. Each is a row of `FUNCTIONS`, in backends/ir/functions.py."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -174,84 +174,51 @@ def _whole_power(x: Tensor, n: int) -> Tensor:
     return half * half * x if n % 2 else half * half
 
 
-def tanh(x: TensorLike) -> Tensor:
-    """The hyperbolic tangent."""
-    return apply("tanh", x)
+def _public_function(op: str) -> Callable[..., Tensor]:
+    def unary(x: TensorLike) -> Tensor:
+        return apply(op, x)
+
+    def binary(a: TensorLike, b: TensorLike) -> Tensor:
+        return apply(op, a, b)
+
+    row = FUNCTIONS[op]
+    function = binary if "{1}" in row.source else unary
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = row.doc
+    return function
 
 
-def sigmoid(x: TensorLike) -> Tensor:
-    """1 / (1 + exp(-x))."""
-    return apply("sigmoid", x)
+# Each of these becomes `rnnx.NAME` and `Tensor.NAME`, and stands for `torch.NAME` in a fused PyTorch cell.
+PUBLIC = {op: _public_function(op) for op, row in FUNCTIONS.items() if row.doc is not None}
 
 
-def relu(x: TensorLike) -> Tensor:
-    """max(x, 0)."""
-    return apply("relu", x)
+class _Unary(Protocol):
+    def __call__(self, x: TensorLike) -> Tensor: ...
 
 
-def softplus(x: TensorLike) -> Tensor:
-    """log(1 + exp(x)), without overflow."""
-    return apply("softplus", x)
+class _Binary(Protocol):
+    def __call__(self, a: TensorLike, b: TensorLike) -> Tensor: ...
 
 
-def exp(x: TensorLike) -> Tensor:
-    """e to the power of x."""
-    return apply("exp", x)
-
-
-def log(x: TensorLike) -> Tensor:
-    """The natural logarithm."""
-    return apply("log", x)
-
-
-def expm1(x: TensorLike) -> Tensor:
-    """exp(x) - 1, accurate near zero."""
-    return apply("expm1", x)
-
-
-def log1p(x: TensorLike) -> Tensor:
-    """log(1 + x), accurate near zero."""
-    return apply("log1p", x)
-
-
-def sin(x: TensorLike) -> Tensor:
-    """The sine."""
-    return apply("sin", x)
-
-
-def cos(x: TensorLike) -> Tensor:
-    """The cosine."""
-    return apply("cos", x)
-
-
-def atan(x: TensorLike) -> Tensor:
-    """The arc tangent."""
-    return apply("atan", x)
-
-
-def erf(x: TensorLike) -> Tensor:
-    """The error function."""
-    return apply("erf", x)
-
-
-def lgamma(x: TensorLike) -> Tensor:
-    """The logarithm of the gamma function's absolute value."""
-    return apply("lgamma", x)
-
-
-def sign(x: TensorLike) -> Tensor:
-    """-1, 0 or 1; 0 for NaN. Its gradient is zero."""
-    return apply("sign", x)
-
-
-def sqrt(x: TensorLike) -> Tensor:
-    """The square root."""
-    return apply("sqrt", x)
-
-
-def absolute(x: TensorLike) -> Tensor:
-    """The absolute value."""
-    return apply("abs", x)
+# Those that are imported by name, with their types. A new row works without a line here.
+absolute: _Unary = PUBLIC["abs"]
+atan: _Unary = PUBLIC["atan"]
+cos: _Unary = PUBLIC["cos"]
+erf: _Unary = PUBLIC["erf"]
+exp: _Unary = PUBLIC["exp"]
+expm1: _Unary = PUBLIC["expm1"]
+lgamma: _Unary = PUBLIC["lgamma"]
+log: _Unary = PUBLIC["log"]
+log1p: _Unary = PUBLIC["log1p"]
+maximum: _Binary = PUBLIC["maximum"]
+minimum: _Binary = PUBLIC["minimum"]
+relu: _Unary = PUBLIC["relu"]
+sigmoid: _Unary = PUBLIC["sigmoid"]
+sign: _Unary = PUBLIC["sign"]
+sin: _Unary = PUBLIC["sin"]
+softplus: _Unary = PUBLIC["softplus"]
+sqrt: _Unary = PUBLIC["sqrt"]
+tanh: _Unary = PUBLIC["tanh"]
 
 
 def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
@@ -263,16 +230,6 @@ def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = 
     if x.dtype.kind != "f" and len(bounds) == 1:  # an infinite bound would make it a float
         return apply("minimum" if min is None else "maximum", x, bounds[0])
     return apply("clip", x, -np.inf if min is None else min, np.inf if max is None else max)
-
-
-def maximum(a: TensorLike, b: TensorLike) -> Tensor:
-    """The larger of each pair. On a tie each gets half of the gradient."""
-    return apply("maximum", a, b)
-
-
-def minimum(a: TensorLike, b: TensorLike) -> Tensor:
-    """The smaller of each pair. On a tie each gets half of the gradient."""
-    return apply("minimum", a, b)
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:

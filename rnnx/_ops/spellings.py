@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rnnx._core.convert import as_tensor, as_tensors, sizes_of
 from rnnx._core.tensor import Tensor
-from rnnx._ops import creation, pointwise
-from rnnx._ops import matmul as products
+from rnnx._ops import creation, matmul, pointwise
 from rnnx._ops.shapes import existing_axis, expand, reshape, transpose
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def mm(x: TensorLike, mat2: TensorLike) -> Tensor:
     a, b = as_tensors([x, mat2], "mm")
     if (a.ndim, b.ndim) != (2, 2):
         raise ValueError(f"mm takes two matrices; got shapes {a.shape} and {b.shape}. For others, use matmul.")
-    return products.matmul(a, b)
+    return matmul.matmul(a, b)
 
 
 def index_select(x: TensorLike, dim: int, index: TensorLike) -> Tensor:

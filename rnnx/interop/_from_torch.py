@@ -9,7 +9,7 @@ from rnnx import nn
 from rnnx._core import Tensor, random
 from rnnx._core.frames import users_level
 from rnnx._ops.creation import tensor
-from rnnx.nn._containers import Numbered
+from rnnx.nn._module.containers import Numbered
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
 _CELL = ("input_size", "hidden_size", "bias")

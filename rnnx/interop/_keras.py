@@ -15,7 +15,7 @@ from rnnx._core import Tensor, random
 from rnnx._core.frames import users_level
 from rnnx.interop._common import precision, reordered
 from rnnx.interop._onnx.layers import Function
-from rnnx.nn._activations import Activation
+from rnnx.nn._layers.activations import Activation
 
 # rnnx's layer, Keras's order of gates, and rnnx's.
 _LAYERS = {"LSTM": (nn.LSTM, "ifgo", "ifgo"), "GRU": (nn.GRU, "zrn", "rzn"), "SimpleRNN": (nn.RNN, "h", "h")}
@@ -59,9 +59,10 @@ def softmax(x: Tensor) -> Tensor:
     return x.softmax(-1)
 
 
+COMPOSED_ACTIVATIONS = (relu6, exponential, hard_silu, mish, log_sigmoid, softmax)
 _OTHERS: dict[str, Callable[[Tensor], Tensor]] = {
     "leaky_relu": Function("LeakyRelu", 0.2),
-    **{function.__name__: function for function in (relu6, exponential, hard_silu, mish, log_sigmoid, softmax)},
+    **{function.__name__: function for function in COMPOSED_ACTIVATIONS},
 }
 _FOR_TRAINING: tuple[str, ...] = ("dropout", "activity_regularizer")
 _FOR_TRAINING += tuple(

@@ -1,15 +1,7 @@
 """Modules, cells and losses."""
 
 from rnnx.nn import functional, init
-from rnnx.nn._batch_norm import BatchNorm1d
-from rnnx.nn._causal import CausalConv
-from rnnx.nn._cell import Cell
-from rnnx.nn._cells import GRUCell, LSTMCell, RNNCell
-from rnnx.nn._containers import ModuleDict, ModuleList, ParameterList, Sequential
-from rnnx.nn._convolutions import Conv1d, Conv2d
-from rnnx.nn._crf import CRF
-from rnnx.nn._ctc import ctc_loss
-from rnnx.nn._layers import (
+from rnnx.nn._layers.basic import (
     GELU,
     Dropout,
     Embedding,
@@ -24,12 +16,21 @@ from rnnx.nn._layers import (
     SiLU,
     Tanh,
 )
-from rnnx.nn._locked_dropout import LockedDropout
-from rnnx.nn._losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss, nll_loss
-from rnnx.nn._module import Module, Parameter
-from rnnx.nn._recurrent import GRU, LSTM, RNN
-from rnnx.nn._sequencer import BiSequencer, Residual, Sequencer
-from rnnx.nn._state import detach_state, select_state
+from rnnx.nn._layers.batch_norm import BatchNorm1d
+from rnnx.nn._layers.convolutions import Conv1d, Conv2d
+from rnnx.nn._losses.basic import binary_cross_entropy_with_logits, cross_entropy, mse_loss, nll_loss
+from rnnx.nn._losses.crf import CRF
+from rnnx.nn._losses.ctc import ctc_loss
+from rnnx.nn._module.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.parameter import Parameter
+from rnnx.nn._module.state import detach_state, select_state
+from rnnx.nn._recurrent.causal import CausalConv
+from rnnx.nn._recurrent.cell import Cell
+from rnnx.nn._recurrent.cells import GRUCell, LSTMCell, RNNCell
+from rnnx.nn._recurrent.layers import GRU, LSTM, RNN
+from rnnx.nn._recurrent.locked_dropout import LockedDropout
+from rnnx.nn._recurrent.sequencer import BiSequencer, Residual, Sequencer
 
 __all__ = [
     "CRF", "GELU", "GRU", "LSTM", "RNN", "BatchNorm1d", "BiSequencer", "CausalConv", "Cell", "Conv1d", "Conv2d",

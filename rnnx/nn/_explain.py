@@ -14,10 +14,10 @@ from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting
 from rnnx._engine import dispatch
 from rnnx._observe.rehearsal import Rehearsal
-from rnnx.nn._activations import name_of
-from rnnx.nn._cells import BuiltInCell
-from rnnx.nn._module import Module
-from rnnx.nn._recurrent import RecurrentLayer
+from rnnx.nn._layers.activations import name_of
+from rnnx.nn._module.module import Module
+from rnnx.nn._recurrent.cells import BuiltInCell
+from rnnx.nn._recurrent.layers import RecurrentLayer
 
 _FASTEST_FIRST = ("cudnn", "fused", "stepwise")
 # For another framework's class of modules, what `_rehearse` is for ours.

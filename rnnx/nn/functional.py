@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from rnnx._core import Tensor
 from rnnx._core.convert import as_floats, as_tensor, as_tensors, axis_of, broadcast_shapes, sizes_of
-from rnnx._ops import matmul as products
-from rnnx._ops import pointwise
+from rnnx._ops import matmul, pointwise
 from rnnx._ops.indexing import lookup, one_hot
 from rnnx._ops.pointwise import where
-from rnnx.nn import _activations, _layers
-from rnnx.nn._activations import gelu
-from rnnx.nn._convolutions import conv1d
-from rnnx.nn._ctc import ctc_loss
-from rnnx.nn._padding import pad
+from rnnx.nn._layers import activations, basic
+from rnnx.nn._layers.activations import gelu
+from rnnx.nn._layers.convolutions import conv1d
+from rnnx.nn._layers.padding import pad
+from rnnx.nn._losses.ctc import ctc_loss
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
@@ -40,8 +39,8 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     x, matrix = as_tensors([input, weight], "linear")
     shift = None if bias is None else as_tensor(bias, matrix)
     if matrix.ndim == 1:
-        return products.linear(x, matrix[None], shift, "linear").squeeze(-1)
-    return products.linear(x, matrix, shift, "linear")
+        return matmul.linear(x, matrix[None], shift, "linear").squeeze(-1)
+    return matmul.linear(x, matrix, shift, "linear")
 
 
 def relu(input: TensorLike, inplace: bool = False) -> Tensor:
@@ -51,22 +50,22 @@ def relu(input: TensorLike, inplace: bool = False) -> Tensor:
 
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x where it is positive, else negative_slope * x."""
-    return _activations.leaky_relu(_operand(input, inplace), negative_slope)
+    return activations.leaky_relu(_operand(input, inplace), negative_slope)
 
 
 def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, else alpha * (exp(x) - 1)."""
-    return _activations.elu(_operand(input, inplace), alpha)
+    return activations.elu(_operand(input, inplace), alpha)
 
 
 def selu(input: TensorLike, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
-    return _activations.BY_NAME["selu"](_operand(input, inplace))
+    return activations.BY_NAME["selu"](_operand(input, inplace))
 
 
 def silu(input: TensorLike, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)."""
-    return _activations.BY_NAME["silu"](_operand(input, inplace))
+    return activations.BY_NAME["silu"](_operand(input, inplace))
 
 
 def glu(input: TensorLike, dim: int = -1) -> Tensor:
@@ -139,19 +138,19 @@ def layer_norm(
 ) -> Tensor:
     """What `nn.LayerNorm` computes."""
     x, shape = as_tensor(input), sizes_of([normalized_shape])
-    _layers.check_last_axes("layer_norm", x, shape)
+    basic.check_last_axes("layer_norm", x, shape)
     scale, shift = (None if given is None else as_tensor(given, x) for given in (weight, bias))
     for given in (scale, shift):
         if given is not None and given.shape != shape:
             raise ValueError(f"layer_norm needs a weight and a bias of shape {shape}; got {given.shape}.")
-    return _layers.layer_norm(x, scale, shift, eps, len(shape))
+    return basic.layer_norm(x, scale, shift, eps, len(shape))
 
 
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """What `nn.Dropout` computes."""
     if not 0 <= p <= 1:
         raise ValueError(f"dropout's p must be a probability, from 0 to 1; got {p!r}.")
-    return _layers.dropout(_operand(input, inplace), p if training else 0)
+    return basic.dropout(_operand(input, inplace), p if training else 0)
 
 
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
@@ -159,7 +158,7 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     table = as_tensors([weight, input], "embedding")[0] if isinstance(input, Tensor) else as_tensor(weight)
     if table.ndim != 2:
         raise ValueError(f"embedding takes the ids, and then a matrix; got a weight of shape {table.shape}.")
-    return lookup(table, input, _layers.padding_row(padding_idx, len(table)))
+    return lookup(table, input, basic.padding_row(padding_idx, len(table)))
 
 
 def _missing(name: str) -> NoReturn:

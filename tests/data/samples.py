@@ -5,6 +5,7 @@
 
 import collections
 import functools
+import operator
 
 import numpy as np
 
@@ -325,7 +326,38 @@ def use_text(stored):
     return copies(common.encode("cobra"), common.decode([0, 1, 2]), closed.encode("cab"), len(closed), list(streams))
 
 
+# Functions and classes, which a model may hold as attributes: at least one of each module that had any.
+REFERENCES = """tanh abs sum max min all any pow round clamp view cat matmul einsum rsqrt cumsum add std gather split
+    zeros randn from_numpy sort Function Tensor DeviceError capture explain save manual_seed no_grad use device
+    nn.LSTM nn.Cell nn.Module nn.Parameter nn.Linear nn.mse_loss nn.ctc_loss nn.detach_state nn.functional.gelu
+    nn.functional.elu nn.functional.softplus nn.functional.pad nn.functional.conv1d nn.functional.one_hot
+    nn.init.zeros_ optim.Adam optim.clip_grad_norm_ interop.fuse interop.from_keras interop.from_onnx
+    interop.from_torch interop.to_onnx data.pad distributed.init Tensor.float Tensor.neg Tensor.split Tensor.clamp_min
+    Tensor.detach Tensor.to Tensor.zero_"""
+
+
+def references():
+    return [operator.attrgetter(name)(rnnx) for name in REFERENCES.split()]
+
+
+def use_references(stored):
+    return copies([found is wanted for found, wanted in zip(stored, references(), strict=True)])
+
+
+def results():
+    """Named tuples and the like, which a program may keep."""
+    lstm = nn.LSTM(3, 2)
+    return rnnx.tensor(X).topk(2), lstm.load_state_dict({}, strict=False), rnnx.explain(lstm, X), rnnx.device()
+
+
+def use_results(stored):
+    best, mismatch, explanation, device = stored
+    return copies(best.values, best.indices, mismatch.missing_keys, explanation[0].name, device is rnnx.device())
+
+
 SAMPLES = {
+    "references": Sample(references, use_references),
+    "results": Sample(results, use_results),
     **MODULES,
     **{recipe: Sample(functools.partial(begun_run, recipe), go_on) for recipe in RECIPES},
     "tensors": Sample(tensors, use_tensors),

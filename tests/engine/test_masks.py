@@ -8,7 +8,7 @@ import pytest
 import rnnx
 from examples.cells import CELLS
 from rnnx import nn
-from rnnx.nn._state import map_state
+from rnnx.nn._module.state import map_state
 from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise
 
 

@@ -11,7 +11,7 @@ import torch
 import rnnx
 from examples.cells import CELLS
 from rnnx import interop, nn, optim
-from rnnx.nn._activations import BY_NAME
+from rnnx.nn._layers.activations import BY_NAME
 from tests.compiler.test_standard import STANDARD, Spelled
 from tests.engine.test_masks import Draw
 from tests.engine.test_users_cells import Equation, RandomCell, branching

@@ -7,7 +7,7 @@ import torch
 import rnnx
 from examples.cells import CELLS
 from rnnx import nn
-from rnnx.nn._activations import BY_NAME
+from rnnx.nn._layers.activations import BY_NAME
 from tests.engine.test_masks import Draw
 from tests.engine.test_users_cells import RandomCell
 from tests.helpers import assert_close, normal

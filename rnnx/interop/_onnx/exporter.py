@@ -10,20 +10,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import rnnx
 from rnnx import nn
 from rnnx._core import Tensor
 from rnnx._core.context import no_grad
 from rnnx._engine import inputs
 from rnnx._files import PathLike, write_atomically
+from rnnx._version import __version__
+from rnnx.backends import registry
 from rnnx.backends.array import FLOAT32, INT64, DType
 from rnnx.interop._onnx.graph import OPSET, Graph
 from rnnx.interop._onnx.layers import onnx_module
 from rnnx.interop._onnx.recurrence import Flags
 from rnnx.interop._onnx.steps import Value, Values
 from rnnx.interop._onnx.writer import OnnxWriter, Refusal
-from rnnx.nn._checks import as_input
-from rnnx.nn._sequence import SequenceModule
+from rnnx.nn._module.checks import as_input
+from rnnx.nn._recurrent.sequence import SequenceModule
 
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message
 
@@ -82,7 +83,7 @@ def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths
     x = inputs.each(lambda part: part._replace(name=swapped(part.name)), entered("x", x, axes))
     described += [g.described("lengths", ["batch"], INT64)] * lengths
     context = context and entered("context", context, ["batch"])
-    device, flags = rnnx.device() if like is None else like.device, _flags(g, inputs.first(x).name, lengths)
+    device, flags = registry.device() if like is None else like.device, _flags(g, inputs.first(x).name, lengths)
     writer = OnnxWriter(g, device, flags, context, state)
 
     outputs = []
@@ -94,7 +95,7 @@ def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths
         g.nodes.append(helper.make_node("Identity", [final], [f"final_{number}"]))
         outputs.append(g.described(f"final_{number}", sizes))
     graph = helper.make_graph(g.nodes, type(model).__name__, [*described, *writer.starts], outputs, g.constants)
-    about = {"producer_name": "rnnx", "producer_version": rnnx.__version__}
+    about = {"producer_name": "rnnx", "producer_version": __version__}
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8, **about)
 
 

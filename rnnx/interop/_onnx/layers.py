@@ -11,9 +11,9 @@ from rnnx import nn
 from rnnx._core import Tensor
 from rnnx._engine.layout import Layout
 from rnnx._ops.pointwise import where
-from rnnx.nn._activations import BY_NAME, elu, resolve
-from rnnx.nn._cells import BuiltInCell
-from rnnx.nn._recurrent import RecurrentLayer
+from rnnx.nn._layers.activations import BY_NAME, elu, resolve
+from rnnx.nn._recurrent.cells import BuiltInCell
+from rnnx.nn._recurrent.layers import RecurrentLayer
 
 
 def onnx_module(name: str = "onnx") -> Any:
@@ -97,7 +97,7 @@ class OnnxLayer(RecurrentLayer):
         return [getattr(self, name, None) for name in ("initial_h", "initial_c")[: 1 + isinstance(self, nn.LSTM)]]
 
     def _checked(self, state: Any, batch: tuple[int, ...]) -> Any:
-        """The model's own initial state stands in for each tensor that is not given."""
+        """The model's own initial state replaces each tensor that is not given."""
         state = super()._checked(state, batch)
         if not (batch and self._buffers):
             return state

@@ -17,7 +17,7 @@ from rnnx.backends.ir.expr import Expr, Program
 from rnnx.interop._common import reordered
 from rnnx.interop._onnx.graph import Graph
 from rnnx.interop._onnx.layers import NAMED, OPERATORS, Function, OnnxLSTMCell, onnx_module
-from rnnx.nn._activations import BY_NAME, resolve
+from rnnx.nn._layers.activations import BY_NAME, resolve
 
 _NATIVE = {nn.LSTMCell: "LSTM", OnnxLSTMCell: "LSTM", nn.GRUCell: "GRU", nn.RNNCell: "RNN"}
 _LARGEST_EXPONENT = 88  # whose exp is a float32

@@ -24,8 +24,8 @@ from rnnx.interop._onnx.graph import Graph
 from rnnx.interop._onnx.layers import OnnxLayer
 from rnnx.interop._onnx.recurrence import Flags
 from rnnx.interop._onnx.steps import Step, Value, Values, trace_step
-from rnnx.nn._member import Member
-from rnnx.nn._recurrent import RecurrentLayer
+from rnnx.nn._module.member import Member
+from rnnx.nn._recurrent.layers import RecurrentLayer
 
 Sizes = Sequence[int | str]
 

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import rnnx
-from rnnx import Tensor, where
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx._ops.creation import ones
+from rnnx._ops.pointwise import where
 from rnnx.interop._torch.layers import Weight, dropout
 from rnnx.nn.functional import linear
 
@@ -36,7 +37,7 @@ def _scaled_dot_product(
 ) -> Tensor:
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        attn_mask = rnnx.ones(scores.shape[-2:], device=scores.device).tril() != 0
+        attn_mask = ones(scores.shape[-2:], device=scores.device).tril() != 0
     chances = scores.softmax(-1) if attn_mask is None else _chances(_masked(scores, attn_mask, hides=False))
     return dropout(chances, dropout_p) @ value
 

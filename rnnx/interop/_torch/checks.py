@@ -12,7 +12,7 @@ from rnnx._engine import inputs
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.interop._torch import graphs
-from rnnx.nn._state import describe, unpacked
+from rnnx.nn._module.state import describe, parts_of_state
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -46,7 +46,7 @@ def tensors(name: str, what: str, given: Any, leading: Sequence[str]) -> Shape:
 def state_parts(name: str, state: Any, shapes: Sequence[Shape], single: bool) -> list[torch.Tensor | None]:
     if state is None:
         return [None] * len(shapes)
-    parts = unpacked(state, single)
+    parts = parts_of_state(state, single)
     fits = len(parts) == len(shapes) and isinstance(state, (tuple, list)) != single
     if not fits or not all(
         part is None or (isinstance(part, torch.Tensor) and part.shape == shape)

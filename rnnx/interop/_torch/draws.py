@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import rnnx
-from rnnx import Tensor
+from rnnx._core import Tensor
 from rnnx._ops.checks import require
+from rnnx._ops.sampling import rand, rand_like, randint, randn, randn_like
 
 
 def _check(holds: Tensor | bool, rule: str) -> None:
@@ -20,7 +20,7 @@ def _check(holds: Tensor | bool, rule: str) -> None:
 def _normal(mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, dtype: Any = None) -> Any:
     """PyTorch passes no gradient through this draw, as it does through `Normal.rsample`."""
     _check(std >= 0, "normal needs a std that is neither negative nor NaN.")
-    noise = rnnx.randn_like(mean + std) if size is None else rnnx.randn(size, dtype=dtype)
+    noise = randn_like(mean + std) if size is None else randn(size, dtype=dtype)
     return (mean + std * noise).detach()
 
 
@@ -30,28 +30,28 @@ def fill_normal(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Any:
 
 def fill_bernoulli(x: Tensor, p: Any = 0.5) -> Any:
     _check((p >= 0) & (p <= 1), "bernoulli_ needs chances from 0 to 1.")
-    return rnnx.rand(x.shape) < p
+    return rand(x.shape) < p
 
 
 def _uniform(x: Tensor, low: float = 0.0, to: float = 1.0) -> Any:
     _check(low <= to, "uniform_ needs a start that is not above its end.")
-    return low + (to - low) * rnnx.rand_like(x)
+    return low + (to - low) * rand_like(x)
 
 
 def _exponential(x: Tensor, lambd: float = 1.0) -> Any:
     _check(lambd > 0, "exponential_ needs a positive rate.")
-    return -(-rnnx.rand_like(x)).log1p() / lambd
+    return -(-rand_like(x)).log1p() / lambd
 
 
 def _randint_like(x: Tensor, *ends: Any, dtype: Any = None, **named_ends: Any) -> Tensor:
     options: dict[str, Any] = {**named_ends, "size": x.shape}
-    return rnnx.randint(*ends, **options).to(dtype=x.dtype if dtype is None else dtype)
+    return randint(*ends, **options).to(dtype=x.dtype if dtype is None else dtype)
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {
     "normal": _normal,
     "uniform": _uniform,
     "exponential": _exponential,
-    "randint": rnnx.randint,
+    "randint": randint,
     "randint_like": _randint_like,
 }

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import handle_torch_function
@@ -15,10 +15,19 @@ from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
 from rnnx._ops.function import Function, FunctionContext
-from rnnx.interop._torch.stand_in import StandIn
+from rnnx.interop._torch.proxy import Proxy
 
-if TYPE_CHECKING:
-    from rnnx.interop._torch.translator import Translator
+
+class Translation(Protocol):
+    """What this module needs of the `Translator`, which is a mode that a `with` block turns on."""
+
+    in_function: bool
+
+    def proxy(self, value: Any) -> Any: ...
+    def ours(self, value: Any) -> Any: ...
+    def __enter__(self) -> object: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+
 
 # PyTorch tells nobody of `apply`, and a user's code may have bound it long ago. But it ends in `super().apply`.
 _BASE: Any = torch.autograd.Function.__mro__[1]
@@ -35,10 +44,10 @@ _thread = _Thread()
 
 def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, torch.Tensor)]
-    has_stand_in = any(isinstance(tensor, StandIn) for tensor in tensors)
-    if has_stand_in or (_thread.is_tracing and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+    has_proxy = any(isinstance(tensor, Proxy) for tensor in tensors)
+    if has_proxy or (_thread.is_tracing and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
         placed = inspect.signature(cls.forward).bind(None, *args, **kwargs).args[1:] if kwargs else args
-        if has_stand_in:
+        if has_proxy:
             return handle_torch_function(apply, (), cls, *placed)
         handle_torch_function(check_linear, (), cls, *placed)
     return super(_BASE, cls).apply(*args, **kwargs)
@@ -46,7 +55,7 @@ def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def noticed() -> Iterator[None]:
-    """While any thread is inside, a Function of stand-ins reaches its translator. PyTorch is then left as it was."""
+    """While any thread is inside, a Function of proxy tensors reaches its translator. The last restores PyTorch."""
     global _traces
     with _lock:
         if not _traces:
@@ -98,12 +107,12 @@ def _summed_to(gradient: Any, argument: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _inside(translator: Translator) -> Iterator[None]:
+def _inside(translator: Translation) -> Iterator[None]:
     with noticed(), torch.no_grad(), setting(translator, "in_function", True), translator:
         yield
 
 
-def _forward(translator: Translator, cls: Any, ctx: _Context, given: Sequence[Any]) -> Any:
+def _forward(translator: Translation, cls: Any, ctx: _Context, given: Sequence[Any]) -> Any:
     with _inside(translator):
         if cls.setup_context is _BASE.setup_context:
             return cls.forward(ctx, *given)
@@ -112,15 +121,15 @@ def _forward(translator: Translator, cls: Any, ctx: _Context, given: Sequence[An
     return result
 
 
-def _backward(translator: Translator, cls: Any, ctx: _Context, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
-    given = [translator.stand_in(gradient) for gradient in gradients]
+def _backward(translator: Translation, cls: Any, ctx: _Context, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
+    given = [translator.proxy(gradient) for gradient in gradients]
     method = cls.vjp if cls.backward is _BASE.backward else cls.backward
     with _inside(translator):
         result = method(ctx, *given)
     return tuple(map(translator.ours, result if isinstance(result, tuple) else (result,)))
 
 
-def check_linear(translator: Translator, cls: Any, *args: Any) -> None:
+def check_linear(translator: Translation, cls: Any, *args: Any) -> None:
     """PyTorch applies a Function of parameters once for all the steps, so its backward gets their gradients' sum.
 
     `translator` is a spare one, since this only looks at the Function.
@@ -139,14 +148,14 @@ def check_linear(translator: Translator, cls: Any, *args: Any) -> None:
     context.cell.note_function(function, FunctionContext(ctx.needs_input_grad), outputs)
 
 
-def translated(translator: Translator, cls: Any, *args: Any) -> Any:
-    ctx = _Context(tuple(isinstance(a, StandIn) or getattr(a, "requires_grad", False) for a in args))
+def translated(translator: Translation, cls: Any, *args: Any) -> Any:
+    ctx = _Context(tuple(isinstance(a, Proxy) or getattr(a, "requires_grad", False) for a in args))
     constant: list[bool] = []
 
     def forward(_: Any, *values: Any) -> Any:
-        given = [translator.stand_in(v) if isinstance(a, StandIn) else a for a, v in zip(args, values, strict=True)]
+        given = [translator.proxy(v) if isinstance(a, Proxy) else a for a, v in zip(args, values, strict=True)]
         result = _forward(translator, cls, ctx, given)
-        if any(isinstance(value, StandIn) and value.memory.writes for value in given):
+        if any(isinstance(value, Proxy) and value.memory.writes for value in given):
             ctx.mark_dirty()
         outputs = result if isinstance(result, tuple) else [result]
         constant[:] = [any(output is marked for marked in ctx.constants) for output in outputs]
@@ -164,5 +173,5 @@ def translated(translator: Translator, cls: Any, *args: Any) -> Any:
     with setting(context, "grad_enabled", torch.is_grad_enabled()):
         result = function.apply(*values)
     outputs = result if isinstance(result, tuple) else [result]
-    outputs = [translator.stand_in(y.detach() if fixed else y) for y, fixed in zip(outputs, constant, strict=True)]
+    outputs = [translator.proxy(y.detach() if fixed else y) for y, fixed in zip(outputs, constant, strict=True)]
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]

@@ -25,13 +25,13 @@ from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError, RangeError
 from rnnx.interop._torch import functions
 from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
+from rnnx.interop._torch.proxy import Proxy
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
-from rnnx.interop._torch.stand_in import StandIn
 from rnnx.interop._torch.translator import Translator
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
-effects.SYMBOLIC_TYPES.append(StandIn)
+effects.SYMBOLIC_TYPES.append(Proxy)
 
 
 class _BadValueError(RangeError, RuntimeError):
@@ -54,7 +54,7 @@ def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, state
     """To the engine, states are flat, and an output that is apart from them is a first one that no step reads."""
     translator, batch, apart = Translator(crossing), len(states[0]), recurrence.output_size is not None
     shaped = [reshaped(state, (batch, *shape)) for state, shape in zip(states[apart:], recurrence.shapes, strict=True)]
-    x, state = translator.step_of(dtypes, x), recurrence.packed([*map(translator.stand_in, shaped)])
+    x, state = translator.step_of(dtypes, x), recurrence.packed([*map(translator.proxy, shaped)])
     try:
         with functions.noticed(), setting(context, "grad_enabled", context.grad_enabled), translator:
             returned = recurrence.function(x, state)

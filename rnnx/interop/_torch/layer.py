@@ -28,8 +28,8 @@ from rnnx.interop._torch.masks import TracedLayout
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.interop._torch.wrapper import Wrapper
 from rnnx.nn import _explain
-from rnnx.nn._cell import Cell
-from rnnx.nn._masks import Grid
+from rnnx.nn._recurrent.cell import Cell
+from rnnx.nn._recurrent.masks import Grid
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 _CELLS = (torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell)
@@ -273,3 +273,9 @@ class Fused(Wrapper, HasEffectCache):
 
         dispatch.report(self, "stepwise", "PyTorch takes a single step itself")
         return self._run(run_cell, x, states, context, precision)
+
+
+# The names under which pickles hold these: see rnnx/_pickles.py, which cannot import them without importing PyTorch.
+Fused.__module__, Fused.__qualname__ = "rnnx.interop", "_Fused"
+for _hook in (Wrapper._save_under_own_keys, Wrapper._name_keys_as_given):
+    _hook.__module__, _hook.__qualname__ = "rnnx.interop", f"_Fused.{_hook.__name__}"

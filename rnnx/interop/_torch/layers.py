@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-import rnnx
-from rnnx import Tensor, where
 from rnnx._compiler.frontend.captures import MIXES_ROWS
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx._ops.creation import ones_like
+from rnnx._ops.pointwise import where
+from rnnx._ops.sampling import rand_like
 from rnnx.nn import functional
-from rnnx.nn._convolutions import _convolution
+from rnnx.nn._layers.convolutions import _convolution
 
 Weight = Tensor | None
 
@@ -59,7 +61,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, train: bool = T
         return x
     if x._trace is not None:
         return functional.dropout(x, p)
-    return where(rnnx.rand_like(x) < p, 0, x / (1 - p) if p < 1 else 0.0)
+    return where(rand_like(x) < p, 0, x / (1 - p) if p < 1 else 0.0)
 
 
 def _feature_dropout(x: Tensor, p: float, train: bool) -> Tensor:
@@ -67,7 +69,7 @@ def _feature_dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if not (train and p):
         return x
     one_each = x[(..., *[slice(1)] * (x.ndim - 2))]
-    return x * dropout(rnnx.ones_like(one_each), p)
+    return x * dropout(ones_like(one_each), p)
 
 
 def _alpha_dropout(x: Tensor, p: float = 0.5, training: bool = False) -> Tensor:
@@ -98,7 +100,7 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Weight = Non
 
 
 def _gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
-    noise = -(-rnnx.rand_like(logits).clamp(min=1e-20).log()).log()
+    noise = -(-rand_like(logits).clamp(min=1e-20).log()).log()
     soft = ((logits + noise) / tau).softmax(dim)
     if not hard:
         return soft

@@ -10,7 +10,7 @@ import torch
 
 from rnnx._core.convert import on_host
 from rnnx._engine.layout import Flags, Layout
-from rnnx.nn._masks import Grid
+from rnnx.nn._recurrent.masks import Grid
 
 Rows = torch.Tensor | None  # (batch,) booleans, or None if all are known to be False
 

@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-import rnnx
-from rnnx import Tensor
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx._ops.arranging import split
+from rnnx._ops.pointwise import PUBLIC, where
+from rnnx._ops.sampling import rand, rand_like, randn, randn_like
+from rnnx._ops.shapes import cat, stack
+from rnnx._ops.statistics import norm
 from rnnx.interop._torch import attention, draws, layers, recurrent, spellings, statistics, writes
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
-ABOUT = "tells of a tensor's form, which PyTorch knows of a stand-in too"
+ABOUT = "tells of a tensor's form, which PyTorch knows of a proxy tensor too"
 LIKE = "makes a constant of a tensor's form"
 CONVERSION = "changes the dtype or the device"
 VIEW = "shares its argument's memory"
@@ -41,14 +45,14 @@ _DRAWS = re.compile(
     r"|gumbel|rrelu|^(lstm|gru|rnn_tanh|rnn_relu)$"
 )
 
-# Spelled alike, and with the same arguments.
-_SAME = """abs all amax amin any argmax argmin argsort atan bmm cat ceil chunk clamp clip clone contiguous cos cumsum
-    diag erf exp expand expm1 flatten flip floor gather isfinite isnan lerp lgamma log log1p logaddexp logsumexp
-    masked_fill matmul max maximum mean min minimum nan_to_num norm outer permute pow reciprocal relu repeat
-    repeat_interleave reshape roll round rsqrt sigmoid sign sin sort split sqrt square squeeze stack std sum t tanh topk
-    transpose tril triu unbind unsqueeze var view where bernoulli multinomial rand rand_like randn_like"""
-_SAME_METHODS = """add sub mul mm neg eq ne lt le gt ge clamp_min clamp_max logical_not unflatten view_as
-    expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rpow__ __rmatmul__"""
+# Spelled alike, and with the same arguments. So are the public rows of the table of pointwise functions.
+_SAME_METHODS = """all amax amin any argmax argmin argsort bmm ceil chunk clamp clip clone contiguous cumsum diag
+    expand flatten flip floor gather isfinite isnan lerp logaddexp logsumexp masked_fill matmul max mean min
+    nan_to_num norm outer permute pow reciprocal repeat repeat_interleave reshape roll round rsqrt sort square squeeze
+    std sum t topk transpose tril triu unbind unsqueeze var view bernoulli multinomial add sub mul mm neg eq ne lt le
+    gt ge clamp_min clamp_max logical_not unflatten view_as expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rpow__
+    __rmatmul__"""
+_SAME_FUNCTIONS = (cat, rand, rand_like, randn, randn_like, split, stack, where)
 _SAME_FUNCTIONAL = """conv1d cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
     one_hot selu silu softplus"""
 _SYNONYMS = {
@@ -91,13 +95,13 @@ _SYNONYMS = {
 
 # A name serves wherever PyTorch has it: as a function, as a method, and with a trailing _ in place.
 EQUALS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(rnnx, name) for name in _SAME.split()},
+    **PUBLIC,
+    **{function.__name__: function for function in _SAME_FUNCTIONS},
     **{name: getattr(our_functional, name) for name in _SAME_FUNCTIONAL.split()},
     **{name: getattr(Tensor, name) for name in _SAME_METHODS.split()},
     "__getitem__": operator.getitem,
     "positive": operator.pos,
     "__setitem__": writes.with_item,
-    "randn": rnnx.randn,
     "T": operator.attrgetter("T"),
     "mT": operator.attrgetter("mT"),
     "data": operator.methodcaller("detach"),
@@ -114,13 +118,13 @@ EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other i
 
 # Where one name has other arguments in another place.
 _EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
-    torch.Tensor.where: lambda x, condition, other: rnnx.where(condition, x, other),
+    torch.Tensor.where: lambda x, condition, other: where(condition, x, other),
     torch.Tensor.split: Tensor.split,
     torch.Tensor.normal_: draws.fill_normal,
     torch.Tensor.bernoulli_: draws.fill_bernoulli,
     functional.unfold: None,  # which gathers an image's patches
     torch.embedding: lambda weight, ids: our_functional.embedding(ids, weight),
-    torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: rnnx.norm(x, ord, dim, keepdim),
+    torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: norm(x, ord, dim, keepdim),
     torch.linalg.norm: spellings.linalg_norm,
     torch.layer_norm: lambda x, shape, weight=None, bias=None, eps=1e-5, cudnn_enable=True: our_functional.layer_norm(
         x, shape, weight, bias, eps

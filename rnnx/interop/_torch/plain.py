@@ -13,7 +13,7 @@ from rnnx._engine.layout import Layout
 from rnnx.interop._torch import padding
 from rnnx.interop._torch.masks import TracedLayout, step_masks
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
-from rnnx.nn._state import describe
+from rnnx.nn._module.state import describe
 
 _MISFITS = (RuntimeError, ValueError, TypeError, AttributeError, IndexError)  # what a state of another form causes
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rnnx.backends.array import Shape
-from rnnx.nn._state import describe, unpacked
+from rnnx.nn._module.state import describe, parts_of_state
 
 Inputs = torch.Tensor | dict[Any, torch.Tensor]
 States = Sequence[torch.Tensor | None]  # None is zeros
@@ -41,7 +41,7 @@ class Recurrence(NamedTuple):
         output, state = None, returned
         if self.output_size is not None:
             output, state = returned if isinstance(returned, (tuple, list)) and len(returned) == 2 else (None, None)
-        states = unpacked(state, self.single)
+        states = parts_of_state(state, self.single)
         tensors: list[Any] = [states[0] if self.output_size is None and states else output, *states]
         shapes = [tuple(part.shape) if isinstance(part, torch.Tensor) else None for part in tensors]
         expected = [(batch, *shape) for shape in (self.output_shape, *self.shapes)]

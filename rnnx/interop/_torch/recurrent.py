@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import rnnx
-from rnnx import Tensor
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
+from rnnx._ops.shapes import stack
 from rnnx.nn import functional
 
 Weight = Tensor | None
@@ -60,7 +60,7 @@ def _layers(
             own = cell(given, own, *weights[layer * count : (layer + 1) * count])
             steps[t] = own if single else own[0]
         finals.append([own] if single else own)
-    return rnnx.stack(steps, int(batch_first)), *map(rnnx.stack, zip(*finals, strict=True))
+    return stack(steps, int(batch_first)), *map(stack, zip(*finals, strict=True))
 
 
 _CELLS: dict[str, Callable[..., Any]] = {

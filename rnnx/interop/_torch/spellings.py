@@ -9,12 +9,15 @@ from collections.abc import Callable, Sequence
 from string import ascii_lowercase
 from typing import Any
 
-import rnnx
-from rnnx import Tensor, where
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
 from rnnx._core.convert import as_floats, broadcast_shapes
 from rnnx._ops.checks import check_ids, require
-from rnnx._ops.pointwise import divided, dtypes
+from rnnx._ops.creation import eye, full_like
+from rnnx._ops.einsum import einsum
+from rnnx._ops.pointwise import divided, dtypes, maximum, where
+from rnnx._ops.shapes import cat, stack
+from rnnx._ops.statistics import std, var
 from rnnx.backends.array import BOOL, FLOAT64, DType
 from rnnx.backends.runtime.ids import Bounds
 
@@ -62,7 +65,7 @@ def _has_minus(x: Tensor) -> Tensor:
 
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     """The smaller over the larger, which keeps the quotient and its gradient finite. At the origin it has none."""
-    steep, turn = y.abs() > x.abs(), where(_has_minus(y), rnnx.full_like(y, -math.pi), math.pi)
+    steep, turn = y.abs() > x.abs(), where(_has_minus(y), full_like(y, -math.pi), math.pi)
     larger = where(steep, y, x)
     angle = (where(steep, x, y) / where(larger == 0, math.inf, larger)).atan()
     return where(steep, turn / 2 - angle, where(_has_minus(x), angle + turn, angle))
@@ -70,7 +73,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 def _hypot(x: Tensor, other: Tensor) -> Tensor:
     """In units of the larger, since the squares themselves may overflow or vanish."""
-    larger = rnnx.maximum(x.abs(), other.abs()).detach()
+    larger = maximum(x.abs(), other.abs()).detach()
     unit = where((larger == 0) | (larger == math.inf), 1, larger)
     return ((x / unit).square() + (other / unit).square()).sqrt() * unit
 
@@ -114,7 +117,7 @@ def _cumprod(x: Tensor, dim: int) -> Tensor:
     products: list[Tensor] = []
     for part in x.split(1, dim):
         products.append(products[-1] * part if products else part)
-    return rnnx.cat(products, dim)
+    return cat(products, dim)
 
 
 def _with_mean(
@@ -159,7 +162,7 @@ def _tile(x: Tensor, *dims: Any) -> Tensor:
 
 
 def _diag_embed(x: Tensor) -> Tensor:
-    return where(rnnx.eye(x.shape[-1], device=x.device) != 0, x.unsqueeze(-1), 0)
+    return where(eye(x.shape[-1], device=x.device) != 0, x.unsqueeze(-1), 0)
 
 
 def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -168,7 +171,7 @@ def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _einsum(equation: str, *operands: Any) -> Tensor:
-    return rnnx.einsum(equation, *(operands[0] if isinstance(operands[0], Sequence) else operands))
+    return einsum(equation, *(operands[0] if isinstance(operands[0], Sequence) else operands))
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
@@ -176,7 +179,7 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
     x = x.permute([axis for axis in range(x.ndim) if axis not in pair] + pair)
     x = x[..., max(-offset, 0) :, max(offset, 0) :]
     size = min(x.shape[-2:])
-    return where(rnnx.eye(size, device=x.device) != 0, x[..., :size, :size], 0).sum(-1)
+    return where(eye(size, device=x.device) != 0, x[..., :size, :size], 0).sum(-1)
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
@@ -192,7 +195,7 @@ def _cross_on_first_triple(x: Tensor, other: Tensor, dim: int | None = None) -> 
 
 
 def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
-    x = rnnx.cat([part for part in (prepend, x, append) if part is not None] if n else [x], dim)
+    x = cat([part for part in (prepend, x, append) if part is not None] if n else [x], dim)
     difference = operator.ne if x.dtype == BOOL else operator.sub
     for _ in range(n):
         x = difference(sliced(x, dim, slice(1, None)), sliced(x, dim, slice(-1)))
@@ -201,7 +204,7 @@ def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, a
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     reach = x.shape[dimension] - size + 1
-    return rnnx.stack([sliced(x, dimension, slice(tap, tap + reach, step)) for tap in range(size)], -1)
+    return stack([sliced(x, dimension, slice(tap, tap + reach, step)) for tap in range(size)], -1)
 
 
 def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
@@ -210,7 +213,7 @@ def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
     for own, other in zip(*summed, strict=True):
         right[other] = left[own]
     kept = [letter for letter in left + right if (left + right).count(letter) == 1]
-    return rnnx.einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", a, b)
+    return einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", a, b)
 
 
 def _take_along_dim(x: Tensor, indices: Tensor, dim: int) -> Tensor:
@@ -272,11 +275,13 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "log10": functools.partial(_log, 10.0),
     "logit": _logit,
     "erfc": _erfc,
-    **{name: _with_dtype(getattr(rnnx, name)) for name in ("sum", "mean", "cumsum", "norm", "softmax", "log_softmax")},
+    **{
+        name: _with_dtype(getattr(Tensor, name)) for name in ("sum", "mean", "cumsum", "norm", "softmax", "log_softmax")
+    },
     "prod": _prod,
     "cumprod": _cumprod,
-    "var_mean": functools.partial(_with_mean, rnnx.var),
-    "std_mean": functools.partial(_with_mean, rnnx.std),
+    "var_mean": functools.partial(_with_mean, var),
+    "std_mean": functools.partial(_with_mean, std),
     "einsum": _einsum,
     "linalg_vecdot": lambda x, y, *, dim=-1: (x * y).sum(dim),
     "narrow": _narrow,
@@ -285,8 +290,8 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "movedim": _movedim,
     "tile": _tile,
     "diag_embed": _diag_embed,
-    "hstack": lambda tensors: rnnx.cat(tensors, int(tensors[0].ndim > 1)),
-    "vstack": lambda tensors: rnnx.cat([part if part.ndim > 1 else part[None] for part in tensors]),
+    "hstack": lambda tensors: cat(tensors, int(tensors[0].ndim > 1)),
+    "vstack": lambda tensors: cat([part if part.ndim > 1 else part[None] for part in tensors]),
     "diagonal": _diagonal,
     "take_along_dim": _take_along_dim,
     "index_select": _index_select,

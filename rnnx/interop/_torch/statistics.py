@@ -8,10 +8,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rnnx import Tensor, where
 from rnnx._compiler.frontend.captures import MIXES_ROWS
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
 from rnnx._ops.checks import require
+from rnnx._ops.pointwise import where
 from rnnx.nn import functional
 
 

@@ -1,7 +1,7 @@
 """Follows a PyTorch cell's `forward` while rnnx traces it.
 
-An operation on a stand-in is done by its equal in rnnx. Any other is PyTorch's own, and is done once for all the steps,
-so it must neither draw random numbers nor write to anything that lasts.
+An operation on a proxy tensor is done by its equal in rnnx. Any other is PyTorch's own, and is done once for all
+the steps, so it must neither draw random numbers nor write to anything that lasts.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from rnnx._core.context import context
 from rnnx.interop._torch import composites, functions, names, spellings, statistics, writes
 from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
-from rnnx.interop._torch.stand_in import Memory, StandIn
+from rnnx.interop._torch.proxy import Memory, Proxy
 
 _CONTAINERS = (tuple, list, dict)
 
@@ -42,8 +42,8 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(part)
 
 
-def _has_stand_in(args: Any, kwargs: dict[str, Any]) -> bool:
-    return StandIn in map(type, args) or StandIn in map(type, _tensors((args, kwargs)))
+def _has_proxy(args: Any, kwargs: dict[str, Any]) -> bool:
+    return Proxy in map(type, args) or Proxy in map(type, _tensors((args, kwargs)))
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -51,14 +51,14 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _blank(value: Any) -> Any:
-    return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if isinstance(value, StandIn) else value
+    return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if isinstance(value, Proxy) else value
 
 
 def _reads_only_forms(operation: Operation, args: Any, kwargs: dict[str, Any]) -> bool:
     """True of `x.new_zeros(3)` and `weight.to(x)`, but not of `x.new_tensor(h)` or `torch.as_tensor([h])`."""
     if operation.kind == names.LIKE:
-        return operation.name == "result_type" or not _has_stand_in(args[1:], kwargs)
-    return operation.kind == names.CONVERSION and not _has_stand_in(args[:1], {})
+        return operation.name == "result_type" or not _has_proxy(args[1:], kwargs)
+    return operation.kind == names.CONVERSION and not _has_proxy(args[:1], {})
 
 
 def _check_narrow(operation: Operation, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -78,41 +78,41 @@ class Translator(TorchFunctionMode):
         super().__init__()
         self._crossing = crossing
         self._done: list[tuple[Any, Any]] = []  # the arguments and the results of what PyTorch has done
-        # PyTorch's temporaries into which a stand-in was written, by their memory and id, and what each has become.
-        self._overwritten: dict[int, dict[int, StandIn]] = {}
+        # PyTorch's temporaries into which a proxy tensor was written, by their memory and id, and what each has become.
+        self._overwritten: dict[int, dict[int, Proxy]] = {}
         self._slices: dict[int, tuple[torch.Tensor, Any]] = {}  # by a result's id: what it was sliced from, and the key
-        self._viewed: dict[int, Memory] = {}  # PyTorch's memory of which a stand-in is a view, as after `w.view_as(x)`
+        self._viewed: dict[int, Memory] = {}  # PyTorch's memory that a proxy views, as after `w.view_as(x)`
         self._records = torch.is_grad_enabled()
         self.in_function = False  # a user's autograd.Function, which records nothing itself
 
-    def stand_in(self, value: Any, memory: Memory | None = None) -> Any:
+    def proxy(self, value: Any, memory: Memory | None = None) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return StandIn.of(value, self._crossing.place, memory or Memory(self))
+        return Proxy.of(value, self._crossing.place, memory or Memory(self))
 
     def step_of(self, dtype: Any, value: Any) -> Any:
-        """Stands in for a step of an input, or a dict of them. A cell may scale an image only if it is of uint8."""
+        """A proxy for a step of an input, or a dict of them. A cell may scale an image only if it is of uint8."""
         if isinstance(dtype, dict):
             return {name: self.step_of(own, value[name]) for name, own in dtype.items()}
-        return self.stand_in(value, Memory(self, dtype))
+        return self.proxy(value, Memory(self, dtype))
 
     def _view_of(self, base: torch.Tensor, value: Any) -> Any:
-        if isinstance(base, StandIn):
-            return self.stand_in(value, base.memory)
-        return self.stand_in(value, self._viewed.setdefault(_address(base), Memory(self, base.dtype)))
+        if isinstance(base, Proxy):
+            return self.proxy(value, base.memory)
+        return self.proxy(value, self._viewed.setdefault(_address(base), Memory(self, base.dtype)))
 
     def _as_written(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and not isinstance(value, StandIn) and _address(value) in self._overwritten:
-            stand_in = self._overwritten[_address(value)].get(id(value))
-            if stand_in is None:
+        if isinstance(value, torch.Tensor) and not isinstance(value, Proxy) and _address(value) in self._overwritten:
+            proxy = self._overwritten[_address(value)].get(id(value))
+            if proxy is None:
                 raise Untraceable("it reads a tensor after writing in place to another view of it")
-            return stand_in
+            return proxy
         return value
 
     def ours(self, value: Any) -> Any:
         """A tensor, a dtype or a device as rnnx has it."""
         value = self._as_written(value) if self._overwritten else value
-        if type(value) is StandIn:
+        if type(value) is Proxy:
             if value.memory.owner is not self:
                 raise Untraceable("it keeps a tensor from one step to the next, outside its state")
             if value.seen != value.memory.writes:
@@ -141,13 +141,13 @@ class Translator(TorchFunctionMode):
             args = (kwargs.pop("input"),)
         draws = operation.kind == names.RANDOM and kwargs.get("training", True)
         is_composite = operation.equal is None and operation.in_python and composites.can_run(func)
-        if is_composite and (draws or _has_stand_in(args, kwargs)):
+        if is_composite and (draws or _has_proxy(args, kwargs)):
             with self:
                 return composites.run(func, types, args, kwargs)
         if draws:
             with self._crossing.seeded():
                 return self._by_rnnx(operation, args, kwargs)
-        if not _has_stand_in(args, kwargs):
+        if not _has_proxy(args, kwargs):
             return self._by_torch(func, operation, args, kwargs)
         if operation.name == "requires_grad" and self.in_function:  # it asks whether to save for its backward
             return args[0].is_floating_point()
@@ -155,7 +155,7 @@ class Translator(TorchFunctionMode):
             return statistics.validated(self.ours(args[0]))
         if _reads_only_forms(operation, args, kwargs):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
-        if operation.kind == names.CONVERSION and isinstance(args[0], StandIn):
+        if operation.kind == names.CONVERSION and isinstance(args[0], Proxy):
             return self._converted(func, args, kwargs)
         return self._by_rnnx(operation, args, kwargs)
 
@@ -212,44 +212,44 @@ class Translator(TorchFunctionMode):
         return self._returned(operation, args, result)
 
     def _returned(self, operation: Operation, args: Any, result: Any) -> Any:
-        """As stand-ins, which share an argument's memory where PyTorch's results would."""
+        """As proxy tensors, which share an argument's memory where PyTorch's results would."""
         first: Any = args[0] if args else None
         if operation.name == "broadcast_tensors":
             return tuple(map(self._view_of, args, result))
         if operation.name == "einsum" and len(operands := list(_tensors(args))) == 1:  # which may only permute
             return self._view_of(operands[0], result)
-        if operation.kind == names.RANDOM and isinstance(first, StandIn) and result is first.value:
+        if operation.kind == names.RANDOM and isinstance(first, Proxy) and result is first.value:
             return first  # a dropout that does nothing returns its input
         if operation.name == "__getitem__" and writes.gathers(args[1]):
-            return self.stand_in(result, Memory(self, first.dtype))
+            return self.proxy(result, Memory(self, first.dtype))
         if operation.kind != names.VIEW:
-            return mapped(self.stand_in, result)
+            return mapped(self.proxy, result)
         views = mapped(functools.partial(self._view_of, first), result)
         if operation.name == "__getitem__" and writes.is_basic(args[1]):
             views.part_of = first, args[1]
         return views
 
-    def _write(self, target: Any, value: Tensor) -> StandIn:
+    def _write(self, target: Any, value: Tensor) -> Proxy:
         if self._records and not (torch.is_grad_enabled() or self.in_function):
             raise Untraceable("it writes in place under no_grad")
         if value.shape != target.shape or (value.dtype.kind == "f" and not target.is_floating_point()):
             raise Untraceable("it writes in place a result that does not fit")
-        if target.memory in self._viewed.values() if isinstance(target, StandIn) else _address(target) in self._viewed:
+        if target.memory in self._viewed.values() if isinstance(target, Proxy) else _address(target) in self._viewed:
             raise Untraceable("it writes in place to a constant that it has viewed in the shape of another tensor")
         value = spellings.cast(value, self.ours(target.dtype))
         if id(target) in self._slices:
             whole, key = self._slices[id(target)]
             whole = self._write(whole, writes.with_item(self.ours(whole), key, value))
-            part: StandIn = self._view_of(whole, value)
+            part: Proxy = self._view_of(whole, value)
             part.part_of = whole, key
             self._overwritten[_address(target)][id(target)] = part
             return part
-        if not isinstance(target, StandIn):
+        if not isinstance(target, Proxy):
             self._check_writable(target)
             self._done.append(((), target))  # which keeps its id from being used again
-            stand_in: StandIn = self.stand_in(value)
-            self._overwritten[_address(target)] = {id(target): stand_in}
-            return stand_in
+            proxy: Proxy = self.proxy(value)
+            self._overwritten[_address(target)] = {id(target): proxy}
+            return proxy
         if target.part_of is None:
             target.memory.writes += 1
         else:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import rnnx
-from rnnx import Tensor, where
 from rnnx._compiler.frontend.symbolic import Untraceable
+from rnnx._core import Tensor
 from rnnx._ops.checks import check_ids
+from rnnx._ops.creation import arange, full_like, zeros_like
+from rnnx._ops.pointwise import where
+from rnnx._ops.shapes import cat
 from rnnx.backends.array import BOOL
 from rnnx.backends.runtime.ids import Bounds
 from rnnx.interop._torch.spellings import cast, sliced
@@ -17,7 +19,7 @@ _SCATTER_RULE = "scatter's index into an axis of size {size} must be from {low} 
 
 
 def _copy(x: Tensor, value: Any) -> Tensor:
-    return cast(value, x.dtype).expand(x.shape) if isinstance(value, Tensor) else rnnx.full_like(x, value)
+    return cast(value, x.dtype).expand(x.shape) if isinstance(value, Tensor) else full_like(x, value)
 
 
 def is_basic(key: Any) -> bool:
@@ -39,7 +41,7 @@ def _spliced(x: Tensor, spans: Sequence[range], value: Tensor, axis: int = 0) ->
     parts = [sliced(x, axis, slice(span.start))] if span.start else []
     parts.append(_spliced(sliced(x, axis, slice(span.start, span.stop)), spans, value, axis + 1))
     parts += [sliced(x, axis, slice(span.stop, None))] if span.stop < x.shape[axis] else []
-    return rnnx.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
@@ -64,7 +66,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any 
     if any(index.shape[other] != x.shape[other] for other in range(x.ndim) if other != axis):
         raise Untraceable("it scatters to only a part of a tensor")
     check_ids(index, Bounds(_SCATTER_RULE, x.shape[axis]))
-    places = rnnx.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    places = arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
     for k, chosen in enumerate(index.split(1, axis)):
         part = sliced(given, axis, slice(k, k + 1)) if getattr(given, "ndim", 0) else given
         x = cast(where(chosen == places, x + part if adds else part, x), x.dtype)
@@ -74,7 +76,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any 
 BY_NAME: dict[str, Callable[..., Any]] = {
     "copy": _copy,
     "fill": _copy,
-    "zero": rnnx.zeros_like,
+    "zero": zeros_like,
     "scatter": _scatter,
     "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, adds=True),
 }

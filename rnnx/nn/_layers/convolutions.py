@@ -17,11 +17,11 @@ from rnnx._ops.windows import Window
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
-from rnnx.nn._checks import check_sizes
-from rnnx.nn._layers import blank, fill_uniform
-from rnnx.nn._member import Member, Plain
-from rnnx.nn._module import Module
-from rnnx.nn._padding import pad
+from rnnx.nn._layers.basic import blank, fill_uniform
+from rnnx.nn._layers.padding import pad
+from rnnx.nn._module.checks import check_sizes
+from rnnx.nn._module.member import Member, Plain
+from rnnx.nn._module.module import Module
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike

@@ -14,12 +14,12 @@ from rnnx._core.convert import as_tensor, booleans
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout
 from rnnx._engine.step_mask import StepMask
-from rnnx.nn._checks import as_context, as_input
-from rnnx.nn._masks import Grid, axes_in_words, is_zero, step_flags
-from rnnx.nn._member import Member
-from rnnx.nn._module import Module
-from rnnx.nn._stand_ins import Hooked, Overridden
-from rnnx.nn._state import detach_state, map_state
+from rnnx.nn._module.checks import as_context, as_input
+from rnnx.nn._module.member import Member
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.state import detach_state, map_state
+from rnnx.nn._recurrent.adapters import Hooked, Overridden, SequenceMember
+from rnnx.nn._recurrent.masks import Grid, is_zero, step_flags
 
 S = TypeVar("S", bound="SequenceModule")
 
@@ -27,11 +27,10 @@ _REMEMBER_MODES = ("both", "train", "eval", "neither")
 _MASKS = ("lengths", "mask", "reset")
 
 
-class SequenceModule(Module, Member):
+class SequenceModule(SequenceMember):
     """A subclass checks a state in `_check_state`, and computes on laid-out data in `_compute`."""
 
     _is_recurrent = True
-    batch_first = False
     mask_zero = False
     recompute = False
     _remember = "neither"
@@ -62,10 +61,6 @@ class SequenceModule(Module, Member):
                 f"{type(self).__name__} expects a dict of arrays that share their first two axes, ({self._axes}); got "
                 f"{got}. Pass what is the same at every step as context."
             )
-
-    @property
-    def _axes(self) -> str:
-        return axes_in_words(self.batch_first)
 
     @property
     def _remembers(self) -> bool:

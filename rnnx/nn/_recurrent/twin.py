@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 
-from rnnx.nn._module import Module
-from rnnx.nn._sequence import SequenceModule
+from rnnx.nn._module.module import Module
+from rnnx.nn._recurrent.sequence import SequenceModule
 
 
 def _construct_again(module: Module) -> None:

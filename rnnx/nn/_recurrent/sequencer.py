@@ -7,12 +7,13 @@ from typing import Any
 from rnnx._core import Tensor
 from rnnx._engine.layout import Layout
 from rnnx._ops.shapes import cat
-from rnnx.nn._containers import Numbered, Sequential
-from rnnx.nn._member import Chain, Flat, Writer
-from rnnx.nn._module import Module
-from rnnx.nn._sequence import SequenceModule
-from rnnx.nn._state import describe
-from rnnx.nn._twin import twin_of
+from rnnx.nn._module.chain import Chain, Flat
+from rnnx.nn._module.containers import Numbered, Sequential
+from rnnx.nn._module.member import Writer
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.state import describe
+from rnnx.nn._recurrent.sequence import SequenceModule
+from rnnx.nn._recurrent.twin import twin_of
 
 _MERGES = ("concat", "sum")
 

@@ -1,21 +1,18 @@
 """What a Sequencer, and `to_onnx`, ask of each thing in a stack.
 
-`Module._as_member` gives a module's `Member`. Cells and sequence modules are their own, and the rest get a stand-in.
+`Module._as_member` gives a module's `Member`. Cells and sequence modules are their own, and the rest get an adapter.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from rnnx._core import Tensor
 from rnnx._core.frames import is_ours
 from rnnx._engine import inputs
 from rnnx._engine.layout import Layout
-from rnnx.nn._state import describe
-
-if TYPE_CHECKING:
-    from rnnx.nn._module import Module
+from rnnx.nn._module.state import describe
 
 
 class Writer(Protocol):
@@ -23,14 +20,14 @@ class Writer(Protocol):
 
     def member(self, member: Member, x: Any) -> Any: ...
     def reversed(self) -> Writer: ...
-    def refusal(self, module: Module, reason: str) -> Exception: ...
+    def refusal(self, module: Any, reason: str) -> Exception: ...
 
-    def plain(self, module: Module, x: Any) -> Any: ...
+    def plain(self, module: Any, x: Any) -> Any: ...
     def cell(self, cell: Any, x: Any) -> Any: ...
     def layer(self, layer: Any, x: Any) -> Any: ...
     def causal_conv(self, conv: Any, x: Any) -> Any: ...
-    def add(self, module: Module, a: Any, b: Any) -> Any: ...
-    def concat(self, module: Module, a: Any, b: Any) -> Any: ...
+    def add(self, module: Any, a: Any, b: Any) -> Any: ...
+    def concat(self, module: Any, a: Any, b: Any) -> Any: ...
     def masked(self, x: Any) -> Any: ...
 
 
@@ -66,10 +63,20 @@ class Member:
         raise NotImplementedError
 
 
+class PlainModule(Protocol):
+    """What `Plain` needs of a `Module`."""
+
+    _needs_features: bool
+
+    def _named_modules(self) -> Iterator[tuple[str, Any]]: ...
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
 class Plain(Member):
     """A module that knows nothing of time. It runs once, on the rows of all the live steps."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: PlainModule) -> None:
         self.module = module
         for name, inner in module._named_modules():
             if inner._is_recurrent:
@@ -93,13 +100,13 @@ class Plain(Member):
                 f"{name} works on features, but its Sequencer gives it one number to a step and row. The input must be "
                 "(steps, batch, features): for a single sequence, add a batch axis with x[:, None]."
             )
-        return _with_rows(module, module(x), given), None
+        return with_checked_rows(module, module(x), given), None
 
     def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.plain(self.module, x)
 
 
-def _with_rows(module: Module, y: Any, given: Tensor) -> Any:
+def with_checked_rows(module: object, y: Any, given: Tensor) -> Any:
     for part in inputs.named(y).values() or [y]:
         if not isinstance(part, Tensor) or part.shape[:1] != given.shape[:1]:
             raise ValueError(
@@ -108,61 +115,3 @@ def _with_rows(module: Module, y: Any, given: Tensor) -> Any:
                 "Sequencer."
             )
     return y
-
-
-class Flat(Member):
-    """A member whose state is a flat tuple itself, of which each entry is an entry of the Sequencer's."""
-
-    def _from_entries(self, entries: Sequence[Any]) -> Any:
-        return tuple(entries) if any(entry is not None for entry in entries) else None
-
-    def _to_entries(self, state: Any) -> list[Any]:
-        return list(state)
-
-
-class Chain(Flat):
-    """The members of a Sequencer or a Sequential, which run one after another."""
-
-    def __init__(self, modules: Sequence[Module]) -> None:
-        self.members = [module._as_member() for module in modules]
-
-    def _entry_count(self) -> int:
-        return sum(member._entry_count() for member in self.members)
-
-    def _looks_ahead(self) -> bool:
-        return any(member._looks_ahead() for member in self.members)
-
-    def _start(self, state: Any, batch: int) -> list[Any]:
-        """One state for each member."""
-        entries, started = iter(state or ()), []
-        for member in self.members:
-            own = [next(entries, None) for _ in range(member._entry_count())]
-            started.append(member._start(member._from_entries(own), batch))
-        return started
-
-    def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
-        finals: list[Any] = []
-        for member, given in zip(self.members, state, strict=True):
-            x, final = member._run(x, layout, given, zeros_masked)
-            finals += member._to_entries(final)
-        return x, tuple(finals)
-
-    def _export_to(self, writer: Writer, x: Any) -> Any:
-        for member in self.members:
-            x = writer.member(member, x)
-        return x
-
-
-class HookedChain(Chain):
-    """A Sequential with forward hooks. They see rows, as a plain module's do."""
-
-    def __init__(self, module: Module, modules: Sequence[Module]) -> None:
-        super().__init__(modules)
-        self.module = module
-
-    def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
-        y, finals = super()._run(x, layout, state, zeros_masked)
-        return _with_rows(self.module, self.module._through_hooks(lambda x: y, x), inputs.first(x)), finals
-
-    def _export_to(self, writer: Writer, x: Any) -> Any:
-        raise writer.refusal(self.module, "it has a forward hook")

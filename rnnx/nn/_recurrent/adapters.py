@@ -1,24 +1,33 @@
-"""Members that stand in for a sequence module whose call runs some Python of the user's."""
+"""Adapters that make a member of a sequence module whose call runs the user's Python: a `forward`, or a hook."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._engine import inputs
 from rnnx._engine.layout import Layout
-from rnnx.nn._member import Member, Writer
-from rnnx.nn._state import describe
+from rnnx.nn._module.member import Member, Writer
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.state import describe
+from rnnx.nn._recurrent.masks import axes_in_words
 
-if TYPE_CHECKING:
-    from rnnx.nn._sequence import SequenceModule
+
+class SequenceMember(Module, Member):
+    """The part of a `SequenceModule` that an adapter needs."""
+
+    batch_first = False
+
+    @property
+    def _axes(self) -> str:
+        return axes_in_words(self.batch_first)
 
 
-class _StandIn(Member):
-    """It shows that Python whole sequences, in the module's own axes, and in the order in which they are run."""
+class _Adapter(Member):
+    """The user's code sees whole sequences, in the module's own axes, and in the order in which they are run."""
 
-    def __init__(self, module: SequenceModule) -> None:
+    def __init__(self, module: SequenceMember) -> None:
         self.module = module
 
     def _entry_count(self) -> int:
@@ -36,10 +45,10 @@ class _StandIn(Member):
     def _swapped(self, part: Tensor) -> Tensor:
         return part.transpose(0, 1) if self.module.batch_first else part
 
-    def _shown(self, x: Any, layout: Layout) -> Any:
+    def _as_user_sees(self, x: Any, layout: Layout) -> Any:
         return inputs.each(lambda part: self._swapped(part.flip(0) if layout.reverse else part), layout.unpack(x))
 
-    def _taken_back(self, result: Any, layout: Layout, source: str) -> tuple[Any, Any]:
+    def _repacked(self, result: Any, layout: Layout, source: str) -> tuple[Any, Any]:
         """`source` is what returned the result, in words."""
         module = self.module
         axes = (layout.batch, layout.length) if module.batch_first else (layout.length, layout.batch)
@@ -54,8 +63,8 @@ class _StandIn(Member):
         return layout.pack(inputs.each(lambda part: part.flip(0), y) if layout.reverse else y), result[1]
 
 
-class Overridden(_StandIn):
-    """One with its own `forward` is called as a user would call it, and checks its state itself."""
+class Overridden(_Adapter):
+    """A module with its own `forward` is called as a user would call it, and checks its state itself."""
 
     def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
         module = self.module
@@ -63,14 +72,14 @@ class Overridden(_StandIn):
         options: dict[str, Any] = {name: value.T if module.batch_first else value for name, value in flags.items()}
         if layout.context is not None and any(member._takes_context() for _, member in module._named_modules()):
             options["context"] = layout.context
-        return self._taken_back(module(self._shown(x, layout), state, **options), layout, "the forward of")
+        return self._repacked(module(self._as_user_sees(x, layout), state, **options), layout, "the forward of")
 
     def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has its own forward")
 
 
-class Hooked(_StandIn):
-    """One with forward hooks runs as it would without them, so that looking changes nothing."""
+class Hooked(_Adapter):
+    """A module with forward hooks runs as it would without them, so that a hook that only looks changes nothing."""
 
     def _start(self, state: Any, batch: int) -> Any:
         return state, self.module._start(state, batch)
@@ -78,9 +87,9 @@ class Hooked(_StandIn):
     def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
         module, (given, started) = self.module, state
         y, final = module._run(x, layout, started, zeros_masked)
-        shown = self._shown(y, layout), final
-        result = module._through_hooks(lambda x, state: shown, self._shown(x, layout), given)
-        return self._taken_back(result, layout, "a forward hook on")
+        shown = self._as_user_sees(y, layout), final
+        result = module._through_hooks(lambda x, state: shown, self._as_user_sees(x, layout), given)
+        return self._repacked(result, layout, "a forward hook on")
 
     def _export_to(self, writer: Writer, x: Any) -> Any:
         raise writer.refusal(self.module, "it has a forward hook")

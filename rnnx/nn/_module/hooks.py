@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from rnnx.nn._module import Module
+from typing import Any, NamedTuple, Protocol
 
 
 class Hook(NamedTuple):
     function: Callable[..., Any]
     with_kwargs: bool
 
-    def applied(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    def applied(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         result = (
             self.function(module, args, kwargs, output) if self.with_kwargs else self.function(module, args, output)
         )
         return output if result is None else result
 
 
+class HasHooks(Protocol):
+    _forward_hooks: tuple[Hook, ...]
+
+
 class RemovableHandle:
     """`remove()` takes a hook off its module, and so does the end of a `with` block."""
 
-    def __init__(self, module: Module, hook: Hook) -> None:
+    def __init__(self, module: HasHooks, hook: Hook) -> None:
         self._module, self._hook = weakref.ref(module), hook
 
     def remove(self) -> None:

@@ -14,12 +14,12 @@ from rnnx._ops.indexing import take
 from rnnx._ops.matmul import linear
 from rnnx._ops.shapes import cat
 from rnnx.backends.errors import DTypeError
-from rnnx.nn import _state
-from rnnx.nn._checks import check_sizes
-from rnnx.nn._convolutions import conv1d
-from rnnx.nn._layers import blank, fill_uniform
-from rnnx.nn._member import Writer
-from rnnx.nn._sequence import SequenceModule
+from rnnx.nn._layers.basic import blank, fill_uniform
+from rnnx.nn._layers.convolutions import conv1d
+from rnnx.nn._module.checks import check_sizes
+from rnnx.nn._module.member import Writer
+from rnnx.nn._module.state import check_like, checked_state
+from rnnx.nn._recurrent.sequence import SequenceModule
 
 
 class CausalConv(SequenceModule):
@@ -52,7 +52,7 @@ class CausalConv(SequenceModule):
         return shown + ", bias=False" * (self.bias is None)
 
     def _check_state(self, state: Any, batch: int) -> Any:
-        return _state.checked(
+        return checked_state(
             self, state, [(batch, self.state_size)], True, "(batch, (kernel - 1) * inputs)", self.weight
         )
 
@@ -67,7 +67,7 @@ class CausalConv(SequenceModule):
                 f"further axes are {x.shape[1:]}. Features go on the last axis, unlike a Conv1d's. For a single "
                 "sequence, add a batch axis of size 1."
             )
-        _state.check_like(x, self.weight, "CausalConv's input")
+        check_like(x, self.weight, "CausalConv's input")
 
     def _convolved(self, lines: Tensor) -> Tensor:
         """(steps, lines, inputs) -> (steps - kernel + 1, lines, outputs)"""

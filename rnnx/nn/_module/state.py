@@ -39,15 +39,17 @@ def describe(state: Any) -> str:
     return str(tuple(state.shape)) if hasattr(state, "shape") else type(state).__name__
 
 
-def unpacked(state: Any, single: bool) -> list[Any]:
+def parts_of_state(state: Any, single: bool) -> list[Any]:
     return list(state) if not single and isinstance(state, (tuple, list)) else [state]
 
 
-def checked(owner: object, state: Any, shapes: Sequence[Shape], single: bool, axes: str, like: Tensor | None) -> Any:
+def checked_state(
+    owner: object, state: Any, shapes: Sequence[Shape], single: bool, axes: str, like: Tensor | None
+) -> Any:
     """A given state as tensors, with None for zeros. `single` means a tensor rather than a tuple."""
     if state is None:
         return None
-    name, parts = type(owner).__name__, unpacked(state, single)
+    name, parts = type(owner).__name__, parts_of_state(state, single)
     fits = len(parts) == len(shapes) and isinstance(state, (tuple, list)) != single
     if not fits or any(p is not None and getattr(p, "shape", None) != s for p, s in zip(parts, shapes, strict=True)):
         expected = f"of shape {axes} = {shapes[0]}" if single else f"that is a tuple of shapes {axes} = {tuple(shapes)}"

@@ -18,10 +18,10 @@ from rnnx._engine.layout import Layout
 from rnnx._ops.creation import zeros
 from rnnx._ops.shapes import reshaped
 from rnnx.backends.array import FLOAT32, DType, Shape
-from rnnx.nn import _state
-from rnnx.nn._checks import as_input, check_sizes
-from rnnx.nn._member import Member, Writer
-from rnnx.nn._module import Module
+from rnnx.nn._module.checks import as_input, check_sizes
+from rnnx.nn._module.member import Member, Writer
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.state import check_like, checked_state, describe, map_state, parts_of_state, tensors_in
 
 
 class Cell(Module, Member):
@@ -65,7 +65,7 @@ class Cell(Module, Member):
     def _state_shapes(self) -> list[Shape]:
         """Of a row of each tensor of the state, as `forward` sees it."""
         single = self._single
-        return [size if isinstance(size, tuple) else (size,) for size in _state.unpacked(self.state_size, single)]
+        return [size if isinstance(size, tuple) else (size,) for size in parts_of_state(self.state_size, single)]
 
     @property
     def _widths(self) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ class Cell(Module, Member):
         return parts[0] if self._single else tuple(parts)
 
     def _parts(self, state: Any) -> list[Tensor | None]:
-        return [None] * len(self._widths) if state is None else _state.unpacked(state, self._single)
+        return [None] * len(self._widths) if state is None else parts_of_state(state, self._single)
 
     def _dtype_for(self, x: Inputs, owner: Module) -> DType:
         """The dtype of the state. An input must have it too, unless it holds token ids."""
@@ -94,7 +94,7 @@ class Cell(Module, Member):
             return FLOAT32
         like_tensor = floats[0] if like is None else like
         for part in floats:
-            _state.check_like(part, like_tensor, f"{name}'s input")
+            check_like(part, like_tensor, f"{name}'s input")
         as_tensors([like_tensor, *parts], name)
         return like_tensor.dtype
 
@@ -102,25 +102,25 @@ class Cell(Module, Member):
         if state is None:
             return None
         shapes = [(batch, width) for width in self._widths]
-        return _state.checked(self, state, shapes, self._single, "(batch, size)", self._any_parameter())
+        return checked_state(self, state, shapes, self._single, "(batch, size)", self._any_parameter())
 
     def _is_state(self, result: Any, like: Sequence[Tensor]) -> bool:
-        parts = _state.unpacked(result, self._single)
+        parts = parts_of_state(result, self._single)
         found = [(p.shape, p.dtype) if isinstance(p, Tensor) else None for p in parts]
         return found == [(s.shape, s.dtype) for s in like] and isinstance(result, Tensor) == self._single
 
     def _misreturned(self, result: Any, like: Sequence[Tensor]) -> ValueError:
         name, dtype = type(self).__name__, like[0].dtype
-        state = f"with state_size={self.state_size}, that is {_state.describe(self._packed(like))} in {dtype}"
-        others = "".join(f" in {other}" for other in {str(t.dtype) for t in _state.tensors_in(result)} - {str(dtype)})
+        state = f"with state_size={self.state_size}, that is {describe(self._packed(like))} in {dtype}"
+        others = "".join(f" in {other}" for other in {str(t.dtype) for t in tensors_in(result)} - {str(dtype)})
         if self._output_width is None:
             return ValueError(
-                f"{name}.forward must return its next state: {state}; got {_state.describe(result)}{others}. The "
+                f"{name}.forward must return its next state: {state}; got {describe(result)}{others}. The "
                 "state's first tensor is the output. To return one separately, give the constructor an output_size."
             )
         return ValueError(
             f"{name}.forward must return an output of shape {(len(like[0]), self._output_width)}, and then its next "
-            f"state: {state}; got {_state.describe(result)}{others}."
+            f"state: {state}; got {describe(result)}{others}."
         )
 
     def _step(self, x: Inputs, states: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
@@ -138,7 +138,7 @@ class Cell(Module, Member):
             outputs.append(output)
         if not self._is_state(new, shaped):
             raise self._misreturned(result, shaped)
-        parts = _state.unpacked(new, self._single)
+        parts = parts_of_state(new, self._single)
         return [*outputs, *(reshaped(part, state.shape) for part, state in zip(parts, states, strict=True))]
 
     def __call__(self, x: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -153,9 +153,9 @@ class Cell(Module, Member):
     def _call_eagerly(self, x: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         x = inputs.each(self._input, x)
         if not isinstance(x, dict) and (not x.ndim or (x.ndim == 1 and x.dtype.kind == "f")):  # no batch axis
-            state = _state.map_state(lambda part: part.unsqueeze(0), state)
+            state = map_state(lambda part: part.unsqueeze(0), state)
             result = self._call_eagerly(x.unsqueeze(0), state, *args, **kwargs)
-            return _state.map_state(lambda part: part.squeeze(0), result)
+            return map_state(lambda part: part.squeeze(0), result)
         dtype, like = self._dtype_for(x, self), inputs.first(x)
         states = [
             zeros(len(like), width, dtype=dtype, device=like.device) if part is None else part
@@ -173,7 +173,7 @@ class Cell(Module, Member):
         if is_ours(type(self).__call__):
             return self._step(x, states[apart:], **kwargs)
         result = self(x, self._packed(states[apart:]), **kwargs)
-        return _state.tensors_in(result)
+        return tensors_in(result)
 
     def _as_member(self) -> Member:
         return self

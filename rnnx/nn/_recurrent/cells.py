@@ -11,11 +11,11 @@ from rnnx._jit.trace_cache import Declared
 from rnnx._ops.matmul import linear
 from rnnx._ops.pointwise import where
 from rnnx.backends.registry import DeviceSpec
-from rnnx.nn._activations import Activation, resolve
-from rnnx.nn._cell import Cell
-from rnnx.nn._checks import check_chances, check_sizes
-from rnnx.nn._layers import blank, dropout, fill_uniform, layer_norm
-from rnnx.nn._module import Module
+from rnnx.nn._layers.activations import Activation, resolve
+from rnnx.nn._layers.basic import blank, dropout, fill_uniform, layer_norm
+from rnnx.nn._module.checks import check_chances, check_sizes
+from rnnx.nn._module.module import Module
+from rnnx.nn._recurrent.cell import Cell
 
 
 def initialise(module: Module, hidden_size: int) -> None:

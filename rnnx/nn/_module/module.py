@@ -22,13 +22,11 @@ from rnnx._jit.auto_replay import MOST_ELEMENTS, release, replayer_of
 from rnnx._ops.writes import note_buffer
 from rnnx.backends.registry import DeviceSpec
 from rnnx.backends.runtime import recording
-from rnnx.nn._copies import Arguments, deep_copy
-from rnnx.nn._hooks import Hook, RemovableHandle
-from rnnx.nn._keys import prefix_advice
-from rnnx.nn._member import Member, Plain
-from rnnx.nn._parameter import Parameter
-
-__all__ = ["Module", "Parameter"]  # older pickles look for both here
+from rnnx.nn._module.copies import Arguments, deep_copy
+from rnnx.nn._module.hooks import Hook, RemovableHandle
+from rnnx.nn._module.keys import prefix_advice
+from rnnx.nn._module.member import Member, Plain
+from rnnx.nn._module.parameter import Parameter
 
 M = TypeVar("M", bound="Module")
 T = TypeVar("T")
@@ -135,7 +133,7 @@ class Module(Watched, HasEffectCache):
         return not (is_ours(type(self).__call__) and is_ours(type(self).forward)) or "forward" in vars(self)
 
     def _is_unchanged(self) -> bool:
-        """Whether a call runs only the built-in `forward`, for which an engine may so stand in."""
+        """Whether a call runs only the built-in `forward`, which the engine may therefore replace."""
         return not (self._forward_hooks or self._has_own_forward())
 
     def _as_member(self) -> Member:

@@ -11,11 +11,11 @@ from rnnx._engine.layout import Layout
 from rnnx._ops.creation import ones
 from rnnx._ops.indexing import take
 from rnnx.backends.errors import DTypeError
-from rnnx.nn._checks import check_chances
-from rnnx.nn._layers import dropout
-from rnnx.nn._member import Writer
-from rnnx.nn._sequence import SequenceModule
-from rnnx.nn._state import describe
+from rnnx.nn._layers.basic import dropout
+from rnnx.nn._module.checks import check_chances
+from rnnx.nn._module.member import Writer
+from rnnx.nn._module.state import describe
+from rnnx.nn._recurrent.sequence import SequenceModule
 
 
 class LockedDropout(SequenceModule):

@@ -19,11 +19,11 @@ class Memory:
         self.owner, self.dtype, self.writes = owner, dtype if dtype in NARROW else None, 0
 
 
-class StandIn(torch.Tensor):
+class Proxy(torch.Tensor):
     value: Tensor
     memory: Memory
     seen: int  # the writes to its memory that `value` includes
-    part_of: tuple[StandIn, Any] | None  # what it was sliced from, and by which key
+    part_of: tuple[Proxy, Any] | None  # what it was sliced from, and by which key
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -32,8 +32,8 @@ class StandIn(torch.Tensor):
         raise Untraceable(f"it reaches {func} from compiled code, or uses a tensor that it kept from a fused call")
 
     @classmethod
-    def of(cls, value: Tensor, place: torch.device, memory: Memory) -> StandIn:
-        made: StandIn = torch.Tensor._make_wrapper_subclass(
+    def of(cls, value: Tensor, place: torch.device, memory: Memory) -> Proxy:
+        made: Proxy = torch.Tensor._make_wrapper_subclass(
             cls, value.shape, dtype=memory.dtype or THEIR_DTYPES[value.dtype], device=place
         )
         made.value, made.memory, made.seen, made.part_of = value, memory, memory.writes, None

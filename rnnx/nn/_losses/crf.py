@@ -19,10 +19,10 @@ from rnnx._ops.pointwise import where
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
 from rnnx.backends.runtime.ids import Bounds
-from rnnx.nn._checks import check_sizes
-from rnnx.nn._layers import blank
-from rnnx.nn._masks import Grid, axes_in_words
-from rnnx.nn._module import Module
+from rnnx.nn._layers.basic import blank
+from rnnx.nn._module.checks import check_sizes
+from rnnx.nn._module.module import Module
+from rnnx.nn._recurrent.masks import Grid, axes_in_words
 
 _TAG_RULE = "A target among a CRF's {size} tags must be from {low} to {last}; got {id}. Mask that step."
 _NEVER = -1e30  # stands for -inf, so that a tag which nothing leads to makes no gradient NaN

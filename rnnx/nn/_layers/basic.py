@@ -17,9 +17,10 @@ from rnnx._ops.matmul import linear
 from rnnx.backends.array import Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
-from rnnx.nn._activations import BY_NAME, gelu
-from rnnx.nn._checks import check_chances, check_sizes
-from rnnx.nn._module import Module, Parameter
+from rnnx.nn._layers.activations import BY_NAME, gelu
+from rnnx.nn._module.checks import check_chances, check_sizes
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.parameter import Parameter
 
 
 def blank(*shape: int, device: DeviceSpec, dtype: DTypeLike | None) -> Parameter:
@@ -250,7 +251,7 @@ class GroupNorm(_Norm):
 
 
 class Identity(Module):
-    """Returns its input. It takes any arguments, so that it can stand in for any layer."""
+    """Returns its input. It takes any arguments, so that it can replace any layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass

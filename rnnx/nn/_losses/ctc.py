@@ -21,7 +21,7 @@ from rnnx.backends.device import Device, Operand
 from rnnx.backends.ir.ctc import Transcripts
 from rnnx.backends.ir.expr import call, program, where
 from rnnx.backends.runtime.ids import Bounds
-from rnnx.nn._losses import check_reduction, checked_scores
+from rnnx.nn._losses.basic import check_reduction, checked_scores
 
 if TYPE_CHECKING:
     from rnnx._ops.ids import Ids

@@ -20,9 +20,9 @@ from rnnx.backends.device import Operand
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.ir.expr import call, program
 from rnnx.backends.registry import DeviceSpec
-from rnnx.nn._checks import check_sizes
-from rnnx.nn._layers import blank
-from rnnx.nn._module import Module
+from rnnx.nn._layers.basic import blank
+from rnnx.nn._module.checks import check_sizes
+from rnnx.nn._module.module import Module
 
 _SQUARED_DEVIATION = program(lambda x, total, count: (x - total / count) * (x - total / count))
 _MOMENTS = program(

@@ -7,9 +7,10 @@ from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._core.frames import is_ours
-from rnnx.nn._member import Chain, HookedChain, Member
-from rnnx.nn._module import Module
-from rnnx.nn._parameter import Parameter
+from rnnx.nn._module.chain import Chain, HookedChain
+from rnnx.nn._module.member import Member
+from rnnx.nn._module.module import Module
+from rnnx.nn._module.parameter import Parameter
 
 
 def _check_module(holder: Module, module: object) -> None:

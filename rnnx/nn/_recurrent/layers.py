@@ -15,13 +15,13 @@ from rnnx._engine.layout import Layout
 from rnnx._ops.shapes import cat
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
-from rnnx.nn import _state
-from rnnx.nn._activations import Activation
-from rnnx.nn._cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, initialise
-from rnnx.nn._checks import as_input, check_chances, check_sizes
-from rnnx.nn._layers import dropout
-from rnnx.nn._member import Writer
-from rnnx.nn._sequence import SequenceModule
+from rnnx.nn._layers.activations import Activation
+from rnnx.nn._layers.basic import dropout
+from rnnx.nn._module.checks import as_input, check_chances, check_sizes
+from rnnx.nn._module.member import Writer
+from rnnx.nn._module.state import checked_state, map_state, parts_of_state
+from rnnx.nn._recurrent.cells import BuiltInCell, GRUCell, LSTMCell, RNNCell, initialise
+from rnnx.nn._recurrent.sequence import SequenceModule
 
 
 class RecurrentLayer(SequenceModule):
@@ -114,9 +114,9 @@ class RecurrentLayer(SequenceModule):
 
     def _checked(self, state: Any, batch: tuple[int, ...]) -> Any:
         single, cells = not isinstance(self.state_size, tuple), self.num_layers * (1 + bool(self.bidirectional))
-        shapes = [(cells, *batch, width) for width in _state.unpacked(self.state_size, single)]
+        shapes = [(cells, *batch, width) for width in parts_of_state(self.state_size, single)]
         axes = f"(layers * directions, {'batch, ' * len(batch)}size)"
-        return _state.checked(self, state, shapes, single, axes, self.weight_ih_l0)
+        return checked_state(self, state, shapes, single, axes, self.weight_ih_l0)
 
     def _check_state(self, state: Any, batch: int) -> Any:
         return None if state is None else self._checked(state, (batch,))
@@ -160,12 +160,12 @@ class RecurrentLayer(SequenceModule):
         axis = int(not self.batch_first)
         y, state = super().forward(
             x[:, None] if axis else x[None],
-            _state.map_state(lambda part: part.unsqueeze(1), self._checked(state, ())),
+            map_state(lambda part: part.unsqueeze(1), self._checked(state, ())),
             lengths=None if lengths is None else np.atleast_1d(on_host(lengths)),
             mask=None if mask is None else np.expand_dims(np.atleast_1d(on_host(mask)), axis),
             reset=None if reset is None else np.expand_dims(np.atleast_1d(on_host(reset)), axis),
         )
-        return y.squeeze(axis), _state.map_state(lambda part: part.squeeze(1), state)
+        return y.squeeze(axis), map_state(lambda part: part.squeeze(1), state)
 
 
 class LSTM(RecurrentLayer):

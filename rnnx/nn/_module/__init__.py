@@ -1,0 +1,1 @@
+"""`Module`, its parameters, hooks, copies and containers."""

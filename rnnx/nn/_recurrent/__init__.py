@@ -1,0 +1,1 @@
+"""Cells, and the modules that run over sequences."""
