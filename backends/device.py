@@ -187,7 +187,7 @@ class Device(abc.ABC):
         """A view of an array's memory that has `__dlpack__`, on a device that has a `_dlpack_device`."""
         raise NotImplementedError
 
-    def beside(self, neighbour: ForeignContext) -> contextlib.AbstractContextManager[None]:
+    def beside(self, other: ForeignContext) -> contextlib.AbstractContextManager[None]:
         """Inside the block, this thread's work takes turns with another library's, and does not compete with it."""
         return contextlib.nullcontext()
 

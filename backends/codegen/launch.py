@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from rnnx.backends.errors import DeviceError
+from rnnx.backends.thresholds import cpu as thresholds
 
 # Of an array that a device allocates. Kernels index with ints, which may overshoot by a tile or a grid.
 MAX_ELEMENTS = 2**31 - 2**25
@@ -25,9 +26,10 @@ class Limits(NamedTuple):
     coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
     cache_bytes: int = 512 << 10  # that a CPU's core has to itself
     vector_registers: int = 16  # of a CPU, at least
-    bfloat16_pairs: str = ""  # whose dot products of them a CPU has, as kernels_cl/cpu/pairs.cl names it
-    wake_cost: int = 1 << 21  # the multiplications that are worth handing to another core of a CPU
-    wake_elements: int = 1 << 16  # likewise, the elements of pointwise work
+    bfloat16_pairs: str = ""  # a CPU's bfloat16 dot-product instructions, as kernels_cl/cpu/pairs.cl names them
+    wake_macs: int = thresholds.DRIVER_WAKE_MACS  # the multiply-accumulates that are worth another core of a CPU
+    wake_elements: int = thresholds.DRIVER_WAKE_ELEMENTS  # likewise, the elements of pointwise work
+    wakes_serially: bool = False  # a launch wakes those cores one after another
 
 
 class Kernel(Protocol):

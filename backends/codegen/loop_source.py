@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rnnx.backends.array import DType
-from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.codegen.source import statements
 from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Steps
 
@@ -17,7 +17,7 @@ _MOVING = (At.STEP, At.OLD, At.NEW, At.PING, At.PONG, At.BEFORE, At.AFTER)
 STEP_DEFINES = {"LIVE": 0, **{at.name: 1 + i for i, at in enumerate(_MOVING)}, "STEP_FIELDS": 1 + len(_MOVING)}
 
 
-def step_table(device: KernelDevice, steps: Steps) -> Any:
+def step_table(device: Launcher, steps: Steps) -> Any:
     """A buffer with a line for each step: the number of live rows, then where row 0 lies in each kind of slot."""
     if device not in steps.built:
         steps.built[device] = device.ints(np.stack([steps.counts, *map(steps.first_rows, _MOVING)], axis=1))
@@ -49,13 +49,13 @@ class LoopSource:
         return f"slot{ref.slot} + ({row} * {self.row_stride(ref)} + {self.dim(ref.column)})"
 
     def locate(self, stage: Stage) -> list[str]:
-        """Declares the pointers that `tail` uses, for the current `row`."""
+        """Declares the pointers that `epilogue` uses, for the current `row`."""
         lines = [f"GLOBAL const real *const in{i} = {self.address(ref, 'row')};" for i, ref in enumerate(stage.loads)]
         for i, store in enumerate(stage.stores):
             lines.append(f"GLOBAL real *const out{i} = {self.address(store.target, 'row')};")
         return lines
 
-    def tail(self, stage: Stage, gates: list[str], totals: dict[int, str]) -> list[str]:
+    def epilogue(self, stage: Stage, gates: list[str], totals: dict[int, str]) -> list[str]:
         """The pointwise program for `n` units from `unit` on. Store i, if a reduction, is gathered in `totals[i]`."""
         loads = [f"K(*in{i})" if ref.width == 1 else f"load(in{i} + unit, n)" for i, ref in enumerate(stage.loads)]
         lines, results = statements(stage.program, [*gates, *loads], self.dtype)
@@ -81,7 +81,7 @@ def unit_by_unit(last: Stage, first: Stage) -> bool:
         return False
     for writer, other in ((last, first), (first, last)):
         for written in (store.target for store in writer.stores if store.target.at is not At.STEP):
-            whole = [product.left for product in other.matmuls]
+            whole = [matmul.left for matmul in other.matmuls]
             aligned = [*other.loads, *(store.target for store in other.stores)]
             risky = whole + [ref for ref in aligned if ref[2:] != written[2:]]
             start, end = written.column, written.column + written.width

@@ -36,7 +36,7 @@ def kernel_name(body: str) -> str:
 
 
 def fill(name: str, **parts: str | Iterable[str]) -> str:
-    """A file with each `$part` replaced. Several lines keep the indentation of the place they fill."""
+    """A file with each `$part` replaced. A part of several lines keeps the indentation of its placeholder."""
     texts = {key: part if isinstance(part, str) else "\n".join(part) for key, part in parts.items()}
 
     def filled(line: str) -> str:
@@ -51,6 +51,10 @@ def _calls_into(library: str) -> re.Pattern[str]:
     return re.compile("|".join(re.findall(r"^INLINE \w+ (rx_\w+)", read(library), re.MULTILINE)))
 
 
+def header(defines: Defines) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in defines.items())
+
+
 def assemble(
     dialect: str,
     body: str,
@@ -60,11 +64,10 @@ def assemble(
 ) -> str:
     """A whole program that computes in `dtype`."""
     defines = {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0, **defines}
-    header = "".join(f"#define {name} {value}\n" for name, value in defines.items())
     for library in reversed(_ON_DEMAND):
         if _calls_into(library).search(body):
             body = f"{read(library)}\n{body}"
-    return "\n".join([header, *map(read, (f"dialects/{dialect}", "dialects/prelude", *libraries)), body])
+    return "\n".join([header(defines), *map(read, (f"dialects/{dialect}", "dialects/prelude", *libraries)), body])
 
 
 def literal(value: float, dtype: DType) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
+from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.cpu import launches
@@ -26,8 +28,17 @@ from rnnx.backends.runtime import openmp, placement
 from rnnx.backends.runtime.foreign import HOST_MEMORY, ForeignContext
 from rnnx.backends.runtime.recording import Input, Launch, Replay
 from rnnx.backends.runtime.reuse import Relocated
+from rnnx.backends.thresholds import cpu as thresholds
 
-_SMALL_BYTES = 4096  # up to which a call in Python costs more than copying the data
+
+def _thread_pool_source(cores: int) -> str:
+    defines = {
+        "CORES": cores,
+        "SPIN_NANOSECONDS": thresholds.WORKER_SPIN_NANOSECONDS,
+        "LATE_NANOSECONDS": thresholds.OPENMP_LATE_NANOSECONDS,
+        "BACKOFF": thresholds.OPENMP_BACKOFF,
+    }
+    return source.header(defines) + resources.files("rnnx.backends.cpu").joinpath("pool.c").read_text("utf-8")
 
 
 class CpuDevice(KernelDevice):
@@ -53,18 +64,18 @@ class CpuDevice(KernelDevice):
             cache_bytes=placement.core_cache_bytes(),
             vector_registers=compiler.vector_registers,
             bfloat16_pairs=compiler.bfloat16_pairs,
-            wake_cost=1 << 16,  # a helper that is spinning starts within a microsecond
-            wake_elements=1 << 13,
+            wake_macs=thresholds.WAKE_MACS,
+            wake_elements=thresholds.WAKE_ELEMENTS,
+            wakes_serially=True,
         )
         self.schedule = NativeSchedule(self)
         self._pool = Pool()
-        pool = resources.files("rnnx.backends.cpu").joinpath("pool.c").read_text("utf-8")
-        runtime = compiler.load(f"#define CORES {self.limits.cores}\n{pool}")
+        runtime = compiler.load(_thread_pool_source(self.limits.cores))
         self.run: launches.Run = runtime.procedure("run")
         self._use_team = runtime.procedure("use_team")
         if openmp.binds_threads():
             cores = placement.usable_cores()
-            runtime.procedure("place_helpers")((ctypes.c_int * len(cores))(*cores), len(cores))
+            runtime.procedure("set_worker_cores")((ctypes.c_int * len(cores))(*cores), len(cores))
         self.copy_bytes = runtime.address_of("copy_bytes")
         self.prove()
 
@@ -80,7 +91,7 @@ class CpuDevice(KernelDevice):
 
     def allocate(self, size: int, dtype: DType) -> Buffer:
         size_bytes = size * dtype.itemsize
-        if not 0 < size_bytes <= _SMALL_BYTES:
+        if not 0 < size_bytes <= mmap.PAGESIZE:  # which is within every limit
             size_bytes = self.checked_bytes(size, dtype)
         try:
             return self._pool.allocate(size_bytes)
@@ -92,7 +103,7 @@ class CpuDevice(KernelDevice):
 
     def write(self, target: Array, data: NDArray[Any]) -> None:
         memory, size = target.storage.data.memory, data.nbytes
-        if size <= _SMALL_BYTES:
+        if size <= thresholds.MAX_BYTES_COPIED_DIRECTLY:
             memory[:size] = data.tobytes()
         else:
             np.ndarray(data.shape, data.dtype, memory)[...] = data
@@ -101,9 +112,9 @@ class CpuDevice(KernelDevice):
         shape, dtype = array.shape, array.dtype
         if 0 in shape:
             return np.empty(shape, dtype)
-        strides = (
-            None if array.strides is dense_strides(shape) else [stride * dtype.itemsize for stride in array.strides]
-        )
+        strides = None
+        if array.strides is not dense_strides(shape):
+            strides = [stride * dtype.itemsize for stride in array.strides]
         return np.ndarray(shape, dtype, array.storage.data.memory, array.offset * dtype.itemsize, strides).copy()
 
     def borrow(self, foreign: Any) -> Array:
@@ -112,8 +123,8 @@ class CpuDevice(KernelDevice):
     def lend(self, array: Array) -> NDArray[Any]:
         return lend(array)
 
-    def beside(self, neighbour: ForeignContext) -> contextlib.AbstractContextManager[None]:
-        return on_team_of(neighbour, self._use_team)
+    def beside(self, other: ForeignContext) -> contextlib.AbstractContextManager[None]:
+        return on_team_of(other, self._use_team)
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""
@@ -122,7 +133,7 @@ class CpuDevice(KernelDevice):
         return launches.NativeKernel(self.load(name, launches.with_entry(name, text, types)), types, self.run)
 
     def replay(self, commands: Sequence[Any], inputs: Sequence[Input], outputs: Sequence[Array]) -> Replay:
-        return NativeReplay(self, self._pool, commands, inputs, outputs)
+        return NativeReplay(self, self._pool, self.run, self.copy_bytes, commands, inputs, outputs)
 
     def relocated(self, launches: Sequence[Launch], numbers: Mapping[int, int]) -> Relocated:
         return NativeRelocated(self.run, launches, numbers)

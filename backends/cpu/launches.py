@@ -21,14 +21,14 @@ Run = Callable[[Any, int], None]  # pool.c's `run`: launches one after another i
 _FORMATS: dict[type[Any] | None, str] = {np.float32: "d", np.float64: "d", np.int32: "i4x", np.uint32: "I4x"}
 
 
-def _member(kind: type[Any] | None) -> str:
-    """Of the dialect's `Word`."""
+def _field(kind: type[Any] | None) -> str:
+    """The field of the dialect's `Word` that holds an argument of this type."""
     return "pointer" if kind is None else "number" if issubclass(kind, np.floating) else "integer"
 
 
 def with_entry(name: str, text: str, types: Types) -> str:
     """The program, and a function `entry` that runs one group of its kernel `name` on a launch's arguments."""
-    arguments = ", ".join(f"words[{i}].{_member(kind)}" for i, kind in enumerate(types))
+    arguments = ", ".join(f"words[{i}].{_field(kind)}" for i, kind in enumerate(types))
     return (
         f"#define {name}(...) kernel(const int ITEM, const int ITEMS, __VA_ARGS__)\n{text}\n"
         f"void entry(const Word *words, int group, int groups) {{ kernel(group, groups, {arguments}); }}\n"

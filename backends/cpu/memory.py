@@ -1,4 +1,4 @@
-"""Host memory for kernels: aligned, and used again, since a fresh page costs more than the arithmetic on it."""
+"""Host memory for kernels: aligned, and reused, since a fresh page costs more than the arithmetic on it."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from rnnx.backends.array import Array
 from rnnx.backends.device import Device
 from rnnx.backends.runtime.foreign import borrowed, bytes_at
+from rnnx.backends.thresholds import cpu as thresholds
 
 ALIGNMENT = 64  # of the widest vector, and of a cache line
-_SPARE_BYTES = 32 << 20
 _PAGE_BYTES = 4096
 
 
@@ -60,7 +60,7 @@ def lend(array: Array) -> NDArray[Any]:
 
 
 class Pool:
-    """Blocks of eight sizes to each doubling. It holds at most about twice what has been in use at once.
+    """A caching allocator, with eight sizes to each power of two. It holds at most about twice the peak in use.
 
     A block comes back through a weak reference's callback, which is a list's `append`. That needs no lock, and runs
     no Python, in which a Ctrl-C could be lost as it is in a `__del__`.
@@ -96,10 +96,10 @@ class Pool:
     def _new_block(self, size: int) -> tuple[int, memoryview]:
         idle_bytes = sum(own * len(idle) for own, idle in self._idle.copy().items())
         self._peak_bytes = max(self._peak_bytes, self.held_bytes - idle_bytes + size)
-        if self.held_bytes + size > 2 * self._peak_bytes + _SPARE_BYTES:
+        if self.held_bytes + size > 2 * self._peak_bytes + thresholds.POOL_SPARE_BYTES:
             self._release_idle()
-        # Large blocks would all start at one place in a page, and compete for the same lines of the cache.
-        stagger = len(self._blocks) * 5 * ALIGNMENT % _PAGE_BYTES if size > 16 * _PAGE_BYTES else 0
+        # Large blocks would all start at one offset in a page, and compete for the same lines of the cache.
+        stagger = len(self._blocks) * 5 * ALIGNMENT % _PAGE_BYTES if size > thresholds.MIN_STAGGERED_BYTES else 0
         try:
             raw = np.empty(size + stagger + ALIGNMENT, np.uint8)
         except MemoryError:

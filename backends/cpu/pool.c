@@ -1,7 +1,9 @@
-// Runs launches, on the caller's thread and on a few helpers.
+// A thread pool that runs launches, on the caller's thread and on a few workers.
 //
-// Helper h has a seat, at which it is offered the groups h + 1, h + 1 + threads... of a launch. So a core meets the
-// same part of the weights every time. Nothing waits for a helper that has not begun: the caller takes the offer back.
+// Worker w has a mailbox, in which it is offered the groups w + 1, w + 1 + threads... of a launch. So a core gets the
+// same part of the weights every time. Nothing waits for a worker that has not begun: the caller takes the offer back.
+//
+// The host defines CORES, and from thresholds/cpu.py SPIN_NANOSECONDS, LATE_NANOSECONDS and BACKOFF.
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -12,11 +14,8 @@
 #include <string.h>
 #include <time.h>
 
-#define SPINS_TO_A_YIELD 512
-#define AWAKE_NANOSECONDS 500000  // for which a helper looks for more work: longer than Python takes between launches
-#define LATE_NANOSECONDS 1000000  // longer than a sleeping thread takes to wake
-#define LONGEST_SLICE 10000000
-#define REST_TO_A_LOSS 50
+#define SPINS_PER_YIELD 512
+#define LONGEST_SLICE 10000000  // in nanoseconds, that a scheduler gives a thread
 
 typedef struct {
     void (*function)(const int64_t *arguments, int group, int groups);
@@ -33,11 +32,11 @@ typedef struct {
     const Launch *launch;
     int threads;  // that share it
     pthread_mutex_t lock;
-    pthread_cond_t alarm;
-} Seat;
+    pthread_cond_t wakeup;
+} Mailbox;
 
-static Seat seats[CORES];
-static int helpers;                            // that have been started
+static Mailbox mailboxes[CORES];
+static int workers;                            // that have been started
 static atomic_flag in_use = ATOMIC_FLAG_INIT;  // by one caller; any other works alone meanwhile
 
 // Kernels round to nearest, trap nothing and flush subnormal numbers to zero. Vanishing gradients are full of those,
@@ -68,11 +67,11 @@ static int64_t nanoseconds(void)
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-// Whether the seat came to `state` within some microseconds. If not, another thread may have this core for a while.
-static int spin_until(Seat *seat, int state)
+// Whether the mailbox came to `state` within some microseconds. If not, another thread may have this core for a while.
+static int spin_until(Mailbox *mailbox, int state)
 {
-    for (int spins = 0; spins < SPINS_TO_A_YIELD; ++spins) {
-        if (atomic_load_explicit(&seat->state, memory_order_acquire) == state) return 1;
+    for (int spins = 0; spins < SPINS_PER_YIELD; ++spins) {
+        if (atomic_load_explicit(&mailbox->state, memory_order_acquire) == state) return 1;
         relax();
     }
     sched_yield();
@@ -86,102 +85,102 @@ static void run_share(const Launch *launch, int thread, int threads)
     }
 }
 
-static int take_offer(Seat *seat, int new_state)
+static int take_offer(Mailbox *mailbox, int new_state)
 {
     int expected = OFFERED;
-    return atomic_compare_exchange_strong(&seat->state, &expected, new_state);
+    return atomic_compare_exchange_strong(&mailbox->state, &expected, new_state);
 }
 
-static void wait_for_offer(Seat *seat)
+static void wait_for_offer(Mailbox *mailbox)
 {
-    for (const int64_t start = nanoseconds(); nanoseconds() - start < AWAKE_NANOSECONDS;) {
-        if (spin_until(seat, OFFERED)) return;
+    for (const int64_t start = nanoseconds(); nanoseconds() - start < SPIN_NANOSECONDS;) {
+        if (spin_until(mailbox, OFFERED)) return;
     }
-    pthread_mutex_lock(&seat->lock);
-    atomic_store(&seat->asleep, 1);
+    pthread_mutex_lock(&mailbox->lock);
+    atomic_store(&mailbox->asleep, 1);
     // Once woken it stays up, even if that offer is gone by then: more are likely to follow.
-    while (atomic_load(&seat->asleep) && atomic_load(&seat->state) != OFFERED) {
-        pthread_cond_wait(&seat->alarm, &seat->lock);
+    while (atomic_load(&mailbox->asleep) && atomic_load(&mailbox->state) != OFFERED) {
+        pthread_cond_wait(&mailbox->wakeup, &mailbox->lock);
     }
-    atomic_store(&seat->asleep, 0);
-    pthread_mutex_unlock(&seat->lock);
+    atomic_store(&mailbox->asleep, 0);
+    pthread_mutex_unlock(&mailbox->lock);
 }
 
 #ifdef __linux__
-static cpu_set_t helper_cores;  // if it is empty, helpers inherit those of the thread that starts them
+static cpu_set_t worker_cores;  // if it is empty, workers inherit those of the thread that starts them
 
 // For a process in which OpenMP may have pinned that thread to one core.
-void place_helpers(const int *cores, int count)
+void set_worker_cores(const int *cores, int count)
 {
-    for (int i = 0; i < count; ++i) CPU_SET(cores[i], &helper_cores);
+    for (int i = 0; i < count; ++i) CPU_SET(cores[i], &worker_cores);
 }
 #endif
 
-static void *help(void *own_seat)
+static void *work(void *own_mailbox)
 {
-    Seat *const seat = own_seat;
+    Mailbox *const mailbox = own_mailbox;
     set_float_mode(KERNEL_MODE);
 #ifdef __linux__
-    if (CPU_COUNT(&helper_cores)) sched_setaffinity(0, sizeof helper_cores, &helper_cores);
+    if (CPU_COUNT(&worker_cores)) sched_setaffinity(0, sizeof worker_cores, &worker_cores);
 #endif
     for (;;) {
-        wait_for_offer(seat);
-        if (take_offer(seat, TAKEN)) {
-            run_share(seat->launch, seat - seats + 1, seat->threads);
-            atomic_store_explicit(&seat->state, IDLE, memory_order_release);
+        wait_for_offer(mailbox);
+        if (take_offer(mailbox, TAKEN)) {
+            run_share(mailbox->launch, mailbox - mailboxes + 1, mailbox->threads);
+            atomic_store_explicit(&mailbox->state, IDLE, memory_order_release);
         }
     }
     return 0;
 }
 
-static int start_helper(Seat *seat)
+static int start_worker(Mailbox *mailbox)
 {
-    atomic_store(&seat->state, IDLE);
-    atomic_store(&seat->asleep, 0);
-    pthread_mutex_init(&seat->lock, 0);
-    pthread_cond_init(&seat->alarm, 0);
+    atomic_store(&mailbox->state, IDLE);
+    atomic_store(&mailbox->asleep, 0);
+    pthread_mutex_init(&mailbox->lock, 0);
+    pthread_cond_init(&mailbox->wakeup, 0);
 
     pthread_t thread;
     sigset_t all, before;  // signals are for Python's threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int started = pthread_create(&thread, 0, help, seat) == 0;
+    const int started = pthread_create(&thread, 0, work, mailbox) == 0;
     pthread_sigmask(SIG_SETMASK, &before, 0);
     return started;
 }
 
-static void offer(Seat *seat, const Launch *launch, int threads)
+static void offer(Mailbox *mailbox, const Launch *launch, int threads)
 {
-    seat->launch = launch;
-    seat->threads = threads;
-    atomic_store(&seat->state, OFFERED);
-    if (atomic_load(&seat->asleep)) {
-        pthread_mutex_lock(&seat->lock);
-        atomic_store(&seat->asleep, 0);
-        pthread_mutex_unlock(&seat->lock);
-        pthread_cond_signal(&seat->alarm);
+    mailbox->launch = launch;
+    mailbox->threads = threads;
+    atomic_store(&mailbox->state, OFFERED);
+    if (atomic_load(&mailbox->asleep)) {
+        pthread_mutex_lock(&mailbox->lock);
+        atomic_store(&mailbox->asleep, 0);
+        pthread_mutex_unlock(&mailbox->lock);
+        pthread_cond_signal(&mailbox->wakeup);
     }
 }
 
-static void run_together(const Launch *launch, int most)
+static void run_together(const Launch *launch, int max_threads)
 {
-    const int wanted = launch->groups < most ? launch->groups : most;
-    while (helpers + 1 < wanted && start_helper(&seats[helpers])) ++helpers;
-    const int threads = wanted < helpers + 1 ? wanted : helpers + 1;
+    const int wanted = launch->groups < max_threads ? launch->groups : max_threads;
+    while (workers + 1 < wanted && start_worker(&mailboxes[workers])) ++workers;
+    const int threads = wanted < workers + 1 ? wanted : workers + 1;
 
-    for (int h = 0; h < threads - 1; ++h) offer(&seats[h], launch, threads);
+    for (int w = 0; w < threads - 1; ++w) offer(&mailboxes[w], launch, threads);
     run_share(launch, 0, threads);
-    for (int h = 0; h < threads - 1; ++h) {
-        if (take_offer(&seats[h], IDLE)) run_share(launch, h + 1, threads);
+    for (int w = 0; w < threads - 1; ++w) {
+        if (take_offer(&mailboxes[w], IDLE)) run_share(launch, w + 1, threads);
     }
-    for (int h = 0; h < threads - 1; ++h) {
-        while (!spin_until(&seats[h], IDLE)) {}
+    for (int w = 0; w < threads - 1; ++w) {
+        while (!spin_until(&mailboxes[w], IDLE)) {}
     }
 }
 
-// Another library's threads, which look for work long after its last operation. Helpers would compete with them for the
+// Another library's threads, which look for work long after its last operation. Workers would compete with them for the
 // cores, so they do the work instead. The functions are those of its OpenMP runtime.
-// Where they are null, helpers do the work after all, and are as many as its threads.
+// Where they are null, workers do the work after all, and are as many as its threads.
 typedef struct {
     void (*parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
     int (*thread_number)(void);
@@ -190,40 +189,40 @@ typedef struct {
 } Team;
 
 static _Thread_local const Team *team;
-static _Thread_local int64_t crowded_until;  // helpers do the work till then
+static _Thread_local int64_t crowded_until;  // workers do the work till then
 
-// For this thread's launches, until it is called again. Null brings the helpers back.
+// For this thread's launches, until it is called again. Null brings the workers back.
 void use_team(const Team *other) { team = other; }
 
 typedef struct {
     const Team *team;
     const Launch *launch;
     _Atomic int64_t longest;  // of the shares, in nanoseconds
-} Errand;
+} TeamJob;
 
-static void run_errand(void *data)
+static void run_team_job(void *data)
 {
-    Errand *const errand = data;
+    TeamJob *const job = data;
     const uint64_t mode = float_mode();
     const int64_t start = nanoseconds();
     set_float_mode(KERNEL_MODE);
-    run_share(errand->launch, errand->team->thread_number(), errand->team->thread_count());
+    run_share(job->launch, job->team->thread_number(), job->team->thread_count());
     set_float_mode(mode);
     const int64_t taken = nanoseconds() - start;
-    int64_t longest = atomic_load(&errand->longest);
-    while (taken > longest && !atomic_compare_exchange_weak(&errand->longest, &longest, taken)) {}
+    int64_t longest = atomic_load(&job->longest);
+    while (taken > longest && !atomic_compare_exchange_weak(&job->longest, &longest, taken)) {}
 }
 
-// A team waits for every member, even for one that has no core. So where other programs crowd the cores it loses a time
-// slice at each launch. It is then left alone for long enough that such losses come to little.
+// OpenMP waits for every thread, even for one that has no core. So where other programs crowd the cores it loses a time
+// slice at each launch. The workers then take over, for BACKOFF times as long as was lost.
 static void run_on_team(const Launch *launch)
 {
-    Errand errand = {team, launch, 0};
+    TeamJob job = {team, launch, 0};
     const int64_t start = nanoseconds();
     // All of them, even for fewer groups: a runtime ends the threads that a smaller team leaves out.
-    team->parallel(run_errand, &errand, team->threads, 0);
-    const int64_t end = nanoseconds(), lost = end - start - errand.longest;
-    if (lost > LATE_NANOSECONDS) crowded_until = end + (lost < LONGEST_SLICE ? lost : LONGEST_SLICE) * REST_TO_A_LOSS;
+    team->parallel(run_team_job, &job, team->threads, 0);
+    const int64_t end = nanoseconds(), lost = end - start - job.longest;
+    if (lost > LATE_NANOSECONDS) crowded_until = end + (lost < LONGEST_SLICE ? lost : LONGEST_SLICE) * BACKOFF;
 }
 
 // Runs `count` launches that lie one after another, each to its end before the next.
@@ -253,11 +252,11 @@ void copy_bytes(const int64_t *arguments, int group, int groups)
     memcpy((void *)arguments[0], (const void *)arguments[1], arguments[2]);
 }
 
-// A forked child has only the thread that forked. It starts helpers of its own when it needs them.
-static void forget_helpers(void)
+// A forked child has only the thread that forked. It starts workers of its own when it needs them.
+static void forget_workers(void)
 {
-    helpers = 0;
+    workers = 0;
     atomic_flag_clear(&in_use);
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(0, 0, forget_helpers); }
+__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(0, 0, forget_workers); }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 from rnnx.backends.array import Array, Shape, Storage, dense_strides
 from rnnx.backends.cpu.launches import HEADER_WORDS, Run, layout
 from rnnx.backends.cpu.memory import Pool
+from rnnx.backends.device import Device
 from rnnx.backends.runtime.recording import Input, Launch
+from rnnx.backends.thresholds import cpu as thresholds
 
-if TYPE_CHECKING:
-    from rnnx.backends.cpu.device import CpuDevice
-
-_SECONDS_TO_A_CALL = 0.2  # Python sees Ctrl-C only between calls
 _COPY = layout([None, None, np.int64])  # pool.c's copy_bytes: to, from and how many
 _TO, _FROM = HEADER_WORDS, HEADER_WORDS + 1
 
@@ -27,10 +25,11 @@ def _address(array: Array) -> int:
 
 
 def _in_calls(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """Groups launches into calls of C, between which Python sees Ctrl-C."""
     calls: list[list[Launch]] = [[]]
     seconds = 0.0
     for launch in launches:
-        if seconds > _SECONDS_TO_A_CALL:
+        if seconds > thresholds.MAX_REPLAY_CALL_SECONDS:
             calls.append([])
             seconds = 0.0
         calls[-1].append(launch)
@@ -39,7 +38,7 @@ def _in_calls(launches: Sequence[Launch]) -> list[list[Launch]]:
 
 
 class NativeRelocated:
-    """Launches with blanks for some addresses. Python between them would find that each had emptied its cache."""
+    """Encoded launches with blanks for some addresses. Python would run between them with cold caches."""
 
     def __init__(self, run: Run, launches: Sequence[Launch], numbers: Mapping[int, int]) -> None:
         self._run = run
@@ -62,20 +61,23 @@ class NativeRelocated:
 
 
 class NativeReplay:
-    """A call's Python is most of a small step's time, so all that can be is worked out beforehand."""
+    """Python is most of a small step's time, so `__init__` does all that it can and `__call__` very little."""
 
     def __init__(
         self,
-        device: CpuDevice,
+        device: Device,
         pool: Pool,
+        run: Run,
+        copy_bytes: int,
         launches: Sequence[Launch],
         inputs: Sequence[Input],
         outputs: Sequence[Array],
     ) -> None:
-        self._device, self._take, self._run = device, pool.take, device.run
+        self._device, self._take, self._run = device, pool.take, run
+        self._copy_bytes = copy_bytes  # the address of pool.c's function
         self._held = launches, inputs, outputs  # the block has only their addresses
         self._block = bytearray()
-        self._cuts = [[0, 0]]  # for each call, its first byte and its number of launches
+        self._call_bounds = [[0, 0]]  # for each call, its first byte and its number of launches
 
         self._from_host: list[tuple[int, NDArray[Any]]] = []  # an input's number, and a view of it
         self._from_device: list[tuple[int, int, Shape]] = []  # its number, the word for its source, and its strides
@@ -86,7 +88,7 @@ class NativeReplay:
                 self._from_device.append((number, self._add_copy(array, _address(array), 0) + _FROM, array.strides))
         for number, together in enumerate(_in_calls(launches)):
             if number:
-                self._cuts.append([len(self._block), 0])
+                self._call_bounds.append([len(self._block), 0])
             for launch in together:
                 self._add(launch.kernel.encode(*launch.arguments))
         self._outputs = []
@@ -97,16 +99,16 @@ class NativeReplay:
 
         self._words = memoryview(self._block).cast("q")
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._block)) if self._block else 0
-        self._calls = [(ctypes.c_void_p(start + first), count) for first, count in self._cuts]
+        self._calls = [(ctypes.c_void_p(start + first), count) for first, count in self._call_bounds]
 
     def _add(self, launch: bytes) -> int:
         """Returns the number of its first word."""
         self._block += launch
-        self._cuts[-1][1] += 1
+        self._call_bounds[-1][1] += 1
         return (len(self._block) - len(launch)) // 8
 
     def _add_copy(self, array: Array, to: int, source: int) -> int:
-        return self._add(_COPY.pack(self._device.copy_bytes, 3, 1, to, source, array.size * array.dtype.itemsize))
+        return self._add(_COPY.pack(self._copy_bytes, 3, 1, to, source, array.size * array.dtype.itemsize))
 
     def __call__(self, sources: Sequence[Any]) -> list[Array]:
         device, words, copies, results = self._device, self._words, [], []

@@ -1,4 +1,4 @@
-"""Another library's OpenMP threads, in the place of pool.c's helpers."""
+"""Another library's OpenMP threads, which run launches instead of pool.c's workers."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextlib.contextmanager
-def on_team_of(neighbour: ForeignContext, use_team: Callable[..., None]) -> Iterator[None]:
-    team = _team(neighbour.library, neighbour.threads)
+def on_team_of(other: ForeignContext, use_team: Callable[..., None]) -> Iterator[None]:
+    team = _team(other.library, other.threads)
     try:
         use_team(ctypes.byref(team))
         yield

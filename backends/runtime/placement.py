@@ -117,7 +117,7 @@ def core_cache_bytes() -> int:
 
 
 @functools.cache
-def quick_shared_bytes() -> int:
+def fast_shared_cache_bytes() -> int:
     """How much a core can read again and again, nearly as quickly as from its own cache, or 0 if that is not known.
 
     AMD's third level is that quick, and a stream can count on half of it. Intel's is several times slower.

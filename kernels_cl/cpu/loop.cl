@@ -1,15 +1,15 @@
 // A time loop on a CPU, in one launch unless that would take long. Every size comes from `dims`: one build serves a
 // cell of any width, batch and length.
 //
-// Rows are independent, so each team of work-items carries its own through all the steps. A team of one needs no
-// barrier. Where the weights outgrow a core's cache, or the rows are few, a team has several members: each takes a
-// part of the units, and so of the weights, and they wait for each other after every stage.
+// A work-item is a thread. Rows are independent, so each team of threads carries its own through all the steps. A team
+// of one needs no barrier. Where the weights outgrow a core's cache, or the rows are few, a team has several threads:
+// each takes a part of the units, and so of the weights, and there is a barrier after every stage.
 
-// A tail is too short to hide a wait for the last cache, or for another core. So it asks for what it will touch two
-// rows later, which after a step's last rows is in the next step. This is how far that lies, in a slot's rows.
+// An epilogue is too short to hide a miss in the core's cache. So it prefetches what it will touch two rows later,
+// which after a step's last rows is in the next step. This is how far ahead that is, in a slot's rows.
 #define ROWS_AHEAD(at) (row + 2 < last_row ? 2 : next[at] - step[at] + MIN(0, top + 2 - last_row))
 
-// Other members have just written parts of these rows. A tile would wait for each line in turn.
+// Other threads have just written parts of these rows. A tile would wait for each line in turn.
 NOINLINE void fetch_rows(GLOBAL const real *p, const int stride, const int rows, const int width)
 {
     for (int r = 0; r < rows; ++r) {
@@ -22,7 +22,7 @@ NOINLINE void multiply(GLOBAL const real *left, int left_row, const int rows, in
                     GLOBAL const V *packed, const int first, const int end, const int downward,
                     GLOBAL real *gates, const int gates_row, GLOBAL real *pairs)
 {
-#if TERMS == 2
+#if PACKING == 2
     pair_rows(left, left_row, rows, depth, pairs, gates_row);
     left = pairs;
     left_row = gates_row;
@@ -47,7 +47,7 @@ NOINLINE void multiply(GLOBAL const real *left, int left_row, const int rows, in
                 t.a = left + r * left_row + k;
                 t.c = gates + r * gates_row + v * LANES;
                 t.start = k ? t.c : 0;
-                fetch_meanwhile(&t, packed + next * TILE_VECTORS, number);
+                prefetch_during(&t, packed + next * TILE_VECTORS, number);
                 tile(&t, height, vectors);
             }
         }
@@ -71,39 +71,41 @@ NOINLINE void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restr
 KERNEL cpu_loop(GLOBAL const int *dims,
                 GLOBAL const int *steps,   // (steps, STEP_FIELDS): live rows, and where row 0 lies
                 const int direction,
-                GLOBAL const int *shifts,  // (launches, teams, 4): where a team's rows begin and end, and its steps
+                GLOBAL const int *chunks,  // (launches, teams, 4): where a team's rows begin and end, and its steps
                 const int launch,
-                const int members,
-                const int joins,           // a step's first stage reads only its own units of the last before it
-                const int apart,           // so does every stage, and members never meet
-                GLOBAL int *all_flags,     // (work-items, FLAG_INTS), zeros; unused by a team of one
-                GLOBAL real *gates, const int gates_row,  // (work-items, BLOCK_ROWS, gates_row): a stage's products
+                const int team_size,
+                const int joins_steps,     // no barrier is needed between a step's last stage and the next one's first
+                const int barrier_free,    // nor anywhere else
+                GLOBAL int *all_flags,     // (threads, FLAG_INTS), zeros; unused by a team of one
+                GLOBAL real *gates, const int gates_row,  // (threads, BLOCK_ROWS, gates_row): a stage's matmul results
                 $parameters)
 {
-    const int team = ITEM / members, own = ITEM % members;
-    GLOBAL const int *const shift = shifts + (launch * (ITEMS / members) + team) * 4;
-    const int top = shift[0], first_step = direction > 0 ? shift[2] : shift[3] - 1;
-    const int turns = (shift[3] - shift[2]) * STAGES;
-    volatile GLOBAL int *const flags = all_flags + (members > 1 ? team * members * FLAG_INTS : 0);
+    const int team = ITEM / team_size, own = ITEM % team_size;
+    GLOBAL const int *const chunk = chunks + (launch * (ITEMS / team_size) + team) * 4;
+    const int top = chunk[0], first_step = direction > 0 ? chunk[2] : chunk[3] - 1;
+    const int turns = (chunk[3] - chunk[2]) * STAGES;
+    volatile GLOBAL int *const flags = all_flags + (team_size > 1 ? team * team_size * FLAG_INTS : 0);
     gates += ITEM * BLOCK_ROWS * gates_row;
+    // A turn is one stage of one step. A phase is the turns between two barriers.
     for (int turn = 0, phase = 1, end; turn < turns; turn = end, ++phase) {
-        end = members == 1 || apart ? turns : MIN(turns, turn + 1 + (joins && turn % STAGES == STAGES - 1));
-        // OpenCL does not promise that members run at the same time. So a member waits only for a part that another
+        const int joined = joins_steps && turn % STAGES == STAGES - 1;
+        end = team_size == 1 || barrier_free ? turns : MIN(turns, turn + 1 + joined);
+        // OpenCL does not promise that threads run at the same time. So a thread waits only for a part that another
         // has claimed, and otherwise does that part itself.
-        for (int i = 0; i < members; ++i) {
-            const int part = own + i - (own + i < members ? 0 : members);
-            if (members > 1 && (CLAIMED(part) >= phase || !advance(&CLAIMED(part), phase))) continue;
+        for (int i = 0; i < team_size; ++i) {
+            const int part = own + i - (own + i < team_size ? 0 : team_size);
+            if (team_size > 1 && (CLAIMED(part) >= phase || !advance(&CLAIMED(part), phase))) continue;
             for (int now = turn; now < end; ++now) {
                 GLOBAL const int *const step = steps + (first_step + now / STAGES * direction) * STEP_FIELDS;
                 GLOBAL const int *const next = now + STAGES < turns ? step + direction * STEP_FIELDS : step;
-                const int bottom = MIN(shift[1], step[LIVE]);
+                const int bottom = MIN(chunk[1], step[LIVE]);
                 if (top < bottom) {
-                    run_stage(dims, step, next, now % STAGES, top, bottom, part, members, gates, gates_row,
+                    run_stage(dims, step, next, now % STAGES, top, bottom, part, team_size, gates, gates_row,
                               $arguments);
                 }
             }
-            if (members > 1) publish(&FINISHED(part), phase);
+            if (team_size > 1) publish(&FINISHED(part), phase);
         }
-        for (int part = 0; part < members && members > 1; ++part) await(&FINISHED(part), phase);
+        for (int part = 0; part < team_size && team_size > 1; ++part) await(&FINISHED(part), phase);
     }
 }

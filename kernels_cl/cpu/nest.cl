@@ -1,6 +1,6 @@
 // A nest of cpu/loop.cl. Innermost are BLOCK vectors along one axis, and outside them the lines along another.
 // If anything is summed over the lines, a block goes through all of them, so that its sums stay in registers.
-// Otherwise a line is taken whole. A product of matrices has TILE rows of sums, which share the loads of a factor.
+// Otherwise a line is taken whole. A matmul has TILE rows of sums, which share the loads of an operand.
 NOINLINE void NEST(GLOBAL const int *restrict dims, GLOBAL const int *restrict step, const int top, const int bottom,
                 const int part, const int parts,
                 $parameters)

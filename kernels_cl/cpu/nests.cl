@@ -8,17 +8,17 @@
     V name[TILE][BLOCK]; \
     UNROLL for (int r = 0; r < TILE; ++r) UNROLL for (int v = 0; v < BLOCK; ++v) name[r][v] = start
 
-// This member's part of the indices from `first` to `end`, in whole grains.
+// This thread's part of the indices from `first` to `end`, in whole grains.
 #define SHARE(first, end, grain) { \
     const long grains = CEIL_DIV(end - first, grain); \
     end = MIN(end, first + grains * (part + 1) / parts * (grain)); \
     first += grains * part / parts * (grain); \
 }
 
-// Partial results go to memory, where they meet those of other passes unless they are the `first`.
-#define SETTLE_LANES(COMBINE, total, p, stride, first) \
+// Partial results go to memory, where they are combined with those of other passes unless they are the `first`.
+#define ACCUMULATE_LANES(COMBINE, total, p, stride, first) \
     store_strided((first) ? (total) : COMBINE(load_strided(p, stride, n), total), p, stride, n)
-#define SETTLE_ONE(COMBINE, totals, p, first) FOR_EACH_ROW { \
+#define ACCUMULATE_ONE(COMBINE, totals, p, first) FOR_EACH_ROW { \
     V total = totals[r][0]; \
     UNROLL for (int v = 1; v < BLOCK; ++v) total = COMBINE(total, totals[r][v]); \
     FOLD_LANES(total, COMBINE); \
@@ -26,13 +26,13 @@
 }
 
 // Each lane's element of a table of `size`.
-NOINLINE V fetch(GLOBAL const real *p, const int stride, const int n, const V places, const int size, const int step)
+NOINLINE V fetch(GLOBAL const real *p, const int stride, const int n, const V indices, const int size, const int step)
 {
     union { V vector; real lanes[LANES]; } all;
-    all.vector = places;
+    all.vector = indices;
     for (int i = 0; i < n; ++i) {
-        const real place = all.lanes[i];
-        all.lanes[i] = place >= 0 && place < size ? p[i * stride + (int)place * step] : 0;
+        const real index = all.lanes[i];
+        all.lanes[i] = index >= 0 && index < size ? p[i * stride + (int)index * step] : 0;
     }
     return all.vector;
 }

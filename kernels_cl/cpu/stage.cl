@@ -1,8 +1,8 @@
 if (stage == $number) {
-    // One stage of cpu/loop.cl: its products, then its pointwise tail.
+    // One stage of cpu/loop.cl: its matmuls, then its epilogue.
     const int units = $units, vectors = CEIL_DIV(units, LANES);
     int first = 0, end = vectors, first_row = top, last_row = bottom;
-    if (parts > 1 && $folds) {  // a reduction needs all the units of a row
+    if (parts > 1 && $reduces) {  // a reduction needs all the units of a row
         first_row = top + (long)(bottom - top) * part / parts;
         last_row = top + (long)(bottom - top) * (part + 1) / parts;
     } else if (parts > 1) {
@@ -12,18 +12,18 @@ if (stage == $number) {
     const int end_unit = MIN(units, end * LANES);
     for (int end_row; first_row < last_row && first < end; first_row = end_row) {
         end_row = MIN(first_row + BLOCK_ROWS, last_row);
-        $products
+        $matmuls
         for (int row = first_row; row < end_row; ++row) {
             $locate
             int unit = first * LANES;
             for (; unit + LANES <= end_unit; unit += LANES) {
                 const int n = LANES;
                 $prefetches
-                $tail
+                $epilogue
             }
             if (unit < end_unit) {
                 const int n = end_unit - unit;
-                $tail
+                $epilogue
             }
             $finish
         }

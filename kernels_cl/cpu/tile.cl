@@ -1,5 +1,5 @@
-// The inner kernel of every product on a CPU: up to TILE_ROWS x TILE_VECTORS accumulators, held in registers.
-// Its factors, and its depth, are in the words of cpu/pairs.cl.
+// The micro-kernel of every matmul on a CPU: up to TILE_ROWS x TILE_VECTORS accumulators, held in registers.
+// Its operands, and its depth, are in the words of cpu/pairs.cl.
 
 #define TILE_ROWS 6
 #define PANEL (TILE_VECTORS * LANES)
@@ -24,7 +24,7 @@ typedef struct {
     int start_row;
     GLOBAL real *c;            // (rows, PANEL) = start + a @ b
     int c_row;
-    GLOBAL const real *later;  // what other tiles will need, of which this one asks for a little with each word
+    GLOBAL const real *later;  // what other tiles will need, of which this one prefetches a little with each word
     int later_step;
 } Tile;
 
@@ -41,9 +41,9 @@ void (*rnnx_tile)(const Tile *t, int rows, int vectors);  // the host points it 
 #define ROW(r) MIN(r, last_row)
 #define DECLARE_SUM(r, v) V sum##r##v = K(0);
 #define START_SUM(r, v) if (USED(r, v)) sum##r##v = WHOLE(t.start + ROW(r) * t.start_row + v * LANES);
-#define ADD_TO_SUM(r, v) if (USED(r, v)) ADD_PRODUCTS(sum##r##v, K(a[ROW(r) * a_row]), b[v]);
+#define ADD_TO_SUM(r, v) if (USED(r, v)) MULTIPLY_ADD(sum##r##v, K(a[ROW(r) * a_row]), b[v]);
 #define ADD_TO_SPARE(r, v) \
-    if (r >= 3 && USED(r - 3, v)) ADD_PRODUCTS(sum##r##v, K(a[ROW(r - 3) * a_row + t.a_step]), b[TILE_VECTORS + v]);
+    if (r >= 3 && USED(r - 3, v)) MULTIPLY_ADD(sum##r##v, K(a[ROW(r - 3) * a_row + t.a_step]), b[TILE_VECTORS + v]);
 #define ADD_SPARE(v) sum0##v += sum3##v, sum1##v += sum4##v;
 #define STORE_SUM(r, v) if (USED(r, v)) WHOLE(t.c + ROW(r) * t.c_row + v * LANES) = sum##r##v;
 
@@ -57,7 +57,7 @@ INLINE void tile_of(const int ROWS, const int VECTORS, const Tile t, const int l
     const long a_row = t.a_row;
     GLOBAL const real *a = t.a;
     GLOBAL const V *b = t.b, *const end = b + t.depth * TILE_VECTORS;
-    if (ROWS <= 2) {  // so few sums would wait for their own last addition: every other term goes to a spare one
+    if (ROWS <= 2) {  // so few sums would wait for their own last addition: every other word goes to a spare one
         for (; b + TILE_VECTORS < end; a += 2 * t.a_step, b += 2 * TILE_VECTORS) {
             EACH_SUM(ADD_TO_SUM)
             EACH_SUM(ADD_TO_SPARE)
@@ -72,7 +72,7 @@ INLINE void tile_of(const int ROWS, const int VECTORS, const Tile t, const int l
     EACH_SUM(STORE_SUM)
 }
 
-INLINE void narrow_tile(const int VECTORS, const Tile *t, const int rows)
+INLINE void partial_tile(const int VECTORS, const Tile *t, const int rows)
 {
     if (rows > 4) tile_of(6, VECTORS, *t, rows - 1);
     else if (rows > 2) tile_of(4, VECTORS, *t, rows - 1);
@@ -90,10 +90,10 @@ NOINLINE void tile(const Tile *t, const int rows, const int vectors)
         else if (rows == 2) tile_of(2, TILE_VECTORS, *t, 1);
         else tile_of(1, TILE_VECTORS, *t, 0);
     }
-    else if (vectors == 1) narrow_tile(1, t, rows);
+    else if (vectors == 1) partial_tile(1, t, rows);
 #if TILE_VECTORS == 4
-    else if (vectors == 2) narrow_tile(2, t, rows);
-    else narrow_tile(3, t, rows);
+    else if (vectors == 2) partial_tile(2, t, rows);
+    else partial_tile(3, t, rows);
 #endif
 }
 
@@ -101,15 +101,17 @@ NOINLINE void tile(const Tile *t, const int rows, const int vectors)
 
 // A block of b that comes from the last cache would hold up its first tile. So the tiles of the block before it, as
 // many as it takes, each fetch a line with every word.
-INLINE void fetch_meanwhile(Tile *t, GLOBAL const V *next_block, const int number)
+INLINE void prefetch_during(Tile *t, GLOBAL const V *next_block, const int number)
 {
     const int takes_part = number * LINE < PANEL;
     t->later = takes_part ? (GLOBAL const real *)next_block + number * LINE * t->depth : t->a;
     t->later_step = takes_part ? LINE : 0;
 }
 
-// The height of the next tile. Heights are even, since a short tile is slow: 7 rows become 4 and 3.
+// The height of the next tile. Heights are balanced, since a short tile is slow: 7 rows become 4 and 3.
 INLINE int tile_height(int rows_left)
 {
-    return rows_left <= 6 ? rows_left : rows_left <= 10 ? (rows_left + 1) / 2 : rows_left <= 20 && rows_left % 6 ? 5 : 6;
+    if (rows_left <= 6) return rows_left;
+    if (rows_left <= 10) return (rows_left + 1) / 2;
+    return rows_left <= 20 && rows_left % 6 ? 5 : 6;
 }

@@ -1,4 +1,4 @@
-// The words of dialects/opencl.cl, in the C of gcc and clang, without any header. A work-group is one work-item, and the host
+// The macros of opencl.cl, in the C of gcc and clang, without any header. A work-group is one work-item, and the host
 // gives the kernel two more parameters: ITEM and ITEMS.
 
 #define KERNEL static inline void

@@ -1,4 +1,4 @@
-// The words in which the kernels are written, in OpenCL C 1.1. dialects/cuda.cl and dialects/cpu.cl have the same for CUDA and C.
+// The macros in which the kernels are written, in OpenCL C 1.1. cuda.cl and cpu.cl define the same for CUDA and C.
 
 #if BITS == 64 || defined(NEEDS_DOUBLE)
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable

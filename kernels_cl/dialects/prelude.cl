@@ -1,4 +1,4 @@
-// Precedes every kernel, after a dialect: dialects/opencl.cl, dialects/cuda.cl or dialects/cpu.cl. The host defines:
+// Precedes every kernel, after a dialect: opencl.cl, cuda.cl or cpu.cl. The host defines:
 //   REAL   the type in which the kernel computes; BITS is 32 or 64 for floats and 0 for integers
 //   LANES  elements to a vector, V
 //   GROUP  work-items to a work-group

@@ -69,13 +69,13 @@ INLINE V rx_cos(V x) { return turned_sine(rx_abs(x), 1); }
 
 INLINE V rx_atan(V x)
 {
-    // t is the tangent of the way from the nearest of 0, pi / 4 and pi / 2.
+    // t is the tangent of the angle from the nearest of 0, pi / 4 and pi / 2.
     const V size = rx_abs(x);
     const VI steep = size > K(2.41421356f), flat = size < K(0.414213562f);
     const V t = SELECT(flat, size, SELECT(steep, K(-1), size - 1.0f) / SELECT(steep, size, size + 1.0f)), z = t * t;
-    const V tail = 1.0f / 9 - z * (1.0f / 11 - z * (1.0f / 13 - z * (1.0f / 15)));
-    const V way = t - t * z * (1.0f / 3 - z * (1.0f / 5 - z * (1.0f / 7 - z * tail)));
-    const V y = way + SELECT(flat, K(0), SELECT(steep, K(HALF_PI), K(HALF_PI / 2)));
+    const V rest = 1.0f / 9 - z * (1.0f / 11 - z * (1.0f / 13 - z * (1.0f / 15)));
+    const V angle = t - t * z * (1.0f / 3 - z * (1.0f / 5 - z * (1.0f / 7 - z * rest)));
+    const V y = angle + SELECT(flat, K(0), SELECT(steep, K(HALF_PI), K(HALF_PI / 2)));
     return SELECT(x < K(0), -y, y);
 }
 

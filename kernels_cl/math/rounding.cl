@@ -1,4 +1,4 @@
-// Whole numbers and remainders. Like math/angles.cl and math/special.cl, it follows math/common.cl in the kernels that call it.
+// Whole numbers and remainders. Like angles.cl and special.cl, it follows common.cl in the kernels that call it.
 // In float32 the three never ask a driver: Mesa's own take seconds to build, and its lgamma is inexact.
 
 INLINE int rx_any(V truths)

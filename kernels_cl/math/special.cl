@@ -15,8 +15,8 @@ INLINE V rx_log1p(V x) { return log1p(x); }
 INLINE V rx_erf(V x)
 {
     const V size = limit(rx_abs(x), 0.0f, 4.0f), z = size * size, t = 1.0f / size;
-    const V tail = -0.026856054f + z * (0.00519292233f + z * (-0.000805338507f + z * 8.00548049e-5f));
-    const V near = size * (1.12837917f + z * (-0.376126297f + z * (0.112836343f + z * tail)));
+    const V rest = -0.026856054f + z * (0.00519292233f + z * (-0.000805338507f + z * 8.00548049e-5f));
+    const V near = size * (1.12837917f + z * (-0.376126297f + z * (0.112836343f + z * rest)));
     const V rest = -0.143283466f + t * (-0.106826736f + t * (0.0992659812f + t * -0.0251284766f));
     const V far = 1.0f - rx_exp(-z) * (-0.0052514792f + t * (0.608807416f + t * rest));
     const V y = SELECT(size < K(1), near, far);
@@ -30,8 +30,8 @@ INLINE V positive_lgamma(V x)
     V factors = SELECT(whole == K(0), x * (1.0f + x), SELECT(whole == K(1), x, K(1)));
     UNROLL for (int k = 2; k < 8; ++k) factors *= SELECT(whole > K(k), z + K(k), K(1));
     const V logarithm = rx_log(SELECT(x < K(8), factors, x));
-    const V tail = -0.00736633967f + z * (0.00287882419f + z * (-0.00131278465f + z * 0.000570354182f));
-    const V at_two = z * (0.422784343f + z * (0.322467018f + z * (-0.0673532733f + z * (0.0205816309f + z * tail))));
+    const V rest = -0.00736633967f + z * (0.00287882419f + z * (-0.00131278465f + z * 0.000570354182f));
+    const V at_two = z * (0.422784343f + z * (0.322467018f + z * (-0.0673532733f + z * (0.0205816309f + z * rest))));
 
     const V t = 1.0f / x, stirling = (x - 0.5f) * (logarithm - 1.0f) + 0.418938533f + t * (1.0f / 12 - t * t / 360);
     return SELECT(x < K(8), at_two + SELECT(whole < K(2), -logarithm, logarithm), stirling);

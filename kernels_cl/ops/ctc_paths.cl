@@ -5,11 +5,11 @@
 
 #if GROUP == 1
 #define LINE ITEM
-#define MEMBER 0
+#define THREAD 0
 #define SYNC_LINE
 #else
 #define LINE GROUP_ID
-#define MEMBER LOCAL_ID
+#define THREAD LOCAL_ID
 #define SYNC_LINE SYNC_ALL
 #endif
 
@@ -49,12 +49,12 @@ KERNEL ctc_paths(const int first_line, const int rows, const int steps, const in
 {
     const int line = first_line + LINE, row = line % rows, backwards = line >= rows;
     const int count = MAX(own_steps[row], 0), length = MAX(lengths[row], 0), pitch = 2 * cells + 1;
-    const int way = backwards ? -1 : 1, last = MAX(length - 1, 0);
+    const int direction = backwards ? -1 : 1, last = MAX(length - 1, 0);
     GLOBAL const int *const target = targets + (length ? row * (cells - 1) + backwards * last : 0);
     GLOBAL real *const own = lattice + line * (steps + 1) * pitch;
 
     real shifted = first ? shifts[line] : 0;
-    for (int i = MEMBER; i < (first ? 0 : pitch); i += GROUP) own[i] = i ? -INFINITY : 0;
+    for (int i = THREAD; i < (first ? 0 : pitch); i += GROUP) own[i] = i ? -INFINITY : 0;
     SYNC_LINE;
 
     for (int t = first; t < MIN(end, count); ++t) {
@@ -62,15 +62,15 @@ KERNEL ctc_paths(const int first_line, const int rows, const int steps, const in
         GLOBAL const real *const scores = x + offset + (backwards ? count - 1 - t : t) * x_step + row * x_row;
         const real shift = t % SHIFT_EVERY ? 0 : finite_peak(before, before + cells, length + 1);
         shifted += shift;
-        if (MEMBER == 0) after[cells] = -INFINITY;
-        for (int cell = MEMBER * LANES; cell <= length; cell += GROUP * LANES) {
+        if (THREAD == 0) after[cells] = -INFINITY;
+        for (int cell = THREAD * LANES; cell <= length; cell += GROUP * LANES) {
             const int n = MIN(LANES, length + 1 - cell);
             Gathered emitted, repeats;
             emitted.vector = repeats.vector = K(0);
             for (int i = 0; i < n; ++i) {
-                const int place = MIN(cell + i, last), label = length ? MAX(target[place * way], 0) : 0;
+                const int index = MIN(cell + i, last), label = length ? MAX(target[index * direction], 0) : 0;
                 emitted.lanes[i] = cell + i < length ? scores[label * x_class] : -INFINITY;
-                repeats.lanes[i] = label == target[MAX(place - 1, 0) * way];
+                repeats.lanes[i] = label == target[MAX(index - 1, 0) * direction];
             }
             const V at_blank = load(before + cell, n), entering = log_add(at_blank, load(before + cells + cell, n));
             const V to_label = SELECT(repeats.vector != K(0), at_blank, entering);  // equal labels need a blank between
@@ -81,7 +81,7 @@ KERNEL ctc_paths(const int first_line, const int rows, const int steps, const in
         SYNC_LINE;
     }
 
-    if (MEMBER == 0) {
+    if (THREAD == 0) {
         GLOBAL real *const reached = own + MIN(end, count) * pitch + length;
         shifts[line] = shifted;
         losses[line] = 0 - (shifted + first_lane(log_add(K(reached[0]), K(reached[cells]))));

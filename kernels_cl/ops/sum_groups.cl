@@ -1,7 +1,7 @@
 // y[g] = the sum of the rows of x in group g, in a fixed order and without atomics. A task is one vector of y.
 //
-// The sorted rows are cut into blocks. A first launch sums those that lie within one group, and the second adds each such
-// sum as one term. So however large a group is, no loop is long, and no sum loses many digits.
+// The sorted rows are cut into blocks. A first launch sums those that lie within one group, and the second adds
+// each such sum as one term. So however large a group is, no loop is long, and no sum loses many digits.
 
 KERNEL sum_groups(TASK_PARAMETERS, const int width,
                   GLOBAL const real *x, const int offset,  // (count, width)

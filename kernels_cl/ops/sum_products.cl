@@ -33,7 +33,9 @@ KERNEL sum_products(TASK_PARAMETERS, const int span, const int part_terms,
         for (int column = begin; column < end; column += LANES) {
             const int n = MIN(LANES, end - column);
             V sums[ROWS];
-            UNROLL for (int r = 0; r < ROWS; ++r) sums[r] = has_bias && !part ? load(bias + bias_offset + column, n) : K(0);
+            UNROLL for (int r = 0; r < ROWS; ++r) {
+                sums[r] = has_bias && !part ? load(bias + bias_offset + column, n) : K(0);
+            }
             for (int left = terms, i = first_i, j = first_j, k = first_k; left > 0; k = 0) {
                 const int run = MIN(left, inner - k);
                 int p = a_first + column + i * a_outer + j * a_middle + k * a_inner;

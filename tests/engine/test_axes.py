@@ -13,6 +13,7 @@ from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.cpu import loop as cpu_loop
 from rnnx.backends.codegen.gpu import nests as gpu_nests
 from rnnx.backends.ir.expr import nodes
+from rnnx.backends.thresholds import cpu as thresholds
 from tests import workload
 from tests.backends.codegen.gpu import loops
 from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise
@@ -327,18 +328,18 @@ def test_one_row_is_spread_over_cores_that_never_wait(device, name):
     launched, run = [], cpu_loop.CpuLoop.run
 
     def spy(loop, *arguments):
-        launched.append((loop.members(rows=1, cores=2), loop.apart))
+        launched.append((loop.team_size(rows=1, cores=2), loop.barrier_free))
         run(loop, *arguments)
 
-    with rnnx.use(with_limits(device, cores=2, wake_cost=1)), mock.patch.object(cpu_loop.CpuLoop, "run", spy):
+    with rnnx.use(with_limits(device, cores=2, wake_macs=1)), mock.patch.object(cpu_loop.CpuLoop, "run", spy):
         assert_like_the_loop(nn.Sequencer(WIDE[name]()), inputs(9, 1, 5))
     assert launched[0] == (2, True)
 
 
 @pytest.mark.on("cpu")
 def test_cores_that_wait_for_each_other_share_a_rows_nests(device, monkeypatch):
-    monkeypatch.setattr(cpu_loop, "_COST_TO_A_WAIT", 1)
-    with rnnx.use(with_limits(device, cores=2, wake_cost=1)):
+    monkeypatch.setattr(thresholds, "MIN_THREAD_MACS_PER_BARRIER", 1)
+    with rnnx.use(with_limits(device, cores=2, wake_macs=1)):
         got = workload.remember(rows=1)
     with rnnx.use("numpy"):
         assert_close(got, workload.remember(rows=1))

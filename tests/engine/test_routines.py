@@ -12,7 +12,7 @@ from rnnx import nn, optim
 from rnnx._compiler.frontend import tracing
 from rnnx._core.context import context, setting
 from rnnx._engine import fused
-from rnnx.backends.codegen.cpu.schedule import CpuSchedule
+from rnnx.backends.codegen.cpu.matmul import CpuMatmul
 from rnnx.backends.runtime import recording
 from tests.helpers import assert_close, flatten, gradients, normal, stepwise, weighted_sum, with_core
 
@@ -180,8 +180,8 @@ def test_only_a_built_in_cell_that_draws_nothing_keeps_its_trace(monkeypatch):
 
 @pytest.mark.on("cpu")
 def test_weights_whose_packing_cannot_be_recorded_are_never_stale(device, monkeypatch):
-    pack = CpuSchedule._packed
-    monkeypatch.setattr(CpuSchedule, "_packed", lambda *args: recording.refuse("it is told to") or pack(*args))
+    pack = CpuMatmul._pack
+    monkeypatch.setattr(CpuMatmul, "_pack", lambda *args: recording.refuse("it is told to") or pack(*args))
     layer, x = nn.RNN(3, 4), rnnx.tensor(normal(5, 2, 3))
     for _ in range(5):
         with rnnx.no_grad():

@@ -1,240 +1,211 @@
-"""Time loops under the CPU schedule. kernels_cl/cpu/loop.cl describes how cores share the work."""
+"""Time loops under the CPU schedule. kernels_cl/cpu/loop.cl describes how teams of threads share the work.
+
+Work is counted in multiply-accumulates (MACs).
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen import source
-from rnnx.backends.codegen.cpu.nest import Nests, nest_cost, shared_axis
+from rnnx.backends.codegen.cpu.chunks import chunk_table
+from rnnx.backends.codegen.cpu.cores import cores_for
+from rnnx.backends.codegen.cpu.matmul import CpuMatmul
+from rnnx.backends.codegen.cpu.nest import Nests, nest_macs, parallel_axis
+from rnnx.backends.codegen.cpu.stage import stage_source
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
-from rnnx.backends.codegen.launch import ceil_div
-from rnnx.backends.codegen.loop_source import START, STEP_DEFINES, LoopSource, step_table, unit_by_unit
+from rnnx.backends.codegen.launch import Kernel, ceil_div
+from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table, unit_by_unit
 from rnnx.backends.ir.loop import At, Loop, Stage, Steps
 from rnnx.backends.runtime import placement, recording
+from rnnx.backends.thresholds import cpu as thresholds
 
-if TYPE_CHECKING:
-    from rnnx.backends.codegen.cpu.schedule import CpuSchedule
-
-_BLOCK_ROWS = 96  # whose products are still in the cache when their tail reads them
 _FLAG_INTS = 32  # two cache lines, which some processors fetch together
-_BYTES_TO_A_MEMBER = 64 << 10  # of weights; with fewer, waiting for each other costs more than it saves
-_COST_APART = 6_400  # of a step, in multiplications, to a member that never waits: its units fill a few cache lines
-_COST_TO_A_WAIT = 400_000  # likewise, for each time that it has to wait
-_LEAST_STEPS_IN_PARTS = 8  # fewer are not worth another kernel
-_TAIL_COST = 100  # of a unit's pointwise work, in multiplications
-ROWS_TO_A_PASS = 3  # with fewer, a core waits for weights even from its own cache
-_ROWS_TO_A_STREAM = 48  # with as many, it no longer waits for them from anywhere
-_ROWS_TO_A_QUICK_STREAM = 10  # likewise, from a shared cache that is nearly as quick as its own
-_SEQUENCES = (At.STEP, At.OLD, At.NEW)
-_LEAST_ROWS = 16  # a step of fewer may take as long, where its weights come from main memory
 
 
-def _cost(stage: Stage) -> int:
-    """Of a row, in multiplications."""
+def _macs(stage: Stage) -> int:
+    """For one row."""
     if stage.axes:
-        return nest_cost(stage)
-    return stage.units * (_TAIL_COST + sum(product.left.width * product.gates for product in stage.matmuls))
+        return nest_macs(stage)
+    per_unit = sum(matmul.left.width * matmul.gates for matmul in stage.matmuls)
+    return stage.units * (per_unit + thresholds.EPILOGUE_MACS)
+
+
+def _splits_within_a_row(stage: Stage) -> bool:
+    return parallel_axis(stage) is not None if stage.axes else not stage.reduces(0)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max((divisor for divisor in range(1, limit + 1) if number % divisor == 0), default=1)
 
 
 class CpuLoop:
-    private: dict[int, int] | None = None  # see Nests
+    private_columns: dict[int, int] | None = None  # see Nests
 
-    def __init__(self, schedule: CpuSchedule, loop: Loop, dtype: DType, terms: int) -> None:
-        self.schedule, self.device, self.loop, self.dtype = schedule, schedule.device, loop, dtype
-        stages, lanes = loop.stages, schedule.lanes(dtype)
-        self.products = [(stage, product) for stage in stages for product in stage.matmuls]
-        self.gates_row = max(sum(p.gates for p in s.matmuls) * ceil_div(s.units, lanes) * lanes for s in stages)
-        self.terms, self.pairs_column = terms, self.gates_row
-        if self.terms > 1:  # a row's rounded left factor follows its products
-            self.gates_row += max((ceil_div(p.left.width, 2 * lanes) * lanes for _, p in self.products), default=0)
-        if self.gates_row * dtype.itemsize % 1024 == 0:  # a tile's rows would evict each other from the cache
-            self.gates_row += lanes
-        self.joins = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
-        divisible = [(s, p) for s, p in self.products if not any(store.reduce for store in s.stores)]
-        self.weight_bytes = sum(p.left.width * p.gates * stage.units for stage, p in divisible) * dtype.itemsize
-        self.weight_bytes //= self.terms
-        self.position_cost = sum(map(_cost, stages))
-        # Of a row: what the members of a team can share out without a product.
-        self.shared_cost = sum(_cost(s) for s in stages if (shared_axis(s) is not None if s.axes else not s.reduces(0)))
-        self.apart = all(unit_by_unit(a, b) for a in stages for b in stages)
+    def __init__(self, matmuls: CpuMatmul, loop: Loop, dtype: DType, packing: int) -> None:
+        self.matmuls, self.device = matmuls, matmuls.device
+        self.loop, self.dtype, self.packing = loop, dtype, packing
+        stages = loop.stages
+        self.stage_matmuls = [(stage, matmul) for stage in stages for matmul in stage.matmuls]
 
+        # Which of a team's barriers can be left out: the one between two steps, or all of them.
+        self.joins_steps = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
+        self.barrier_free = all(unit_by_unit(a, b) for a in stages for b in stages)
+
+        # A row's work in one step, and what of it and of the weights the threads of a team can split.
+        self.position_macs = sum(map(_macs, stages))
+        self.splittable_macs = sum(map(_macs, filter(_splits_within_a_row, stages)))
+        splittable_weights = sum(
+            matmul.left.width * matmul.gates * stage.units
+            for stage, matmul in self.stage_matmuls
+            if not any(store.reduce for store in stage.stores)
+        )
+        self.weight_bytes = splittable_weights * dtype.itemsize // packing
+
+        self.pairs_column, self.gates_row = self._scratch_layout()
         text = LoopSource(loop, dtype)
-        parameters = [*text.slot_parameters(), *(f"GLOBAL const V *weight{i}" for i in range(len(self.products)))]
-        names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
-        nests = Nests(text, lanes, schedule.tile_vectors, self.private)
-        parts = [
-            f"if (stage == {number}) {nests.call(stage)}" if stage.axes else self._stage_source(number, text)
-            for number, stage in enumerate(stages)
-        ]
-        body = source.fill("cpu/loop", parameters=",\n".join(parameters), arguments=names, stages=parts)
-        defines = {"STAGES": len(stages), "BLOCK_ROWS": _BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
-        self.kernel = schedule.with_tile("cpu_loop", nests.functions() + body, dtype, self.terms, **defines)
+        self.kernel = self._compile(text)
         self.dims = self.device.ints(text.dims)
 
-    def _stage_source(self, number: int, text: LoopSource) -> str:
-        stage = self.loop.stages[number]
-        products, locate, gates, before = [], text.locate(stage), [], 0
-        first_weight = sum(len(earlier.matmuls) for earlier in self.loop.stages[:number])
-        for i, (left, _, _, count) in enumerate(stage.matmuls):
-            results = f"gates + {before} * vectors * LANES"
-            factor = f"{text.address(left, 'first_row')}, {text.row_stride(left)}, end_row - first_row"
-            factor += f", {text.dim(left.width)}"
-            products.append(f"if (parts > 1) fetch_rows({factor});")
-            products.append(
-                f"multiply({factor}, weight{first_weight + i}, {count} * first, {count} * end, step[PING], "
-                f"{results}, gates_row, gates + {text.dim(self.pairs_column)});"
-            )
-            locate.append(f"GLOBAL const real *const product{i} = {results} + (row - first_row) * gates_row;")
-            gates += [f"load(product{i} + unit * {count} + {gate} * LANES, LANES)" for gate in range(count)]
-            before += count
-        finish = []
-        for i, store in enumerate(stage.stores):
-            if store.reduce:
-                locate.append(f"V total{i} = {START[store.reduce]};")
-                finish += [f"FOLD_LANES(total{i}, rx_{store.reduce});", f"*out{i} = first_lane(total{i});"]
-        return source.fill(
-            "cpu/stage",
-            number=str(number),
-            units=text.dim(stage.units),
-            folds=str(int(bool(finish))),
-            products=products,
-            locate=locate,
-            prefetches=_prefetches(stage, text),
-            tail=text.tail(stage, gates, {i: f"total{i}" for i in range(len(stage.stores))}),
-            finish=finish,
+    def _scratch_layout(self) -> tuple[int, int]:
+        """A row of scratch has a stage's gates, then any left operand in bfloat16: where that starts, and its width."""
+        lanes = self.matmuls.lanes(self.dtype)
+        gate_vectors = max(
+            sum(matmul.gates for matmul in stage.matmuls) * ceil_div(stage.units, lanes) for stage in self.loop.stages
         )
+        pairs_column = width = gate_vectors * lanes
+        if self.packing > 1:
+            widest_left = max((matmul.left.width for _, matmul in self.stage_matmuls), default=0)
+            width += ceil_div(widest_left, 2 * lanes) * lanes
+        if width * self.dtype.itemsize % thresholds.CONFLICT_STRIDE_BYTES == 0:
+            width += lanes
+        return pairs_column, width
 
-    def members(self, rows: float, cores: int) -> int:
-        """The size of a team, for `rows` live at an average step: the least that keeps its cores busy."""
+    def _compile(self, text: LoopSource) -> Kernel:
+        stages = self.loop.stages
+        weights = [f"GLOBAL const V *weight{i}" for i in range(len(self.stage_matmuls))]
+        parameters = [*text.slot_parameters(), *weights]
+        names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
+        nests = Nests(text, self.matmuls.lanes(self.dtype), self.matmuls.tile_vectors, self.private_columns)
+        cases = []
+        for number, stage in enumerate(stages):
+            if stage.axes:
+                cases.append(f"if (stage == {number}) {nests.call(stage)}")
+            else:
+                cases.append(stage_source(number, text, self.pairs_column))
+        body = source.fill("cpu/loop", parameters=",\n".join(parameters), arguments=names, stages=cases)
+        defines = {"STAGES": len(stages), "BLOCK_ROWS": thresholds.BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
+        return self.matmuls.compile_with_tile("cpu_loop", nests.functions() + body, self.dtype, self.packing, **defines)
+
+    def team_size(self, rows: float, cores: int) -> int:
+        """The smallest team that keeps its cores busy, with `rows` live at an average step."""
         limits = self.device.limits
-        most = self.weight_bytes // _BYTES_TO_A_MEMBER
-        if most < 2 and 2 * rows <= cores:  # cores that would have no row take units, or heads
-            most = self.shared_cost // (_COST_APART if self.apart else _COST_TO_A_WAIT * len(self.loop.stages))
-            return max(1, min(most, int(cores / rows))) if limits.coherent else 1
-        most = most if limits.coherent else 1
-        quick = self.weight_bytes <= placement.quick_shared_bytes()
-        chosen, to_a_stream = 1, _ROWS_TO_A_QUICK_STREAM if quick else _ROWS_TO_A_STREAM
-        for members in range(1, min(most, cores) + 1):
-            if cores % members == 0:
-                chosen, fits = members, self.weight_bytes / members <= 0.75 * limits.cache_bytes
-                if rows * members / cores >= (ROWS_TO_A_PASS if fits else to_a_stream):
+        if not limits.coherent:
+            return 1
+        max_size = self.weight_bytes // thresholds.MIN_THREAD_WEIGHT_BYTES
+        if max_size < 2 and 2 * rows <= cores:  # cores that would have no row take units, or heads
+            min_macs = thresholds.MIN_THREAD_MACS
+            if not self.barrier_free:
+                min_macs = thresholds.MIN_THREAD_MACS_PER_BARRIER * len(self.loop.stages)
+            return max(1, min(self.splittable_macs // min_macs, int(cores / rows)))
+
+        # A larger team has more rows and fewer weights for each thread, so it waits less for memory.
+        streaming_rows = thresholds.COMPUTE_BOUND_ROWS_MEMORY
+        if self.weight_bytes <= placement.fast_shared_cache_bytes():
+            streaming_rows = thresholds.COMPUTE_BOUND_ROWS_L3
+        chosen = 1
+        for size in range(1, min(max_size, cores) + 1):
+            if cores % size == 0:
+                chosen = size
+                fits_in_cache = self.weight_bytes / size <= thresholds.WEIGHT_CACHE_FRACTION * limits.cache_bytes
+                if rows * size / cores >= (thresholds.COMPUTE_BOUND_ROWS_L2 if fits_in_cache else streaming_rows):
                     break
         return chosen
 
-    def _shifts(self, steps: Steps, teams: int, members: int) -> tuple[int, int, Any]:
-        """The number of launches, that of teams with work to do, and the table of what each team does in each."""
-        positions = max(1, self.schedule.launch_cost * members // self.position_cost)
-        key = (self.schedule, teams, min(positions, steps.total * _LEAST_ROWS))
+    def _chunks(self, steps: Steps, teams: int, team_size: int) -> tuple[int, int, Any]:
+        """The number of launches, the number of teams that have work, and the buffer of their chunks."""
+        max_positions = max(1, thresholds.MAX_LAUNCH_MACS * team_size // self.position_macs)
+        # Past this bound every table is the same, so loops on the same steps share one.
+        max_positions = min(max_positions, steps.total * thresholds.MIN_LAUNCH_STEP_ROWS)
+        key = (self.matmuls, teams, max_positions)
         if key not in steps.built:
-            table = _share_out(steps, *key[1:])
+            table = chunk_table(steps, teams, max_positions)
             steps.built[key] = len(table), len(table[0]), self.device.ints(np.array(table))
         found: tuple[int, int, Any] = steps.built[key]
         return found
 
     @functools.cached_property
-    def parted(self) -> PartedLoop | None:
-        """Another way to run it, where the rows are too few for the cores."""
-        if self.loop.is_flat or self.products or not self.device.limits.coherent:
+    def partitioned(self) -> PartitionedLoop | None:
+        """The same loop, split by heads or channels, for batches with too few rows for the cores."""
+        limits = self.device.limits
+        if self.loop.is_flat or self.stage_matmuls or not limits.coherent:
             return None
         nests = as_nests(self.loop)
-        most = min(self.device.limits.cores, self.position_cost // (_COST_APART * len(nests.stages)))
-        parts = _largest_divisor(independent_parts(nests), most)
+        max_parts = min(limits.cores, self.position_macs // (thresholds.MIN_THREAD_MACS * len(nests.stages)))
+        parts = _largest_divisor(independent_parts(nests), max_parts)
+        if parts == 1:
+            return None
         with recording.unrecorded():
-            return PartedLoop(self.schedule, nests, self.dtype, parts) if parts > 1 else None
+            return PartitionedLoop(self.matmuls, nests, self.dtype, parts)
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        is_narrow = 2 * steps.total <= len(steps) * self.device.limits.cores and len(steps) >= _LEAST_STEPS_IN_PARTS
-        (self.parted if is_narrow and self.parted else self).run(steps, slots, weights)
+        length = len(steps)
+        has_idle_cores = 2 * steps.total <= length * self.device.limits.cores
+        if has_idle_cores and length >= thresholds.MIN_PARTITIONED_STEPS and self.partitioned:
+            self.partitioned.run(steps, slots, weights)
+        else:
+            self.run(steps, slots, weights)
 
     def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         device, length = self.device, len(steps)
         buffers = [array.storage.data for array in slots]
-        for stage, (_, weight, column, gates) in self.products:
+        for stage, (_, weight, column, gates) in self.stage_matmuls:
             matrix = weights[weight]
-            shape, strides = (1, matrix.shape[0], gates * stage.units), (0, *matrix.strides)
-            packed = self.schedule.pack(matrix.view(shape, strides, column * strides[2]), gates, self.terms)
-            buffers.append(packed.storage.data)
-        cost = max(steps.total, length * ROWS_TO_A_PASS) * self.position_cost
-        cores = self.schedule.cores_for(cost, device.limits.wake_cost)
-        members = self.members(steps.total / length, cores)
-        launches, teams, shifts = self._shifts(steps, cores // members, members)
-        items, direction = teams * members, -1 if self.loop.backward else 1
-        scratch = device.empty((items, _BLOCK_ROWS, self.gates_row), self.dtype).storage.data
-        timing = (self.dims, step_table(device, steps), direction, shifts)
+            shape = (1, matrix.shape[0], gates * stage.units)
+            columns = matrix.view(shape, (0, *matrix.strides), column * matrix.strides[1])
+            buffers.append(self.matmuls.pack(columns, gates, self.packing).storage.data)
+
+        macs = max(steps.total, length * thresholds.COMPUTE_BOUND_ROWS_L2) * self.position_macs
+        cores = cores_for(device.limits, macs, device.limits.wake_macs)
+        team_size = self.team_size(steps.total / length, cores)
+        launches, teams, chunks = self._chunks(steps, cores // team_size, team_size)
+        threads = teams * team_size
+        direction = -1 if self.loop.backward else 1
+        scratch = device.empty((threads, thresholds.BLOCK_ROWS, self.gates_row), self.dtype).storage.data
+        tables = (self.dims, step_table(device, steps), direction, chunks)
+        team = (team_size, self.joins_steps, self.barrier_free)
         for launch in range(launches)[::direction]:
-            # A float's zero is an int's too, and the kernel for it has been built already.
-            flags = device.full((items * _FLAG_INTS,), 0, FLOAT32).storage.data if members > 1 else shifts
-            self.kernel(
-                items, *timing, launch, members, self.joins, self.apart, flags, scratch, self.gates_row, *buffers
-            )
+            flags = chunks  # a team of one reads none
+            if team_size > 1:
+                # A float's zero is an int's too, and the kernel for it has been built already.
+                flags = device.full((threads * _FLAG_INTS,), 0, FLOAT32).storage.data
+            self.kernel(threads, *tables, launch, *team, flags, scratch, self.gates_row, *buffers)
 
 
-class PartedLoop(CpuLoop):
-    """For nests whose `parts` never meet. Each has scratch of its own, so that no two write one cache line."""
+class PartitionedLoop(CpuLoop):
+    """For nests with independent `parts`. Each has scratch of its own, so that no two write one cache line."""
 
-    def __init__(self, schedule: CpuSchedule, nests: Loop, dtype: DType, parts: int) -> None:
+    def __init__(self, matmuls: CpuMatmul, nests: Loop, dtype: DType, parts: int) -> None:
         stores = [store for stage in nests.stages for store in stage.stores]
         scratch = {store.target.slot for store in stores if store.target.at is At.ROW and not store.add}
-        self.parts, self.private = parts, {slot: nests.widths[slot] + _FLAG_INTS for slot in sorted(scratch)}
-        widths = [parts * self.private[slot] if slot in scratch else n for slot, n in enumerate(nests.widths[:-1])]
-        super().__init__(schedule, Loop(nests.stages, tuple(widths), nests.backward), dtype, terms=1)
-        self.apart = True
+        self.parts = parts
+        self.private_columns = {slot: nests.widths[slot] + _FLAG_INTS for slot in sorted(scratch)}
+        widths = list(nests.widths[:-1])  # the last slot is for matmuls' results, and there are none
+        for slot, columns in self.private_columns.items():
+            widths[slot] = parts * columns
+        super().__init__(matmuls, Loop(nests.stages, tuple(widths), nests.backward), dtype, packing=1)
+        self.barrier_free = True
 
-    def members(self, rows: float, cores: int) -> int:
+    def team_size(self, rows: float, cores: int) -> int:
         return _largest_divisor(self.parts, int(cores / rows))
 
     def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        own = {slot: self.device.empty((steps.rows, self.loop.widths[slot]), self.dtype) for slot in self.private or ()}
-        super().run(steps, [own.get(slot, array) for slot, array in enumerate(slots)], weights)
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max((divisor for divisor in range(1, most + 1) if number % divisor == 0), default=1)
-
-
-def _prefetches(stage: Stage, text: LoopSource) -> list[str]:
-    """For the pointers of `LoopSource.locate` that move through a whole sequence."""
-    reads = [("PREFETCH", f"in{i}", ref) for i, ref in enumerate(stage.loads)]
-    writes = [("PREFETCH_TO_WRITE", f"out{i}", store.target) for i, store in enumerate(stage.stores)]
-    moving = [(how, name, ref) for how, name, ref in (*reads, *writes) if ref.at in _SEQUENCES and ref.width > 1]
-    strides = {ref.slot: text.row_stride(ref) for _, _, ref in moving}
-    return [f"{how}({name} + unit + ROWS_AHEAD({ref.at.name}) * {strides[ref.slot]});" for how, name, ref in moving]
-
-
-class _Shift(NamedTuple):
-    """What one team does in one launch."""
-
-    top: int = 0
-    bottom: int = 0
-    first_step: int = 0
-    end_step: int = 0
-
-
-def _share_out(steps: Steps, teams: int, positions: int) -> list[tuple[_Shift, ...]]:
-    """(launches, at most `teams`): runs of rows of about equal work, in shifts of about `positions` or fewer."""
-    lengths = steps.lengths()
-    work = np.cumsum(lengths) - lengths / 2
-    bounds = sorted({*np.searchsorted(work, np.arange(teams) * steps.total / teams).tolist(), steps.rows})
-    shifts = [_cut(steps, top, bottom, positions) for top, bottom in itertools.pairwise(bounds)]
-    return list(itertools.zip_longest(*shifts, fillvalue=_Shift()))
-
-
-def _cut(steps: Steps, top: int, bottom: int, positions: int) -> list[_Shift]:
-    """One team's shifts. They are of equal work, so that teams end together however ragged the rows are."""
-    if bottom - top > positions:
-        middle = (top + bottom) // 2
-        return _cut(steps, top, middle, positions) + _cut(steps, middle, bottom, positions)
-    if max(bottom - top, _LEAST_ROWS) * len(steps) <= positions:
-        return [_Shift(top, bottom, 0, len(steps))]
-    live = steps.counts[steps.counts > top] - top
-    work = np.cumsum(np.maximum(np.minimum(live, bottom - top), _LEAST_ROWS))
-    total = int(work.max(initial=0))
-    marks = np.linspace(0, total, ceil_div(total, positions) + 1)
-    cuts = np.unique(np.searchsorted(work, marks, side="right")).tolist()
-    return [_Shift(top, bottom, first, end) for first, end in itertools.pairwise(cuts)]
+        slots = list(slots)
+        for slot in self.private_columns or ():
+            slots[slot] = self.device.empty((steps.rows, self.loop.widths[slot]), self.dtype)
+        super().run(steps, slots, weights)

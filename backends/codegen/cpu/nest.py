@@ -11,28 +11,26 @@ from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.codegen.loop_source import START, LoopSource
 from rnnx.backends.ir.expr import nodes
 from rnnx.backends.ir.loop import At, Ref, Stage, Store
+from rnnx.backends.thresholds import cpu as thresholds
 
-_COPIED_OPERATIONS = 96  # a program is written out once for each vector of a block, up to this much
-_MOST_VECTORS = 4
-_PRODUCT_OPERATIONS = 5  # with more, loading a factor is not what takes the time
-_ROW = -1  # among the axes
-_FOLD_COST = 8  # in loads of a vector
+_ROW = -1  # the batch's rows, as one more axis
 
 
 def _lane_axis(stage: Stage, lanes: int) -> int:
-    """The axis along which vectors cost least."""
+    """The axis to vectorise: the one with the lowest cost for each element, counted in loads of a vector."""
 
     def cost(axis: int) -> float:
         vectors = ceil_div(stage.axes[axis], lanes)
-        moves = sum(1 if ref.strides[axis] in (0, 1) else 2 * lanes for ref in stage.refs)
-        folds = _FOLD_COST * stage.reduces(axis) / vectors
-        return vectors / stage.axes[axis] * (moves + folds + len(nodes(stage.program)))
+        gather = thresholds.GATHER_LOADS_PER_LANE * lanes
+        moves = sum(1 if ref.strides[axis] in (0, 1) else gather for ref in stage.refs)
+        reductions = thresholds.LANE_REDUCTION_LOADS * stage.reduces(axis) / vectors
+        return vectors / stage.axes[axis] * (moves + reductions + len(nodes(stage.program)))
 
     return min(reversed(range(len(stage.axes))), key=cost)
 
 
 def _padded(stage: Stage) -> Stage:
-    """With two axes at least."""
+    """The stage with at least two axes."""
     if len(stage.axes) > 1:
         return stage
 
@@ -43,14 +41,18 @@ def _padded(stage: Stage) -> Stage:
     return stage._replace(axes=(1, *stage.axes), loads=tuple(map(padded, stage.loads)), stores=stores)
 
 
-def shared_axis(stage: Stage) -> int | None:
-    """The axis that the members of a team share out, if they can."""
+def parallel_axis(stage: Stage) -> int | None:
+    """The axis that the threads of a team can split among them, if there is one."""
     return next((axis for axis, size in enumerate(stage.axes) if size > 1 and not stage.reduces(axis)), None)
 
 
 class _Nest:
-    def __init__(self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int, parted: int | None) -> None:
-        self.stage, self.text, self.parted = stage, text, parted
+    """A nest's axes are one `lane` axis, which is vectorised, one `line` axis around it, and the `outer` ones."""
+
+    def __init__(
+        self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int, partitioned_axis: int | None
+    ) -> None:
+        self.stage, self.text, self.partitioned_axis = stage, text, partitioned_axis
         self.lane = _lane_axis(stage, lanes)
         others = [axis for axis in range(len(stage.axes)) if axis != self.lane]
         self.line = max(reversed(others), key=lambda axis: (stage.axes[axis] > 1, self._sums_lines(axis)))
@@ -59,22 +61,27 @@ class _Nest:
         self.whole_lines = not self._sums_lines(self.line)
         self.tiled = self._tiled_axis()
         self.tile = 1 if self.tiled is None else tile_rows
-        most = min(_MOST_VECTORS, max(1, _COPIED_OPERATIONS // len(nodes(stage.program))))
+        max_copies = max(1, thresholds.MAX_UNROLLED_OPERATIONS // len(nodes(stage.program)))
+        max_block = min(thresholds.MAX_UNROLLED_VECTORS, max_copies)
         vectors = ceil_div(stage.axes[self.lane], lanes)
-        self.block = ceil_div(vectors, ceil_div(vectors, most))
-        self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0 or parted == self.lane
+        self.block = ceil_div(vectors, ceil_div(vectors, max_block))
+        self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0 or partitioned_axis == self.lane
         self.parts: dict[str, list[str]] = collections.defaultdict(list)
 
     def _sums_lines(self, axis: int) -> bool:
-        return any(s.reduce and s.target.strides[self.lane] and not s.target.strides[axis] for s in self.stage.stores)
+        """Whether a store reduces this axis and keeps the vectorised one."""
+        reduced = [store.target.strides for store in self.stage.stores if store.reduce]
+        return any(strides[self.lane] and not strides[axis] for strides in reduced)
 
     def _stride(self, ref: Ref, axis: int) -> int:
-        return ref.strides[axis] if axis != _ROW else 0 if ref.at is At.SHARED else self.text.loop.widths[ref.slot]
+        if axis != _ROW:
+            return ref.strides[axis]
+        return 0 if ref.at is At.SHARED else self.text.loop.widths[ref.slot]
 
     def _tiled_axis(self) -> int | None:
-        """If it is a product of matrices: an outer axis along which its largest factor stays the same."""
+        """If the nest is a matmul: an outer axis along which its largest operand stays the same."""
         stage, (store, *others) = self.stage, self.stage.stores
-        if others or not store.reduce or len(nodes(stage.program)) > _PRODUCT_OPERATIONS:
+        if others or not store.reduce or len(nodes(stage.program)) > thresholds.MAX_TILED_OPERATIONS:
             return None
         matrices = [ref for ref in stage.loads if ref.strides[self.lane] and ref.strides[self.line]]
         kept = [axis for axis in reversed(self.outer) if self._stride(store.target, axis)]
@@ -113,19 +120,20 @@ class _Nest:
         parts, totals, combine = self.parts, f"sums_{name}", f"rx_{store.reduce or 'sum'}"
         address, stride = self._locate(name, store.target)
         over = [axis for axis, step in enumerate(store.target.strides) if store.reduce and not step]
-        first = "0" if store.add else " && ".join(f"!{self.index[axis]}" for axis in over if axis != self.line) or "1"
+        at_start = " && ".join(f"!{self.index[axis]}" for axis in over if axis != self.line) or "1"
+        first = "0" if store.add else at_start  # whether the value replaces what the target holds
         if not store.reduce or not {self.lane, self.line} & {*over}:
-            parts["body"].append(f"SETTLE_LANES({combine}, {value}, {address}, {stride}, {first});")
+            parts["body"].append(f"ACCUMULATE_LANES({combine}, {value}, {address}, {stride}, {first});")
             return
         start, span = START[store.reduce], "block" if self.line in over else "line"
         parts[f"begin_{span}"].append(f"SUMS({totals}, {start});")
         if self.lane in over:
             value = f"n < LANES ? keep_lanes({value}, n, {start}) : {value}"
-            settle = f"SETTLE_ONE({combine}, {totals}, {address}, {first})"
+            accumulate = f"ACCUMULATE_ONE({combine}, {totals}, {address}, {first})"
         else:
-            settle = f"FOR_EACH_VECTOR SETTLE_LANES({combine}, {totals}[r][v], {address}, {stride}, {first});"
+            accumulate = f"FOR_EACH_VECTOR ACCUMULATE_LANES({combine}, {totals}[r][v], {address}, {stride}, {first});"
         parts["body"].append(f"{totals}[r][v] = {combine}({totals}[r][v], {value});")
-        parts[f"end_{span}"].append(settle)
+        parts[f"end_{span}"].append(accumulate)
 
     def source(self, parameters: str) -> str:
         stage, parts, index = self.stage, self.parts, self.index
@@ -135,15 +143,18 @@ class _Nest:
         parts["body"], results = source.statements(stage.program, loads, self.text.dtype)
         for i, (store, result) in enumerate(zip(stage.stores, results, strict=True)):
             self._store(f"out{i}", store, result)
-        among = shared_axis(stage) if self.parted is None else self.parted
-        shared = index[_ROW if among is None else among]
-        grain = "BLOCK * LANES" if among == self.lane != self.parted else "1"
+        split_axis = parallel_axis(stage) if self.partitioned_axis is None else self.partitioned_axis
+        split = index[_ROW if split_axis is None else split_axis]
+        grain = "BLOCK * LANES" if split_axis == self.lane and self.partitioned_axis is None else "1"
         steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
             "cpu/nest",
             parameters=parameters,
-            **{key: str(int(getattr(self, key))) for key in ("block", "ragged", "whole_lines", "tile")},
-            share=f"if (parts > 1) SHARE(first_{shared}, end_{shared}, {grain})",
+            block=str(self.block),
+            ragged=str(int(self.ragged)),
+            whole_lines=str(int(self.whole_lines)),
+            tile=str(self.tile),
+            share=f"if (parts > 1) SHARE(first_{split}, end_{split}, {grain})",
             outer_loops=[f"for (int {i} = first_{i}; {i} < end_{i}; {i} += {step})" for i, step in steps.items()],
             height="1" if self.tiled is None else f"end_{index[self.tiled]} - {index[self.tiled]}",
             **{key: parts[key] for key in ("sizes", "begin_block", "begin_line", "body", "end_line", "end_block")},
@@ -153,7 +164,8 @@ class _Nest:
 class Nests:
     """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one.
 
-    With `private`, the members of a team cut every first axis equally, and each has so many columns of those slots.
+    With `private`, the threads of a team split every nest's first axis equally. It maps each scratch slot to the
+    number of columns that each thread has to itself.
     """
 
     def __init__(self, text: LoopSource, lanes: int, tile_rows: int, private: Mapping[int, int] | None) -> None:
@@ -164,8 +176,8 @@ class Nests:
         text, private = self._text, self._private
         own, slots = LoopSource(text.loop, text.dtype), sorted({ref.slot for ref in stage.refs})
         parameters = ", ".join(own.slot_parameters()[slot] for slot in slots)
-        parted = None if private is None else int(len(stage.axes) == 1)
-        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows, parted).source(parameters)
+        partitioned_axis = None if private is None else int(len(stage.axes) == 1)
+        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows, partitioned_axis).source(parameters)
         name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(text.dims)
         text.dims += own.dims
         buffers = [
@@ -178,6 +190,6 @@ class Nests:
         return "".join([source.read("cpu/nests"), *functions]) if functions else ""
 
 
-def nest_cost(stage: Stage) -> int:
-    """Of a row, in multiplications."""
+def nest_macs(stage: Stage) -> int:
+    """The work of one row, in multiply-accumulates."""
     return math.prod(stage.axes) * 2 * len(nodes(stage.program))

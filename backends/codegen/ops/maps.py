@@ -16,6 +16,7 @@ from rnnx.backends.codegen.ops import transposing
 from rnnx.backends.codegen.ops.pointwise import LEAST_RANK, SETS, Kind, many_source, map_source
 from rnnx.backends.device import Job, Operand
 from rnnx.backends.ir.expr import COPY, Program
+from rnnx.backends.thresholds import cpu as thresholds
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -85,7 +86,7 @@ class Maps:
         shape = outputs[0].shape
         if 0 in shape:
             return
-        if len(shape) > 1 and math.prod(shape) >= transposing.LEAST_ELEMENTS:
+        if len(shape) > 1 and math.prod(shape) >= thresholds.MIN_TRANSPOSE_ELEMENTS:
             if program == COPY and outputs[0].dtype == dtype and transposing.copy(self.device, inputs[0], outputs[0]):
                 return
             if all(y.strides[-1] == 1 for y in outputs):

@@ -6,9 +6,7 @@ from rnnx.backends.array import Array, collapse
 from rnnx.backends.codegen.launch import MAX_ELEMENTS, ceil_div
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.device import Operand
-
-LEAST_ELEMENTS = 1 << 14  # that are worth one more kernel
-_SPAN = 64  # columns to a task, whose cache lines the next band of rows goes on with
+from rnnx.backends.thresholds import cpu as thresholds
 
 
 def copy(device: Launcher, source: Operand, target: Array) -> bool:
@@ -26,9 +24,9 @@ def copy(device: Launcher, source: Operand, target: Array) -> bool:
     (outer, middle), source_strides, target_strides = zip(*[(1, 0, 0)] * (2 - len(others)), *others, strict=True)
     device.run_tasks(
         device.file_kernel("cpu/transpose", target.dtype),
-        outer * middle * ceil_div(sizes[down], lanes) * ceil_div(sizes[across], _SPAN),
+        outer * middle * ceil_div(sizes[down], lanes) * ceil_div(sizes[across], thresholds.TRANSPOSE_SPAN),
         target.size,
-        _SPAN,
+        thresholds.TRANSPOSE_SPAN,
         middle,
         sizes[down],
         sizes[across],

@@ -15,7 +15,7 @@ import numpy as np, rnnx
 from rnnx.backends.codegen.cpu import loop as cpu_loop
 from tests import helpers, workload
 device = rnnx.device()
-device.limits = device.limits._replace(wake_cost=50, wake_elements=50)  # so that even this work is shared
+device.limits = device.limits._replace(wake_macs=50, wake_elements=50)  # so that even this work is shared
 device.allocate = lambda size, dtype: device._cl.Buffer(device._context, 1, max(1, size) * dtype.itemsize)
 """
 TRAIN = """
@@ -53,7 +53,7 @@ def test_training_has_no_race_and_no_stray_access(way, options, sizes):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("schedule", ["cpu", "gpu"])
 def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
-    transposing = "from rnnx.backends.codegen.ops import transposing\ntransposing.LEAST_ELEMENTS = 1"
+    transposing = "from rnnx.backends.thresholds import cpu\ncpu.MIN_TRANSPOSE_ELEMENTS = 1"
     result = oclgrind(transposing + TRAIN.format(sizes={}).replace("train", "recognise"), schedule)
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
 
@@ -76,7 +76,7 @@ def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, shari
 
 def test_teams_of_cores_make_no_stray_access():
     """On one thread, since the race detector does not know that atomic flags order what groups do."""
-    teams = "cpu_loop.CpuLoop.members = lambda *args: 2"
+    teams = "cpu_loop.CpuLoop.team_size = lambda *args: 2"
     result = oclgrind(teams + TRAIN.format(sizes={"rows": 3}), "cpu", "--compute-units", "4", "--num-threads", "1")
     assert result.stdout == "agreed\n" and "Invalid" not in result.stderr
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import rnnx
-from rnnx.backends.codegen.ops import transposing
+from rnnx.backends.thresholds import cpu as thresholds
 from tests.helpers import normal
 
 
 @pytest.mark.parametrize("shape", [(2, 17, 67), (3, 16, 2, 35), (2, 3, 2, 3, 5)])
 def test_pointwise_work_takes_its_axes_in_any_order(device, monkeypatch, shape):
-    monkeypatch.setattr(transposing, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(thresholds, "MIN_TRANSPOSE_ELEMENTS", 1)
     values = normal(*shape)
     for axes, cut in itertools.product(itertools.permutations(range(len(shape))), (np.s_[:], np.s_[::-1, 1:])):
         x, want = rnnx.tensor(values)[cut].permute(axes), values[cut].transpose(axes)

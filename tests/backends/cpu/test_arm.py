@@ -15,7 +15,7 @@ from rnnx.backends.cpu import compiler
 from rnnx.backends.cpu.device import CpuDevice
 from rnnx.backends.cpu.memory import ALIGNMENT, Buffer
 from tests import workload
-from tests.backends.test_precision import assert_rounds_factors
+from tests.backends.runtime.test_precision import assert_rounds_operands
 from tests.helpers import assert_close, at_precision, need, normal
 
 GCC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -85,7 +85,11 @@ def arm(guest, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [{"hidden": 37, "rows": 23}, {"hidden": 150, "rows": 1, "steps": 9}])
 def test_training_with_neon_on_several_threads_agrees_with_numpy(arm, sizes):
-    assert "__ARM_NEON" in arm.compiler.macros and (arm.limits.vector_bytes, arm.schedule.tile_vectors) == (16, 4)
+    assert "__ARM_NEON" in arm.compiler.macros
+    assert (arm.limits.vector_bytes, arm.schedule.matmuls.tile_vectors) == (
+        16,
+        4,
+    )
     with rnnx.use(arm):
         got = workload.train(**sizes)
     with rnnx.use("numpy"):
@@ -106,7 +110,7 @@ def test_products_in_bfloat16(arm):
     device = CpuDevice(compiler.Compiler([GCC, "-march=armv8.2-a+bf16"]))
     assert (device.limits.bfloat16_pairs, arm.limits.bfloat16_pairs) == ("ARM", "")
     with rnnx.use(device), at_precision("medium"):
-        assert_rounds_factors(53, 95, 30)
+        assert_rounds_operands(53, 95, 30)
 
 
 HANDOVER = """

@@ -9,8 +9,8 @@ import pytest
 import rnnx
 from rnnx import nn
 from rnnx.backends.codegen.cpu.loop import CpuLoop
-from rnnx.backends.codegen.cpu.schedule import CpuSchedule
 from rnnx.backends.runtime import precision, tuner
+from rnnx.backends.thresholds import cpu as thresholds
 from tests.helpers import as_bfloat16, assert_close, at_precision, gradients, library, normal, paths, stepwise
 from tests.targets import CLANG, with_limits
 
@@ -30,7 +30,7 @@ def rounding(device):
         yield chosen
 
 
-def assert_rounds_factors(m, depth, n):
+def assert_rounds_operands(m, depth, n):
     a, b, bias = normal(m, depth), normal(depth, n, seed=1), normal(n)
     left, right = rnnx.tensor(a), rnnx.tensor(b)
     for x in (left, rnnx.tensor(a.T).T, rnnx.tensor(a.repeat(2, 1))[:, ::2]):
@@ -48,20 +48,20 @@ def test_the_default_is_highest_and_other_words_are_refused():
 
 
 @pytest.mark.on(*CPUS)
-def test_a_product_rounds_both_factors_and_nothing_else(rounding):
+def test_a_matmul_rounds_both_operands_and_nothing_else(rounding):
     for sizes in [(1, 1, 1), (1, 33, 70), (7, 2, 16), (53, 95, 130), (20, 1027, 65), (101, 64, 1)]:
-        assert_rounds_factors(*sizes)
+        assert_rounds_operands(*sizes)
 
 
 @pytest.mark.on("cpu")
 def test_plain_arithmetic_rounds_as_the_instructions_do(device):
     with rnnx.use(without_instructions(device)), at_precision("medium"):
-        assert_rounds_factors(53, 95, 130)
+        assert_rounds_operands(53, 95, 130)
 
 
 @pytest.mark.on("cpu")
-def test_a_batch_of_products_cut_into_many_launches(rounding, monkeypatch):
-    monkeypatch.setattr(CpuSchedule, "launch_cost", 3_000)
+def test_a_batch_of_matmuls_cut_into_many_launches(rounding, monkeypatch):
+    monkeypatch.setattr(thresholds, "MAX_LAUNCH_MACS", 3_000)
     a, b = normal(3, 14, 1501), normal(3, 1501, 21)
     assert_close(rnnx.tensor(a) @ rnnx.tensor(b), as_bfloat16(a) @ as_bfloat16(b), 2e-6)
 
@@ -86,10 +86,10 @@ def test_float64_and_high_precision_and_a_processor_without_the_instructions_rou
 
 
 @pytest.mark.on("cpu")
-@pytest.mark.parametrize("slow_terms, level", [(1, "medium"), (2, "highest")])
-def test_instructions_that_are_no_quicker_are_not_used(rounding, monkeypatch, slow_terms, level):
-    def workload(schedule, terms):
-        return lambda: time.sleep(0.02 * (terms == slow_terms))
+@pytest.mark.parametrize("slow_packing, level", [(1, "medium"), (2, "highest")])
+def test_instructions_that_are_no_quicker_are_not_used(rounding, monkeypatch, slow_packing, level):
+    def workload(schedule, packing):
+        return lambda: time.sleep(0.02 * (packing == slow_packing))
 
     monkeypatch.setenv("RNNX_TUNE", "1")
     monkeypatch.setattr("rnnx.backends.codegen.cpu.bfloat16._workload", workload)
@@ -129,11 +129,11 @@ def rounding_lstm(torch, x, lengths, weight_ih, weight_hh, bias_ih, bias_hh):
 
 
 @pytest.mark.on("cpu", "opencl:pocl")
-@pytest.mark.parametrize("hidden, rows, members", [(37, 101, 1), (75, 1, 2), (531, 3, 2)])
-def test_a_cell_rounds_the_factors_of_all_its_products_in_both_passes(rounding, monkeypatch, hidden, rows, members):
+@pytest.mark.parametrize("hidden, rows, team_size", [(37, 101, 1), (75, 1, 2), (531, 3, 2)])
+def test_a_cell_rounds_the_operands_of_all_its_matmuls_in_both_passes(rounding, monkeypatch, hidden, rows, team_size):
     torch = library("torch")
-    monkeypatch.setattr(rounding, "limits", rounding.limits._replace(wake_cost=1, cores=2))
-    monkeypatch.setattr(CpuLoop, "members", lambda *args: members)
+    monkeypatch.setattr(rounding, "limits", rounding.limits._replace(wake_macs=1, cores=2))
+    monkeypatch.setattr(CpuLoop, "team_size", lambda *args: team_size)
     layer, lengths = nn.LSTM(5, hidden), 4 - np.arange(rows) % 3
     x = rnnx.tensor(normal(4, rows, 5), requires_grad=True)
     leaves = [x, *layer.parameters()]
