@@ -1,22 +1,20 @@
-"""cuBLAS's float32 product, through CuPy. It rounds its factors only when it is told to."""
+"""cuBLAS's float32 matmul, through CuPy. It rounds its operands only at a lower precision."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array
-from rnnx.backends.cuda.card import pointer
+from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.cuda.card import Card, pointer
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.precision import HIGH, HIGHEST, MEDIUM
-
-if TYPE_CHECKING:
-    from rnnx.backends.cuda.device import CudaDevice
 
 CONSTANTS = {
     "CUDA_R_32F": 0,
@@ -32,29 +30,30 @@ _MODES = {HIGH: "CUBLAS_COMPUTE_32F_FAST_TF32", MEDIUM: "CUBLAS_COMPUTE_32F_FAST
 class Cublas:
     name, tuned = "cuBLAS", True
 
-    def __init__(self, device: CudaDevice) -> None:
-        self._device = device
+    def __init__(self, device: KernelDevice, card: Card) -> None:
+        self._device, self._card = device, card
         self._passes_trial = functools.cache(self._trial)
 
     def _operand(self, matrix: Array) -> tuple[str, Array]:
-        """CuPy would copy any but a dense matrix with kernels of its own, which need CUDA's headers."""
-        kind, matrix = ("T", matrix.mT) if abs(matrix.strides[0]) < abs(matrix.strides[1]) else ("N", matrix)
-        return kind, self._device.dense(matrix)
+        """cuBLAS's transpose flag, and a dense matrix. CuPy would copy with kernels that need CUDA's headers."""
+        if abs(matrix.strides[0]) < abs(matrix.strides[1]):
+            return "T", self._device.dense(matrix.mT)
+        return "N", self._device.dense(matrix)
 
     def _wrapped(self, dense: Array) -> Any:
-        return self._device.cupy.ndarray(dense.shape, dense.dtype, pointer(dense))
+        return self._card.cupy.ndarray(dense.shape, dense.dtype, pointer(dense))
 
-    def _exactly(self, a: Array, b: Array, out: Array, add: bool) -> recording.Command:
-        (a_kind, left), (b_kind, right) = self._operand(a), self._operand(b)
+    def _exact_command(self, a: Array, b: Array, out: Array, add: bool) -> recording.Command:
+        (a_op, left), (b_op, right) = self._operand(a), self._operand(b)
         gemm = importlib.import_module("cupy.cublas").gemm
-        factors, result = (self._wrapped(left), self._wrapped(right)), self._wrapped(out)
-        return lambda: gemm(a_kind, b_kind, *factors, out=result, alpha=1.0, beta=float(add))
+        operands, result = (self._wrapped(left), self._wrapped(right)), self._wrapped(out)
+        return lambda: gemm(a_op, b_op, *operands, out=result, alpha=1.0, beta=float(add))
 
-    def _rounding(self, a: Array, b: Array, out: Array, add: bool, level: str) -> recording.Command:
+    def _rounding_command(self, a: Array, b: Array, out: Array, add: bool, level: str) -> recording.Command:
         """cuBLAS's matrices are column-major, so it computes out.T = b.T @ a.T."""
-        cuda, floats = self._device.cupy.cuda, CONSTANTS["CUDA_R_32F"]
-        (b_kind, first), (a_kind, second) = self._operand(b), self._operand(a)
-        kinds = CONSTANTS[f"CUBLAS_OP_{b_kind}"], CONSTANTS[f"CUBLAS_OP_{a_kind}"]
+        cuda, floats = self._card.cupy.cuda, CONSTANTS["CUDA_R_32F"]
+        (b_op, first), (a_op, second) = self._operand(b), self._operand(a)
+        transposes = CONSTANTS[f"CUBLAS_OP_{b_op}"], CONSTANTS[f"CUBLAS_OP_{a_op}"]
         sizes = out.shape[1], out.shape[0], a.shape[1]
         matrices = [(pointer(dense), dense.shape[1]) for dense in (first, second, out)]
         alpha, beta = np.array(1, FLOAT32), np.array(add, FLOAT32)
@@ -63,23 +62,25 @@ class Cublas:
         def multiply() -> None:
             left, right, result = ((memory.ptr, floats, leading) for memory, leading in matrices)
             operands = (alpha.ctypes.data, *left, *right, beta.ctypes.data, *result)
-            cuda.cublas.gemmEx(cuda.get_cublas_handle(), *kinds, *sizes, *operands, *mode)
+            cuda.cublas.gemmEx(cuda.get_cublas_handle(), *transposes, *sizes, *operands, *mode)
 
         return multiply
 
     def _run(self, a: Array, b: Array, out: Array, add: bool, level: str) -> None:
-        device = self._device
-        with device.active("multiply with cuBLAS"):
-            command = self._exactly(a, b, out, add) if level == HIGHEST else self._rounding(a, b, out, add, level)
+        with self._card.active("multiply with cuBLAS"):
+            if level == HIGHEST:
+                command = self._exact_command(a, b, out, add)
+            else:
+                command = self._rounding_command(a, b, out, add, level)
 
         def multiply() -> None:
-            with device.active("multiply with cuBLAS"):
+            with self._card.active("multiply with cuBLAS"):
                 command()
 
-        recording.run(device, multiply)
+        recording.run(self._device, multiply)
 
     def _trial(self, level: str) -> bool:
-        """On small integers, which no rounding changes."""
+        """Whether the mode for `level` is right on small integers, which no rounding changes. It warns if not."""
         device, rng = self._device, np.random.default_rng(0)
         a, b, c = (rng.integers(-9, 10, shape).astype(FLOAT32) for shape in ((24, 40), (16, 40), (24, 16)))
         try:
@@ -95,4 +96,6 @@ class Cublas:
         return False
 
     def __call__(self, a: Array, b: Array, out: Array, add: bool, level: str = HIGHEST) -> None:
-        self._run(a, b, out, add, level if level == HIGHEST or self._passes_trial(level) else HIGHEST)
+        if level != HIGHEST and not self._passes_trial(level):
+            level = HIGHEST
+        self._run(a, b, out, add, level)

@@ -17,7 +17,7 @@ from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.cuda import driver, kernels
 from rnnx.backends.cuda.card import Card, pointer
 from rnnx.backends.cuda.cublas import Cublas
-from rnnx.backends.cuda.cudnn import Cudnn
+from rnnx.backends.cuda.cudnn.layer import Cudnn
 from rnnx.backends.cuda.replay import Replay
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.layer import Layer, Stack
@@ -28,8 +28,8 @@ from rnnx.backends.runtime.foreign import CUDA_MEMORY, ForeignContext, borrowed
 _ALIGNMENT = 256  # of every allocation that CUDA makes
 
 
-class _Loan(NamedTuple):
-    """CuPy has a consumer wait for whichever stream is current, so that must be the card's."""
+class _ExportedArray(NamedTuple):
+    """A DLPack producer. CuPy makes the consumer wait for the current stream, so this makes the card's current."""
 
     card: Card
     ndarray: Any
@@ -49,49 +49,44 @@ class CudaDevice(KernelDevice):
         super().__init__()
         self.cupy = cupy = driver.cupy()
         self._spec, self.name = f"cuda:{number}", driver.cards()[number]
-        self._torch_name, self._variants = self._spec, {"fused": {"RNNX_CUDNN": "0"}} if cudnn else {}
+        self._torch_name = self._spec
+        self._variants = {"fused": {"RNNX_CUDNN": "0"}} if cudnn else {}
         self._cudnn_wanted, self._tf32 = cudnn, tf32
         self._dlpack_device = (CUDA_MEMORY, number)
         self.card = Card(number, repr(self))
-        self.active = self.card.active
-        with self.active("report its limits"):
-            found = cupy.cuda.runtime.getDeviceProperties(number)
-        self.capability = found["major"], found["minor"]
-        self.identity = f"{self.name}|{self.capability}|{driver.version()}|{cupy.__version__}"
+        properties, capability = self.card.properties, self.card.capability
+        self.identity = f"{self.name}|{capability}|{driver.version()}|{cupy.__version__}"
         self.limits = Limits(
-            cores=found["multiProcessorCount"],
+            cores=properties["multiProcessorCount"],
             vector_bytes=4,
-            group_size=found["maxThreadsPerBlock"],
-            local_bytes=max(found["sharedMemPerBlock"], found["sharedMemPerBlockOptin"]),
-            allocation_bytes=found["totalGlobalMem"],
+            group_size=properties["maxThreadsPerBlock"],
+            local_bytes=max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"]),
+            allocation_bytes=properties["totalGlobalMem"],
             parameter_bytes=4096,
             loops_are_capped=False,
             item_registers=255,
-            has_grid_barrier=bool(found.get("cooperativeLaunch")),
-            has_tensor_cores=self.capability >= (8, 0),
+            has_grid_barrier=bool(properties.get("cooperativeLaunch")),
+            has_tensor_cores=capability >= (8, 0),
         )
         self.schedule = GpuSchedule(self)
         self.prove()
 
     def describe(self) -> list[str]:
         limits, cudnn = self.limits, self.cudnn
+        major, minor = self.card.capability
         return [
             f"driver: CUDA {driver.dotted(driver.version())}, CuPy {self.cupy.__version__}, "
-            f"compute capability {self.capability[0]}.{self.capability[1]}",
+            f"compute capability {major}.{minor}",
             f"multiprocessors: {limits.cores}, memory: {limits.allocation_bytes >> 20} MiB",
             f"cuBLAS: {'yes' if self.blas() else 'missing; ' + driver.install_advice()}",
-            f"cuDNN: {cudnn if isinstance(cudnn, str) else cudnn.version}",
+            f"cuDNN: {cudnn if isinstance(cudnn, str) else cudnn.handle.version}",
         ]
 
-    def memory(self, size_bytes: int) -> Any:
-        with self.active("allocate memory"):
-            return self.cupy.cuda.alloc(size_bytes)
-
     def allocate(self, size: int, dtype: DType) -> Any:
-        return self.memory(self.checked_bytes(size, dtype))
+        return self.card.allocate(self.checked_bytes(size, dtype))
 
     def held_bytes(self) -> int:
-        with self.active("report its memory"):
+        with self.card.active("report its memory"):
             return int(self.cupy.get_default_memory_pool().total_bytes())
 
     def write(self, target: Array, data: NDArray[Any]) -> None:
@@ -104,16 +99,16 @@ class CudaDevice(KernelDevice):
         return result
 
     def borrow(self, foreign: Any) -> Array:
-        self.card.follow_callers_stream()
-        with self.active("take another library's array"):
+        self.card.wait_for_callers_stream()
+        with self.card.active("take another library's array"):
             ndarray = self.cupy.from_dlpack(foreign)
         first = ndarray.data
         return borrowed(self, ndarray, first.ptr, _ALIGNMENT, lambda start, size: first + (start - first.ptr))
 
     def lend(self, array: Array) -> Any:
         strides = tuple(stride * array.dtype.itemsize for stride in array.strides)
-        with self.active("share an array"):
-            return _Loan(self.card, self.cupy.ndarray(array.shape, array.dtype, pointer(array), strides))
+        with self.card.active("share an array"):
+            return _ExportedArray(self.card, self.cupy.ndarray(array.shape, array.dtype, pointer(array), strides))
 
     def beside(self, neighbour: ForeignContext) -> contextlib.AbstractContextManager[None]:
         return self.card.on_stream(neighbour.stream)
@@ -122,15 +117,15 @@ class CudaDevice(KernelDevice):
         self.card.finish()
 
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
-        return kernels.build(self, name, text, types, group)
+        return kernels.build(self.card, name, text, types, group)
 
     def replay(
         self, commands: Sequence[recording.Command], inputs: Sequence[recording.Input], outputs: Sequence[Array]
     ) -> recording.Replay:
-        return Replay(self, commands, inputs, outputs)
+        return Replay(self, self.card, commands, inputs, outputs)
 
     def blas(self) -> Blas | None:
-        library = Cublas(self)
+        library = Cublas(self, self.card)
         try:
             with recording.unrecorded():
                 one = self.full((1, 1), 1, FLOAT32)
@@ -145,7 +140,7 @@ class CudaDevice(KernelDevice):
         if not self._cudnn_wanted:
             return "RNNX_CUDNN=0 turns cuDNN off"
         try:
-            return Cudnn(self, self._tf32)
+            return Cudnn(self, self.card, self._tf32)
         except DeviceError as error:
             return str(error)
 

@@ -58,7 +58,7 @@ def cupy() -> Any:
 
 @functools.cache
 def cards() -> list[str]:
-    """Their names. There is at least one."""
+    """The cards' names. Raises DeviceError, with the cause, if there is none."""
     runtime = cupy().cuda.runtime
     try:
         names = [runtime.getDeviceProperties(i)["name"].decode() for i in range(runtime.getDeviceCount())]

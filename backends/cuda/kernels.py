@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rnnx.backends.codegen.launch import Kernel
 from rnnx.backends.cuda import driver
+from rnnx.backends.cuda.card import Card
 from rnnx.backends.errors import DeviceError
-
-if TYPE_CHECKING:
-    from rnnx.backends.cuda.device import CudaDevice
 
 
 def _defined(text: str, name: str) -> int:
@@ -22,18 +20,18 @@ def _defined(text: str, name: str) -> int:
     return int(found[1]) if found else 0
 
 
-def build(device: CudaDevice, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
-    cupy = device.cupy
+def build(card: Card, name: str, text: str, types: Sequence[type[Any] | None], block_size: int) -> Kernel:
+    cupy = card.cupy
     shared_bytes = _defined(text, "CHIP_QUADS") * 4 * _defined(text, "BITS") // 8
-    together = bool(_defined(text, "WHOLE_GRID"))
-    with device.active(f"build the kernel '{name}'"):
+    cooperative = bool(_defined(text, "WHOLE_GRID"))
+    with card.active(f"build the kernel '{name}'"):
         # Only the launch is cooperative. Told of that here, CuPy before 14.2 would link a library that may be missing.
         kernel = cupy.RawKernel(text, name)
         try:
             kernel.compile()
         except (cupy.cuda.compiler.CompileException, RuntimeError, ImportError, OSError) as error:
             raise DeviceError(
-                f"{device} could not build the kernel '{name}'. If NVRTC is missing, {driver.install_advice()}. "
+                f"{card.title} could not build the kernel '{name}'. If NVRTC is missing, {driver.install_advice()}. "
                 f"A card older than Turing needs the cuda12 extra. The log:\n{error}"
             ) from error
         if shared_bytes:
@@ -43,7 +41,9 @@ def build(device: CudaDevice, name: str, text: str, types: Sequence[type[Any] | 
     def launch(groups: int, *arguments: Any) -> None:
         # CuPy checks nothing, and would pass every Python number as 64 bits.
         typed = [np.uint64(x.ptr) if kind is None else kind(x) for kind, x in zip(types, arguments, strict=True)]
-        with device.active("run a kernel"):
-            function((groups,), (group,), tuple(typed), shared_mem=shared_bytes, enable_cooperative_groups=together)
+        with card.active("run a kernel"):
+            function(
+                (groups,), (block_size,), tuple(typed), shared_mem=shared_bytes, enable_cooperative_groups=cooperative
+            )
 
     return launch

@@ -10,15 +10,13 @@ import functools
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rnnx.backends.array import Array, Storage, dense_strides
+from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.cuda.card import Card, pointer
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.runtime.recording import Command, Input, Launch
-
-if TYPE_CHECKING:
-    from rnnx.backends.cuda.device import CudaDevice
 
 
 def _run_each(commands: Sequence[Command]) -> None:
@@ -27,11 +25,14 @@ def _run_each(commands: Sequence[Command]) -> None:
 
 
 def _as_graphs(card: Card, commands: Sequence[Command]) -> list[Command]:
-    """Commands for a thread in which the card is active."""
+    """The commands with each run of kernels replaced by one graph. The card must be active when they run."""
     grouped: list[Command] = []
     for are_kernels, run in itertools.groupby(commands, lambda command: isinstance(command, Launch)):
-        together = list(run)
-        grouped += [card.capture(functools.partial(_run_each, together)).launch] if are_kernels else together
+        if are_kernels:
+            graph = card.capture(functools.partial(_run_each, list(run)))
+            grouped.append(graph.launch)
+        else:
+            grouped += run
     return grouped
 
 
@@ -41,15 +42,20 @@ def _bytes(array: Array) -> int:
 
 class Replay:
     def __init__(
-        self, device: CudaDevice, commands: Sequence[Command], inputs: Sequence[Input], outputs: Sequence[Array]
+        self,
+        device: KernelDevice,
+        card: Card,
+        commands: Sequence[Command],
+        inputs: Sequence[Input],
+        outputs: Sequence[Array],
     ) -> None:
-        self._device, self._card, self._inputs = device, device.card, inputs
+        self._device, self._card, self._inputs = device, card, inputs
         self._recorded = commands  # which keep alive the memory whose addresses the graphs hold
         self._outputs = [(output, pointer(output), _bytes(output)) for output in outputs]
 
     @functools.cached_property
     def _commands(self) -> Sequence[Command]:
-        """They are made at the first replay, which many recordings never see."""
+        """The graphs are captured at the first replay, since many recordings are never replayed."""
         try:
             return _as_graphs(self._card, self._recorded)
         except DeviceError as error:
@@ -63,8 +69,8 @@ class Replay:
             self._device.assign(target, source)
 
     def _copy_out(self, output: Array, start: Any, size_bytes: int) -> Array:
-        """Each result has its own memory, so that a loss that is kept holds no gradients."""
-        memory = self._device.cupy.cuda.alloc(size_bytes or 1)
+        """Each result has its own memory, so that keeping a loss does not keep the gradients alive."""
+        memory = self._card.cupy.cuda.alloc(size_bytes or 1)
         memory.copy_from_device_async(start, size_bytes)
         return Array(
             Storage(self._device, memory, output.size), output.dtype, output.shape, dense_strides(output.shape)

@@ -15,11 +15,13 @@ _GPU, _CPU, _ACCELERATOR, _SOFTWARE_GPU = range(4)
 
 
 def _rank(handle: Any) -> int:
-    """GPUs first, then CPUs. Mesa's llvmpipe is a software GPU, slower than NumPy: only if it is named."""
+    """GPUs first, then CPUs. Mesa's llvmpipe is a software GPU, slower than NumPy, so `auto` never takes it."""
     if "llvmpipe" in handle.name.lower():
         return _SOFTWARE_GPU
     kinds = drivers.pyopencl().device_type
-    return _GPU if handle.type & kinds.GPU else _CPU if handle.type & kinds.CPU else _ACCELERATOR
+    if handle.type & kinds.GPU:
+        return _GPU
+    return _CPU if handle.type & kinds.CPU else _ACCELERATOR
 
 
 def _handles() -> list[Any]:
@@ -58,6 +60,7 @@ def _inventory() -> str:
 
 
 def _first_working(numbers: list[int], absent: str) -> Device:
+    """The first of these devices that works. MPI ranks start at different ones among those of the best kind."""
     kinds = [(_rank(handle), handle.platform.name) for handle in _handles()]
     alike = [number for number in numbers if kinds[number] == kinds[numbers[0]]]
     numbers = list(dict.fromkeys([*placement.in_turn(alike), *numbers]))

@@ -1,4 +1,4 @@
-"""CLBlast's float32 product, where that library is installed."""
+"""CLBlast's float32 matmul, where that library is installed."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ from typing import Any
 from rnnx.backends.array import Array
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.opencl import drivers
-from rnnx.backends.opencl.commands import Commands
+from rnnx.backends.opencl.command_queue import CommandQueue
 
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # from clblast_c.h
 _MATRIX = (c_void_p, c_size_t, c_size_t)  # buffer, offset, leading dimension
 
 
 def _matrix(array: Array) -> tuple[int, tuple[int, int, int]]:
-    kind, leading = (_PLAIN, array.strides[0]) if array.strides[1] == 1 else (_TRANSPOSED, array.strides[1])
-    return kind, (array.storage.data.int_ptr, array.offset, leading)
+    """CLBlast's transpose flag for a matrix, and its three arguments."""
+    transpose, leading = (_PLAIN, array.strides[0]) if array.strides[1] == 1 else (_TRANSPOSED, array.strides[1])
+    return transpose, (array.storage.data.int_ptr, array.offset, leading)
 
 
 class CLBlast:
     name, tuned = "CLBlast", False
 
-    def __init__(self, library: ctypes.CDLL, commands: Commands) -> None:
+    def __init__(self, library: ctypes.CDLL, commands: CommandQueue) -> None:
         self._commands = commands
         self._gemm = library.CLBlastSgemm
         self._gemm.restype = c_int
@@ -38,17 +39,17 @@ class CLBlast:
         self._commands.submit(self._enqueue, a, b, out, add)
 
     def _enqueue(self, queue: Any, a: Array, b: Array, out: Array, add: bool) -> Any:
-        (a_kind, left), (b_kind, right) = _matrix(a), _matrix(b)
+        (a_op, left), (b_op, right) = _matrix(a), _matrix(b)
         sizes = (*out.shape, a.shape[1])
         operands = (1, *left, *right, add, *_matrix(out)[1])
         handle, event = c_void_p(queue.int_ptr), c_void_p()
-        status = self._gemm(_ROW_MAJOR, a_kind, b_kind, *sizes, *operands, ctypes.byref(handle), ctypes.byref(event))
+        status = self._gemm(_ROW_MAJOR, a_op, b_op, *sizes, *operands, ctypes.byref(handle), ctypes.byref(event))
         if status:
-            raise DeviceError(f"CLBlast's product of {a.shape} and {b.shape} failed with status {status}.")
+            raise DeviceError(f"CLBlast's matmul of {a.shape} and {b.shape} failed with status {status}.")
         return drivers.pyopencl().Event.from_int_ptr(event.value, retain=False)
 
 
-def load(commands: Commands) -> CLBlast | None:
+def load(commands: CommandQueue) -> CLBlast | None:
     path = ctypes.util.find_library("clblast")
     try:
         return CLBlast(ctypes.CDLL(path), commands) if path else None

@@ -21,20 +21,18 @@ from rnnx.backends.codegen.schedule import Schedule
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.opencl import clblast, drivers, probe
-from rnnx.backends.opencl.commands import Commands
+from rnnx.backends.opencl.command_queue import CommandQueue
 from rnnx.backends.runtime import cache, placement, recording
 from rnnx.backends.runtime.waiting import building
+from rnnx.backends.thresholds import gpu as thresholds
 
-_STAGED_BYTES = 1 << 20  # an upload up to this size is copied aside, so that it need not wait for the queue
-_SPARE_BYTES = 32 << 20
-_ROWS_TO_A_STEP = 8  # with fewer, a step takes as long, since it waits for its weights
 # Vanishing gradients are full of subnormal numbers, on which many CPUs are a hundred times slower.
 _BUILD_OPTIONS = "-w -cl-denorms-are-zero"
 
 
 @functools.cache
 def _buffer_type() -> Any:
-    """PyOpenCL's own takes no weak reference."""
+    """A subclass of PyOpenCL's Buffer, which itself cannot be weakly referenced."""
     return type("Buffer", (drivers.pyopencl().Buffer,), {})
 
 
@@ -70,7 +68,7 @@ class OpenCLDevice(KernelDevice):
         self._context = cl.Context([handle])
         self._queue = cl.CommandQueue(self._context)
         # Mesa starts nothing until a flush, and a GPU's watchdog times all that one flush hands over.
-        self._commands = Commands(self._queue, flushes=not is_cpu or "llvmpipe" in self.name)
+        self._commands = CommandQueue(self._queue, flushes=not is_cpu or "llvmpipe" in self.name)
 
         # PoCL would otherwise allocate at a buffer's first use, and abort the process if it could not.
         self._memory_flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if is_cpu else 0)
@@ -92,7 +90,7 @@ class OpenCLDevice(KernelDevice):
         if not self._allocates_late:
             return MemoryPool(ImmediateAllocator(self._queue, self._memory_flags))
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Memory pools expect non-deferred")  # `_buffer` proves each new block
+            warnings.filterwarnings("ignore", "Memory pools expect non-deferred")  # `_buffer` commits each new one
             return MemoryPool(DeferredAllocator(self._context, self._memory_flags))
 
     def _choose_schedule(self, forced: str | None) -> Schedule:
@@ -104,7 +102,7 @@ class OpenCLDevice(KernelDevice):
         return CpuSchedule(self) if name == "cpu" else GpuSchedule(self)
 
     def blas(self) -> Blas | None:
-        # A library does not know of a cap on loops, and would be wrong in silence.
+        # CLBlast does not know of a cap on loop iterations, and would give wrong results without an error.
         return None if self.limits.loops_are_capped else clblast.load(self._commands)
 
     def describe(self) -> list[str]:
@@ -130,9 +128,9 @@ class OpenCLDevice(KernelDevice):
                 f"{self} could not allocate {size_bytes:,} bytes with {pool.active_bytes:,} in use ({error}). "
                 "Use a smaller batch or shorter sequences."
             ) from error
-        # Shapes that keep changing would leave a spare block of every size.
+        # Shapes that keep changing would leave a spare buffer of every size.
         self._peak_bytes = max(self._peak_bytes, pool.active_bytes)
-        if pool.managed_bytes > 2 * self._peak_bytes + _SPARE_BYTES:
+        if pool.managed_bytes > 2 * self._peak_bytes + thresholds.OPENCL_POOL_SLACK_BYTES:
             pool.free_held()
         return buffer
 
@@ -147,7 +145,7 @@ class OpenCLDevice(KernelDevice):
         if pool.managed_bytes == before:
             return buffer
         try:
-            return self._proven(buffer)
+            return self._committed(buffer)
         except self._cl.Error:
             buffer.release()
             pool.free_held()
@@ -156,10 +154,13 @@ class OpenCLDevice(KernelDevice):
     def _unpooled(self, size_bytes: int) -> Any:
         buffer = _buffer_type()(self._context, self._memory_flags, size_bytes)
         drivers.fork_guard.keep(buffer)
-        return self._proven(buffer)
+        return self._committed(buffer)
 
-    def _proven(self, buffer: Any) -> Any:
-        """A driver may find memory only at a buffer's first use. If it cannot, Clover skips the kernel in silence."""
+    def _committed(self, buffer: Any) -> Any:
+        """Writes a byte, so that a driver that allocates at first use does so now, and reports a failure.
+
+        Had a kernel been the first use, Clover would have skipped it without an error.
+        """
         byte = np.zeros(1, np.uint8)
         self._commands.complete(lambda queue: self._cl.enqueue_copy(queue, buffer, byte, is_blocking=False).wait())
         return buffer
@@ -167,19 +168,21 @@ class OpenCLDevice(KernelDevice):
     def held_bytes(self) -> int | None:
         return None if self.limits.coherent else max(self._peak_bytes, int(self._pool.managed_bytes))
 
-    def _expect(self, multiplications: int) -> None:
+    def _count_work(self, multiplications: int) -> None:
+        """Tells the queue how much work is coming, so that a long wait can be interrupted."""
+
         def count() -> None:
             self._commands.multiplications += multiplications
 
         recording.tallied(count)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        self._expect(a.size * b.shape[2])
+        self._count_work(a.size * b.shape[2])
         return super().matmul(a, b, bias)
 
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        rows = max(steps.total, _ROWS_TO_A_STEP * len(steps))
-        self._expect(rows * sum(weight.size for weight in weights))
+        rows = max(steps.total, thresholds.OPENCL_MIN_ROWS_PER_STEP * len(steps))
+        self._count_work(rows * sum(weight.size for weight in weights))
         super().run_loop(loop, steps, slots, weights)
 
     def _complete(self, call: Callable[[Any], object]) -> None:
@@ -193,7 +196,7 @@ class OpenCLDevice(KernelDevice):
 
     def write(self, target: Array, data: NDArray[Any]) -> None:
         copy, buffer = self._cl.enqueue_copy, target.storage.data
-        if data.nbytes > _STAGED_BYTES:
+        if data.nbytes > thresholds.OPENCL_MAX_STAGED_BYTES:
             self._complete(lambda queue: copy(queue, buffer, np.ascontiguousarray(data)))
         elif data.size:
             staged = np.array(data, order="C", ndmin=1)
@@ -227,7 +230,7 @@ class OpenCLDevice(KernelDevice):
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
         drivers.fork_guard.check()
         try:
-            with drivers.undisturbed(), warnings.catch_warnings():
+            with drivers.process_state_kept(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", self._cl.CompilerWarning)
                 kernel = self._cl.Kernel(self._program(text), name)
         except self._cl.Error as error:

@@ -24,8 +24,8 @@ fork_guard = ForkGuard("OpenCL")
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Surrounds a call in which a driver may start its threads or its compiler."""
+def process_state_kept() -> Iterator[None]:
+    """Surrounds a call in which a driver may start its threads or its compiler, which change the process's state."""
     with process_state.signal_handlers_kept(), process_state.float_mode_kept(), placement.unpinned():
         yield
 
@@ -34,7 +34,7 @@ def undisturbed() -> Iterator[None]:
 def starting() -> Iterator[None]:
     """Surrounds the loading of drivers and the opening of a device, which is when they read their variables."""
     fork_guard.check()
-    with undisturbed(), process_state.environment(_variables()):
+    with process_state_kept(), process_state.environment(_variables()):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Tells without loading a driver that OpenCL can have no GPU. Drivers start threads, and do not survive a fork."""
+"""Rules out an OpenCL GPU without loading a driver, since drivers start threads and do not survive a fork."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _is_loaded() -> bool:
 
 
 def may_have_gpu() -> bool:
-    """In any doubt it is True, and the drivers are asked."""
+    """False only if that is certain. Otherwise the drivers have to be asked."""
     if sys.platform != "linux" or _is_loaded() or any(map(os.environ.get, _OTHER_DRIVERS)):
         return True
     has_node = any(any(_DEVICES.glob(pattern)) for pattern in _GPU_NODES)

@@ -65,7 +65,7 @@ def _run(device: KernelDevice, names: Sequence[str], dtype: DType, iterations: i
 
 
 def _lacking(device: KernelDevice, names: list[str], dtype: DType) -> list[str]:
-    """One build where all is well; otherwise halves, down to the functions at fault."""
+    """The functions that are missing or wrong. If they fail to build together, it bisects to find which."""
     try:
         return _run(device, names, dtype)[0]
     except DeviceError:

@@ -20,7 +20,7 @@ PROPERTIES = {
     "totalGlobalMem": MEMORY,
 }
 NOT_READY = 600
-counts = {"waits": 0, "launches": 0, "products": 0, "graphs": 0}
+counts = {"waits": 0, "launches": 0, "matmuls": 0, "graphs": 0}
 
 
 class _Machine:

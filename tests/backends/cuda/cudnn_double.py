@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnx.backends.cuda import cudnn_api as api
+from rnnx.backends.cuda.cudnn import api
 from tests.backends.cuda import card_double, cupy_double
 
 HANDLE = ctypes.create_string_buffer(1 << 16)

@@ -102,7 +102,7 @@ def gemm(transa, transb, a, b, out=None, alpha=1.0, beta=0.0):
         out[...] = alpha * (left @ right) + (beta * out if beta else 0)
 
     card.refuse_capture("calling cuBLAS")
-    counts["products"] += 1
+    counts["matmuls"] += 1
     card.queue(work)
 
 
@@ -131,7 +131,7 @@ def gemmEx(  # noqa: N802 (CuPy's names)
     assert (handle, Atype, Btype, Ctype, algo) == (get_cublas_handle(), 0, 0, 0, -1)
     rounded = {75: as_bfloat16, 77: as_tf32}[computeType]
     scale, kept = (ctypes.c_float.from_address(address).value for address in (alpha, beta))
-    counts["products"] += 1
+    counts["matmuls"] += 1
     card.queue(work)
 
 

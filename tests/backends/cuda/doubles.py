@@ -3,12 +3,13 @@
 import functools
 
 from rnnx.backends import registry
-from rnnx.backends.cuda import cudnn_api, driver
+from rnnx.backends.cuda import driver
+from rnnx.backends.cuda.cudnn import api
 from tests.backends.cuda import cupy_double
 
 
 def install():
-    real = cudnn_api.library.__wrapped__
+    real = api.library.__wrapped__
 
     @functools.cache
     def library():
@@ -17,4 +18,4 @@ def install():
         return Double(real())
 
     cupy_double.install()
-    cudnn_api.library, driver.version, registry.BACKENDS = library, lambda: 13000, ("cuda", "numpy")
+    api.library, driver.version, registry.BACKENDS = library, lambda: 13000, ("cuda", "numpy")

@@ -9,7 +9,7 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from rnnx.backends.cuda import card
+from rnnx.backends.thresholds import gpu as thresholds
 from tests.backends.cuda.card_double import counts, machine
 from tests.helpers import python
 from tests.targets import CUDA_ALONE
@@ -46,7 +46,7 @@ def test_a_large_batch_is_uploaded_without_a_wait(device):
 
 
 def test_uploads_wait_once_they_fill_their_room(device, monkeypatch):
-    monkeypatch.setattr(card, "STAGED_BYTES", 1000)
+    monkeypatch.setattr(thresholds, "CUDA_MAX_STAGED_BYTES", 1000)
     rnnx.synchronize()
     assert [waits(lambda: rnnx.tensor(np.ones(100, np.float32))) for _ in range(4)] == [0, 0, 1, 1]
 
@@ -55,7 +55,7 @@ def test_uploads_wait_once_they_fill_their_room(device, monkeypatch):
 def test_ctrl_c_ends_a_wait(device, monkeypatch, action):
     x = rnnx.tensor([1.0]) * 2
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(card, "STAGED_BYTES", 0)
+        patch.setattr(thresholds, "CUDA_MAX_STAGED_BYTES", 0)
         patch.setattr(machine, "busy_until", time.monotonic() + 20)
         threading.Timer(0.1, _thread.interrupt_main).start()
         action(x)

@@ -8,7 +8,8 @@ import rnnx
 from rnnx import nn
 from rnnx._engine import library
 from rnnx.backends.array import FLOAT32
-from rnnx.backends.cuda import cudnn, cudnn_api, cudnn_network
+from rnnx.backends.cuda.cudnn import api, network
+from rnnx.backends.cuda.cudnn.layer import CudnnLayer
 from rnnx.backends.ir.layer import Stack, StandardCell
 from rnnx.backends.ir.loop import Steps
 from tests.engine.test_masks import check_draw
@@ -64,8 +65,8 @@ def test_a_layer_goes_by_what_it_computes(device, make, path, reason):
 
 
 def test_a_cell_deep_inside_a_sequencer(device):
-    members = nn.Embedding(9, 3), nn.Dropout(), nn.LSTMCell(3, 4), nn.Linear(4, 2), nn.ReLU()
-    assert paths(nn.Sequencer(nn.Sequential(*members), mask_zero=True), [[0, 1], [2, 3]]) == ["cudnn"]
+    layers = nn.Embedding(9, 3), nn.Dropout(), nn.LSTMCell(3, 4), nn.Linear(4, 2), nn.ReLU()
+    assert paths(nn.Sequencer(nn.Sequential(*layers), mask_zero=True), [[0, 1], [2, 3]]) == ["cudnn"]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -83,8 +84,8 @@ MASKS = {
 
 
 @pytest.mark.parametrize("masks", MASKS)
-@pytest.mark.parametrize("dropout, layers_to_a_call", [(0, [3]), (0.4, [1, 1, 1])])
-def test_a_stack_goes_in_as_few_calls_as_dropout_allows(device, monkeypatch, masks, dropout, layers_to_a_call):
+@pytest.mark.parametrize("dropout, layers_per_call", [(0, [3]), (0.4, [1, 1, 1])])
+def test_a_stack_goes_in_as_few_calls_as_dropout_allows(device, monkeypatch, masks, dropout, layers_per_call):
     def results():
         rnnx.manual_seed(0)
         layer = nn.LSTM(3, 4, 3, bidirectional=True, dropout=dropout, weight_dropout=0.2)
@@ -92,10 +93,10 @@ def test_a_stack_goes_in_as_few_calls_as_dropout_allows(device, monkeypatch, mas
         return [outputs := layer(x, (h, c), **MASKS[masks]), gradients(outputs, [x, h, c, *layer.parameters()])]
 
     results()  # the trials
-    stacks, forward = [], cudnn.CudnnLayer.forward
-    monkeypatch.setattr(cudnn.CudnnLayer, "forward", lambda *given: stacks.append(given[0].stack) or forward(*given))
+    stacks, forward = [], CudnnLayer.forward
+    monkeypatch.setattr(CudnnLayer, "forward", lambda *given: stacks.append(given[0].stack) or forward(*given))
     got = results()
-    assert [(stack.layers, stack.directions) for stack in stacks] == [(layers, 2) for layers in layers_to_a_call]
+    assert [(stack.layers, stack.directions) for stack in stacks] == [(layers, 2) for layers in layers_per_call]
     with rnnx.use("numpy"):
         assert_close(got, results())
 
@@ -111,9 +112,9 @@ def test_a_second_backward_pass_and_frozen_weights(device):
 
 
 def test_weights_are_packed_again_only_when_one_changes(device, monkeypatch):
-    layer, packings, pack = nn.GRU(3, 4, 2), [], cudnn_network.Network.pack
+    layer, packings, pack = nn.GRU(3, 4, 2), [], network.Network.pack
     layer(X)
-    monkeypatch.setattr(cudnn_network.Network, "pack", lambda *given: packings.append(1) or pack(*given))
+    monkeypatch.setattr(network.Network, "pack", lambda *given: packings.append(1) or pack(*given))
     layer(X[:2], lengths=[1, 2, 0, 2])
     assert not packings
     layer.bias_ih_l1.copy_(1)
@@ -123,18 +124,18 @@ def test_weights_are_packed_again_only_when_one_changes(device, monkeypatch):
 
 
 def test_a_sequence_beyond_cudnns_limit_still_runs(device, monkeypatch):
-    monkeypatch.setattr(cudnn, "MOST_STEPS", 4)
+    monkeypatch.setattr("rnnx.backends.cuda.cudnn.layer.MAX_STEPS", 4)
     assert paths(nn.GRU(3, 4), X) == ["fused"] and paths(nn.GRU(3, 4), X[:4]) == ["cudnn"]
 
 
 def test_a_status_becomes_an_error_with_cudnns_message(device):
     with pytest.raises(rnnx.DeviceError, match=r"cudnnSetTensorNdDescriptor failed: CUDNN_STATUS_BAD_PARAM.*: \w"):
-        cudnn_api.Descriptor("Tensor", "SetTensorNdDescriptor", "DATA_FLOAT", 3, *[cudnn_api.ints([1, -1, 1])] * 2)
+        api.Descriptor("Tensor", "SetTensorNdDescriptor", "DATA_FLOAT", 3, *[api.ints([1, -1, 1])] * 2)
 
 
 def test_without_cudnn_explain_says_how_to_get_it(device, monkeypatch):
-    monkeypatch.setattr(cudnn_api, "_candidates", lambda: ["libabsent.so"])
-    monkeypatch.setattr(cudnn_api, "library", cudnn_api.library.__wrapped__)
+    monkeypatch.setattr(api, "_library_paths", lambda: ["libabsent.so"])
+    monkeypatch.setattr(api, "library", api.library.__wrapped__)
     for settings, reason in [({}, "pip install"), ({"cudnn": False}, "RNNX_CUDNN=0")]:
         (record,) = rnnx.explain(nn.GRU(3, 4, device=reopened(device, **settings)), X)
         assert record.path == "fused" and reason in record.reason
@@ -142,7 +143,7 @@ def test_without_cudnn_explain_says_how_to_get_it(device, monkeypatch):
 
 def test_a_wrong_cudnn_is_found_once_and_passed_over(device, monkeypatch, tmp_path):
     monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cudnn_network, "_MODES", cudnn_network._MODES | {"tanh": "RNN_RELU"})
+    monkeypatch.setattr(network, "_MODES", network._MODES | {"tanh": "RNN_RELU"})
     wrong = reopened(device)
     wrong._kernels = dict(device._kernels)
     for _ in range(2):
@@ -155,7 +156,7 @@ def test_a_wrong_cudnn_is_found_once_and_passed_over(device, monkeypatch, tmp_pa
 
 
 def test_a_stack_that_cudnn_refuses_runs_a_cell_at_a_time(device, monkeypatch):
-    monkeypatch.setitem(cudnn_api.CONSTANTS, "BIDIRECTIONAL", -1)
+    monkeypatch.setitem(api.CONSTANTS, "BIDIRECTIONAL", -1)
     layer = nn.GRU(3, 6, bidirectional=True)
     assert paths(layer, X) == ["cudnn"]
     assert_close(layer(X), layer.to("numpy")(X))
@@ -177,18 +178,18 @@ def test_tf32_is_allowed_only_when_asked_for(device, tf32, math):
     from tests.backends.cuda.cudnn_double import calls
 
     nn.LSTM(3, 4, device=reopened(device, tf32=tf32))(X)
-    assert calls[-1].network.math == cudnn_api.CONSTANTS[math]
+    assert calls[-1].network.math == api.CONSTANTS[math]
 
 
 @pytest.mark.double
-def test_a_large_product_goes_to_cublas_and_running_out_of_memory_gives_the_cure(device):
+def test_a_large_matmul_goes_to_cublas_and_running_out_of_memory_gives_the_cure(device):
     from tests.backends.cuda.card_double import MEMORY, counts
 
     layer, x = nn.Linear(200, 150), normal(160, 400)
     layer(x[:, :200])
-    before = counts["products"]
+    before = counts["matmuls"]
     assert_close(layer(rnnx.tensor(x)[:, ::2]), x[:, ::2] @ layer.weight.numpy().T + layer.bias.numpy(), 1e-5)
-    assert counts["products"] == before + 1
+    assert counts["matmuls"] == before + 1
     with pytest.raises(rnnx.DeviceError, match=r"out of memory.*smaller batch"):
         rnnx.zeros(MEMORY // 5)
 

@@ -6,8 +6,8 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.cuda.cudnn_algorithms import SMALL, STATIC
-from rnnx.backends.cuda.cudnn_network import STANDARD
+from rnnx.backends.cuda.cudnn.algorithms import SMALL, STATIC
+from rnnx.backends.cuda.cudnn.network import STANDARD
 from rnnx.backends.runtime import tuner
 from tests.helpers import assert_close, gradients, normal
 from tests.targets import reopened
@@ -57,7 +57,7 @@ def algorithm_of_a_right_step(double, layer):
         (4, {"dtype": "float64"}, {}, STANDARD, STANDARD),
     ],
 )
-def test_without_tuning_the_rule_is_pytorchs(double, hidden, options, masks, training, inference):
+def test_without_tuning_the_heuristic_is_pytorchs(double, hidden, options, masks, training, inference):
     layer = nn.LSTM(3, hidden, **options)
     layer(X, **masks)
     assert double.calls[-1].algorithm == training

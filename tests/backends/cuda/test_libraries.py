@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from rnnx.backends.cuda import cudnn_api as api
+from rnnx.backends.cuda.cudnn import api
 from tests.backends.cuda import cupy_double
 from tests.helpers import python
 

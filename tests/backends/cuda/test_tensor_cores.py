@@ -12,7 +12,8 @@ from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.gpu import loop as gpu_loop
 from rnnx.backends.codegen.gpu import matmul as gpu_matmul
-from rnnx.backends.cuda import cublas, cudnn_api
+from rnnx.backends.cuda import cublas
+from rnnx.backends.cuda.cudnn import api
 from rnnx.backends.runtime import tuner
 from tests.backends.codegen.gpu import loops
 from tests.backends.codegen.gpu.test_strategies import train
@@ -224,4 +225,4 @@ def test_cudnn_follows_the_precision_from_call_to_call(device):
         with at_precision(level):
             for _ in range(3):
                 layer(x)[0].sum().backward()
-                assert {call.network.math for call in list(calls)[-3:]} == {cudnn_api.CONSTANTS[math]}
+                assert {call.network.math for call in list(calls)[-3:]} == {api.CONSTANTS[math]}

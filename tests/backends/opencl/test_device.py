@@ -8,8 +8,8 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
-from rnnx.backends.opencl import commands
 from rnnx.backends.runtime.waiting import wait_until
+from rnnx.backends.thresholds import gpu as thresholds
 from tests.helpers import python
 from tests.targets import SOFTWARE_GPUS, reopened
 
@@ -44,10 +44,10 @@ def test_freed_memory_is_used_again(opencl):
 
 def test_the_queue_has_a_bounded_depth(opencl):
     x = rnnx.zeros(1, device=opencl)
-    for _ in range(3 * commands.DEPTH):
+    for _ in range(3 * thresholds.OPENCL_QUEUE_DEPTH):
         x = x + 1
-        assert len(opencl._commands) < commands.DEPTH
-    assert x.item() == 3 * commands.DEPTH
+        assert len(opencl._commands) < thresholds.OPENCL_QUEUE_DEPTH
+    assert x.item() == 3 * thresholds.OPENCL_QUEUE_DEPTH
 
 
 @pytest.mark.on(*SOFTWARE_GPUS)

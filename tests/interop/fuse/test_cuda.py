@@ -123,7 +123,7 @@ def test_a_consumers_stream_waits_for_the_cards_whichever_is_current(device):
 @pytest.mark.parametrize("memory", [CUDA_MEMORY, 13])  # and managed memory
 def test_the_card_waits_for_the_stream_in_which_an_array_is_taken(device, memory):
     class Produced:
-        __dlpack__ = cupy_double.ndarray((3,), "float32", device.memory(12)).__dlpack__
+        __dlpack__ = cupy_double.ndarray((3,), "float32", device.card.allocate(12)).__dlpack__
 
         def __dlpack_device__(self):
             return memory, 0

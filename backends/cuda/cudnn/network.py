@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from ctypes import byref, c_size_t, c_void_p
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array, DType
-from rnnx.backends.cuda.cudnn_api import Descriptor, call, data_type
+from rnnx.backends.cuda.cudnn.api import Descriptor, call, data_type
+from rnnx.backends.cuda.cudnn.handle import Handle
 from rnnx.backends.device import Job
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.expr import COPY
 from rnnx.backends.ir.layer import GATES, Stack, StandardCell, Weights
 from rnnx.backends.runtime.packed_weights import pack_cached
-
-if TYPE_CHECKING:
-    from rnnx.backends.cuda.cudnn import Cudnn
 
 STANDARD = "STANDARD"  # the algorithm that takes everything
 _MODES = {"lstm": "LSTM", "gru": "GRU", "tanh": "RNN_TANH", "relu": "RNN_RELU"}
@@ -25,8 +23,10 @@ _ANY_ADDRESS = 1 << 20  # cuDNN only adds offsets to the weight space that it is
 
 
 class Network:
-    def __init__(self, cudnn: Cudnn, stack: Stack, dtype: DType, algorithm: str, packs_rows: bool) -> None:
-        self.cudnn, self.stack, self.dtype, self.algorithm = cudnn, stack, dtype, algorithm
+    """An RNN descriptor. cuDNN wants all of its weights in one buffer, which it calls the weight space."""
+
+    def __init__(self, handle: Handle, stack: Stack, dtype: DType, algorithm: str, ragged: bool) -> None:
+        self.handle, self.stack, self.dtype, self.algorithm = handle, stack, dtype, algorithm
         self.descriptor = Descriptor(
             "RNN",
             "SetRNNDescriptor_v8",
@@ -37,16 +37,16 @@ class Network:
             "LINEAR_INPUT",
             data_type(dtype),
             data_type(dtype),  # of the arithmetic
-            "FMA_MATH" if dtype == FLOAT32 and not cudnn.tf32 else "DEFAULT_MATH",
+            "FMA_MATH" if dtype == FLOAT32 and not handle.tf32 else "DEFAULT_MATH",
             stack.first.inputs,
             stack.first.hidden,
             stack.first.widths[0],
             stack.layers,
-            cudnn.no_dropout,
-            "RNN_PADDED_IO_DISABLED" if packs_rows else "RNN_PADDED_IO_ENABLED",
+            handle.no_dropout,
+            "RNN_PADDED_IO_DISABLED" if ragged else "RNN_PADDED_IO_ENABLED",
         )
         size = c_size_t()
-        call("GetRNNWeightSpaceSize", cudnn.handle, self.descriptor, byref(size))
+        call("GetRNNWeightSpaceSize", handle, self.descriptor, byref(size))
         self.size_bytes = size.value
         self.starts = [self._starts(number, cell) for number, cell in enumerate(stack.cells)]
 
@@ -56,23 +56,27 @@ class Network:
         offsets: dict[str, list[int]] = {role: [] for role in cell.shapes}
         for gate, role in enumerate(["ih"] * gates + ["hh"] * gates + ["hr"] * bool(cell.projection)):
             matrix, bias = c_void_p(), c_void_p()
-            asked = (self.cudnn.handle, self.descriptor, number, self.size_bytes, _ANY_ADDRESS, gate)
-            call("GetRNNWeightParams", *asked, Descriptor("Tensor"), byref(matrix), Descriptor("Tensor"), byref(bias))
+            query = (self.handle, self.descriptor, number, self.size_bytes, _ANY_ADDRESS, gate)
+            call("GetRNNWeightParams", *query, Descriptor("Tensor"), byref(matrix), Descriptor("Tensor"), byref(bias))
             for name, found in ((role, matrix), (f"bias_{role}", bias)):
                 if name in offsets:
                     offsets[name].append(((found.value or 0) - _ANY_ADDRESS) // self.dtype.itemsize)
         for role, starts in offsets.items():
             if starts[0] < 0 or (np.diff(starts) != math.prod(cell.shapes[role]) // gates).any():
-                raise DeviceError(f"cuDNN {self.cudnn.version} does not keep a layer's gates together, as rnnx expects")
+                raise DeviceError(f"cuDNN {self.handle.version} does not keep a layer's gates together, as rnnx needs")
         return {role: starts[0] for role, starts in offsets.items()}
 
     def zeros(self) -> tuple[Array, Weights]:
-        """A weight space, and its parts. cuDNN keeps a matrix as (outputs, inputs)."""
-        space = self.cudnn.device.full((self.size_bytes // self.dtype.itemsize,), 0, self.dtype)
-        return space, [
-            {role: space.view(shape, (1, shape[0])[: len(shape)], starts[role]) for role, shape in cell.shapes.items()}
-            for cell, starts in zip(self.stack.cells, self.starts, strict=True)
-        ]
+        """A zeroed weight space, and a view of each weight in it. cuDNN keeps a matrix as (outputs, inputs)."""
+        space = self.handle.device.full((self.size_bytes // self.dtype.itemsize,), 0, self.dtype)
+        weights = []
+        for cell, starts in zip(self.stack.cells, self.starts, strict=True):
+            views = {}
+            for role, shape in cell.shapes.items():
+                strides = (1, shape[0]) if len(shape) == 2 else (1,)
+                views[role] = space.view(shape, strides, starts[role])
+            weights.append(views)
+        return space, weights
 
     def pack(self, weights: Weights) -> Array:
         space, parts = self.zeros()
@@ -85,7 +89,10 @@ class Network:
         return space
 
     def packed(self, weights: Weights) -> Array:
-        """A parameter keeps the weight space until it, or another of the weights, is written."""
+        """The weight space for `weights`, cached until one of them is written."""
         views = [weight for own in weights for weight in own.values()]
-        places = tuple(starts[role] for starts, own in zip(self.starts, weights, strict=True) for role in own)
-        return pack_cached(views, ("cuDNN", self.size_bytes, places), lambda: self.pack(weights))
+        offsets = tuple(starts[role] for starts, own in zip(self.starts, weights, strict=True) for role in own)
+        return pack_cached(views, ("cuDNN", self.size_bytes, offsets), lambda: self.pack(weights))
+
+
+cached_network = functools.lru_cache(maxsize=256)(Network)

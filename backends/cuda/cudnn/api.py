@@ -65,7 +65,7 @@ PROTOTYPES: dict[str, tuple[Any, tuple[Any, ...]]] = {
 }
 
 
-def _candidates() -> list[str]:
+def _library_paths() -> list[str]:
     """CUDA's own finder first, then the wheels, then the system's path."""
     name, paths = "cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9", []
     try:
@@ -80,7 +80,7 @@ def _candidates() -> list[str]:
 @functools.cache
 def library() -> Any:
     problems = []
-    for path in _candidates():
+    for path in _library_paths():
         try:
             found = ctypes.CDLL(path)
             for name, (result, parameters) in PROTOTYPES.items():
@@ -113,7 +113,7 @@ def ints(values: Any) -> Any:
 
 
 class Descriptor:
-    """Passes as its pointer, and is destroyed with its last reference."""
+    """ctypes passes it as its pointer. It is destroyed with its last reference."""
 
     def __init__(self, kind: str, setter: str = "", *settings: Any) -> None:
         self._as_parameter_ = pointer = c_void_p()

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from ctypes import byref, c_size_t
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Array, DType
 from rnnx.backends.cuda.card import pointer
-from rnnx.backends.cuda.cudnn_api import Descriptor, call, data_type, ints
+from rnnx.backends.cuda.cudnn.api import Descriptor, call, data_type, ints
+from rnnx.backends.cuda.cudnn.handle import Handle
+from rnnx.backends.cuda.cudnn.network import cached_network
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.layer import Gradients, Stack, States
 from rnnx.backends.runtime import recording
-
-if TYPE_CHECKING:
-    from rnnx.backends.cuda.cudnn import Cudnn
 
 _MODES = {False: "FWD_MODE_INFERENCE", True: "FWD_MODE_TRAINING"}
 
 
 @dataclass
 class Saved:
-    """What a forward pass was given, and what it gave."""
+    """The inputs and outputs of a forward pass, which its backward pass needs."""
 
     x: Array
     states: States
@@ -35,26 +34,29 @@ class Saved:
 
 
 class _Address:
-    """Passes as a pointer, and keeps its memory alive for as long as a recording may repeat the call."""
+    """ctypes passes it as a pointer. It keeps its memory alive for as long as a recording may repeat the call."""
 
     def __init__(self, memory: Any) -> None:
         self._memory, self._as_parameter_ = memory, memory.ptr
 
 
 class Passes:
-    def __init__(self, cudnn: Cudnn, stack: Stack, dtype: DType, lengths: NDArray[np.integer], algorithm: str) -> None:
-        """`lengths` are positive, and never grow."""
-        self.lengths, self.device = lengths, cudnn.device
-        # Equal rows lie alike in both layouts. They are declared unpacked, as PyTorch declares them.
+    def __init__(
+        self, handle: Handle, stack: Stack, dtype: DType, lengths: NDArray[np.integer], algorithm: str
+    ) -> None:
+        """`lengths` are positive, and sorted longest first."""
+        self.lengths, self.handle, self.device = lengths, handle, handle.device
+        # For rows of equal length both layouts are the same. They are declared unpacked, as PyTorch declares them.
         self.ragged = bool(lengths[0] != lengths[-1])
         layout = f"RNN_DATA_LAYOUT_SEQ_MAJOR_{'PACKED' if self.ragged else 'UNPACKED'}"
-        kind, cells, rows, on_host = data_type(dtype), len(stack.cells), len(lengths), ints(lengths.tolist())
+        kind, on_host = data_type(dtype), ints(lengths.tolist())
+        cells, rows = len(stack.cells), len(lengths)
         self._output_shape = (int(lengths.sum()), stack.outputs)
         self._state_shapes = [(cells * rows, width) for width in stack.first.widths]
         with recording.unrecorded():
             self._on_device = _Address(self.device.ints(lengths))
-        with self.device.active("describe a layer to cuDNN"):
-            self.network = cudnn.network(stack, dtype, algorithm, self.ragged)
+        with handle.card.active("describe a layer to cuDNN"):
+            self.network = cached_network(handle, stack, dtype, algorithm, self.ragged)
             self._x, self._y = (
                 Descriptor("RNNData", "SetRNNDataDescriptor", kind, layout, int(lengths[0]), rows, width, on_host, None)
                 for width in (stack.first.inputs, stack.outputs)
@@ -66,32 +68,32 @@ class Passes:
             self._sizes = {training: self._temporary_sizes(mode) for training, mode in _MODES.items()}
 
     def _temporary_sizes(self, mode: str) -> tuple[int, int]:
-        """Of the workspace and the reserve, in bytes."""
+        """The bytes of the workspace and of the reserve."""
         network, work, reserve = self.network, c_size_t(), c_size_t()
-        call(
-            "GetRNNTempSpaceSizes", network.cudnn.handle, network.descriptor, mode, self._x, byref(work), byref(reserve)
-        )
+        call("GetRNNTempSpaceSizes", self.handle, network.descriptor, mode, self._x, byref(work), byref(reserve))
         return work.value, reserve.value
 
-    def by(self, algorithm: str) -> Passes:
-        """The same by another algorithm, which takes the same weight space."""
+    def with_algorithm(self, algorithm: str) -> Passes:
+        """The same passes with another algorithm. Raises DeviceError unless it takes the same weight space."""
         network = self.network
         if algorithm == network.algorithm:
             return self
-        other = Passes(network.cudnn, network.stack, network.dtype, self.lengths, algorithm)
+        other = Passes(self.handle, network.stack, network.dtype, self.lengths, algorithm)
         if (other.network.size_bytes, other.network.starts) != (network.size_bytes, network.starts):
-            raise DeviceError(f"cuDNN's {algorithm} wants its weights in other places than {network.algorithm}")
+            raise DeviceError(f"cuDNN's {algorithm} wants its weights at other offsets than {network.algorithm}")
         return other
 
     def _call(self, name: str, space: Array, reserve: Any, *arguments: Any) -> None:
-        network, (work_bytes, reserve_bytes) = self.network, self._sizes[reserve is not None]
-        cudnn, kept = network.cudnn, (0, None) if reserve is None else (reserve_bytes, _Address(reserve))
-        given = (cudnn.handle, network.descriptor, *arguments, network.size_bytes, space)
-        pointed = [_Address(pointer(x)) if isinstance(x, Array) else x for x in given]
+        """Runs one of cuDNN's three computing calls, which all end with the weights, the workspace and the reserve."""
+        handle, network = self.handle, self.network
+        work_bytes, reserve_bytes = self._sizes[reserve is not None]
+        reserve_arguments = (0, None) if reserve is None else (reserve_bytes, _Address(reserve))
+        given = (handle, network.descriptor, *arguments, network.size_bytes, space)
+        converted = [_Address(pointer(x)) if isinstance(x, Array) else x for x in given]
 
         def run() -> None:
-            with cudnn.device.active("run cuDNN"):
-                call(name, *pointed, *cudnn.workspace(work_bytes), *kept)
+            with handle.card.active("run cuDNN"):
+                call(name, *converted, *handle.workspace(work_bytes), *reserve_arguments)
 
         recording.run(self.device, run)
 
@@ -100,7 +102,7 @@ class Passes:
         size_bytes = max(1, self._sizes[True][1])
         if recording.active.recorder is not None:
             recording.active.recorder.size_bytes += size_bytes
-        return self.device.memory(size_bytes)
+        return self.handle.card.allocate(size_bytes)
 
     def _new_states(self) -> list[Array]:
         return [self.device.empty(shape, self.network.dtype) for shape in self._state_shapes]
@@ -117,16 +119,16 @@ class Passes:
         self._call("RNNForward", space, reserve, _MODES[training], *sequences, *self._states(states, finals))
         return Saved(x, states, space, y, finals, reserve)
 
-    def backward(self, saved: Saved, of_y: Array, of_finals: States, learns: bool) -> Gradients:
+    def backward(self, saved: Saved, dy: Array, d_finals: States, wants_weights: bool) -> Gradients:
         x, states, space, y = saved.x, saved.states, saved.space, saved.y
         reserve = self.forward(x, states, space, True).reserve if saved.reserve is None else saved.reserve
         saved.reserve = None
-        of_x, of_states = self.device.empty(x.shape, x.dtype), self._new_states()
-        outputs = (self._on_device, self._y, y, of_y, self._x, of_x)
-        self._call("RNNBackwardData_v8", space, reserve, *outputs, *self._states(states, of_finals, of_states))
-        if not learns:
-            return Gradients(of_x, of_states, [{} for _ in self.network.starts])
+        dx, d_states = self.device.empty(x.shape, x.dtype), self._new_states()
+        outputs = (self._on_device, self._y, y, dy, self._x, dx)
+        self._call("RNNBackwardData_v8", space, reserve, *outputs, *self._states(states, d_finals, d_states))
+        if not wants_weights:
+            return Gradients(dx, d_states, [{} for _ in self.network.starts])
         sums, parts = self.network.zeros()
         inputs = (self._on_device, self._x, x, self._h, states[0], self._y, y)
         self._call("RNNBackwardWeights_v8", sums, reserve, "WGRAD_MODE_ADD", *inputs)
-        return Gradients(of_x, of_states, parts)
+        return Gradients(dx, d_states, parts)
