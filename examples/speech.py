@@ -115,8 +115,8 @@ def edit_distance(heard: list[int], said: list[int]) -> int:
     costs = list(range(len(said) + 1))
     for guess in heard:
         before, costs = costs, [costs[0] + 1]
-        for place, digit in enumerate(said):
-            costs.append(min(before[place] + (guess != digit), before[place + 1] + 1, costs[-1] + 1))
+        for index, digit in enumerate(said):
+            costs.append(min(before[index] + (guess != digit), before[index + 1] + 1, costs[-1] + 1))
     return costs[-1]
 
 

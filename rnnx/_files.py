@@ -23,7 +23,7 @@ from rnnx.nn import Module
 from rnnx.optim._optimizer import Optimizer
 
 FORMAT = 1
-MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 PathLike = str | os.PathLike[str]
 Arrays = dict[str, NDArray[Any]]
@@ -50,19 +50,19 @@ def _is_plain_array(value: Any) -> bool:
     return value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
 
 
-def _split_off(value: Any, path: list[str | int], arrays: Arrays, places: dict[str, list[str | int]]) -> Any:
-    """JSON data in which each array is null. The arrays go to `arrays`, and where they were to `places`."""
+def _split_off(value: Any, path: list[str | int], arrays: Arrays, paths: dict[str, list[str | int]]) -> Any:
+    """JSON data in which each array is null. The arrays go to `arrays`, and where they were to `paths`."""
     if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # a time would become a bare count
         value = value.item()
     if isinstance(value, Tensor) or _is_plain_array(value):
-        name = f"{path[0]}/{len(places)}"
+        name = f"{path[0]}/{len(paths)}"
         array = np.asarray(value)
-        arrays[name], places[name] = np.array(array, array.dtype.newbyteorder("<"), order="C"), path
+        arrays[name], paths[name] = np.array(array, array.dtype.newbyteorder("<"), order="C"), path
         return None
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _split_off(item, [*path, key], arrays, places) for key, item in value.items()}
+        return {key: _split_off(item, [*path, key], arrays, paths) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_split_off(item, [*path, i], arrays, places) for i, item in enumerate(value)]
+        return [_split_off(item, [*path, i], arrays, paths) for i, item in enumerate(value)]
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     where = str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
@@ -116,12 +116,12 @@ def save(
     if optimizer is not None:
         optimizer_state = optimizer.state_dict()
         optimizer_state |= {"kind": type(optimizer).__name__, "state": list(optimizer_state["state"].items())}
-    places: dict[str, list[str | int]] = {}
+    paths: dict[str, list[str | int]] = {}
     parts = {"optimizer": optimizer_state, "extra": extra or {}}
-    document = json.dumps({**{k: _split_off(v, [k], arrays, places) for k, v in parts.items()}, "arrays": places})
-    if len(document) > MOST_HEADER_BYTES // 2:  # the header escapes it once more
+    document = json.dumps({**{k: _split_off(v, [k], arrays, paths) for k, v in parts.items()}, "arrays": paths})
+    if len(document) > MAX_HEADER_BYTES // 2:  # the header escapes it once more
         raise ValueError(
-            f"A file's JSON data may take {MOST_HEADER_BYTES // 2:,} bytes; extra takes {len(document):,}. "
+            f"A file's JSON data may take {MAX_HEADER_BYTES // 2:,} bytes; extra takes {len(document):,}. "
             "Store long lists as arrays."
         )
     metadata = {"rnnx_format": str(FORMAT), "rnnx": document, "crc32": _checksum(arrays, document)}

@@ -1,4 +1,4 @@
-"""PyTorch's place for `Function`."""
+"""`Function`, under the name that it has in PyTorch."""
 
 from rnnx._ops.function import Function
 

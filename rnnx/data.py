@@ -74,8 +74,8 @@ class Vocabulary:
         return [self.tokens[number] for number in numbers]
 
 
-def _placed(
-    sequences: list[NDArray[Any]], places: Sequence[tuple[int, int]], shape: tuple[int, int], value: float
+def _batched(
+    sequences: list[NDArray[Any]], starts: Sequence[tuple[int, int]], shape: tuple[int, int], value: float
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """A (steps, rows) batch with each sequence at its (first step, row), and its mask."""
     filled = [sequence for sequence in sequences if len(sequence)] or sequences[:1]
@@ -86,7 +86,7 @@ def _placed(
         if not np.array_equal(np.array(value).astype(dtype), np.array(value), equal_nan=True) and dtype.kind != "f":
             dtype = np.result_type(dtype, np.array(value))
     batch, mask = np.full((*shape, *filled[0].shape[1:]), value, dtype), np.zeros(shape, bool)
-    for sequence, (first, row) in zip(sequences, places, strict=True):
+    for sequence, (first, row) in zip(sequences, starts, strict=True):
         if len(sequence):
             batch[first : first + len(sequence), row], mask[first : first + len(sequence), row] = sequence, True
     return batch, mask
@@ -111,8 +111,8 @@ def pad(
         raise ValueError(f"side must be 'left' or 'right'; got {side!r}.")
     arrays = _arrays(sequences)
     steps = max(map(len, arrays))
-    places = [(steps - len(array) if side == "left" else 0, row) for row, array in enumerate(arrays)]
-    batch, mask = _placed(arrays, places, (steps, len(arrays)), value)
+    starts = [(steps - len(array) if side == "left" else 0, row) for row, array in enumerate(arrays)]
+    batch, mask = _batched(arrays, starts, (steps, len(arrays)), value)
     return (batch.swapaxes(0, 1), mask.T) if batch_first else (batch, mask)
 
 
@@ -126,7 +126,7 @@ def pack(
     _check_counts(steps=steps)
     arrays = _arrays(sequences)
     rooms: list[tuple[int, int]] = []  # (free steps, row), ascending
-    places = [(0, 0)] * len(arrays)
+    starts = [(0, 0)] * len(arrays)
     for number, array in sorted(enumerate(arrays), key=lambda entry: -len(entry[1])):
         if len(array) > steps:
             raise ValueError(
@@ -134,13 +134,13 @@ def pack(
             )
         found = bisect.bisect_left(rooms, (len(array), 0))
         free, row = rooms.pop(found) if found < len(rooms) else (steps, len(rooms))
-        places[number] = steps - free, row
+        starts[number] = steps - free, row
         bisect.insort(rooms, (free - len(array), row))
-    batch, mask = _placed(arrays, places, (steps, len(rooms)), value)
+    batch, mask = _batched(arrays, starts, (steps, len(rooms)), value)
     reset = np.zeros_like(mask)
-    for array, place in zip(arrays, places, strict=True):
+    for array, start in zip(arrays, starts, strict=True):
         if len(array):
-            reset[place] = True
+            reset[start] = True
     return (batch.swapaxes(0, 1), mask.T, reset.T) if batch_first else (batch, mask, reset)
 
 

@@ -7,7 +7,7 @@ from rnnx import Tensor, nn
 
 
 class MinGRU(nn.Cell):
-    """Feng et al., 2024. Its gates see only the input, so the loop holds no product at all."""
+    """Feng et al., 2024. Its gates see only the input, so the loop holds no matmul at all."""
 
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__(state_size=hidden)

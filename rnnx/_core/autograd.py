@@ -50,7 +50,7 @@ class Node:
         for tensor in inputs:
             self.edges.append((tensor._origin or tensor) if tensor._requires_grad else None)
             self.versions.append(tensor._array.storage.version)
-        self.writes = 0  # each count only ever grows
+        self.writes = 0  # of all its arrays. Counts only grow, so any write changes this sum
         for version in self.versions:
             self.writes += version.writes
             version.is_in_graph = True
@@ -88,14 +88,15 @@ def record_many(arrays: Sequence[Array], inputs: Sequence[Tensor], backward: Bac
     results = list(map(Tensor._wrap, arrays))
     if backward is not None and context.grad_enabled and any(map(_REQUIRES_GRAD, inputs)):
         node = Node(inputs, arrays, backward)
-        for place, result in enumerate(results):
+        for index, result in enumerate(results):
             if result._array.dtype.kind == "f":
-                result._origin, result._requires_grad = (node, place), True
+                result._origin, result._requires_grad = (node, index), True
     cell = context.cell
     if cell is not None and cell in map(_ROWS_OF, inputs):
-        forms = {(x.ndim, len(x)) for x in inputs if x._rows_of is cell}
+        # In a padded step, a result that has the rank and the length of a batch-first input is batch-first too.
+        row_shapes = {(x.ndim, len(x)) for x in inputs if x._rows_of is cell}
         for result in results:
-            if result.ndim and (result.ndim, len(result)) in forms:
+            if result.ndim and (result.ndim, len(result)) in row_shapes:
                 result._rows_of = cell
     if watching := watcher():
         watching.note_operation(inputs, results)
@@ -136,9 +137,9 @@ def retain_grad(x: Tensor) -> None:
     if not x.requires_grad:
         raise RuntimeError("retain_grad() needs a tensor computed from one with requires_grad=True.")
     if x._origin is not None:
-        node, place = x._origin
+        node, index = x._origin
         if not any(tensor() is x for _, tensor in node.retained):
-            node.retained += ((place, weakref.ref(x)),)
+            node.retained += ((index, weakref.ref(x)),)
 
 
 def gradient_like(x: Tensor, value: TensorLike) -> Array:
@@ -209,7 +210,7 @@ def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int 
     """What reaches each leaf, by its id, from tensors with these gradients. An edge to a node whose serial is
     below `since` counts as a leaf."""
     leaves: dict[int, tuple[Edge, _Sum]] = {}
-    # For each output a first dense part, which is mostly the only one, or else the sum so far.
+    # By serial: a node, and its outputs' gradients so far. Most get only one, which is kept bare, without a `_Sum`.
     waiting: dict[int, tuple[Node, list[Any]]] = {}
     latest_first: list[int] = []  # a node's consumers were all recorded after it
     watching = watcher()
@@ -220,26 +221,26 @@ def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int 
                 leaves[id(edge)] = edge, _Sum()
             leaves[id(edge)][1].add(part)
             return
-        node, place = edge
+        node, index = edge
         if node.serial not in waiting:
             waiting[node.serial] = node, [None] * node.outputs
             heapq.heappush(latest_first, -node.serial)
         sums = waiting[node.serial][1]
-        if sums[place] is None and type(part) is Array:
-            sums[place] = part
+        if sums[index] is None and type(part) is Array:
+            sums[index] = part
             return
-        if type(sums[place]) is not _Sum:
-            sums[place] = _Sum(sums[place])
-        sums[place].add(part)
+        if type(sums[index]) is not _Sum:
+            sums[index] = _Sum(sums[index])
+        sums[index].add(part)
 
     def visit(node: Node, totals: list[Any]) -> None:
         if watching:
             watching.note_node(node.serial)
-        for place, parts in enumerate(totals):
+        for index, parts in enumerate(totals):
             if type(parts) is _Sum:
-                totals[place] = parts.total()
-        for place, reference in node.retained:
-            if (tensor := reference()) is not None and (total := totals[place]) is not None:
+                totals[index] = parts.total()
+        for index, reference in node.retained:
+            if (tensor := reference()) is not None and (total := totals[index]) is not None:
                 send(tensor, total)
         for edge, part in zip(node.edges, node.checked_backward()(*totals), strict=True):
             if edge is not None and part is not None:

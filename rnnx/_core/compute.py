@@ -22,11 +22,11 @@ def run(
 ) -> list[Array]:
     """A pointwise program computed in `dtype`, with the inputs broadcast to `shape`."""
     operands, outputs = list(inputs), []
-    for place, x in enumerate(inputs):
+    for index, x in enumerate(inputs):
         if type(x) is Array:
             device = x.storage.device
             if x.shape != shape:
-                operands[place] = x.broadcast(shape)
+                operands[index] = x.broadcast(shape)
     for _ in program:
         outputs.append(device.empty(shape, dtype if result is None else result))
     device.map(program, operands, outputs, dtype)
@@ -97,7 +97,10 @@ def cast(x: Array, dtype: DType) -> Array:
 
 @functools.lru_cache(maxsize=1024)
 def _passes(shape: Shape, axes: Shape) -> tuple[tuple[Shape, Shape], ...]:
-    """For each run of neighbouring axes, the largest first: (outer, size, inner), and the shape that is left."""
+    """A device reduces the middle axis of three, so each run of neighbouring axes takes one pass, the largest first.
+
+    Gives each pass's (outer, size, inner), and the shape that it leaves.
+    """
     groups = itertools.groupby((axis for axis, size in enumerate(shape) if size != 1), key=axes.__contains__)
     runs = [list(run) for is_reduced, run in groups if is_reduced]
     passes = []
@@ -129,7 +132,7 @@ def sum_to(x: Array, shape: Shape) -> Array:
 
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
-    """The product of two matrices."""
+    """The matmul of two matrices, plus a bias if there is one."""
     left, right = a.view((1, *a.shape), (0, *a.strides)), b.view((1, *b.shape), (0, *b.strides))
     result: Array = a.storage.device.matmul(left, right, bias)
     return result.view(result.shape[1:], result.strides[1:])

@@ -76,7 +76,7 @@ def watcher() -> Watcher | None:
 
 
 class _Changes:
-    """To modules' attributes, and to what tensors are. While there is none, a recording need not look at them."""
+    """Notes any change to a module's attributes or a tensor's flags. Until one comes, a replay need not check those."""
 
     last = object()
 
@@ -133,7 +133,7 @@ def traceable(primitive: Callable[P, R]) -> Callable[P, R]:
 
 
 def traced_as(spelling: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Hand a call with a symbolic argument to `spelling`, which says the same in traceable primitives."""
+    """Hand a call with a symbolic argument to `spelling`, which computes the same in traceable primitives."""
 
     def decorate(operation: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(operation)

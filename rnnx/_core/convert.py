@@ -44,7 +44,7 @@ def to_dtype(dtype: DTypeLike | None, default: DType = FLOAT32) -> DType:
 
 
 def detached(data: Any) -> Any:
-    """For a copy that the user asked for, of which nobody expects a gradient."""
+    """Another framework's tensor without its graph. For a copy that the user asked for, which needs no gradient."""
     return data.detach() if hasattr(data, "detach") and not isinstance(data, Tensor) else data
 
 

@@ -89,11 +89,11 @@ def note_move(result: Array, source: Array, rows: NDArray[np.integer] | None = N
     if _MIRROR not in (root.storage.cache or {}):
         return
     if rows is None:
-        places = np.arange(source.size)
+        indices = np.arange(source.size)
     else:
         width = source.shape[1]
-        places = np.where(rows[:, None] < 0, -1, rows[:, None] * width + np.arange(width)).reshape(-1)
-    picks = places if picks is None else _picked(picks, places, -1)
+        indices = np.where(rows[:, None] < 0, -1, rows[:, None] * width + np.arange(width)).reshape(-1)
+    picks = indices if picks is None else _picked(picks, indices, -1)
     _note(result, _MOVED, (Origin(root, picks), root.storage.version.writes))
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 _MASK = 2**64 - 1
-_KEPT = program(lambda uniform, least, scale: where(uniform >= least, scale, 0))
+_KEPT = program(lambda uniform, cutoff, scale: where(uniform >= cutoff, scale, 0))
 
 
 @dataclass
@@ -91,7 +91,7 @@ def next_key() -> int:
 
 @dataclass(frozen=True)
 class Key:
-    """Of noise that a device makes. Calling it gives its number, which is another in each replay of a recording."""
+    """The key of noise that a device makes. Calling it gives its value, which is new in each replay of a recording."""
 
     drawn: Sequence[int] = (0,)  # one number
     path: tuple[int, ...] = ()
@@ -130,13 +130,13 @@ def noise(device: Device, key: Key, shape: Shape, dtype: DType, ids: NDArray[np.
     return Tensor._wrap(compute.reshape(device.uniform(key, ids, width, dtype), shape))
 
 
-def _kept_in_a_cell(uniform: Tensor, least: float, scale: float) -> Tensor:
-    return (uniform >= least).to(dtype=uniform.dtype) * scale
+def _kept_in_a_cell(uniform: Tensor, cutoff: float, scale: float) -> Tensor:
+    return (uniform >= cutoff).to(dtype=uniform.dtype) * scale
 
 
 @traced_as(_kept_in_a_cell)
-def _kept(uniform: Tensor, least: float, scale: float) -> Tensor:
-    (mask,) = compute.run(_KEPT, [uniform._array, least, scale], uniform.shape, uniform.dtype)
+def _kept(uniform: Tensor, cutoff: float, scale: float) -> Tensor:
+    (mask,) = compute.run(_KEPT, [uniform._array, cutoff, scale], uniform.shape, uniform.dtype)
     return Tensor._wrap(mask)
 
 
@@ -156,5 +156,5 @@ def dropout_mask(x: Tensor, p: float, locked_by: object = None) -> Tensor:
         uniform = context.cell.uniform(x.shape, x.dtype, of=x)
     else:
         uniform = context.cell.locked_uniform(x, locked_by)
-    least = round(p * 2**24) / 2**24  # exact in either precision
-    return _kept(uniform, least, 1 / (1 - p) if p < 1 else 0.0)
+    cutoff = round(p * 2**24) / 2**24  # exact in either precision
+    return _kept(uniform, cutoff, 1 / (1 - p) if p < 1 else 0.0)

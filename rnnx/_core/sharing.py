@@ -15,7 +15,7 @@ _DIFFERS = (call("ne", arg(0), arg(1)) * call("or", call("eq", arg(0), arg(0)), 
 
 
 class Copy:
-    """Of a view, whose memory it does not keep alive."""
+    """A snapshot of a view. It does not keep the view's memory alive."""
 
     def __init__(self, array: Array) -> None:
         self._storage, self._view = weakref.ref(array.storage), (array.dtype, array.shape, array.strides, array.offset)
@@ -23,7 +23,7 @@ class Copy:
         self.serial = next_serial()
 
     def is_outdated(self) -> bool:
-        """It waits for the device."""
+        """Whether the view's values have changed since. It waits for the device."""
         storage, values = self._storage(), self._values
         if storage is None:  # and so no backward pass can read it
             return False
@@ -40,7 +40,7 @@ class _Shared:
         self._copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
 
     def copy_of(self, array: Array) -> Copy:
-        """One serves all the steps that use the same values."""
+        """A current snapshot of `array`. One serves all the steps that use the same values."""
         copy = self._copies.get(array.view_key)
         if copy is None or copy.is_outdated():
             copy = self._copies[array.view_key] = Copy(array)
@@ -59,7 +59,7 @@ def note(array: Array) -> None:
 
 
 def copies_for(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Copy]:
-    """Of the shared ones among an operation's inputs. A view reads no values, and a recording runs no other library."""
+    """Snapshots of an operation's shared inputs. A view reads no values, and a recording runs no other library."""
     is_view = len(inputs) == 1 and all(output.storage is inputs[0].storage for output in outputs)
     if is_view or recording.active.recorder is not None:
         return []

@@ -24,7 +24,7 @@ else:
 
 Own = TypeVar("Own", bound="Tensor")
 
-_NUMPY_CALLS_METHODS = (np.shape, np.ndim, np.squeeze, np.flip)  # rightly, and so needs no copy
+_NUMPY_CALLS_METHODS = (np.shape, np.ndim, np.squeeze, np.flip)  # these call our methods rightly, and so need no copy
 
 
 class Tensor(Methods):
@@ -81,7 +81,7 @@ class Tensor(Methods):
 
     @property
     def _is_in_parameter(self) -> bool:
-        """Whether it is a parameter or a view of one, since only those floats keep packed forms."""
+        """Whether it is a parameter or a view of one, since only those floats keep packed weights."""
         return self.dtype.kind == "f" and self._array.storage.cache is not None
 
     @property

@@ -55,7 +55,7 @@ def cpu(x: Tensor) -> Tensor:
 
 
 def refuse_losing_gradient(x: Tensor, value: object) -> None:
-    """No gradient flows through a write of `value` to x. Nobody expects one where a weight is set from another."""
+    """Raises if writing `value` to x would drop its gradient. Setting one parameter from another is allowed."""
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], (Tensor, list, tuple)):
         for item in value:
             refuse_losing_gradient(x, item)

@@ -57,7 +57,7 @@ def unbind(x: TensorLike, dim: int = 0) -> tuple[Tensor, ...]:
     """Each slice along `dim`, without that axis."""
     x = as_tensor(x)
     axis = existing_axis(x, dim, "unbind")
-    return tuple(narrowed(x, axis, place, 1).squeeze(axis) for place in range(x.shape[axis]))
+    return tuple(narrowed(x, axis, index, 1).squeeze(axis) for index in range(x.shape[axis]))
 
 
 def _repeated(x: Tensor, axis: int, count: int, interleaved: bool) -> Tensor:
@@ -138,8 +138,8 @@ def diag(x: TensorLike, diagonal: int = 0) -> Tensor:
         raise ValueError(f"diag needs a vector or a matrix; got shape {x.shape}.")
     if x.ndim == 2:
         rows, columns = x.shape
-        places = np.arange(min(rows - row, columns - column))
-        return take(flatten(x), (row + places) * columns + column + places)
+        indices = np.arange(min(rows - row, columns - column))
+        return take(flatten(x), (row + indices) * columns + column + indices)
     size = len(x) + abs(diagonal)
     by_column = take(x, np.concatenate([np.full(column, -1), np.arange(len(x)), np.full(row, -1)]))
     return where(_diagonals(size, size, x) == diagonal, by_column, False)

@@ -1,4 +1,4 @@
-"""Einstein's notation, as permutations, products and sums."""
+"""Einstein's notation, as permutations, matmuls and sums."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rnnx._ops.matmul import matmul
 from rnnx._ops.reductions import total
 from rnnx._ops.shapes import narrowed, permuted, reshaped
 
-Label = str | int  # a letter, or the place of an axis under "...", counted from the last
+Label = str | int  # a letter, or the position of an axis under "...", counted from the last
 
 _SUBSCRIPTS = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

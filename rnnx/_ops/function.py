@@ -52,8 +52,8 @@ class Function:
         for argument in args:
             if isinstance(argument, Tensor) and argument._trace is not None:
                 return argument._trace.function(cls, args)
-        places = [i for i, argument in enumerate(args) if isinstance(argument, Tensor)]
-        inputs = [Tensor._wrap(args[i]._array) for i in places]  # without their graphs
+        positions = [i for i, argument in enumerate(args) if isinstance(argument, Tensor)]
+        inputs = [Tensor._wrap(args[i]._array) for i in positions]  # without their graphs
         ctx = FunctionContext(tuple(isinstance(a, Tensor) and wants_gradient(a) for a in args))
         with no_grad():
             result = cls.forward(ctx, *args)
@@ -62,13 +62,13 @@ class Function:
         if context.cell is not None and any(ctx.needs_input_grad):
             context.cell.note_function(cls, ctx, outputs)
 
-        def checked(place: int, source: Tensor, gradient: Any) -> Array | None:
-            if gradient is None or not ctx.needs_input_grad[place]:
+        def checked(position: int, source: Tensor, gradient: Any) -> Array | None:
+            if gradient is None or not ctx.needs_input_grad[position]:
                 return None
             try:
                 return source.device.copy(gradient_like(source, gradient))
             except ValueError as error:
-                raise ValueError(f"{cls.__name__}.backward, for argument {place}: {error}") from None
+                raise ValueError(f"{cls.__name__}.backward, for argument {position}: {error}") from None
 
         def backward(*grads: Array | None) -> list[Array | None]:
             filled = (g or y.device.full(y.shape, 0, y.dtype) for g, y in zip(grads, outputs, strict=True))
@@ -80,7 +80,10 @@ class Function:
                     f"{cls.__name__}.backward must return one gradient, or None, for each of forward's "
                     f"{len(ctx.needs_input_grad)} arguments; got {len(returned)}."
                 )
-            return [checked(place, source, returned[place]) for place, source in zip(places, inputs, strict=True)]
+            return [
+                checked(position, source, returned[position])
+                for position, source in zip(positions, inputs, strict=True)
+            ]
 
-        results = record_many(outputs, [without_padded_gradient(args[i]) for i in places], backward)
+        results = record_many(outputs, [without_padded_gradient(args[i]) for i in positions], backward)
         return tuple(results) if isinstance(result, tuple) else results[0]

@@ -15,19 +15,20 @@ from rnnx._core.convert import as_tensor, axis_of, broadcast_shapes, integers, o
 from rnnx._core.tensor import Tensor
 from rnnx._ops.checks import check_ids
 from rnnx._ops.ids import Rows, as_ids, is_on, rows_of, wrapped
-from rnnx._ops.pointwise import where as choose
+from rnnx._ops.pointwise import where
 from rnnx._ops.shapes import narrowed, permuted, reshaped
 from rnnx.backends.array import BOOL, Array, dense_strides
 from rnnx.backends.errors import RangeError
-from rnnx.backends.ir.expr import COPY, program, where
+from rnnx.backends.ir import expr
+from rnnx.backends.ir.expr import COPY, program
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.ids import Bounds
+from rnnx.backends.thresholds import host as thresholds
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
     from rnnx._ops.ids import Ids
 
-_LEAST_REPEATS = 4  # of an average row of a table, from which a Lookup pays
 
 _RANGE = "must be from {low} to {last}; got {id}."
 TOKEN_RULE = f"A token id for an Embedding of {{size}} {_RANGE} Enlarge the table, or mask that step."
@@ -35,17 +36,17 @@ _INDEX_RULE = f"An index into an axis of size {{size}} {_RANGE} Negative ones co
 _GATHER_RULE = f"gather's index into an axis of size {{size}} {_RANGE} Check that dim is the right axis."
 _CLASS_RULE = f"A class for one_hot with num_classes={{size}} {_RANGE}"
 
-_KEEP = program(lambda x, live: where(live, x, 0))
+_KEEP = program(lambda x, live: expr.where(live, x, 0))
 
 
-def _taken_in_a_row(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None) -> Tensor:
+def _taken_in_a_cell(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None) -> Tensor:
     rows = index if isinstance(index, Rows) else Rows.constant(index, len(x), x.device)
-    places = Tensor._wrap(rows.index).reshape(-1, *[1] * (x.ndim - 1))
-    result: Tensor = x._trace.gathered(x, 0, places.clip(min=0), (len(places), *x.shape[1:]))
-    return reshaped(choose(places < 0, False, result), (*index.shape, *x.shape[1:]))
+    indices = Tensor._wrap(rows.index).reshape(-1, *[1] * (x.ndim - 1))
+    result: Tensor = x._trace.gathered(x, 0, indices.clip(min=0), (len(indices), *x.shape[1:]))
+    return reshaped(where(indices < 0, False, result), (*index.shape, *x.shape[1:]))
 
 
-@traced_as(_taken_in_a_row)
+@traced_as(_taken_in_a_cell)
 def take(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None) -> Tensor:
     """`x[index]`, for indices that are known to be in range. -1 gives zeros. The row `frozen` gets no gradient."""
     shape, width, device = x.shape, math.prod(x.shape[1:]), x.device
@@ -84,24 +85,27 @@ def kept(x: Tensor, live: Array) -> Tensor:
     return record(keep(x._array)[0], [x], keep)
 
 
-def _condition(*tensors: Tensor) -> list[Any]:
+def _versions(*tensors: Tensor) -> list[Any]:
     return [context.grad_enabled, *((t._array, t._array.storage.version.writes, t._requires_grad) for t in tensors)]
 
 
 class Lookup(NamedTuple):
-    """How a tensor was read from a small table. A product with it can then be one with the table, looked up."""
+    """How a tensor was read from a small table.
+
+    A matmul with it can then be done on the table, and its rows looked up.
+    """
 
     table: Tensor
     rows: Rows
-    condition: list[Any]
+    versions: list[Any]
     recorder: object  # a replay could not tell whether a lookup from before its recording still holds
 
     def holds_for(self, result: Tensor) -> bool:
-        return self.recorder is recording.active.recorder and self.condition == _condition(result, self.table)
+        return self.recorder is recording.active.recorder and self.versions == _versions(result, self.table)
 
     def used_table(self, weight: Tensor) -> Tensor:
         """The table to multiply by `weight`. A row that nobody read has a gradient of zeros, which would turn into NaN
-        in a product with an infinity or a NaN, be that in the row or in the weight. So such rows are cut off."""
+        when multiplied by an infinity or a NaN, be that in the row or in the weight. So such rows are cut off."""
         table, rows = self.table, self.rows
         if not (wants_gradient(table) or wants_gradient(weight)):
             return table
@@ -114,8 +118,8 @@ def lookup(table: Tensor, ids: TensorLike, frozen: int | None) -> Tensor:
     """The rows of an embedding."""
     rows = rows_of(as_ids(ids, table.device, "Token ids"), Bounds(TOKEN_RULE, len(table)), table.device)
     result = take(table, rows, frozen)
-    if frozen is None and rows.index.size >= _LEAST_REPEATS * len(table):
-        result._lookup = Lookup(table, rows, _condition(result, table), recording.active.recorder)
+    if frozen is None and rows.index.size >= thresholds.LOOKUP_MIN_REPEATS * len(table):
+        result._lookup = Lookup(table, rows, _versions(result, table), recording.active.recorder)
     return result
 
 
@@ -124,9 +128,9 @@ def rows_between(x: Tensor, first: int, end: int) -> Tensor:
     part, found = record(x._array.narrow(0, first, end - first), [x], None), x._lookup
     if found is None or context.grad_enabled or found.rows.shape != x.shape[:1] or not found.holds_for(x):
         return part
-    if end - first >= _LEAST_REPEATS * len(found.table):
+    if end - first >= thresholds.LOOKUP_MIN_REPEATS * len(found.table):
         rows = Rows(x.device.whole(found.rows.index.narrow(0, first, end - first)), (end - first,), found.rows.count)
-        part._lookup = found._replace(rows=rows, condition=_condition(part, found.table))
+        part._lookup = found._replace(rows=rows, versions=_versions(part, found.table))
     return part
 
 
@@ -142,7 +146,7 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
         wide = classes.to(dtype=trace.dtype).unsqueeze(-1).expand(*classes.shape, count)
         hits = (wide == trace.places(wide, classes.ndim)).to(dtype=trace.dtype)
         if not trace.can_raise:
-            hits = choose((wide >= 0) & (wide < count), hits, math.nan)
+            hits = where((wide >= 0) & (wide < count), hits, math.nan)
         result: Tensor = trace.as_places(hits, 2)
         return result
     # Each row of the identity is a window onto one line, which has a 1 in its middle.
@@ -172,8 +176,8 @@ def _entries(key: Any, x: Tensor) -> list[Any]:
     used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in entries)
     if used > x.ndim or len(dots) > 1:
         raise RangeError(f"A tensor of shape {x.shape} takes at most {x.ndim} indices and one `...`; got {used}.")
-    place = dots[0] if dots else len(entries)
-    entries[place : place + 1] = [slice(None)] * (x.ndim - used)
+    position = dots[0] if dots else len(entries)
+    entries[position : position + 1] = [slice(None)] * (x.ndim - used)
     return entries
 
 
@@ -189,11 +193,11 @@ def _is_computed(entry: Any) -> bool:
 def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
     """`x[arange(batch), ids]`, where each row may have any number of ids."""
     if ids._trace is None:
-        places = Tensor._wrap(rows_of(ids, either_end(x.shape[1]), x.device).index)
+        indices = Tensor._wrap(rows_of(ids, either_end(x.shape[1]), x.device).index)
     else:
-        places = ids._trace.from_the_start(ids, x.shape[1])
+        indices = ids._trace.from_the_start(ids, x.shape[1])
     shape = (len(x), math.prod(ids.shape[1:]), *x.shape[2:])
-    result = (x._trace or ids._trace).gathered(x, 1, places.reshape(*shape[:2], *[1] * (x.ndim - 2)), shape)
+    result = (x._trace or ids._trace).gathered(x, 1, indices.reshape(*shape[:2], *[1] * (x.ndim - 2)), shape)
     return reshaped(result, (*ids.shape, *x.shape[2:]))
 
 
@@ -320,8 +324,8 @@ def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
     size, stride = (x.shape[axis], math.prod(x.shape[axis + 1 :])) if x.ndim else (1, 1)
     flat, bounds = reshaped(x, (math.prod(x.shape),)), Bounds(_GATHER_RULE, size)
     starts = np.zeros((), np.int64)  # of each line along the axis
-    for a, places in enumerate(np.ix_(*map(np.arange, chosen.shape))):
-        starts = starts * x.shape[a] + (0 if a == axis else places)
+    for a, indices in enumerate(np.ix_(*map(np.arange, chosen.shape))):
+        starts = starts * x.shape[a] + (0 if a == axis else indices)
     if isinstance(chosen, np.ndarray):
         return take(flat, np.asarray(starts + wrapped(chosen, bounds) * stride))
     lines = Rows.constant(np.asarray(starts), len(flat), x.device)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @traceable
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """(..., k) @ (k, n) + (n,), as one product over all the leading axes."""
+    """(..., k) @ (k, n) + (n,), as one matmul over all the leading axes."""
     found = x._lookup
     if found is not None and x.ndim == len(found.rows.shape) + 1 and found.holds_for(x):
         return take(affine(found.used_table(weight), weight, bias), found.rows)
@@ -70,20 +70,20 @@ def _stacked(a: Tensor, b: Tensor) -> Tensor:
     return reshaped(_batched(left, right), (*batch, a.shape[-2], b.shape[-1]))
 
 
-def _factors(a: TensorLike, b: TensorLike, what: str) -> list[Tensor]:
-    factors: list[Tensor] = as_tensors([a, b], what)
-    first, second = (factor.dtype for factor in factors)
+def _operands(a: TensorLike, b: TensorLike, what: str) -> list[Tensor]:
+    operands: list[Tensor] = as_tensors([a, b], what)
+    first, second = (operand.dtype for operand in operands)
     if first != second or first.kind != "f":
         raise DTypeError(
             f"{what} needs floats of one dtype; got {first} and {second}. Convert one with .to(dtype=...), "
             "and send token ids through an nn.Embedding."
         )
-    return factors
+    return operands
 
 
 def matmul(x: TensorLike, other: TensorLike) -> Tensor:
     """`x @ other`, by NumPy's rules for vectors and for leading axes."""
-    a, b = _factors(x, other, "A matrix product")
+    a, b = _operands(x, other, "A matrix product")
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise ValueError(
             f"A matrix product needs shapes (..., m, k) and (..., k, n); got {a.shape} and {b.shape}. "
@@ -122,7 +122,7 @@ def outer(x: TensorLike, vec2: TensorLike) -> Tensor:
 
 def linear(x: TensorLike, weight: Tensor, bias: Tensor | None = None, what: str = "Linear") -> Tensor:
     """`x @ weight.T + bias`."""
-    x, weight = _factors(x, weight, what)
+    x, weight = _operands(x, weight, what)
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"{what} expects {weight.shape[-1]} features on the last axis; got an input of shape {x.shape}. "

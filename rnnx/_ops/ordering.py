@@ -1,4 +1,4 @@
-"""Extremes with their places, and sorting. As in `topk`, NaN is the largest value, but it also wins a minimum."""
+"""Extremes with their indices, and sorting. As in `topk`, NaN is the largest value, but it also wins a minimum."""
 
 from __future__ import annotations
 

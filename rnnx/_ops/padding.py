@@ -17,6 +17,7 @@ from rnnx._ops.shapes import expanded, reshaped
 
 
 def _is_marked(x: Tensor) -> bool:
+    """Whether its first axis is the batch of the padded step that is running."""
     return x._rows_of is not None and x._rows_of is context.cell
 
 

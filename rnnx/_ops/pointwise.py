@@ -18,6 +18,7 @@ from rnnx.backends.array import BOOL, FLOAT32, INT32, INT64, Array, DType, Shape
 from rnnx.backends.device import Operand
 from rnnx.backends.ir.expr import Program, arg, call, nodes
 from rnnx.backends.ir.functions import FUNCTIONS
+from rnnx.backends.thresholds import host as thresholds
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
@@ -52,14 +53,14 @@ def _gradients(op: str, wanted: tuple[bool, ...]) -> tuple[list[int | None], Pro
     assert rule is not None
     parts = rule(*map(arg, range(len(wanted) + 2)))
     kept = [part if want else None for part, want in zip(parts, wanted, strict=True)]
-    known = list(dict.fromkeys([arg(0), *(part for part in kept if part is not None)]))
-    program = tuple(known[1:])
+    distinct = list(dict.fromkeys([arg(0), *(part for part in kept if part is not None)]))
+    program = tuple(distinct[1:])
     read = {node.attr for node in nodes(program) if node.op == "arg"}
-    return [None if part is None else known.index(part) for part in kept], program, read
+    return [None if part is None else distinct.index(part) for part in kept], program, read
 
 
 class _Plan(NamedTuple):
-    """All that follows from an operation and the forms of its operands."""
+    """All that follows from an operation and its operands' shapes and dtypes."""
 
     program: Program
     shape: Shape
@@ -67,11 +68,10 @@ class _Plan(NamedTuple):
     result: DType
     gradients: Program | None = None  # over (gradient, output, *operands)
     unread: Sequence[int] = ()  # among (output, *operands): what `gradients` does not read need not be kept
-    targets: Sequence[tuple[int | None, Shape, DType]] = ()  # for each tensor, where its gradient is, and its form
+    targets: Sequence[tuple[int | None, Shape, DType]] = ()  # each tensor's gradient's index, its shape and its dtype
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
-_MOST_PLANS = 4096
 
 
 def _plan(op: str, operands: Sequence[Any]) -> _Plan:
@@ -80,8 +80,8 @@ def _plan(op: str, operands: Sequence[Any]) -> _Plan:
     wanted = tuple(not isinstance(x, NUMBERS) and wants_gradient(x) for x in operands)
     if not any(wanted) or FUNCTIONS[op].gradient is None:
         return plan
-    places, program, read = _gradients(op, wanted)
-    targets = [(place, x.shape, x.dtype) for place, x in zip(places, operands, strict=True) if isinstance(x, Tensor)]
+    indices, program, read = _gradients(op, wanted)
+    targets = [(index, x.shape, x.dtype) for index, x in zip(indices, operands, strict=True) if isinstance(x, Tensor)]
     unread = [i for i in range(len(operands) + 1) if i + 1 not in read]
     return plan._replace(gradients=program, unread=unread, targets=targets)
 
@@ -89,33 +89,33 @@ def _plan(op: str, operands: Sequence[Any]) -> _Plan:
 def _backward(plan: _Plan, saved: list[Operand], g: Array) -> list[Array | None]:
     results = [g, *compute.run(plan.gradients, [g, *saved], g.shape, g.dtype)] if plan.gradients else [g]
     parts: list[Array | None] = []
-    for place, shape, dtype in plan.targets:
-        parts.append(None if place is None else compute.cast(compute.sum_to(results[place], shape), dtype))
+    for index, shape, dtype in plan.targets:
+        parts.append(None if index is None else compute.cast(compute.sum_to(results[index], shape), dtype))
     return parts
 
 
 @traceable
 def pointwise(op: str, *operands: Any) -> Tensor:
     """The primitive. Operands are tensors on one device, and numbers. On small tensors its time is all Python."""
-    tensors, arrays, forms = [], list[Operand](), list[Any]((op, context.grad_enabled))
+    tensors, arrays, signature = [], list[Operand](), list[Any]((op, context.grad_enabled))
     for x in operands:
         if isinstance(x, Tensor):
             tensors.append(x)
             arrays.append(array := x._array)
-            forms += (array.shape, array.dtype, x._requires_grad)
+            signature += (array.shape, array.dtype, x._requires_grad)
         else:
             arrays.append(x)
-            forms += (type(x), -_INT32_END < x < _INT32_END)
-    if (plan := _plans.get(key := tuple(forms))) is None:
-        if len(_plans) >= _MOST_PLANS:
+            signature += (type(x), -_INT32_END < x < _INT32_END)
+    if (plan := _plans.get(key := tuple(signature))) is None:
+        if len(_plans) >= thresholds.MAX_POINTWISE_PLANS:
             _plans.clear()
         plan = _plans[key] = _plan(op, operands)
     outputs = compute.run(plan.program, arrays, plan.shape, plan.dtype, plan.result)
     if plan.gradients is None:
         return record_many(outputs, tensors, None)[0]
     saved = [*outputs, *arrays]
-    for place in plan.unread:
-        saved[place] = 0
+    for index in plan.unread:
+        saved[index] = 0
     return record_many(outputs, tensors, functools.partial(_backward, plan, saved))[0]
 
 
@@ -149,7 +149,7 @@ def apply(op: str, *values: TensorLike) -> Tensor:
 
 
 def power(x: TensorLike, exponent: TensorLike) -> Tensor:
-    """Common exponents take a shorter way, which also keeps integers exact."""
+    """Common exponents take a shortcut, which also keeps integers exact."""
     if isinstance(exponent, NUMBERS) and not isinstance(x, NUMBERS):
         (base,) = as_tensors([x], "pow")
         exact = base.dtype.kind != "f" and isinstance(exponent, (int, np.integer)) and exponent >= 0

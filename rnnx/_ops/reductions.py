@@ -13,10 +13,11 @@ from rnnx._core.convert import as_floats, as_tensor, axes_of, axis_of
 from rnnx._core.tensor import Tensor
 from rnnx._ops.indexing import gather
 from rnnx._ops.padding import count_along, without_padding
-from rnnx._ops.pointwise import where as choose
+from rnnx._ops.pointwise import where
 from rnnx._ops.shapes import expanded, narrowed, reshaped, transpose
 from rnnx.backends.array import INT64, Array
-from rnnx.backends.ir.expr import call, program, where
+from rnnx.backends.ir import expr
+from rnnx.backends.ir.expr import call, program
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Dims = int | Sequence[int] | None
 
 _IS_LARGEST = program(lambda x, largest: call("eq", x, largest))
-_SHARE = program(lambda g, hit, hits: where(hit, g / hits, 0))
+_SHARE = program(lambda g, hit, hits: expr.where(hit, g / hits, 0))
 
 
 @traceable
@@ -81,7 +82,7 @@ def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Ten
     x = trace.to_be_ranked(x)
     if k == 1 and largest:
         wins = (x == amax(x, axis, keepdim=True)) | (x != x)
-        negated = amax(choose(wins, -trace.places(x, axis), -math.inf), axis, keepdim=True)
+        negated = amax(where(wins, -trace.places(x, axis), -math.inf), axis, keepdim=True)
         first: Tensor = trace.as_places(-negated, size)
         return first
     # Each value's rank is the number of those that come before it.
@@ -89,9 +90,9 @@ def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Ten
     own, other = (expanded(x.unsqueeze(new), square) for new in (axis + 1, axis))
     high, low = (other, own) if largest else (own, other)
     ties = (own == other) | ((own != own) & (other != other))
-    before = choose(ties, trace.places(own, axis + 1) < trace.places(own, axis), (high > low) | (high != high))
+    before = where(ties, trace.places(own, axis + 1) < trace.places(own, axis), (high > low) | (high != high))
     ranks = narrowed(expanded(before.to(dtype=x.dtype).sum(axis + 1, keepdim=True), square), axis + 1, 0, k)
-    chosen = choose(ranks == trace.places(ranks, axis + 1), trace.places(ranks, axis), 0)
+    chosen = where(ranks == trace.places(ranks, axis + 1), trace.places(ranks, axis), 0)
     ranked: Tensor = trace.as_places(chosen.sum(axis), size)
     return ranked
 

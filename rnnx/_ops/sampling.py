@@ -141,14 +141,14 @@ def bernoulli(x: TensorLike, p: float | None = None) -> Tensor:
     return (rand_like(x, dtype=chances.dtype) < chances).to(dtype=x.dtype)
 
 
-def _by_racing(weights: Tensor, count: int) -> Tensor:
+def _by_exponential_race(weights: Tensor, count: int) -> Tensor:
     """Without replacement: each class arrives after an exponential time, whose rate is its weight."""
     times = -rand_like(weights).log()  # never zero, so that a tiny weight cannot win by rounding
     speeds = where(weights > 0, weights / times, -1)
     return (largest(speeds, 1, keepdim=True) if count == 1 else speeds.topk(count)).indices
 
 
-def _by_halving(weights: Tensor, count: int) -> Tensor:
+def _by_sum_tree(weights: Tensor, count: int) -> Tensor:
     """With replacement: down a tree of sums. Unlike a search of running sums, no rounding leads to a weight of zero."""
     rows, levels = len(weights), []
     while weights.shape[1] > 1:
@@ -179,5 +179,5 @@ def multinomial(x: TensorLike, num_samples: int, replacement: bool = False) -> T
     top = weights.amax(1, keepdim=True)
     rule = "multinomial needs finite weights that are not negative, with a positive one in each row."
     require((weights >= 0) & (top > 0) & (top < math.inf), rule)
-    draw = _by_halving if replacement and num_samples > 1 else _by_racing
+    draw = _by_sum_tree if replacement and num_samples > 1 else _by_exponential_race
     return draw(weights / top, num_samples).reshape(*x.shape[:-1], num_samples)

@@ -25,7 +25,7 @@ def _running_sums(x: Array, axis: int, backwards: bool = False) -> Array:
     size = x.shape[axis]
     line = result.narrow(axis, size - 1, size, -1) if backwards else result
     gaps = [1 << level for level in range(size.bit_length() - 1)]
-    # Upward, each block's sum gathers at its end. Downward, the places between those get what precedes them.
+    # Upward, each block's sum gathers at its end. Downward, the positions between those get what precedes them.
     upward, downward = [(gap, 2 * gap - 1) for gap in gaps], [(gap, 3 * gap - 1) for gap in reversed(gaps)]
     for gap, first in upward + downward:
         count = len(range(first, size, 2 * gap))
@@ -34,14 +34,14 @@ def _running_sums(x: Array, axis: int, backwards: bool = False) -> Array:
     return result
 
 
-def _accumulated_in_a_row(x: Tensor, axis: int) -> Tensor:
+def _accumulated_in_a_cell(x: Tensor, axis: int) -> Tensor:
     """Each sum on its own, over a triangle."""
     terms = expanded(x.unsqueeze(axis + 1), (*x.shape[: axis + 1], *x.shape[axis:]))
     earlier = x._trace.places(terms, axis) <= x._trace.places(terms, axis + 1)
     return where(earlier, terms, 0).sum(axis)
 
 
-@traced_as(_accumulated_in_a_row)
+@traced_as(_accumulated_in_a_cell)
 def _accumulated(x: Tensor, axis: int) -> Tensor:
     return record(_running_sums(x._array, axis), [x], lambda g: [_running_sums(g, axis, backwards=True)])
 

@@ -35,7 +35,7 @@ def div(x: TensorLike, other: TensorLike) -> Tensor:
 
 
 def mm(x: TensorLike, mat2: TensorLike) -> Tensor:
-    """The product of two matrices."""
+    """The matmul of two matrices."""
     a, b = as_tensors([x, mat2], "mm")
     if (a.ndim, b.ndim) != (2, 2):
         raise ValueError(f"mm takes two matrices; got shapes {a.shape} and {b.shape}. For others, use matmul.")

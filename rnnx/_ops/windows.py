@@ -27,29 +27,31 @@ class Window(NamedTuple):
     after: int
 
     @property
-    def reach(self) -> int:
+    def span(self) -> int:
+        """From the first tap to the last, with the gaps."""
         return self.dilation * (self.taps - 1) + 1
 
     @property
-    def places(self) -> int:
-        return (self.before + self.size + self.after - self.reach) // self.stride + 1
+    def positions(self) -> int:
+        """The size of the output along this axis."""
+        return (self.before + self.size + self.after - self.span) // self.stride + 1
 
     @property
     def covered(self) -> int:
         """How much of the padded input lies between the first tap and the last."""
-        return (self.places - 1) * self.stride + self.reach
+        return (self.positions - 1) * self.stride + self.span
 
     @property
     def overhang(self) -> int:
         """How many further strides a window reaches into."""
-        return (self.reach - 1) // self.stride
+        return (self.span - 1) // self.stride
 
     def under(self, tap: int) -> tuple[int, int, int]:
-        """The start, the count and the step of what a tap meets in the padded input."""
-        return tap * self.dilation, self.places, self.stride
+        """The start, the count and the step of what a tap reads in the padded input."""
+        return tap * self.dilation, self.positions, self.stride
 
 
-def place(x: Array, starts: Sequence[int], target: Array) -> None:
+def write_padded(x: Array, starts: Sequence[int], target: Array) -> None:
     """Write x into a new array at `starts`, and zeros around it."""
     for axis, (start, count) in enumerate(zip(starts, x.shape, strict=True)):
         for first, end in ((0, start), (start + count, target.shape[axis])):
@@ -58,17 +60,17 @@ def place(x: Array, starts: Sequence[int], target: Array) -> None:
     x.device.assign(target, x)
 
 
-def frame(x: Array, starts: Sequence[int], shape: Shape) -> Array:
+def zero_padded(x: Array, starts: Sequence[int], shape: Shape) -> Array:
     """A dense array of zeros, with x at `starts`."""
     device: Device = x.device
     if shape == x.shape:
         return device.dense(x)
     whole = device.empty(shape, x.dtype)
-    place(x, starts, whole)
+    write_padded(x, starts, whole)
     return whole
 
 
-def _framed_by_joining(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
+def _zero_padded_by_joining(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
     for axis, start in enumerate(starts):
         first, last = (
             [zeros((*x.shape[:axis], count, *x.shape[axis + 1 :]), dtype=x.dtype, device=x.device)] if count else []
@@ -78,8 +80,8 @@ def _framed_by_joining(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor
     return x
 
 
-@traced_as(_framed_by_joining)
-def _framed(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
+@traced_as(_zero_padded_by_joining)
+def _zero_padded(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
     before = x.shape
 
     def backward(g: Array) -> list[Array]:
@@ -87,7 +89,7 @@ def _framed(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
             g = g.narrow(axis, start, before[axis])
         return [g]
 
-    return record(frame(x._array, starts, shape), [x], backward)
+    return record(zero_padded(x._array, starts, shape), [x], backward)
 
 
 def padded(x: Tensor, first: int, windows: Sequence[Window], extra: int = 0) -> Tensor:
@@ -97,7 +99,7 @@ def padded(x: Tensor, first: int, windows: Sequence[Window], extra: int = 0) -> 
         starts[axis] = min(window.before, window.covered)
         shape[axis] = window.covered + extra
         x = narrowed(x, axis, 0, min(window.size, window.covered - starts[axis]))
-    return _framed(x, starts, tuple(shape))
+    return _zero_padded(x, starts, tuple(shape))
 
 
 def _unfolded_by_stacking(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
@@ -106,7 +108,7 @@ def _unfolded_by_stacking(x: Tensor, axis: int, window: Window, taps_at: int) ->
 
 @traced_as(_unfolded_by_stacking)
 def unfolded(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
-    """A view of a padded x in which `axis` counts the window's places, with a new axis for its taps."""
+    """A view of a padded x in which `axis` counts the window's positions, with a new axis for its taps."""
     before, first = x.shape, x._array.narrow(axis, *window.under(0))
     shape, strides = list(first.shape), list(first.strides)
     shape.insert(taps_at, window.taps)

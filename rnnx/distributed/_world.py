@@ -16,10 +16,10 @@ from typing import Any, NoReturn
 
 from rnnx._core import Tensor, compute, random
 from rnnx.backends.ir.expr import COPY
+from rnnx.backends.thresholds import host as thresholds
 from rnnx.distributed import _launch
 from rnnx.nn import Module
 
-_BUFFER_ELEMENTS = 1 << 24  # to a message, unless one tensor has more
 _ENDING = "end its program"
 
 
@@ -35,7 +35,7 @@ def _buffers(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         run, size = list[Tensor](), 0
         for tensor in tensors:
             if tensor.dtype == dtype:
-                if run and size + tensor._array.size > _BUFFER_ELEMENTS:
+                if run and size + tensor._array.size > thresholds.MPI_MAX_MESSAGE_ELEMENTS:
                     yield run
                     run, size = [], 0
                 run.append(tensor)

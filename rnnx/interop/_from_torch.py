@@ -153,12 +153,12 @@ class _Copier:
         if kind == "ParameterList" and len(module) != len(module._parameters):
             raise ValueError("This ParameterList holds something that is not a parameter. Take that out first.")
         self._copy_tensors(module, result, prefix)
-        for place, (name, member) in enumerate(module._modules.items()):
+        for index, (name, member) in enumerate(module._modules.items()):
             copy = self.module(member, f"{prefix}{name}.")
             if isinstance(result, nn.ModuleDict):
                 result[name] = copy
             else:
-                setattr(result, str(place) if isinstance(result, Numbered) else name, copy)
+                setattr(result, str(index) if isinstance(result, Numbered) else name, copy)
         result.training = module.training
         return result
 

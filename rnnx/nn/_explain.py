@@ -59,9 +59,8 @@ def _unusual_options(module: object) -> str:
     cell = module._cell("_l0") if isinstance(module, RecurrentLayer) else module
     if not isinstance(cell, BuiltInCell):
         return ""
-    usual = {
-        name: default for name, default in cell._option_defaults.items() if name != "proj_size"
-    }  # which sizes the state
+    # proj_size stays as it is, since it sizes the state.
+    usual = {name: default for name, default in cell._option_defaults.items() if name != "proj_size"}
 
     def is_standard_with(**options: Any) -> bool:
         variant = copy.copy(cell)

@@ -11,17 +11,17 @@ from rnnx._ops.shapes import stack
 from rnnx.backends.array import Array, DType
 from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import call, program
+from rnnx.backends.thresholds import host as thresholds
 
-_MOST_SIDE_BY_SIDE = 1 << 22  # elements
 _SQUARE, _SIZE = program(lambda g: g * g), program(lambda g: call("abs", g))
-_FACTOR = program(lambda norm, most: call("minimum", most / (norm + 1e-6), 1))
+_FACTOR = program(lambda norm, max_norm: call("minimum", max_norm / (norm + 1e-6), 1))
 _SCALE = program(lambda g, factor: g * factor)
 
 
 def _norm(arrays: list[Array], order: float) -> Tensor:
     """Of arrays of one device and dtype. They are laid side by side, so that a single reduction takes them all."""
     device, dtype = arrays[0].device, arrays[0].dtype
-    if len(arrays) > 1 and sum(array.size for array in arrays) > _MOST_SIDE_BY_SIDE:
+    if len(arrays) > 1 and sum(array.size for array in arrays) > thresholds.CLIP_MAX_JOINED_ELEMENTS:
         halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
         return _norm([stack([_norm(half, order) for half in halves])._array], order)
     shapes = [array.shape for array in arrays]

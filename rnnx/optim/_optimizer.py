@@ -144,10 +144,8 @@ class Optimizer:
 
     def _note_outline(self) -> None:
         if recording.active.recorder is not None:
-            outline, held = (
-                self._outline(),
-                (self._state, [*self.param_groups], self._parameters()),
-            )  # which keeps their ids theirs
+            outline = self._outline()
+            held = self._state, [*self.param_groups], self._parameters()  # so that no other object takes their ids
             recording.active.recorder.guards.append(lambda: bool(held) and self._outline() == outline)
 
     def zero_grad(self) -> None:
@@ -182,7 +180,7 @@ class Optimizer:
         values = recording.fed(device, numbers)
         if recording.active.recorder is not None:
             recording.active.recorder.guards.append(lambda: len({state["step"] for state in states}) == 1)
-        return {name: values.view((), (), place) for place, name in enumerate(names)}
+        return {name: values.view((), (), index) for index, name in enumerate(names)}
 
     def _step_group(self, group: Group) -> None:
         learning = [(p, p.grad) for p in group["params"] if p.grad is not None]
@@ -195,10 +193,10 @@ class Optimizer:
                 alike.setdefault(key, []).append((parameter, gradient, state))
         if watching := watcher():
             watching.note_operation([parameter for parameter, _ in learning], [])
-        for (_, device, dtype), members in alike.items():
-            numbers = self._advance(group, [state for _, _, state in members], device, dtype)
+        for (_, device, dtype), updated in alike.items():
+            numbers = self._advance(group, [state for _, _, state in updated], device, dtype)
             jobs: list[Job] = []
-            for parameter, gradient, state in members:
+            for parameter, gradient, state in updated:
                 written = [parameter._array, *(state[name]._array for name in names)]
                 jobs.append(([*written, gradient._array, *numbers.values()], written))
             compute.update_many(_program(self._update, ("p", *names, "g", *numbers), 1 + len(names)), jobs)

@@ -45,14 +45,14 @@ CASES = {
     "rows": (lambda m, a: (a[ROWS], a[:, ROWS], a[ROWS, :, ROWS], a[:, ROWS[:, None], ROWS], a[[0, 1]]), (3, 4, 5)),
     "integer and array": (lambda m, a: (a[1, :, ROWS], a[None, ..., ROWS]), (3, 4, 5)),
     "booleans": (lambda m, a: (a[MASK], a[:, MASK[0]], a[a > 0]), (3, 4, 5)),
-    "product": (lambda m, a, b: (a @ b, b.T @ a.T, a[::2, ::2] @ b[::2].flip(1)), (13, 301), (301, 67)),
+    "matmul": (lambda m, a, b: (a @ b, b.T @ a.T, a[::2, ::2] @ b[::2].flip(1)), (13, 301), (301, 67)),
     "vectors": (lambda m, a, b: (a @ b, b @ b, b @ a.transpose(1, 2)), (2, 3, 5), (5,)),
-    "batched product": (lambda m, a, b: (a @ b, a[0, 0] @ b), (2, 1, 7, 5), (3, 5, 18)),
+    "batched matmul": (lambda m, a, b: (a @ b, a[0, 0] @ b), (2, 1, 7, 5), (3, 5, 18)),
     "empty": (lambda m, a, b: (a @ b, a.sum(1), b.T @ a.T, a.exp(), m.cat([a, a], 1)), (3, 0), (0, 4)),
 }
 
 
-CORE = ("squashing", "sum", "long sum", "amax", "topk", "join", "rows", "product", "batched product", "many axes")
+CORE = ("squashing", "sum", "long sum", "amax", "topk", "join", "rows", "matmul", "batched matmul", "many axes")
 
 
 @pytest.mark.parametrize("name", with_core(CASES, CORE))
@@ -67,7 +67,7 @@ def test_agrees_with_pytorch(device, name):
     assert_close(*results, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["arithmetic", "squashing", "exp and log", "sum", "softmax", "rows", "product"])
+@pytest.mark.parametrize("name", ["arithmetic", "squashing", "exp and log", "sum", "softmax", "rows", "matmul"])
 def test_agrees_with_finite_differences(float64, name):
     function, *shapes = CASES[name]
     leaves = [rnnx.tensor(normal(*shape, seed=i), float64, requires_grad=True) for i, shape in enumerate(shapes)]
@@ -76,7 +76,7 @@ def test_agrees_with_finite_differences(float64, name):
 
 @pytest.mark.core
 @pytest.mark.parametrize("m, k, n", [(1, 1, 1), (1, 70, 130), (7, 1, 16), (50, 257, 65), (97, 33, 1), (500, 600, 300)])
-def test_products_of_odd_sizes_in_every_layout(device, m, k, n):
+def test_matmuls_of_odd_sizes_in_every_layout(device, m, k, n):
     a, b = normal(m, k), normal(k, n, seed=1)
     for left in (rnnx.tensor(a), rnnx.tensor(a.T.copy()).T):
         for right in (rnnx.tensor(b), rnnx.tensor(b.T.copy()).T):

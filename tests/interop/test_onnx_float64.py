@@ -54,7 +54,7 @@ MEMBERS = {
     "both directions": lambda: nn.BiSequencer(nn.Sequencer(nn.CausalConv(3, 3, 2), nn.GRUCell(3, 2))),
     "norms": lambda: nn.Sequential(nn.LayerNorm(3), nn.RMSNorm(3), nn.GroupNorm(1, 3), nn.BatchNorm1d(3)),
     "activations": lambda: nn.Sequential(nn.GELU(), nn.Linear(3, 3), nn.GELU("tanh"), nn.SiLU(), nn.LogSoftmax()),
-    "scaled product": lambda: nn.Sequential(nn.Linear(3, 3, bias=False), Mapped(lambda x: x * 0.1), nn.Linear(3, 3)),
+    "scaled matmul": lambda: nn.Sequential(nn.Linear(3, 3, bias=False), Mapped(lambda x: x * 0.1), nn.Linear(3, 3)),
 }
 
 

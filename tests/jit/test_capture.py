@@ -393,7 +393,7 @@ def test_memory_is_flat_over_many_shapes(cpu, count):
     assert grown < 40 * each
 
 
-def test_short_calls_of_built_in_modules_replay_by_themselves(replaying, monkeypatch):
+def test_call_or_replays_of_built_in_modules_replay_by_themselves(replaying, monkeypatch):
     model, cell = small_model(), nn.GRUCell(3, 4)
     calls = [lambda x: model.step(x[0], None, reset=x[0, :, 0] > 0), model, lambda x: cell(x[0])]
     want = [call(-X) for call in calls]

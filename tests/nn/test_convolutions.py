@@ -3,7 +3,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx._ops import convolution
+from rnnx.backends.thresholds import host as thresholds
 from tests.helpers import assert_close, gradients, library, normal, paths, stepwise, with_core
 
 torch = library("torch")
@@ -72,7 +72,7 @@ def test_odd_sizes(device, seed):
 
 
 def test_a_batch_that_is_too_large_goes_in_parts(monkeypatch):
-    monkeypatch.setattr(convolution, "_MOST_AT_ONCE", 2500)
+    monkeypatch.setattr(thresholds, "CONV_MAX_WINDOW_ELEMENTS", 2500)
     compare(*CASES["speech"])
 
 

@@ -1,4 +1,4 @@
-"""CausalConv, Residual and LockedDropout, against PyTorch's layers on each piece of each row."""
+"""CausalConv, Residual and LockedDropout, against PyTorch's layers on each segment of each row."""
 
 import itertools
 
@@ -57,7 +57,7 @@ def check_against_pytorch(sizes, x, flags):
 
 @pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize("sizes", with_core(SIZES, SIZES[:1]), ids=str)
-def test_a_causal_conv_is_pytorchs_on_each_piece_in_both_directions(device, sizes, flags):
+def test_a_causal_conv_is_pytorchs_on_each_segment_in_both_directions(device, sizes, flags):
     check_against_pytorch(sizes, X, FLAGS[flags])
 
 

@@ -119,7 +119,7 @@ def test_weights_that_do_not_fit_change_nothing():
     assert model.bias.numpy().tolist() == [1, 2, 3]
 
 
-def test_a_product_sees_weights_that_were_written_since_the_last_one(device):
+def test_a_matmul_sees_weights_that_were_written_since_the_last_one(device):
     layer, x = nn.Linear(3, 2, bias=False), np.ones((1, 3))
     layer(x)
     layer.weight.detach()[0].copy_(2)
@@ -136,7 +136,7 @@ def test_modes_freezing_and_clearing_reach_every_member():
         model.embedding.weight = rnnx.ones(5, 3)
 
 
-def test_a_product_with_repeated_embeddings_is_taken_on_the_table(device, monkeypatch):
+def test_a_matmul_with_repeated_embeddings_is_taken_on_the_table(device, monkeypatch):
     ids, heights, matmul = np.arange(40).reshape(20, 2) % 3, [], device.matmul
     embedding, linear = nn.Embedding(3, 5), nn.Linear(5, 4)
     leaves = [embedding.weight, *linear.parameters()]

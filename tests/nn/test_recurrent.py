@@ -195,7 +195,7 @@ def test_options_follow_their_equations(device, kind, options):
     compare_with_equations(kind, options)
 
 
-def test_layer_norm_before_the_reset_gate_normalises_each_product():
+def test_layer_norm_before_the_reset_gate_normalises_each_matmul():
     compare_with_equations("GRU", {"layer_norm": True, "reset_after": False})
 
 

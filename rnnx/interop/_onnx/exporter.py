@@ -26,7 +26,7 @@ from rnnx.interop._onnx.writer import OnnxWriter, Refusal
 from rnnx.nn._module.checks import as_input
 from rnnx.nn._recurrent.sequence import SequenceModule
 
-_MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message
+_MAX_BYTES = 2**31 - 2**20  # protobuf's limit on a message
 
 
 def _flags(g: Graph, x: str, lengths: bool) -> Flags:
@@ -100,7 +100,7 @@ def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths
 
 
 def _possible_inputs(model: nn.Module) -> Iterator[Value]:
-    """From the sizes of the first weights that the input meets."""
+    """From the sizes of the first weights that are applied to the input."""
     while not isinstance(model, nn.Cell) and not model._own_parameters():
         inner = [child for _, child in model._children() if child._any_parameter() is not None]
         if not inner:
@@ -170,6 +170,6 @@ def to_onnx(
         raise ValueError(f"{refusals[-1]}{' If its weights do not show its input, pass example=x.' * guessed}")
     if len(made) != 1:
         raise ValueError(f"The weights of this {type(model).__name__} do not show what input it takes. Pass example=x.")
-    if sum(len(constant.raw_data) for constant in made[0].graph.initializer) > _MOST_BYTES:
-        raise ValueError(f"An ONNX file holds at most {_MOST_BYTES:,} bytes of weights, and this model has more.")
+    if sum(len(constant.raw_data) for constant in made[0].graph.initializer) > _MAX_BYTES:
+        raise ValueError(f"An ONNX file holds at most {_MAX_BYTES:,} bytes of weights, and this model has more.")
     write_atomically(Path(path), made[0].SerializeToString())

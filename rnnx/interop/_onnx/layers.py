@@ -76,7 +76,9 @@ class OnnxLSTMCell(nn.LSTMCell):
         peep_i, peep_f, peep_o = self.weight_peephole.chunk(3) if self.peephole else (0, 0, 0)
         i = gate(i + peep_i * c)
         new_c = (1 - i if self.input_forget else gate(f + peep_f * c)) * c + i * resolve(self.activation)(g)
-        return self._zoned(gate(o + peep_o * new_c) * resolve(self.output_activation)(new_c), h), self._zoned(new_c, c)
+        return self._zoneout(gate(o + peep_o * new_c) * resolve(self.output_activation)(new_c), h), self._zoneout(
+            new_c, c
+        )
 
 
 class OnnxLayer(RecurrentLayer):

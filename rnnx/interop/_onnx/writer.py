@@ -137,8 +137,8 @@ class OnnxWriter:
         fixed = layer.initial_states() if isinstance(layer, OnnxLayer) else [None] * len(shapes)
         states, finals = list(map(self._start, shapes, fixed)), list[list[str]]()
         for number in range(layer.num_layers):
-            places = [g.constant(number * sides + side, np.int64) for side in range(sides)]
-            starts = [[g("Gather", state, place) for state in states] for place in places]
+            indices = [g.constant(number * sides + side, np.int64) for side in range(sides)]
+            starts = [[g("Gather", state, index) for state in states] for index in indices]
             cells = list(map(layer._cell, layer._suffixes(number)))
             with self._refusing(layer):
                 x, own = writer._cells(cells, x, starts)
@@ -168,8 +168,8 @@ class OnnxWriter:
             return y, start
         if not lengths:
             return y, g("Flatten", g("Slice", steps, g.ints(-reach), g.ints(np.iinfo(INT64).max), g.ints(1)))
-        places = g("Add", g("Unsqueeze", lengths, g.ints(1, 2)), g.constant(np.arange(reach)[:, None], INT64))
-        return y, g("Flatten", g("GatherND", steps, places, batch_dims=1))
+        indices = g("Add", g("Unsqueeze", lengths, g.ints(1, 2)), g.constant(np.arange(reach)[:, None], INT64))
+        return y, g("Flatten", g("GatherND", steps, indices, batch_dims=1))
 
     def causal_conv(self, conv: nn.CausalConv, x: Values) -> Value:
         """A Conv node serves in float32, if each row's live steps are its first. Otherwise a Scan shifts a window."""
@@ -195,10 +195,10 @@ class OnnxWriter:
             step = self._traced(module, x, call)
             names = self.g.write(step.graph, step.trace, step.leaves(self.g), inputs.first(x).name)
         values = {}
-        for place, (key, name, result) in enumerate(zip(keys, names, step.results, strict=True)):
-            if result.dtype.kind == "i" and not step.passed_on(place):
+        for index, (key, name, result) in enumerate(zip(keys, names, step.results, strict=True)):
+            if result.dtype.kind == "i" and not step.passed_on(index):
                 raise self.refusal(module, "it does not return floats")
-            values[key] = step.passed_on(place) or Value(name, result.shape[1:], result.dtype.kind)
+            values[key] = step.passed_on(index) or Value(name, result.shape[1:], result.dtype.kind)
         return values.get(None) or values
 
     def add(self, module: nn.Module, a: Values, b: Values) -> Value:

@@ -34,10 +34,10 @@ NARROW = (torch.uint8, torch.int8, torch.int16)  # which cross as int32
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
-def dlpack_place(place: torch.device) -> tuple[int, int] | None:
-    if place.type == "cuda" and not torch.version.hip:
-        return CUDA_MEMORY, place.index
-    return (HOST_MEMORY, 0) if place.type == "cpu" else None
+def dlpack_device(torch_device: torch.device) -> tuple[int, int] | None:
+    if torch_device.type == "cuda" and not torch.version.hip:
+        return CUDA_MEMORY, torch_device.index
+    return (HOST_MEMORY, 0) if torch_device.type == "cpu" else None
 
 
 @functools.cache
@@ -49,20 +49,22 @@ def _host() -> Device:
         return registry.device("numpy")
 
 
-def native_device(place: torch.device) -> Device:
-    """The one that can work in PyTorch's memory at `place`."""
-    memory = dlpack_place(place)
+def native_device(torch_device: torch.device) -> Device:
+    """The one that can work in PyTorch's memory at `torch_device`."""
+    memory = dlpack_device(torch_device)
     if memory is None:
-        raise Untraceable(f"rnnx cannot work in the memory of {place}. To copy to an OpenCL device, give fuse a device")
+        raise Untraceable(
+            f"rnnx cannot work in the memory of {torch_device}. To copy to an OpenCL device, give fuse a device"
+        )
     kind, number = memory
     try:
         return _host() if kind == HOST_MEMORY else registry.device(f"cuda:{number}")
     except DeviceError as error:
-        raise Untraceable(f"rnnx cannot use {place}. {error}") from None
+        raise Untraceable(f"rnnx cannot use {torch_device}. {error}") from None
 
 
-def stream_of(place: torch.device) -> int:
-    return int(torch.cuda.current_stream(place).cuda_stream) if place.type == "cuda" else 0
+def stream_of(torch_device: torch.device) -> int:
+    return int(torch.cuda.current_stream(torch_device).cuda_stream) if torch_device.type == "cuda" else 0
 
 
 def _applied(function: Any, *arguments: Any) -> Sequence[torch.Tensor]:
@@ -73,16 +75,16 @@ def _applied(function: Any, *arguments: Any) -> Sequence[torch.Tensor]:
 class Crossing:
     """Nothing is kept from one call to the next, so no write to a parameter can go unseen."""
 
-    def __init__(self, place: torch.device, dtype: torch.dtype, device: Device | None, widens: bool) -> None:
-        """`place` is where PyTorch's tensors are, and `device` where rnnx computes if that is not there too.
+    def __init__(self, torch_device: torch.device, dtype: torch.dtype, device: Device | None, widens: bool) -> None:
+        """`torch_device` is where PyTorch's tensors are, and `device` where rnnx computes if that is not there too.
 
         `widens` admits half precision.
         """
         if forward_ad._current_level >= 0:
             raise Untraceable("it is called under forward-mode differentiation")
-        device = device or native_device(place)
-        self.place, self.dtype, self.device, self._widens = place, dtype, device, widens
-        self._shares = device._dlpack_device is not None and device._dlpack_device == dlpack_place(place)
+        device = device or native_device(torch_device)
+        self.torch_device, self.dtype, self.device, self._widens = torch_device, dtype, device, widens
+        self._shares = device._dlpack_device is not None and device._dlpack_device == dlpack_device(torch_device)
         self._on_card = self._shares and device._dlpack_device != (HOST_MEMORY, 0)
         # Whether the backward pass will read PyTorch's memory.
         self._borrows = self._shares and not (torch.is_grad_enabled() and hooks.saves_through_hooks())
@@ -90,7 +92,9 @@ class Crossing:
         self.seed = Seed()
 
     def beside(self) -> contextlib.AbstractContextManager[None]:
-        return self.device.beside(ForeignContext(stream_of(self.place), torch.get_num_threads(), torch._C.__file__))
+        return self.device.beside(
+            ForeignContext(stream_of(self.torch_device), torch.get_num_threads(), torch._C.__file__)
+        )
 
     def seeded(self) -> setting:
         """Inside it, this thread's draws follow PyTorch's random state."""
@@ -107,11 +111,11 @@ class Crossing:
         return [theirs for theirs, _ in self._entered.values()]
 
     def _usable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Without its graph, and in a dtype and a place that rnnx can take."""
+        """Without its graph, and in a dtype and on a device that rnnx can take."""
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # as under torch.export
             raise Untraceable(f"it uses a {type(tensor).__name__}, which has no memory of its own to share")
         tensor = tensor.detach()
-        if tensor.dtype == self.dtype and tensor.device == self.place and tensor.layout == torch.strided:
+        if tensor.dtype == self.dtype and tensor.device == self.torch_device and tensor.layout == torch.strided:
             return tensor
         if tensor.is_floating_point() and (not tensor.ndim or (self._widens and tensor.element_size() < 4)):
             tensor = tensor.to(self.dtype)  # as in PyTorch, a tensor without axes widens nothing
@@ -119,9 +123,9 @@ class Crossing:
             tensor = tensor.int()
         if tensor.dtype not in OUR_DTYPES or tensor.layout != torch.strided:
             raise Untraceable(f"it uses a tensor of {tensor.dtype} and {tensor.layout}")
-        if tensor.device != self.place and tensor.ndim:
-            raise Untraceable(f"it uses a tensor on {tensor.device}, and its input is on {self.place}")
-        return tensor.to(self.place)
+        if tensor.device != self.torch_device and tensor.ndim:
+            raise Untraceable(f"it uses a tensor on {tensor.device}, and its input is on {self.torch_device}")
+        return tensor.to(self.torch_device)
 
     def array(self, tensor: torch.Tensor) -> Array:
         tensor = self._usable(tensor).resolve_neg()
@@ -132,10 +136,10 @@ class Crossing:
     def tensor(self, array: Array) -> torch.Tensor:
         """On a card it is a copy in PyTorch's own memory, since `record_stream` protects no other."""
         if not (self._shares and array.size):
-            return torch.from_numpy(self.device.read(array)).to(self.place)
+            return torch.from_numpy(self.device.read(array)).to(self.torch_device)
         if not self._on_card:
             return from_dlpack(lent(array))
-        result = torch.empty(array.shape, dtype=THEIR_DTYPES[array.dtype], device=self.place)
+        result = torch.empty(array.shape, dtype=THEIR_DTYPES[array.dtype], device=self.torch_device)
         self.device.assign(self.array(result), array)
         return result
 
@@ -204,7 +208,7 @@ class _Graph:
         self._check_unmoved()
         self._check_unwritten()
         crossing = self.crossing
-        if graphs.captures(crossing.place):
+        if graphs.captures(crossing.torch_device):
             raise RuntimeError(
                 "A CUDA graph cannot capture the backward pass of a fused call that ran outside it. Call the layer "
                 "inside the capture too, where it takes PyTorch's own loop."

@@ -11,23 +11,23 @@ _mode = torch._C._get_dispatch_mode
 _early_mode: Any = torch._ops._get_dispatch_mode_pre_dispatch
 
 
-def is_card(place: torch.device) -> bool:
-    return place.type == "cuda"
+def is_card(torch_device: torch.device) -> bool:
+    return torch_device.type == "cuda"
 
 
-def captures(place: torch.device) -> bool:
+def captures(torch_device: torch.device) -> bool:
     """Whether its current stream goes into a CUDA graph."""
-    return is_card(place) and torch.cuda.is_current_stream_capturing()
+    return is_card(torch_device) and torch.cuda.is_current_stream_capturing()
 
 
-def why_traced(place: torch.device) -> str | None:
-    """As a reason for not fusing a call whose tensors are at `place`."""
+def why_traced(torch_device: torch.device) -> str | None:
+    """As a reason for not fusing a call whose tensors are at `torch_device`."""
     if torch._C._get_tracing_state():
         return "it is called under torch.jit.trace"
     if torch._C._are_functorch_transforms_active():
         return "it is called under torch.func"
     if _mode(_MODES.PROXY) or _early_mode(_MODES.PROXY) or _mode(_MODES.FAKE):
         return "it is called under torch.export, make_fx or a mode of fake tensors"
-    if place.type == "meta":
+    if torch_device.type == "meta":
         return "its tensors are on the meta device"
-    return "it is called while a CUDA graph is captured" if captures(place) else None
+    return "it is called while a CUDA graph is captured" if captures(torch_device) else None

@@ -16,7 +16,7 @@ Rows = torch.Tensor | None  # (batch,) booleans, or None if all are known to be 
 
 
 class StepMasks(NamedTuple):
-    """In the order in which a direction meets the steps."""
+    """In the order in which a direction takes the steps."""
 
     dead: Sequence[Rows]
     cuts: Sequence[Rows]  # the state is zeroed before step t, or at [-1] after the last
@@ -25,7 +25,7 @@ class StepMasks(NamedTuple):
 
 
 class TracedLayout(NamedTuple):
-    """In place of a layout while PyTorch makes a graph. No value is read, so the masks stay inputs of that graph."""
+    """Replaces a layout while PyTorch makes a graph. No value is read, so the masks stay inputs of that graph."""
 
     reason: str
     length: int
@@ -39,8 +39,8 @@ class TracedLayout(NamedTuple):
         return self._replace(reverse=not self.reverse)
 
 
-def _checked(grid: Grid, name: str, given: Any, place: torch.device) -> torch.Tensor:
-    """Of a tensor, only the form can be checked. `Grid` words the errors, and is shown zeros in its place."""
+def _checked(grid: Grid, name: str, given: Any, torch_device: torch.device) -> torch.Tensor:
+    """Of a tensor, only the form can be checked. `Grid` words the errors, and is shown zeros instead."""
 
     def check(values: Any) -> None:
         sized = grid._replace(length=int(grid.length), batch=int(grid.batch))
@@ -48,23 +48,27 @@ def _checked(grid: Grid, name: str, given: Any, place: torch.device) -> torch.Te
 
     if not isinstance(given, torch.Tensor):
         check(given)
-        return torch.tensor(on_host(given).copy(), device=place)
+        return torch.tensor(on_host(given).copy(), device=torch_device)
     axes = (grid.batch, grid.length) if grid.batch_first else (grid.length, grid.batch)
     if given.shape != ((grid.batch,) if name == "lengths" else axes) or (
         name == "lengths" and given.is_floating_point()
     ):
         check(np.zeros([int(size) for size in given.shape], float if given.is_floating_point() else int))
-    return given.to(place)
+    return given.to(torch_device)
 
 
-def traced_layout(reason: str, grid: Grid, place: torch.device, lengths: Any, mask: Any, reset: Any) -> TracedLayout:
+def traced_layout(
+    reason: str, grid: Grid, torch_device: torch.device, lengths: Any, mask: Any, reset: Any
+) -> TracedLayout:
     def by_step(name: str, given: Any) -> torch.Tensor:
-        flags = _checked(grid, name, given, place).bool()
+        flags = _checked(grid, name, given, torch_device).bool()
         return flags.t() if grid.batch_first else flags
 
     dead = None if mask is None else ~by_step("mask", mask)
     if lengths is not None:
-        padding = torch.arange(grid.length, device=place)[:, None] >= _checked(grid, "lengths", lengths, place)
+        padding = torch.arange(grid.length, device=torch_device)[:, None] >= _checked(
+            grid, "lengths", lengths, torch_device
+        )
         dead = padding if dead is None else dead | padding
     return TracedLayout(reason, int(grid.length), grid.batch, dead, None if reset is None else by_step("reset", reset))
 
@@ -73,14 +77,14 @@ def _of_traced(layout: TracedLayout) -> StepMasks:
     unflagged: list[Rows] = [None] * layout.length
     dead, reset = (unflagged if flags is None else list(flags.unbind()) for flags in (layout.dead, layout.reset))
     idle = [False] * layout.length
-    if layout.reverse:  # which meets the border between two sequences from the other side, and never reset[0]
+    if layout.reverse:  # which reaches the border between two sequences from the other side, and never reset[0]
         return StepMasks(dead[::-1], [None, *reset[:0:-1], None], idle, reverse=True)
     return StepMasks(dead, [*reset, None], idle, reverse=False)
 
 
-def step_masks(layout: Layout | TracedLayout, place: torch.device) -> StepMasks:
+def step_masks(layout: Layout | TracedLayout, torch_device: torch.device) -> StepMasks:
     def by_step(flags: Flags) -> list[Rows]:
-        on_device = torch.tensor(flags.copy(), device=place)
+        on_device = torch.tensor(flags.copy(), device=torch_device)
         return [rows if known.any() else None for rows, known in zip(on_device, flags, strict=True)]
 
     if isinstance(layout, TracedLayout):

@@ -116,7 +116,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
 }
 EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other in others.split()}
 
-# Where one name has other arguments in another place.
+# Where one name has other arguments as a method, or in another module.
 _EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
     torch.Tensor.where: lambda x, condition, other: where(condition, x, other),
     torch.Tensor.split: Tensor.split,
@@ -164,8 +164,8 @@ def operation(func: Any) -> Operation:
     return Operation(name, equal, kind if is_torchs or kind == RANDOM else "", in_place, inspect.isfunction(func))
 
 
-def our_options(kwargs: dict[str, Any], place: torch.device) -> dict[str, Any]:
-    if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != place.type:
+def our_options(kwargs: dict[str, Any], torch_device: torch.device) -> dict[str, Any]:
+    if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != torch_device.type:
         raise Untraceable("it makes a tensor on another device")
     return {
         _OUR_KEYWORDS.get(name, name): value

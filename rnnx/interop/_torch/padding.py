@@ -29,14 +29,14 @@ def needs_every_row(cell: torch.nn.Module, batch: int) -> bool:
 
 
 def in_all_rows(own: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
-    """The live rows' values in their places, with a copy of the first in each of the others."""
+    """The live rows' values in their own rows, with a copy of the first in each of the others."""
     return own[(live.cumsum(0) - 1) * live]
 
 
 def _covers_rows(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a reduction takes in the first axis."""
-    place = 2 if name == "norm" else 1
-    dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("axis"))
+    position = 2 if name == "norm" else 1
+    dim = args[position] if len(args) > position else kwargs.get("dim", kwargs.get("axis"))
     if dim is None or isinstance(dim, bool):  # as in var(unbiased)
         return name in _SUMS
     first = (0, -getattr(args[0], "ndim", 0))
@@ -77,9 +77,9 @@ class LiveStatistics(TorchFunctionMode):
         """Worked out only now, since most cells never ask."""
         known = set(map(id, _tensors(self._given)))
         for name, args, result in self._done:
-            forms = [(given.ndim, given.shape[0]) for given in _tensors(args) if id(given) in known]
+            row_shapes = [(given.ndim, given.shape[0]) for given in _tensors(args) if id(given) in known]
             tensors = [y for y in _tensors(result) if y.ndim and name not in _MOVES]
-            known.update(id(y) for y in tensors if (y.ndim, y.shape[0]) in forms)
+            known.update(id(y) for y in tensors if (y.ndim, y.shape[0]) in row_shapes)
         return id(x) in known
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -32,9 +32,9 @@ class Proxy(torch.Tensor):
         raise Untraceable(f"it reaches {func} from compiled code, or uses a tensor that it kept from a fused call")
 
     @classmethod
-    def of(cls, value: Tensor, place: torch.device, memory: Memory) -> Proxy:
+    def of(cls, value: Tensor, torch_device: torch.device, memory: Memory) -> Proxy:
         made: Proxy = torch.Tensor._make_wrapper_subclass(
-            cls, value.shape, dtype=memory.dtype or THEIR_DTYPES[value.dtype], device=place
+            cls, value.shape, dtype=memory.dtype or THEIR_DTYPES[value.dtype], device=torch_device
         )
         made.value, made.memory, made.seen, made.part_of = value, memory, memory.writes, None
         return made

@@ -14,12 +14,12 @@ from rnnx.nn import functional
 Weight = Tensor | None
 
 
-def _products(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight, b_hh: Weight) -> tuple[Tensor, Tensor]:
+def _projections(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight, b_hh: Weight) -> tuple[Tensor, Tensor]:
     return functional.linear(x, w_ih, b_ih), functional.linear(h, w_hh, b_hh)
 
 
 def _summed(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight = None, b_hh: Weight = None) -> Tensor:
-    of_input, of_state = _products(x, h, w_ih, w_hh, b_ih, b_hh)
+    of_input, of_state = _projections(x, h, w_ih, w_hh, b_ih, b_hh)
     return of_input + of_state
 
 
@@ -31,7 +31,7 @@ def _lstm_cell(x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tenso
 
 
 def _gru_cell(x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Weight = None, b_hh: Weight = None) -> Tensor:
-    (x_r, x_z, x_n), (h_r, h_z, h_n) = (part.chunk(3, -1) for part in _products(x, h, w_ih, w_hh, b_ih, b_hh))
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = (part.chunk(3, -1) for part in _projections(x, h, w_ih, w_hh, b_ih, b_hh))
     n = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
     return n + (x_z + h_z).sigmoid() * (h - n)
 

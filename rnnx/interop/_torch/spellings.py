@@ -53,7 +53,7 @@ def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     return (x - _divided("fmod", x, other)) // other  # a float would round a large integer
 
 
-def _added_product(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+def _addmm(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     product: Tensor = _scaled(left @ right, alpha)
     return product + _scaled(x, beta) if beta else product
 
@@ -98,8 +98,8 @@ def _asinh(x: Tensor) -> Tensor:
 def _log(base: float, x: Tensor) -> Tensor:
     """Counted from the nearest power of the base, so that at a power it is whole, and `floor` may follow."""
     x = as_floats(x)
-    most = math.floor(math.log(1e307 if x.dtype == FLOAT64 else 1e37, base))
-    whole = (x.detach().log() / math.log(base)).round().clamp(-most, most)
+    max_exponent = math.floor(math.log(1e307 if x.dtype == FLOAT64 else 1e37, base))
+    whole = (x.detach().log() / math.log(base)).round().clamp(-max_exponent, max_exponent)
     return whole + (x / base**whole).log() / math.log(base)
 
 
@@ -246,7 +246,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "div": _div,
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 * tensor2, value),
     "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1 / tensor2, value),
-    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _added_product),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _addmm),
     **{name: functools.partial(_divided, name) for name in ("fmod", "remainder", "floor_divide")},
     "__rmod__": lambda x, other: _divided("remainder", other, x),
     "__rfloordiv__": lambda x, other: _divided("floor_divide", other, x),

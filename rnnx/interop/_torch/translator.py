@@ -88,7 +88,7 @@ class Translator(TorchFunctionMode):
     def proxy(self, value: Any, memory: Memory | None = None) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return Proxy.of(value, self._crossing.place, memory or Memory(self))
+        return Proxy.of(value, self._crossing.torch_device, memory or Memory(self))
 
     def step_of(self, dtype: Any, value: Any) -> Any:
         """A proxy for a step of an input, or a dict of them. A cell may scale an image only if it is of uint8."""
@@ -202,7 +202,7 @@ class Translator(TorchFunctionMode):
         if any(type(given) in (tuple, list) and not given for given in (*args[1:], kwargs.get("dim"))):
             raise Untraceable(f"it gives {operation.name} an empty list of axes, which to PyTorch may mean all of them")
         in_place = kwargs.pop("inplace", False) or operation.in_place
-        options = kwargs and mapped(self.ours, names.our_options(kwargs, self._crossing.place))
+        options = kwargs and mapped(self.ours, names.our_options(kwargs, self._crossing.torch_device))
         context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own
         result = operation.equal(*mapped(self.ours, args), **options)
         _check_narrow(operation, args, kwargs, result)

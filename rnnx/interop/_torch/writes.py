@@ -51,8 +51,8 @@ def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
     if not is_basic(key):
         raise Untraceable("it assigns by an index that is neither a slice nor a mask with one number")
     entries = list(key) if isinstance(key, tuple) else [key]
-    place = entries.index(...) if ... in entries else len(entries)
-    entries[place : place + 1] = [slice(None)] * (x.ndim - len(entries) + (... in entries))
+    position = entries.index(...) if ... in entries else len(entries)
+    entries[position : position + 1] = [slice(None)] * (x.ndim - len(entries) + (... in entries))
     picked = [range(size)[entry] for size, entry in zip(x.shape, entries, strict=True)]
     spans = [range(entry, entry + 1) if isinstance(entry, int) else entry for entry in picked]
     return _spliced(x, spans, _copy(x[key], value).reshape([len(span) for span in spans]))
@@ -66,10 +66,10 @@ def _scatter(x: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any 
     if any(index.shape[other] != x.shape[other] for other in range(x.ndim) if other != axis):
         raise Untraceable("it scatters to only a part of a tensor")
     check_ids(index, Bounds(_SCATTER_RULE, x.shape[axis]))
-    places = arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    indices = arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis))
     for k, chosen in enumerate(index.split(1, axis)):
         part = sliced(given, axis, slice(k, k + 1)) if getattr(given, "ndim", 0) else given
-        x = cast(where(chosen == places, x + part if adds else part, x), x.dtype)
+        x = cast(where(chosen == indices, x + part if adds else part, x), x.dtype)
     return x
 
 

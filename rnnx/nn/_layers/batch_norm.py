@@ -52,7 +52,8 @@ def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
         by_bias = compute.sum_to(g, features)
         operands: list[Operand] = [g, rows, mean, inverse, scale, by_weight, by_bias, 1 / shape[0]]
         by_input = compute.run(_INPUT_GRADIENT, operands, shape, dtype)[0] if wanted else None
-        return [by_input, *[by_weight] * (weight is not None), *[by_bias] * (bias is not None)]
+        pairs = (x, by_input), (weight, by_weight), (bias, by_bias)
+        return [gradient for tensor, gradient in pairs if tensor is not None]
 
     return record_many([y, mean, variance], inputs, backward)
 
@@ -180,5 +181,6 @@ class BatchNorm1d(Module):
         return y if self.bias is None else y + self.bias
 
     def forward(self, x: Any) -> Tensor:
-        x, normalise = self._checked(x), self._by_batch if self._uses_batch else self._by_averages
+        x = self._checked(x)
+        normalise = self._by_batch if self._uses_batch else self._by_averages
         return normalise(x) if x.ndim == 2 else normalise(x.transpose(1, 2)).transpose(1, 2)

@@ -32,11 +32,11 @@ _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _AXES = {1: "steps", 2: "height, width"}
 
 
-def _for_each_axis(what: str, name: str, value: Any, rank: int, least: int = 1) -> Shape:
+def _for_each_axis(what: str, name: str, value: Any, rank: int, minimum: int = 1) -> Shape:
     given = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(given) not in (1, rank) or not all(isinstance(size, Integral) and int(size) >= least for size in given):
+    if len(given) not in (1, rank) or not all(isinstance(size, Integral) and int(size) >= minimum for size in given):
         raise ValueError(
-            f"{what}'s {name} must be an integer of at least {least}, or one for each of ({_AXES[rank]}); "
+            f"{what}'s {name} must be an integer of at least {minimum}, or one for each of ({_AXES[rank]}); "
             f"got {value!r}."
         )
     return tuple(map(int, given)) * (rank // len(given))
@@ -45,7 +45,7 @@ def _for_each_axis(what: str, name: str, value: Any, rank: int, least: int = 1) 
 def _margins(what: str, padding: Sizes | str, kernel: Shape, stride: Shape, dilation: Shape) -> list[tuple[int, int]]:
     """The padding before and after each axis."""
     if not isinstance(padding, str):
-        return [(count, count) for count in _for_each_axis(what, "padding", padding, len(kernel), least=0)]
+        return [(count, count) for count in _for_each_axis(what, "padding", padding, len(kernel), minimum=0)]
     if padding not in ("same", "valid"):
         raise ValueError(f"{what}'s padding must be a number, 'same' or 'valid'; got {padding!r}.")
     if padding == "same" and max(stride) > 1:
@@ -95,9 +95,9 @@ def _convolution(
         x, around = pad(x, [count for pair in reversed(around) for count in pair], mode), [(0, 0)] * rank
     settings = zip(x.shape[-rank:], kernel, strides, gaps, around, strict=True)
     windows = [Window(size, taps, step, gap, *pair) for size, taps, step, gap, pair in settings]
-    if any(window.places < 1 for window in windows):
+    if any(window.positions < 1 for window in windows):
         raise ValueError(
-            f"{what}'s kernel spans {tuple(window.reach for window in windows)}, which is more than the padded "
+            f"{what}'s kernel spans {tuple(window.span for window in windows)}, which is more than the padded "
             f"({_AXES[rank]}) of an input of shape {given}. Give it a longer input, or more padding."
         )
     if x.ndim == rank + 1:
@@ -126,7 +126,7 @@ class _WithinSteps(Plain):
     def _run(self, x: Any, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Any, Any]:
         if isinstance(x, Tensor) and x.ndim < self.module._rank + 2:
             raise ValueError(
-                f"In a Sequencer, {type(self.module).__name__} works within each step, which so needs "
+                f"In a Sequencer, {type(self.module).__name__} works within each step, which therefore needs "
                 f"{self.module._rank + 1} axes, the channels first; got steps of shape {x.shape[1:]}. To convolve over "
                 "time, use nn.CausalConv, or call this before the Sequencer."
             )

@@ -33,8 +33,8 @@ _IS_ODD = program(lambda flag: 2 * call("and", call("ne", flag, 0), call("ne", f
 _OVER_COUNT = program(lambda x, count: x / call("maximum", count, 1))
 _LABEL_AND_LIVE = program(lambda row: (row, row >= 0))
 _SHIFTED_EXP = program(lambda x, largest: call("exp", x - largest))
-_SURPRISE = program(lambda live, total, largest, picked: where(live, call("log", total) + (largest - picked), 0))
-_SURPRISE_GRADIENT = program(
+_NLL = program(lambda live, total, largest, picked: where(live, call("log", total) + (largest - picked), 0))
+_NLL_GRADIENT = program(
     lambda g, e, total, column, label: where(label < 0, 0, g * (e / total - call("eq", column, label)))
 )
 _PICK_GRADIENT = program(lambda g, column, label: where(call("eq", column, label), g, 0))
@@ -62,7 +62,7 @@ def _mask(name: str, mask: Any, shape: Shape, scores: Tensor) -> Array | None:
 
 
 class _Live:
-    """The elements of a target that count, and the way from their losses to the result."""
+    """The elements of a target that count, and the reduction of their losses."""
 
     def __init__(self, name: str, shape: Shape, flags: Array | None, reduction: str) -> None:
         """`flags` are zeros and ones in the dtype of the losses, and broadcast against them."""
@@ -159,7 +159,7 @@ class _Labelled:
 
         return record(compute.reshape(self._picked(), shape[:1]), [self.scores], backward)
 
-    def surprise(self) -> Tensor:
+    def negative_log_likelihood(self) -> Tensor:
         """-log_softmax(scores)[class] for each row, with a backward pass of one kernel."""
         x, labels = self.scores._array, self._labels
         shape, column, dtype = x.shape, (x.shape[0], 1), x.dtype
@@ -169,11 +169,11 @@ class _Labelled:
         (powers,) = compute.run(_SHIFTED_EXP, [x, largest], shape, dtype)
         total = compute.reduce("sum", powers, [1])
         counted = compute.reshape(self._counted, column)
-        (losses,) = compute.run(_SURPRISE, [counted, total, largest, self._picked()], column, dtype)
+        (losses,) = compute.run(_NLL, [counted, total, largest, self._picked()], column, dtype)
 
         def backward(g: Array) -> list[Array]:
             operands = [compute.reshape(g, column), powers, total, *_columns_and_labels(labels, shape[1])]
-            return compute.run(_SURPRISE_GRADIENT, operands, shape, dtype)
+            return compute.run(_NLL_GRADIENT, operands, shape, dtype)
 
         return record(compute.reshape(losses, shape[:1]), [self.scores], backward)
 
@@ -195,7 +195,8 @@ def cross_entropy(
     name = "cross_entropy"
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing}.")
-    logits, target = checked_scores(name, input, target), target if isinstance(target, Tensor) else host_array(target)
+    logits = checked_scores(name, input, target)
+    target = target if isinstance(target, Tensor) else host_array(target)
     weights = _class_weights(name, weight, logits)
 
     def weighted_sum(values: Tensor) -> Tensor:
@@ -207,12 +208,14 @@ def cross_entropy(
         return live.result(live.only(-weighted_sum(chances * live.only(logits).log_softmax(-1))))
 
     labelled = _Labelled(name, logits, target, mask, reduction, ignore_index)
-    live, own = labelled.live, None if weights is None else take(weights, labelled.classes)
-    losses = labelled.surprise() if own is None else labelled.surprise() * own
+    live, losses = labelled.live, labelled.negative_log_likelihood()
+    row_weights = None if weights is None else take(weights, labelled.classes)
+    if row_weights is not None:
+        losses = losses * row_weights
     if label_smoothing:
         spread = live.only(weighted_sum(live.only(labelled.scores).log_softmax(-1)))
         losses = (1 - label_smoothing) * losses - label_smoothing / logits.shape[-1] * spread
-    return live.result(losses, own)
+    return live.result(losses, row_weights)
 
 
 def nll_loss(
@@ -222,8 +225,11 @@ def nll_loss(
     scores = checked_scores("nll_loss", input, target)
     weights = _class_weights("nll_loss", weight, scores)
     labelled = _Labelled("nll_loss", scores, target, mask, reduction, ignore_index)
-    losses, own = 0 - labelled.picked(), None if weights is None else take(weights, labelled.classes)
-    return labelled.live.result(losses if own is None else losses * own, own)
+    losses = 0 - labelled.picked()
+    if weights is None:
+        return labelled.live.result(losses)
+    row_weights = take(weights, labelled.classes)
+    return labelled.live.result(losses * row_weights, row_weights)
 
 
 def _elements(name: str, input: Any, target: Any, mask: Any, reduction: str, *extras: Any) -> tuple[_Live, list[Any]]:

@@ -78,7 +78,7 @@ class CRF(Module):
         return layout.pack(scores), layout
 
     def _tags(self, targets: Any, layout: Layout) -> ids.Rows:
-        """Of the live steps."""
+        """The targets of the live steps."""
         tags = ids.as_ids(targets, self.start.device, "CRF's targets")
         expected = (layout.batch, layout.length) if self.batch_first else (layout.length, layout.batch)
         if tags.shape != expected:
@@ -110,8 +110,8 @@ class CRF(Module):
     def _one_path(self, scores: Tensor, tags: ids.Rows, layout: Layout) -> tuple[Tensor, Tensor]:
         """The score of the path through `tags`, in the same two parts."""
         count, device = len(scores), scores.device
-        places = layout.packed_rows.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
-        latest = np.maximum.accumulate(np.pad(places, ((1, 0), (0, 0)), constant_values=-1))
+        indices = layout.packed_rows.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
+        latest = np.maximum.accumulate(np.pad(indices, ((1, 0), (0, 0)), constant_values=-1))
         before, last = layout.pack(latest[:-1]), latest[-1]
 
         def at(positions: Any) -> ids.Rows:
@@ -147,19 +147,19 @@ class CRF(Module):
         transitions = _finite(self.transitions)
         arrivals = transitions.T
 
-        def climb(own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        def viterbi(own: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
             """The best score of a path that ends here at each tag."""
             reached = states[-1] + _finite(own)
             reached = reached - reached.amax(-1, keepdim=True)
             return [reached, (reached[:, :, None] + transitions).amax(1)]
 
-        def descend(reached: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        def backtrack(reached: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
             """The best tag, given the score of moving from each to the one that follows."""
             tag = (reached + states[-1]).argmax(-1)
             return [(tag[:, None] + 1).to(dtype=reached.dtype), lookup(arrivals, tag, None)]
 
         back = layout.reversed
-        reached, _ = self._loop(climb, live, layout, self.start, (self.tags, self.tags))
-        counted_from_one, _ = self._loop(descend, back.repack(reached, layout), back, self.end, (1, self.tags))
+        reached, _ = self._loop(viterbi, live, layout, self.start, (self.tags, self.tags))
+        counted_from_one, _ = self._loop(backtrack, back.repack(reached, layout), back, self.end, (1, self.tags))
         tags: Tensor = (back.unpack(counted_from_one).squeeze(2) - 1).long()
         return tags.T if self.batch_first else tags

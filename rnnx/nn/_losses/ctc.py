@@ -34,12 +34,12 @@ _LENGTH_RULE = "An entry of ctc_loss's target_lengths must be from 0 to the targ
 _LABEL_RULE = "A label among ctc_loss's {size} classes must be from {low} to {last}; got {id}."
 _BLANK_RULE = "ctc_loss's targets may not hold the blank, {}. Number the labels around it, or pass another blank."
 
-_BELOW = program(lambda place, length: place < length)
+_BELOW = program(lambda position, length: position < length)
 _EQUAL = program(lambda label, blank: call("eq", label, blank))
-# `if_endless` stands for x in a row that no path can spell. Only a mean has a `share` other than 0.
-_WEIGHED = program(
-    lambda x, loss, if_endless, length, share: (
-        where(call("eq", loss, math.inf), if_endless, x) * where(share, share / call("maximum", length, 1), 1)
+# `if_infinite` stands for x in a row that no path can spell. Only a mean has a `share` other than 0.
+_WEIGHTED = program(
+    lambda x, loss, if_infinite, length, share: (
+        where(call("eq", loss, math.inf), if_infinite, x) * where(share, share / call("maximum", length, 1), 1)
     )
 )
 
@@ -86,8 +86,8 @@ def _on_device(labels: Array, steps: Array, lengths: Array, rules: _Rules) -> Tr
     if not ids.on_host_at_every_call(rules.hold_on_host, labels, steps, lengths):
         device.faults.expect()
     steps, lengths = device.locate(steps, rules.steps, None), device.locate(lengths, rules.lengths, None)
-    places = [device.index(np.arange(width)), compute.reshape(lengths, (rows, 1))]
-    counts = compute.reshape(compute.run(_BELOW, places, labels.shape, lengths.dtype, BOOL)[0], flat)
+    positions = [device.index(np.arange(width)), compute.reshape(lengths, (rows, 1))]
+    counts = compute.reshape(compute.run(_BELOW, positions, labels.shape, lengths.dtype, BOOL)[0], flat)
     index = device.locate(compute.reshape(labels, flat), rules.labels, counts)
     device.locate(compute.run(_EQUAL, [index, rules.blank], flat, index.dtype)[0], rules.no_blank, None)
     return Transcripts(compute.reshape(index, labels.shape), steps, lengths, rules.blank)
@@ -111,8 +111,8 @@ def _padded(targets: Ids, lengths: Ids) -> Ids:
             f"ctc_loss's {len(targets)} targets lie end to end, so target_lengths must add up to that many; got "
             f"{counts.tolist()}. Padded targets have the shape (batch, longest)."
         )
-    places = np.minimum((np.cumsum(counts) - counts)[:, None] + np.arange(counts.max(initial=0)), len(targets) - 1)
-    return take(targets, places) if isinstance(targets, Tensor) else targets[places]
+    positions = np.minimum((np.cumsum(counts) - counts)[:, None] + np.arange(counts.max(initial=0)), len(targets) - 1)
+    return take(targets, positions) if isinstance(targets, Tensor) else targets[positions]
 
 
 def _transcripts(
@@ -153,7 +153,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """The negative log of the summed chances of all the ways in which the steps can spell each row's target.
+    """The negative log of the summed chances of all the alignments of the steps with each row's target.
 
     log_probs  (steps, batch, classes), from `log_softmax`. As in PyTorch, the gradient counts on that
     targets    (batch, longest), padded with anything; or one vector of them all, end to end
@@ -172,12 +172,12 @@ def ctc_loss(
     losses, lattice = device.ctc_paths(scores, transcripts, 2 if wants_gradient(x) else 1)
     share = 1 / max(rows, 1) if reduction == "mean" else 0
 
-    def weighed(values: Array, if_endless: float) -> Array:
-        operands: list[Operand] = [values, losses, 0 if zero_infinity else if_endless, transcripts.lengths, share]
-        return compute.run(_WEIGHED, operands, (rows,), scores.dtype)[0]
+    def weighted(values: Array, if_infinite: float) -> Array:
+        operands: list[Operand] = [values, losses, 0 if zero_infinity else if_infinite, transcripts.lengths, share]
+        return compute.run(_WEIGHTED, operands, (rows,), scores.dtype)[0]
 
     def backward(g: Array) -> list[Array]:
-        return [device.ctc_gradient(scores, transcripts, lattice, weighed(g, math.nan))]
+        return [device.ctc_gradient(scores, transcripts, lattice, weighted(g, math.nan))]
 
-    each = weighed(losses, math.inf)
+    each = weighted(losses, math.inf)
     return record(each if reduction == "none" and not unbatched else compute.sum_to(each, ()), [x], backward)

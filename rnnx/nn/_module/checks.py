@@ -35,10 +35,10 @@ def as_context(given: Any, name: str) -> Any:
     return as_input(given)
 
 
-def check_sizes(owner: object, least: int = 1, **sizes: object) -> None:
+def check_sizes(owner: object, minimum: int = 1, **sizes: object) -> None:
     for name, size in sizes.items():
-        if not isinstance(size, Integral) or int(size) < least:
-            raise ValueError(f"{type(owner).__name__}'s {name} must be an integer of at least {least}; got {size!r}.")
+        if not isinstance(size, Integral) or int(size) < minimum:
+            raise ValueError(f"{type(owner).__name__}'s {name} must be an integer of at least {minimum}; got {size!r}.")
 
 
 def check_chances(owner: object, **chances: object) -> None:

@@ -27,13 +27,13 @@ class Numbered(Module):
     def _members(self) -> list[Module]:
         return [child for name, child in self._children() if name.isdecimal()]
 
-    def _put(self, place: int, module: Module) -> None:
+    def _put(self, index: int, module: Module) -> None:
         _check_module(self, module)
-        setattr(self, str(place), module)
+        setattr(self, str(index), module)
 
     def _extend(self, modules: Iterable[Module]) -> None:
-        for place, module in enumerate(list(modules), len(self)):
-            self._put(place, module)
+        for index, module in enumerate(list(modules), len(self)):
+            self._put(index, module)
 
     def __len__(self) -> int:
         return len(self._members())
@@ -154,10 +154,10 @@ class ParameterList(Module):
     def _items(self) -> list[Parameter]:
         return [parameter for name, parameter in self._own_parameters() if name.isdecimal()]
 
-    def _put(self, place: int, value: Any) -> None:
+    def _put(self, index: int, value: Any) -> None:
         if isinstance(value, Module):
             raise TypeError(f"ParameterList holds tensors; got {type(value).__name__}. Use an nn.ModuleList.")
-        setattr(self, str(place), value if isinstance(value, Parameter) else Parameter(value))
+        setattr(self, str(index), value if isinstance(value, Parameter) else Parameter(value))
 
     def _settings(self) -> str:
         return self._shown(*(parameter.shape for parameter in self))
@@ -168,8 +168,8 @@ class ParameterList(Module):
     def extend(self, values: Iterable[Any]) -> ParameterList:
         if isinstance(values, Tensor):
             raise TypeError("ParameterList takes a list of tensors; got a single one. Put it in brackets.")
-        for place, value in enumerate(list(values), len(self)):
-            self._put(place, value)
+        for index, value in enumerate(list(values), len(self)):
+            self._put(index, value)
         return self
 
     def __len__(self) -> int:

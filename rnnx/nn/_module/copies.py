@@ -15,7 +15,7 @@ from rnnx._core import Tensor
 from rnnx.backends.device import Device
 
 _PLAIN = (type(None), bool, int, float, str, np.generic, np.dtype, Device)
-_MOST_PLAIN_ITEMS = 256
+_MAX_PLAIN_ITEMS = 256  # a longer list is data, not a setting, and stays out of a pickle
 
 
 class Rebinding:
@@ -71,7 +71,7 @@ class Rebinding:
 def _is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return len(items) <= _MOST_PLAIN_ITEMS and all(map(_is_plain, items))
+        return len(items) <= _MAX_PLAIN_ITEMS and all(map(_is_plain, items))
     return isinstance(value, _PLAIN)
 
 

@@ -59,8 +59,8 @@ class Module(Watched, HasEffectCache):
     _buffers: Mapping[str, bool] = {}  # whether each is saved
     _arguments: Arguments | None = None  # only of a class whose constructor is the user's own
     _forward_hooks: tuple[Hook, ...] = ()
-    _is_recurrent = False  # it knows of time
-    _needs_features = False  # it works along the last axis, which must so not be the rows'
+    _is_recurrent = False  # it runs over steps, and may have a state
+    _needs_features = False  # it works along the last axis, so a Sequencer must give it more than the rows' axis
 
     def __new__(cls: type[M], *args: Any, **kwargs: Any) -> M:
         module = super().__new__(cls)
@@ -156,7 +156,7 @@ class Module(Watched, HasEffectCache):
         """Whether a row's result is the same whichever other rows there are, and wherever it stands among them."""
         return self._is_unchanged() and all(child._keeps_rows_apart() for _, child in self._children())
 
-    def _short_call(self, method: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+    def _call_or_replay(self, method: Callable[..., Any], x: Any, *arguments: Any) -> Any:
         """`method(x, *arguments)`. Without a graph, a small call that comes again is replayed."""
         if context.grad_enabled or not dispatch.options.fuse or math.prod(getattr(x, "shape", ())) > MOST_ELEMENTS:
             return method(x, *arguments)
@@ -238,7 +238,7 @@ class Module(Watched, HasEffectCache):
         return (parameter for _, parameter in self.named_parameters())
 
     def _any_parameter(self) -> Parameter | None:
-        """One that shows the module's device and precision."""
+        """Any parameter, which shows the module's device and precision."""
         for value in vars(self).values():
             if isinstance(value, Parameter):
                 return value

@@ -22,4 +22,4 @@ class Parameter(Tensor):
 
     def _become(self, array: Array) -> None:
         super()._become(array)
-        array.storage.cache = {}  # worth packing once for all the products until the next update
+        array.storage.cache = {}  # worth packing once for all the matmuls until the next update

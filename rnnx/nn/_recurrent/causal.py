@@ -23,7 +23,7 @@ from rnnx.nn._recurrent.sequence import SequenceModule
 
 
 class CausalConv(SequenceModule):
-    """`Conv1d`'s weights, over a step and the `kernel - 1` live steps before it in its piece.
+    """`Conv1d`'s weights, over a step and the `kernel - 1` live steps before it since the last reset.
 
     (steps, batch, inputs) -> (steps, batch, outputs). The state is those earlier steps, oldest first, as
     (batch, (kernel - 1) * inputs). So `step`, and a sequence in chunks, equal one call.
@@ -78,37 +78,36 @@ class CausalConv(SequenceModule):
         steps = cat([earlier.transpose(0, 1), x.reshape(layout.length, layout.batch, self.input_size)])
         return self._convolved(steps).reshape(len(x), self.output_size), steps[layout.length :].transpose(0, 1)
 
-    def _over_pieces(self, x: Tensor, layout: Layout, earlier: Tensor) -> tuple[Tensor, Tensor]:
-        """The pieces are laid end to end in one line, each after the steps that it starts from."""
-        steps, reach, lags = layout.steps, self.kernel - 1, np.arange(self.kernel - 1)
-        spans = layout.lengths + reach
+    def _over_segments(self, x: Tensor, layout: Layout, earlier: Tensor) -> tuple[Tensor, Tensor]:
+        """The segments are laid end to end in one line, each after the steps that it starts from."""
+        steps, history, lags = layout.steps, self.kernel - 1, np.arange(self.kernel - 1)
+        spans = layout.lengths + history
         offsets = np.cumsum(spans) - spans
         step_of = np.repeat(np.arange(len(steps.counts)), steps.counts)
         windows = offsets[np.arange(len(x)) - steps.starts[step_of]] + step_of  # where each position's begins
 
         sources = np.full(max(spans.sum(), self.kernel), -1)  # among the rows of x, and then those of `earlier`
-        sources[windows + reach] = np.arange(len(x))
+        sources[windows + history] = np.arange(len(x))
         is_given = layout.start_rows >= 0
-        sources[offsets[is_given, None] + lags] = len(x) + layout.start_rows[is_given, None] * reach + lags
-        line = take(cat([x, earlier.reshape(layout.batch * reach, self.input_size)]), sources)
+        sources[offsets[is_given, None] + lags] = len(x) + layout.start_rows[is_given, None] * history + lags
+        line = take(cat([x, earlier.reshape(layout.batch * history, self.input_size)]), sources)
 
         ends = np.append(offsets + layout.lengths, 0)[layout.final_segments, None] + lags
-        return take(self._convolved(line[:, None])[:, 0], windows), take(
-            line, np.where(layout.final_segments[:, None] < 0, -1, ends)
-        )
+        outputs = take(self._convolved(line[:, None])[:, 0], windows)
+        last_steps = take(line, np.where(layout.final_segments[:, None] < 0, -1, ends))
+        return outputs, last_steps
 
     def _or_zeros(self, state: Tensor | None, batch: int) -> Tensor:
-        return (
-            zeros(batch, self.state_size, dtype=self.weight.dtype, device=self.weight.device)
-            if state is None
-            else state
-        )
+        if state is not None:
+            return state
+        return zeros(batch, self.state_size, dtype=self.weight.dtype, device=self.weight.device)
 
     def _compute(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool) -> tuple[Tensor, Any]:
         self._check_rows(x)
         starts = layout.step_mask.starts([state])
         earlier = self._or_zeros(starts[0], layout.batch).reshape(layout.batch, self.kernel - 1, self.input_size)
-        y, last = (self._over_rows if layout.is_dense and len(x) else self._over_pieces)(x, layout, earlier)
+        convolve = self._over_rows if layout.is_dense and len(x) else self._over_segments
+        y, last = convolve(x, layout, earlier)
         # A copy, since a view would keep the whole sequence alive.
         (final,) = layout.step_mask.finals([last.clone().reshape(layout.batch, self.state_size)], starts)
         return y, final
@@ -122,7 +121,8 @@ class CausalConv(SequenceModule):
             in_group = np.arange(self.output_size)[:, None] * self.groups // self.output_size == np.arange(self.groups)
             blocks = self.weight.transpose(1, 2)[:, :, None] * self._input(in_group[:, None, :, None].astype(float))
             y = linear(window, blocks.reshape(self.output_size, -1))
-        return y if self.bias is None else y + self.bias, window[:, self.input_size :] if self.state_size else state
+        next_state = window[:, self.input_size :] if self.state_size else state
+        return (y if self.bias is None else y + self.bias), next_state
 
     def _take_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
         """Inside a cell, it is a part of that cell's fused step."""

@@ -145,7 +145,7 @@ class Cell(Module, Member):
         """One step, under eager autograd. A state of None is zeros."""
         if args or kwargs or context.cell is not None:
             return self._call_eagerly(as_input(x), state, *args, **kwargs)
-        return self._short_call(self._call_eagerly, as_input(x), state)
+        return self._call_or_replay(self._call_eagerly, as_input(x), state)
 
     def _keeps_rows_apart(self) -> bool:
         return True  # a cell that mixes rows runs step by step, which leaves the masked ones out

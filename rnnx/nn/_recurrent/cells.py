@@ -101,23 +101,22 @@ class BuiltInCell(Cell):
         return layer_norm(value, weight[rows], bias[rows]) if rows else layer_norm(value, weight, bias)
 
     def _project(self, value: Tensor, weight: Tensor, side: str, rows: slice | None = None) -> Tensor:
-        """The product for the gates in `rows`, or for all: normalised, then with its bias."""
+        """The matmul for the gates in `rows`, or for all: normalised, then with its bias."""
         if isinstance(value, dict):
             raise ValueError(f"{type(self).__name__} takes one tensor; got a dict of {list(value)}. Join them first.")
-        product = self._normalised(
-            linear(value, weight[rows] if rows else weight, what=type(self).__name__), side, rows
-        )
+        projected = linear(value, weight[rows] if rows else weight, what=type(self).__name__)
+        projected = self._normalised(projected, side, rows)
         bias = getattr(self, f"bias_{side}")
-        return product if bias is None else product + (bias[rows] if rows else bias)
+        return projected if bias is None else projected + (bias[rows] if rows else bias)
 
     def _recurrent(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The factors of the recurrent product."""
+        """The operands of the recurrent matmul, after their dropout."""
         if not self.training:
             return h, self.weight_hh
         seen = dropout(h, self.recurrent_dropout, locked_by=self)
         return seen, dropout(self.weight_hh, self.weight_dropout, locked_by=self)
 
-    def _zoned(self, new: Tensor, old: Tensor) -> Tensor:
+    def _zoneout(self, new: Tensor, old: Tensor) -> Tensor:
         if not self.zoneout:
             return new
         if self.training:
@@ -155,7 +154,7 @@ class LSTMCell(BuiltInCell):
         zoneout: float = 0.0,
     ) -> None:
         check_sizes(self, hidden_size=hidden_size)
-        check_sizes(self, least=0, proj_size=proj_size)
+        check_sizes(self, minimum=0, proj_size=proj_size)
         resolve(activation), resolve(gate_activation)
         self.proj_size, self.peephole = proj_size, peephole
         self.activation, self.gate_activation = activation, gate_activation
@@ -190,7 +189,7 @@ class LSTMCell(BuiltInCell):
         new_h = gate(o + peep_o * new_c if self.peephole else o) * act(self._normalised(new_c, "c"))
         if self.proj_size:
             new_h = linear(new_h, self.weight_hr)
-        return self._zoned(new_h, h), self._zoned(new_c, c)
+        return self._zoneout(new_h, h), self._zoneout(new_c, c)
 
 
 class GRUCell(BuiltInCell):
@@ -242,7 +241,7 @@ class GRUCell(BuiltInCell):
             h_r, h_z = self._project(seen, weight, "hh", slice(2 * self.hidden_size)).chunk(2, -1)
             h_n = self._project(gate(x_r + h_r) * seen, weight, "hh", slice(2 * self.hidden_size, None))
         n = act(x_n + h_n)
-        return self._zoned(n + gate(x_z + h_z) * (h - n), h)
+        return self._zoneout(n + gate(x_z + h_z) * (h - n), h)
 
 
 class RNNCell(BuiltInCell):
@@ -284,4 +283,4 @@ class RNNCell(BuiltInCell):
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         total = self._project(x, self.weight_ih, "ih") + self._project(*self._recurrent(h), "hh")
-        return self._zoned(resolve(self.activation)(total), h)
+        return self._zoneout(resolve(self.activation)(total), h)

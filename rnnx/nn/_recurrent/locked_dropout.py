@@ -21,7 +21,7 @@ from rnnx.nn._recurrent.sequence import SequenceModule
 class LockedDropout(SequenceModule):
     """In training, `Dropout` with one mask for each row and call (Gal and Ghahramani, 2016).
 
-    It returns (y, None), and takes no place in a Sequencer's state.
+    It returns (y, None), and has no entry in a Sequencer's state.
     """
 
     def __init__(self, p: float, *, batch_first: bool = False) -> None:

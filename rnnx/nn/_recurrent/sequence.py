@@ -168,7 +168,7 @@ class SequenceModule(SequenceMember):
         is_array = args and isinstance(args[0], (Tensor, np.ndarray, dict))
         if current.grad_enabled or not is_array or any(kwargs.get(name) is not None for name in _MASKS):
             return self.forward(*args, **kwargs)
-        return self._short_call(self._forward_with, args[0], args[1:], kwargs)
+        return self._call_or_replay(self._forward_with, args[0], args[1:], kwargs)
 
     def _forward_with(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.forward(x, *args, **kwargs)
@@ -183,7 +183,7 @@ class SequenceModule(SequenceMember):
         """
         if mask is not None or reset is not None:
             mask, reset = step_flags(mask, "mask"), step_flags(reset, "reset")
-        result: tuple[Tensor, Any] = self._short_call(self._take_step, as_input(x), state, mask, reset, context)
+        result: tuple[Tensor, Any] = self._call_or_replay(self._take_step, as_input(x), state, mask, reset, context)
         return result
 
     def _take_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
@@ -194,17 +194,20 @@ class SequenceModule(SequenceMember):
         axis = int(self.batch_first and not unbatched)
         steps = inputs.each(lambda part: part[:, None] if axis else part[None], x)
         flags = {name: value for name, value in (("mask", mask), ("reset", reset)) if value is not None}
-        if (flags or self.mask_zero) and not unbatched and self._takes_gates(x, flags.values()):
+        if (flags or self.mask_zero) and not unbatched and self._can_mask_on_device(x, flags.values()):
             self._check_input(steps)
-            return self._gated_step(inputs.each(self._input, x), state, mask, reset, context)
+            return self._step_masked_on_device(inputs.each(self._input, x), state, mask, reset, context)
         options = {name: np.expand_dims(booleans(value, name), axis) for name, value in flags.items()}
         if context is not None:
             options["context"] = context
         y, state = (self.forward if self._is_unchanged() else self)(steps, state, **options)
         return inputs.each(lambda part: as_tensor(part).squeeze(axis), y), state
 
-    def _takes_gates(self, x: Any, flags: Iterable[Any]) -> bool:
-        """They are for calls that may be replayed, and need members that give the same results with them."""
+    def _can_mask_on_device(self, x: Any, flags: Iterable[Any]) -> bool:
+        """Whether a step can take its flags as a step mask on the device, so that other flags replay the same kernels.
+
+        Every row is then computed, so each member must keep its rows apart.
+        """
         shape = inputs.first(x).shape
         if (current.grad_enabled and watcher() is None) or 0 in shape or any(f.shape != shape[:1] for f in flags):
             return False
@@ -212,7 +215,7 @@ class SequenceModule(SequenceMember):
             return not isinstance(x, dict) and self._keeps_rows_apart()
         return not any(getattr(m, "mask_zero", False) for _, m in self._named_modules()) and self._keeps_rows_apart()
 
-    def _gated_step(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
+    def _step_masked_on_device(self, x: Any, state: Any, mask: Any, reset: Any, context: Any) -> tuple[Tensor, Any]:
         like = inputs.first(x)
         step_mask = StepMask(
             *(None if flags is None else as_tensor(flags, like).to(like.device) for flags in (mask, reset))

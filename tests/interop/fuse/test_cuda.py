@@ -23,7 +23,7 @@ _streams = itertools.count(0x1000)
 @pytest.fixture
 def place(device, monkeypatch):
     if DOUBLE:
-        monkeypatch.setattr(crossing, "dlpack_place", lambda place: (CUDA_MEMORY, 0))
+        monkeypatch.setattr(crossing, "dlpack_device", lambda place: (CUDA_MEMORY, 0))
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch was built without CUDA")
