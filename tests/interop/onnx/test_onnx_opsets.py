@@ -8,7 +8,7 @@ import torch
 
 from rnnx import interop, nn
 from tests.helpers import assert_close, normal
-from tests.interop.test_onnx import Started, helper, joined, model_of, onnx, serve
+from tests.interop.onnx.test_onnx import Started, helper, joined, model_of, onnx, serve
 
 OPSETS = range(7, 24)
 REDUCTIONS = ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare"]

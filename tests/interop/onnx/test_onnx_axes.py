@@ -7,7 +7,7 @@ from rnnx import nn
 from tests import workload
 from tests.engine.test_axes import EQUATIONS, Equation
 from tests.helpers import assert_close, flatten, normal
-from tests.interop.test_onnx import exported
+from tests.interop.onnx.test_onnx import exported
 
 CELLS = {
     **{name: lambda row=row: Equation(row[0], **row[1]) for name, row in EQUATIONS.items()},

@@ -7,7 +7,7 @@ import pytest
 import rnnx
 from rnnx.interop import fuse
 from tests.helpers import assert_close
-from tests.interop.fuse.common import BATCH, HIDDEN, INPUTS, STEPS, F, Written, assert_same, leaf, nn, sequence, torch
+from tests.interop.torch.common import BATCH, HIDDEN, INPUTS, STEPS, F, Written, assert_same, leaf, nn, sequence, torch
 
 D = torch.distributions
 

@@ -6,7 +6,19 @@ import pytest
 
 from rnnx.interop import fuse
 from tests.helpers import assert_close, flatten, library
-from tests.interop.fuse.common import BATCH, HIDDEN, INPUTS, STEPS, flags, leaf, nn, own_loop, peephole, sequence, torch
+from tests.interop.torch.common import (
+    BATCH,
+    HIDDEN,
+    INPUTS,
+    STEPS,
+    flags,
+    leaf,
+    nn,
+    own_loop,
+    peephole,
+    sequence,
+    torch,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*runs step by step", "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"

@@ -6,7 +6,7 @@ import pytest
 
 from rnnx.interop import fuse
 from tests.helpers import assert_close, weighted_sum
-from tests.interop.fuse.common import (
+from tests.interop.torch.common import (
     BATCH,
     HIDDEN,
     STEPS,

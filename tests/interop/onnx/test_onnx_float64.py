@@ -11,8 +11,8 @@ from rnnx.nn._layers.activations import BY_NAME
 from tests.engine.test_masks import Draw
 from tests.engine.test_users_cells import RandomCell
 from tests.helpers import assert_close, normal
-from tests.interop.test_onnx import exported
-from tests.interop.test_onnx_axes import CELLS as CELLS_WITH_AXES
+from tests.interop.onnx.test_onnx import exported
+from tests.interop.onnx.test_onnx_axes import CELLS as CELLS_WITH_AXES
 
 DIGITS = 1e-13
 X, LENGTHS = normal(5, 4, 3) / np.float64(3), [5, 0, 2, 4]

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from rnnx.interop import fuse
-from tests.interop.fuse.common import nn, torch
+from tests.interop.torch.common import nn, torch
 
 SIZES = [0, 0.1, 1, 2.5, 24.3, 1.7e9, 3e38, math.inf]
 FLOATS = [*SIZES, *(-size for size in SIZES), math.nan]

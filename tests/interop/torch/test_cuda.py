@@ -13,7 +13,7 @@ from rnnx.interop._torch import crossing
 from tests.backends.cuda import cupy_double
 from tests.backends.cuda.card_double import Stream, counts, machine
 from tests.helpers import assert_close, flatten, normal, paths, standard_path
-from tests.interop.fuse.common import HIDDEN, INPUTS, STEPS, flags, gradients, nn, own_loop, peephole, sequence, torch
+from tests.interop.torch.common import HIDDEN, INPUTS, STEPS, flags, gradients, nn, own_loop, peephole, sequence, torch
 from tests.targets import DOUBLE
 
 pytestmark = pytest.mark.on("cuda")

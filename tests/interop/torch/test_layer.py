@@ -12,7 +12,7 @@ import pytest
 import rnnx
 from rnnx.interop import fuse
 from tests.helpers import assert_close, python, unobserved, weighted_sum
-from tests.interop.fuse.common import (
+from tests.interop.torch.common import (
     BATCH,
     HIDDEN,
     INPUTS,
@@ -590,7 +590,7 @@ def test_what_older_versions_of_pytorch_lack_is_not_needed():
     program = """
 import torch, rnnx, torch._dynamo
 del torch._C._autograd._get_current_graph_task_keep_graph, torch.overrides.redispatch_function
-from tests.interop.fuse.common import *
+from tests.interop.torch.common import *
 check(fuse(Written(lambda self, a, h: F.dropout1d(a[..., None], 0.0).flatten(1).tanh()), HIDDEN, device="numpy"))
 """
     result = python("-c", program)

@@ -9,7 +9,7 @@ from rnnx._core import random
 from rnnx.interop import fuse
 from rnnx.interop._torch.crossing import Crossing
 from tests.helpers import flatten, library
-from tests.interop.fuse.common import HIDDEN, INPUTS, assert_same, check, flags, leaf, nn, torch
+from tests.interop.torch.common import HIDDEN, INPUTS, assert_same, check, flags, leaf, nn, torch
 from tests.published import with_torch
 from tests.published.catalogue import PUBLISHED
 from tests.published.test_published import tensors

@@ -1,4 +1,4 @@
-"""Every name of tests/core/vocabulary.py against PyTorch, eagerly and inside a cell."""
+"""Every name of tests/ops/vocabulary.py against PyTorch, eagerly and inside a cell."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,8 @@ import torch
 import rnnx
 from rnnx import nn
 from rnnx.nn import functional
-from tests.core.vocabulary import ALONG_EDGES, BOOLEANS, FUSED, INTEGERS, MADE, POINTWISE, STEPWISE
 from tests.helpers import array, assert_close, flatten, gradients, library, normal, paths, stepwise
+from tests.ops.vocabulary import ALONG_EDGES, BOOLEANS, FUSED, INTEGERS, MADE, POINTWISE, STEPWISE
 from tests.targets import EXHAUSTIVE, GPU_SCHEDULE, found
 
 CASES = FUSED | STEPWISE

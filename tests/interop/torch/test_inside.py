@@ -8,7 +8,7 @@ import pytest
 import rnnx
 from rnnx.interop import fuse
 from tests.helpers import assert_close
-from tests.interop.fuse.common import (
+from tests.interop.torch.common import (
     BATCH,
     HIDDEN,
     INPUTS,

@@ -6,7 +6,7 @@ import pytest
 from examples.cells.attention import AttentionDecoder
 from rnnx import interop, nn
 from tests.helpers import assert_close, flatten, library, normal
-from tests.nn.test_cell_contract import ours as captioner
+from tests.nn.recurrent.test_cell_contract import ours as captioner
 
 onnx, onnxruntime = library("onnx"), library("onnxruntime")
 
