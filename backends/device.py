@@ -163,7 +163,7 @@ class Device(abc.ABC):
         self, commands: Sequence[recording.Command], inputs: Sequence[recording.Input], outputs: Sequence[Array]
     ) -> recording.Replay:
         """What runs a recording again. The outputs are dense. It is used by one thread at a time."""
-        return recording.one_by_one(self, commands, inputs, outputs)
+        return recording.sequential_replay(self, commands, inputs, outputs)
 
     def relocated(self, launches: Sequence[recording.Launch], numbers: Mapping[int, int]) -> reuse.Relocated:
         """What runs launches again on other buffers, as in `reuse.relocated`. Threads may use it at the same time."""
@@ -226,7 +226,7 @@ class Device(abc.ABC):
         size = math.prod(shape)
         array = Array(Storage(self, self.allocate(size, dtype), size), dtype, shape, dense_strides(shape))
         if recording.active.recorder is not None:
-            recording.active.recorder.note_birth(array)
+            recording.active.recorder.note_allocation(array)
         return array
 
     def upload(self, data: NDArray[Any]) -> Array:

@@ -135,7 +135,7 @@ class KernelDevice(Launcher):
 
     def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
         kernel, noise = self.file_kernel("ops/uniform_noise", dtype, LANES=1), self.empty((len(ids), width), dtype)
-        halves = recording.fed(self, lambda: np.array([key()], "<u8").view("<i4"))
+        halves = recording.upload_each_replay(self, lambda: np.array([key()], "<u8").view("<i4"))
         span = self.schedule.span
         tasks = len(ids) * ceil_div(width, span)
         self.run_tasks(kernel, tasks, noise.size, span, width, halves.storage.data, self.ints(ids), noise.storage.data)

@@ -174,7 +174,7 @@ class OpenCLDevice(KernelDevice):
         def count() -> None:
             self._commands.multiplications += multiplications
 
-        recording.tallied(count)
+        recording.count_each_replay(count)
 
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         self._count_work(a.size * b.shape[2])

@@ -1,4 +1,4 @@
-"""Arrays that are computed from parameters alone, such as packed weights, and kept until those are written."""
+"""Packed weights: copies of parameters in the layout that a kernel wants, cached until a parameter is written."""
 
 from __future__ import annotations
 
@@ -9,84 +9,86 @@ from typing import Any, NamedTuple
 from rnnx.backends.array import Array, Storage
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.recording import Command, Recorder
+from rnnx.backends.thresholds import host as thresholds
 
-_KEPT_COPIES = 4  # what a storage keeps may be this many times its size
 
-
-class _Kept(NamedTuple):
+class _Cached(NamedTuple):
     array: Array
-    writes: list[int]  # of each source, when it was made
+    writes: list[int]  # of each source, when it was packed
 
 
 def _writes(sources: Sequence[Storage]) -> list[int]:
     return [source.version.writes for source in sources]
 
 
-class Preparation:
-    """A derived array that recordings share, with the commands that make it again in the same place."""
+class SharedPacking:
+    """Packed weights that recordings share, with the commands that pack them again into the same memory."""
 
-    def __init__(self, sources: Sequence[Storage], make: Callable[[], Array]) -> None:
+    def __init__(self, sources: Sequence[Storage], pack: Callable[[], Array]) -> None:
         own, device = Recorder(None), sources[0].device
         with recording.recorded_by(own):
-            self.array = make()
+            self.array = pack()
         self.sources, self.refusal = sources, own.refusal
         self.commands: list[Command] = own.commands
         self._replay = device.replay(own.commands, [], [])
-        self._made_at = [(source.version, source.version.writes) for source in sources]
+        self._packed_at = [(source.version, source.version.writes) for source in sources]
 
     def refresh(self) -> None:
-        for version, writes in self._made_at:
+        for version, writes in self._packed_at:
             if version.writes != writes:
-                made_at = [(version, version.writes) for version, _ in self._made_at]
+                packed_at = [(version, version.writes) for version, _ in self._packed_at]
                 self._replay([])
-                self._made_at = made_at
+                self._packed_at = packed_at
                 return
 
 
-_preparations: weakref.WeakValueDictionary[Hashable, Preparation] = weakref.WeakValueDictionary()
+_packings: weakref.WeakValueDictionary[Hashable, SharedPacking] = weakref.WeakValueDictionary()
 
 
-def _prepared(recorder: Recorder, sources: Sequence[Storage], key: Hashable, make: Callable[[], Array]) -> Array:
-    """A replay prepares before its first command, so only from what the function has not made or written itself."""
-    if any(source in recorder.born or source in recorder.written for source in sources):
-        return make()
-    found = _preparations.get(key)
-    if found is None:
-        found = Preparation(sources, make)
-        if found.refusal is not None:  # it has no commands, so a replay would use it after its sources had changed
-            recorder.refuse(found.refusal.reason)
-            return found.array
-        _preparations[key] = found
+def _pack_while_recording(
+    recorder: Recorder, sources: Sequence[Storage], key: Hashable, pack: Callable[[], Array]
+) -> Array:
+    """A replay packs before its first command, so it cannot share weights that the function itself makes or writes."""
+    if any(source in recorder.allocated or source in recorder.written for source in sources):
+        return pack()
+    packing = _packings.get(key)
+    if packing is None:
+        packing = SharedPacking(sources, pack)
+        if packing.refusal is not None:  # it has no commands, so a replay would use it after its sources had changed
+            recorder.refuse(packing.refusal.reason)
+            return packing.array
+        _packings[key] = packing
     with recording.unrecorded():
-        found.refresh()
-    recorder.preparations[found] = None
-    return found.array
+        packing.refresh()
+    recorder.packings[packing] = None
+    return packing.array
 
 
-def _make_room(holder: dict[Hashable, Any], size: int, source_size: int) -> None:
-    """What is derived from ever new views, such as a growing slice, pushes the oldest out."""
-    sizes = {key: kept.array.size for key, kept in holder.copy().items() if isinstance(kept, _Kept)}
-    excess = sum(sizes.values()) + size - _KEPT_COPIES * max(source_size, size, *sizes.values())
+def _make_room(cache: dict[Hashable, Any], size: int, source_size: int) -> None:
+    """Evicts the oldest packed weights, so that ever new views, such as a growing slice, cannot fill the memory."""
+    sizes = {key: cached.array.size for key, cached in cache.copy().items() if isinstance(cached, _Cached)}
+    allowed = thresholds.PACKED_WEIGHTS_MAX_COPIES * max(source_size, size, *sizes.values())
+    excess = sum(sizes.values()) + size - allowed
     for key, own in sizes.items():
         if excess <= 0:
             break
-        holder.pop(key, None)
+        cache.pop(key, None)
         excess -= own
 
 
-def pack_cached(views: Sequence[Array], how: Hashable, make: Callable[[], Array]) -> Array:
-    """What `make` computes from these views alone. `how` tells it from whatever else is derived from them."""
+def pack_cached(views: Sequence[Array], how: Hashable, pack: Callable[[], Array]) -> Array:
+    """What `pack` computes from these views alone. `how` tells it from their other packings."""
     sources = [view.storage for view in views]
-    holder = sources[0].cache
-    if holder is None or any(source.cache is None for source in sources):  # not a parameter: it will not come again
-        return make()
+    cache = sources[0].cache
+    if cache is None or any(source.cache is None for source in sources):  # not parameters, so used only once
+        return pack()
     key = (how, *[view.view_key for view in views])
     if recording.active.recorder is not None:
-        return _prepared(recording.active.recorder, sources, key, make)
-    kept: _Kept | None = holder.get(key)
-    if kept is None or kept.writes != _writes(sources):
-        kept = _Kept(make(), _writes(sources))
-        if holder:
-            _make_room(holder, kept.array.size, sources[0].size)
-        holder[key] = kept
-    return kept.array
+        return _pack_while_recording(recording.active.recorder, sources, key, pack)
+    cached: _Cached | None = cache.get(key)
+    if cached is None or cached.writes != _writes(sources):
+        cached = _Cached(pack(), _writes(sources))
+        if cache:
+            _make_room(cache, cached.array.size, sources[0].size)
+        cache[key] = cached
+    return cached.array

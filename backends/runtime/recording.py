@@ -1,7 +1,7 @@
-"""Records what one thread asks of a device, so that it can be asked again without the Python that decided it.
+"""Records the commands that one thread gives a device, so that they can run again without the Python that chose them.
 
-A command holds buffers, never arrays or storages: a storage that outlives the recording is given another buffer.
-An upload is not a command. It is a constant, unless it comes from `fed`.
+A command holds raw buffers, never arrays or storages: a storage that outlives the recording is given another buffer.
+An upload is not a command. Its contents are a constant of the recording, unless it was made by `upload_each_replay`.
 """
 
 from __future__ import annotations
@@ -14,27 +14,42 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from rnnx.backends.array import Array, DType, Shape, Storage
 from rnnx.backends.runtime.scopes import setting
-
-if TYPE_CHECKING:
-    from rnnx.backends.array import Array, DType, Storage
-    from rnnx.backends.device import Device
-    from rnnx.backends.runtime.packed_weights import Preparation
 
 Command = Callable[[], object]
 
 
+class Memory(Protocol):
+    """The part of a `Device` that a recording uses."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Array: ...
+    def upload(self, data: NDArray[Any], /) -> Array: ...
+    def write(self, array: Array, data: NDArray[Any], /) -> None: ...
+    def assign_many(self, pairs: Sequence[tuple[Array, Array]], /) -> None: ...
+
+
+class Packing(Protocol):
+    """Packed weights that a recording reads: see `packed_weights.SharedPacking`."""
+
+    sources: Sequence[Storage]
+    commands: list[Command]  # which pack them again, into the same memory
+
+    def refresh(self) -> None:
+        """Runs the commands if a source has been written since they last ran."""
+
+
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """The command that runs a kernel. Any other is a closure that calls a library."""
+    """The command that runs a kernel. Any other command is a closure that calls a library."""
 
     kernel: Any
-    arguments: tuple[Any, ...]  # the number of groups first
-    seconds: float  # for which it held the host
+    arguments: tuple[Any, ...]  # the number of blocks first
+    seconds: float  # how long it kept the host busy
 
     def __call__(self) -> None:
         self.kernel(*self.arguments)
@@ -48,7 +63,7 @@ class Input(NamedTuple):
 
 
 # Takes a source for each input, runs the commands, and returns a copy of each output.
-Replay = Callable[[Sequence[Any]], list["Array"]]
+Replay = Callable[[Sequence[Any]], list[Array]]
 
 
 class Refusal(NamedTuple):
@@ -57,23 +72,29 @@ class Refusal(NamedTuple):
 
 
 class Recorder:
-    """Before a replay, the host asks the guards, then runs the checks, and only then the feeds, which have effects."""
+    """Collects one recording. Before each replay, the host runs these, in this order:
 
-    def __init__(self, watcher: Any, most_bytes: float = math.inf) -> None:
-        self.watcher = watcher  # of what lies above the device: tensors and modules
-        self.device: Device | None = None
+    guards  each says whether the recording is still valid
+    checks  each checks ids, and may raise; False means that only the device can find a bad one
+    feeds   each has an effect on the host, and may return the new contents of the input that it is paired with
+    """
+
+    def __init__(self, watcher: Any, max_bytes: float = math.inf) -> None:
+        self.watcher = watcher  # follows what lies above the device: tensors and modules
+        self.device: Any = None
         self.refusal: Refusal | None = None
         self.commands: list[Command] = []
-        self.guards: list[Callable[[], bool]] = []  # whether the recording still holds
-        self.checks: list[Callable[[], bool]] = []  # may raise; False means that the device may note a fault
-        self.feeds: list[tuple[Array | None, Callable[[], Any]]] = []  # in order, each with the input that it fills
-        self.tallies: list[Callable[[], None]] = []  # a device's own bookkeeping, of which no user sees an effect
-        self.preparations: dict[Preparation, None] = {}
-        self.born: weakref.WeakKeyDictionary[Storage, DType] = weakref.WeakKeyDictionary()
-        self.uploaded: weakref.WeakSet[Storage] = weakref.WeakSet()  # those among `born` that the host filled
-        self.temporaries: dict[int, tuple[Any, int, DType]] = {}  # the others' buffers, by their ids, and sizes
-        self.written: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self.size_bytes, self.most_bytes = 0, most_bytes  # of the arrays that are born, all of which it keeps
+        self.guards: list[Callable[[], bool]] = []
+        self.checks: list[Callable[[], bool]] = []
+        self.feeds: list[tuple[Array | None, Callable[[], Any]]] = []
+        self.bookkeeping: list[Callable[[], None]] = []  # the feeds whose effects no user can see
+        self.packings: dict[Packing, None] = {}  # an ordered set
+        self.allocated: weakref.WeakKeyDictionary[Storage, DType] = weakref.WeakKeyDictionary()  # while recording
+        self.uploaded: weakref.WeakSet[Storage] = weakref.WeakSet()  # those of `allocated` that the host filled
+        # The rest of `allocated`, as (buffer, elements, dtype) by the buffer's id. This keeps them all alive.
+        self.temporaries: dict[int, tuple[Any, int, DType]] = {}
+        self.written: weakref.WeakSet[Storage] = weakref.WeakSet()  # in place
+        self.size_bytes, self.max_bytes = 0, max_bytes  # of everything allocated
 
     def refuse(self, reason: str) -> None:
         if self.refusal is None:
@@ -81,24 +102,25 @@ class Recorder:
             self.commands.clear()
             self.temporaries.clear()
 
-    def use(self, device: Device) -> None:
+    def use(self, device: object) -> None:
         if self.device is None:
             self.device = device
         elif device is not self.device:
             self.refuse("it uses two devices")
 
-    def add(self, device: Device, command: Command) -> None:
+    def add(self, device: object, command: Command) -> None:
         self.use(device)
         if self.refusal is None:
             self.commands.append(command)
 
-    def note_birth(self, array: Array) -> None:
-        self.use(array.device)
-        self.born[array.storage] = array.dtype
-        self.size_bytes += array.storage.size * array.dtype.itemsize
+    def note_allocation(self, array: Array) -> None:
+        storage = array.storage
+        self.use(storage.device)
+        self.allocated[storage] = array.dtype
+        self.size_bytes += storage.size * array.dtype.itemsize
         if self.refusal is None:
-            self.temporaries[id(array.storage.data)] = array.storage.data, array.storage.size, array.dtype
-        if self.size_bytes > self.most_bytes:
+            self.temporaries[id(storage.data)] = storage.data, storage.size, array.dtype
+        if self.size_bytes > self.max_bytes:
             self.refuse("its arrays are so large that Python is no part of its time")
 
     def note_read(self, array: Array, values: NDArray[Any]) -> None:
@@ -110,12 +132,14 @@ class Recorder:
 
     def note_write(self, storage: Storage) -> None:
         self.use(storage.device)
-        if storage in self.uploaded and storage not in self.written:  # no longer a constant: each replay restores it
-            device, whole = storage.device, storage.whole(self.born[storage])
+        if storage in self.uploaded and storage not in self.written:
+            # The upload is no longer a constant, so the first command of each replay restores it.
+            device, whole = storage.device, storage.whole(self.allocated[storage])
             with unrecorded():
                 original = device.copy(whole)
             device.assign(whole, original)
-            self.commands[:] = [*self.commands[-1:], *self.commands[:-1]]
+            if self.commands:
+                self.commands.insert(0, self.commands.pop())
         self.written.add(storage)
 
 
@@ -131,24 +155,26 @@ def recorded_by(recorder: Recorder | None) -> setting:
 
 
 def unrecorded() -> setting:
-    """For what happens once, such as a trial or the making of something that lasts."""
+    """A block for work that is done once, such as autotuning or making something that outlives the call."""
     return recorded_by(None)
 
 
 def refuse(reason: str) -> None:
-    """What is being recorded, if anything, cannot be replayed."""
+    """Marks the recording in progress, if there is one, as impossible to replay."""
     if active.recorder is not None:
         active.recorder.refuse(reason)
 
 
-def run(device: Device, command: Command) -> None:
-    """Run a library's call, now and in every replay."""
+def run(device: object, command: Command) -> None:
+    """Runs a library call, now and in every replay."""
     command()
     if active.recorder is not None:
         active.recorder.add(device, command)
 
 
-def recordable(device: Device, kernel: Callable[..., None]) -> Callable[..., None]:
+def recordable(device: object, kernel: Callable[..., None]) -> Callable[..., None]:
+    """`kernel`, wrapped so that each launch joins the recording in progress."""
+
     @functools.wraps(kernel, assigned=(), updated=())
     def launch(*arguments: object) -> None:
         recorder = active.recorder
@@ -162,46 +188,46 @@ def recordable(device: Device, kernel: Callable[..., None]) -> Callable[..., Non
     return launch
 
 
-def repeated(effect: Callable[[], None]) -> None:
-    """Something that the host does, now and before every replay."""
+def run_each_replay(effect: Callable[[], None]) -> None:
+    """Runs an effect on the host, now and before every replay."""
     effect()
     if active.recorder is not None:
         active.recorder.feeds.append((None, effect))
 
 
-def tallied(count: Callable[[], None]) -> None:
-    """`repeated`, for what may also be done for a replay whose results are then thrown away."""
-    repeated(count)
+def count_each_replay(count: Callable[[], None]) -> None:
+    """`run_each_replay`, for a device's bookkeeping, which may also run for a replay whose results are discarded."""
+    run_each_replay(count)
     if active.recorder is not None:
-        active.recorder.tallies.append(count)
+        active.recorder.bookkeeping.append(count)
 
 
-def fed(device: Device, make: Callable[[], NDArray[Any]]) -> Array:
-    """An upload of what `make` returns, now and before every replay."""
+def upload_each_replay(device: Memory, make: Callable[[], NDArray[Any]]) -> Array:
+    """Uploads what `make` returns, now and before every replay."""
     recorder = active.recorder
     if recorder is None:
         return device.upload(make())
     with unrecorded():
         data = make()
     array = device.upload(data)
-    recorder.uploaded.discard(array.storage)  # it is no constant
+    recorder.uploaded.discard(array.storage)  # it is not a constant
     recorder.feeds.append((array.alias(), make))
     return array
 
 
-def one_by_one(
-    device: Device, commands: Sequence[Command], inputs: Sequence[Input], outputs: Sequence[Array]
+def sequential_replay(
+    device: Memory, commands: Sequence[Command], inputs: Sequence[Input], outputs: Sequence[Array]
 ) -> Replay:
-    """The replay that every device can do."""
+    """The replay that works on every device: Python calls the commands one after another."""
 
     def replay(sources: Sequence[Any]) -> list[Array]:
-        jobs = []
+        pairs = []
         for (array, from_host), source in zip(inputs, sources, strict=True):
             if from_host:
                 device.write(array, source.astype(array.dtype, copy=False))
             else:
-                jobs.append((source, array))
-        device.assign_many(jobs)
+                pairs.append((source, array))
+        device.assign_many(pairs)
         for command in commands:
             command()
         copies = [device.empty(output.shape, output.dtype) for output in outputs]

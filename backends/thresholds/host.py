@@ -14,3 +14,39 @@ CONV_MAX_WINDOW_ELEMENTS = 1 << 27
 CLIP_MAX_JOINED_ELEMENTS = 1 << 22
 MPI_MAX_MESSAGE_ELEMENTS = 1 << 24
 MAX_POINTWISE_PLANS = 4096
+
+# Replay and the engine
+
+# Bounds on memory.
+RECORDING_MAX_BYTES = 256 << 20  # that a captured call or a step may allocate, all of which stay alive while it records
+CAPTURE_MAX_BYTES = 512 << 20  # of all the recordings of one captured function
+CAPTURE_MAX_RECORDINGS = 32  # of one captured function
+AUTO_REPLAY_MAX_BYTES = 16 << 20  # of all the automatic recordings of one module; each may take half
+AUTO_REPLAY_MAX_RECORDINGS = 8  # that one module keeps, and that it may make before any has been replayed
+COMMAND_BUFFER_MAX_BYTES = 128 << 20  # that a pass may allocate, all of which stay alive while it records
+COMMAND_BUFFER_MAX_ENTRIES = 16  # that one module keeps, and that it may make before any has run
+COMMAND_BUFFER_MAX_SEEN = 64  # keys of calls that have come once, for one module
+PACKED_WEIGHTS_MAX_COPIES = 4  # a parameter's packed weights may take this many times its own size
+BUFFER_REUSE_MAX_OVERSIZE = 4  # a temporary may take over a buffer of this many times its size
+STEP_REPLAY_MAX_RECORDINGS = 4  # of one call's steps, which differ in the branches that they take
+CHECKPOINT_MIN_INTERVAL = 16  # steps, so that the checkpoints are at most this fraction of all the states
+WINDOW_TARGET_COUNT = 24  # windows, with which one window's working memory is a small part of the output
+WINDOWS_PER_KEPT_GRAPH = 12  # one window in so many keeps its graph; together those take about half an output
+
+# Bounds on the time that is spent in looking for a captured function's model.
+MODEL_SEARCH_MAX_OBJECTS = 4096
+MODEL_SEARCH_MAX_ITEMS = 256  # of a container that is looked into
+
+# Bounds on the time that is lost to recordings which are never replayed.
+CAPTURE_MAX_MISSES = 8  # recordings in a row without a replay, after which a captured function runs plainly
+MISSES_PER_RETRY = 64  # calls that run plainly before one more is recorded
+REPLAYS_PER_RECORDING = 4  # replays, or runs of a command buffer, that earn one more recording
+
+AUTO_REPLAY_MAX_ELEMENTS = 1 << 17  # of an input. Unmeasured.
+COMMAND_BUFFER_MAX_CALL_BYTES = 24 << 20  # of a call's per-position arrays. Unmeasured.
+STEP_REPLAY_MIN_STEPS = 6  # of a call. Unmeasured.
+STEP_REPLAY_MAX_BYTES_PER_LAUNCH = 512 << 10  # Unmeasured.
+WINDOW_MIN_POSITIONS = 2048  # Unmeasured.
+WINDOW_MIN_POSITIONS_TRAINING = 512  # Unmeasured.
+WINDOW_MAX_SHRINK = 4  # Unmeasured.
+WINDOW_MAX_SHRINK_TRAINING = 8  # Unmeasured.

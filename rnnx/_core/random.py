@@ -72,7 +72,7 @@ def set_rng_state(new_state: Mapping[str, int]) -> None:
     if not all(isinstance(number, Integral) and 0 <= int(number) <= _MASK for number in numbers):
         raise ValueError(f"set_rng_state takes what rnnx.get_rng_state() returned; got {new_state!r:.80}.")
     fields = {"seed": int(new_state["seed"]), "draws": int(new_state["draws"])}
-    recording.repeated(lambda: vars(thread.state or state).update(fields))
+    recording.run_each_replay(lambda: vars(thread.state or state).update(fields))
 
 
 def derive(key: int, number: int) -> int:
@@ -111,7 +111,7 @@ def noise_key(by_rank: bool = True) -> Key:
         key = next_key()
         drawn[0] = derive(~key & _MASK, _rank) if _rank and by_rank else key
 
-    recording.repeated(draw)
+    recording.run_each_replay(draw)
     return Key(drawn)
 
 

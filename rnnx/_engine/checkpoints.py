@@ -1,5 +1,8 @@
-"""States too large to keep at every step. Only every k-th is kept, and the backward pass takes the steps between two
-of those, a stretch, at a time: it computes their states again, and uses them while they are still in the cache."""
+"""Checkpoints, for states that are too large to keep at every step.
+
+The forward pass keeps every k-th state. The backward pass takes one checkpoint interval at a time, last first: it
+computes the interval's states again, and uses them while they are still in the cache.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.ir.loop import At, Steps
-
-_LEAST_STEPS = 16  # to a stretch, so that what is kept stays a small part of the whole
+from rnnx.backends.thresholds import host as thresholds
 
 
 class Interval(Steps):
-    """Some steps of a whole, in the whole's slots. `states` has the place of row 0 before each step, and after all."""
+    """A span of a call's steps, which addresses the slots of the whole call.
 
-    def __init__(self, whole: Steps, span: slice, states: NDArray[np.integer], height: int) -> None:
-        super().__init__(whole.counts[span], whole.rows)
-        self._rows = {at: rows[span] for at, rows in whole.table.items()}
-        self._rows.update({At.BEFORE: states[:-1][span], At.AFTER: states[1:][span]})
-        self._heights = {at: height if at in (At.BEFORE, At.AFTER) else whole.height(at) for at in At}
+    `state_rows` gives the first row of the checkpointed state before each of the call's steps, and after the last.
+    `height` is the number of rows in such a state's slot.
+    """
+
+    def __init__(self, steps: Steps, span: slice, state_rows: NDArray[np.integer], height: int) -> None:
+        super().__init__(steps.counts[span], steps.rows)
+        self._rows = {at: rows[span] for at, rows in steps.table.items()}
+        self._rows[At.BEFORE] = state_rows[:-1][span]
+        self._rows[At.AFTER] = state_rows[1:][span]
+        self._heights = {at: height if at in (At.BEFORE, At.AFTER) else steps.height(at) for at in At}
 
     def first_rows(self, at: At) -> NDArray[np.integer]:
         return self._rows[at]
@@ -28,28 +35,35 @@ class Interval(Steps):
 
 
 class Checkpoints:
-    """A slot has the kept states, and then room for those of one stretch. If there are several, the forward pass takes
-    turns between two places of that room."""
+    """The layout of a checkpointed state's slot: the checkpoints, then scratch space for one interval's other states.
+
+    intervals  the steps that the backward pass takes together
+    forward    all the steps. If there are several intervals, it ping-pongs between two entries of the scratch space
+    """
 
     def __init__(self, steps: Steps, length: int) -> None:
-        heights = np.concatenate([[steps.rows], steps.counts])
-        kept, between = heights[::length], heights[1:length]
-        starts = np.cumsum([0, *kept, *between])
-        stretch, within = np.divmod(np.arange(len(heights)), length)
+        heights = np.concatenate([[steps.rows], steps.counts])  # of the state before each step, and after the last
+        checkpoints, scratch = heights[::length], heights[1:length]
+        starts = np.cumsum([0, *checkpoints, *scratch])
+        height = int(starts[-1])
+        interval, within = np.divmod(np.arange(len(heights)), length)
 
-        def places(turn: NDArray[np.integer]) -> NDArray[np.integer]:
-            return np.take(starts, np.where(within == 0, stretch, len(kept) - 1 + turn))
+        def state_rows(scratch_entry: NDArray[np.integer]) -> NDArray[np.integer]:
+            """`scratch_entry` counts from 1, and is used for the states that are not checkpoints."""
+            return np.take(starts, np.where(within == 0, interval, len(checkpoints) - 1 + scratch_entry))
 
-        height, spans = int(starts[-1]), [slice(low, low + length) for low in range(0, len(steps), length)]
-        self.intervals = [Interval(steps, span, places(within), height) for span in spans]
-        self.forward = (
-            self.intervals[0] if len(spans) == 1 else Interval(steps, slice(None), places(2 - within % 2), height)
-        )
+        spans = [slice(first, first + length) for first in range(0, len(steps), length)]
+        self.intervals = [Interval(steps, span, state_rows(within), height) for span in spans]
+        if len(spans) == 1:
+            self.forward = self.intervals[0]
+        else:
+            self.forward = Interval(steps, slice(None), state_rows(2 - within % 2), height)
 
     @staticmethod
-    def of(steps: Steps, row_bytes: int, stretch_bytes: int) -> Checkpoints:
-        length = max(_LEAST_STEPS, stretch_bytes // max(1, row_bytes * steps.rows))
+    def of(steps: Steps, row_bytes: int, interval_bytes: int) -> Checkpoints:
+        """With intervals whose states take about `interval_bytes`. They are cached on `steps`."""
+        length = max(thresholds.CHECKPOINT_MIN_INTERVAL, interval_bytes // max(1, row_bytes * steps.rows))
         if (Checkpoints, length) not in steps.built:
             steps.built[Checkpoints, length] = Checkpoints(steps, length)
-        found: Checkpoints = steps.built[Checkpoints, length]
-        return found
+        checkpoints: Checkpoints = steps.built[Checkpoints, length]
+        return checkpoints

@@ -1,4 +1,4 @@
-"""Runs a call that has come before as two routines, forward and backward, without the Python that planned them.
+"""Runs a repeated call of cells from two command buffers, forward and backward, without the Python that planned them.
 
 In a small training step that Python takes as long as the kernels. The results are the plain call's, bit for bit.
 """
@@ -13,189 +13,252 @@ from rnnx._core.context import context
 from rnnx._engine.bound import Arrays, Backward, Bound, as_node
 from rnnx._engine.layout import Layout
 from rnnx._engine.stacked import Results
-from rnnx._jit.auto_replay import kept_for
+from rnnx._jit import cache_log
+from rnnx._jit.auto_replay import cache_of
+from rnnx.backends import debug
 from rnnx.backends.array import Array
 from rnnx.backends.device import Device
 from rnnx.backends.runtime import precision, recording
-from rnnx.backends.runtime.command_buffer import Routine
+from rnnx.backends.runtime.command_buffer import CommandBuffer, obstacle
 from rnnx.backends.runtime.recording import Recorder
+from rnnx.backends.thresholds import host as thresholds
 
-Piece = Callable[[Layout, list[Tensor], Arrays], Arrays]
-
-_MOST_BYTES = 24 << 20  # of a call's positions; with more, Python is a small part of it
-_MOST_MADE_BYTES = 128 << 20  # by a pass, all of which stay until it has been recorded
-_MOST_ENTRIES = 16
-_MOST_SEEN = 64
-_FREE_RECORDINGS = 16
-_RUNS_TO_A_RECORDING = 4
+# Runs one pass over a window, given its part of the input and some further arrays. It leaves no graph.
+WindowFunction = Callable[[Layout, list[Tensor], Arrays], Arrays]
 
 
-class _Sparse(NamedTuple):
-    """A routine for a function of which some results are None."""
+def _present(arrays: Arrays) -> list[Array]:
+    return [array for array in arrays if array is not None]
 
-    routine: Routine
-    present: list[bool]
 
-    @staticmethod
-    def of(recorder: Recorder, arguments: Arrays, results: Arrays) -> _Sparse | None:
-        routine = Routine.of(recorder, _given(arguments), _given(results))
-        return None if routine is None else _Sparse(routine, [result is not None for result in results])
+class _OptionalResults:
+    """A command buffer for a function of which some arguments and results are None."""
+
+    def __init__(self, recorder: Recorder, arguments: Arrays, results: Arrays) -> None:
+        self._buffer = CommandBuffer(recorder, _present(arguments), _present(results))
+        self._is_present = [result is not None for result in results]
 
     def __call__(self, arguments: Arrays) -> Arrays:
-        results = iter(self.routine(_given(arguments)))
-        return [next(results) if present else None for present in self.present]
+        results = iter(self._buffer(_present(arguments)))
+        return [next(results) if is_present else None for is_present in self._is_present]
 
 
-class _Entry(NamedTuple):
-    forward: Routine  # its results are the output and the final states, and then what is saved
-    backward: dict[Hashable, _Sparse]  # by the forms of the seeds, which follow the other's arguments and results
+class _Passes(NamedTuple):
+    forward: CommandBuffer  # returns the output, the final states, and then the residuals
+    # By the signature of the seeds. Each takes the forward pass's arguments, its results, and then the seeds.
+    backward: dict[Hashable, _OptionalResults]
 
 
-class _Repertoire:
-    """One module's routines. It records only what comes again, and only as often as that has paid."""
+class _Cache:
+    """One module's command buffers. A call is recorded when it comes a second time, within a budget that runs earn."""
 
     def __init__(self) -> None:
-        self.entries: dict[Hashable, Any] = {}  # an _Entry or a _Sparse, or None where a call cannot be a routine
+        self.entries: dict[Hashable, Any] = {}  # _Passes or _OptionalResults; None for a call that cannot have one
         self.runs = 0
+        self.log: _Log | None = None  # under RNNX_DEBUG=cache
         self._seen: set[Hashable] = set()
         self._recordings = 0
 
     def is_worth_recording(self, key: Hashable) -> bool:
-        if key in self.entries or self._recordings >= _FREE_RECORDINGS + self.runs // _RUNS_TO_A_RECORDING:
+        if key in self.entries:
+            return False
+        if self._recordings >= thresholds.COMMAND_BUFFER_MAX_ENTRIES + self.runs // thresholds.REPLAYS_PER_RECORDING:
+            if self.log:
+                self.log.refused(cache_log.OVER_BUDGET)
             return False
         if key not in self._seen:
-            self._seen = {key, *self._seen} if len(self._seen) < _MOST_SEEN else {key}
+            self._seen = {key, *self._seen} if len(self._seen) < thresholds.COMMAND_BUFFER_MAX_SEEN else {key}
             return False
         self._recordings += 1
         return True
 
-    def add(self, key: Hashable, entry: _Entry | _Sparse | None) -> None:
-        self.entries = {**dict(list(self.entries.items())[1 - _MOST_ENTRIES :]), key: entry}
+    def add(self, key: Hashable, entry: _Passes | _OptionalResults | None) -> None:
+        """Evicts the oldest. The dict is replaced, not changed, since other threads may be reading it."""
+        newest = list(self.entries.items())[1 - thresholds.COMMAND_BUFFER_MAX_ENTRIES :]
+        self.entries = {**dict(newest), key: entry}
 
 
-def _movable(array: Array | None) -> Array | None:
-    """Data whose launches depend on its shape and strides alone: not on where a slice begins, or on a packed form."""
+class _Log(cache_log.CacheLog):
+    """What RNNX_DEBUG=cache says of one module's command buffers."""
+
+    def __init__(self, owner: object) -> None:
+        super().__init__(f"command buffer of {type(owner).__name__}")
+        self._summaries: list[cache_log.Summary] = []
+
+    def attempted(self, cells: Bound, layout: Layout, name: str, reason: str | None) -> None:
+        """`name` is that of the pass, and `reason` is why it has no command buffer, if it has none."""
+        if reason is not None:
+            self.refused(reason)
+            return
+        call = {"steps": layout.length, "batch": layout.batch, "reverse": layout.reverse, "input": cells.parts}
+        summary = {"pass": name, **cache_log.summarise({**call, "state": list(cells.states)})}
+        summary["numbers in the cells"] = str([scalar for cell in cells.cells for scalar in cell.trace.scalars])
+        summary["graphs"] = " ".join(f"{hash(cell.graph) % 16**6:06x}" for cell in cells.cells)
+        summary["weights with a gradient"] = str(sum(cells.wanted[len(cells.parts) + len(cells.states) :]))
+        same_pass = [earlier for earlier in self._summaries if earlier["pass"] == name]
+        self.recorded(summary, cache_log.difference(same_pass, summary))
+        self._summaries = [summary, *self._summaries[: thresholds.COMMAND_BUFFER_MAX_SEEN]]
+
+
+def _new_recorder() -> Recorder:
+    return Recorder(None, thresholds.COMMAND_BUFFER_MAX_BYTES)
+
+
+def _relocatable(array: Array | None) -> Array | None:
+    """The array, or a copy if launches would depend on more than its shape and strides: an offset, or a packing."""
     if array is None or not (array.offset or array.storage.cache is not None):
         return array
     device: Device = array.device
     return device.copy(array)
 
 
-def _forms(arrays: Arrays) -> Hashable:
-    """All of them that decides what is launched, and which share a storage. A parameter goes by its identity."""
+def _signature(arrays: Arrays) -> Hashable:
+    """All about the arrays that decides what is launched, such as which share a storage. Parameters go by identity."""
     numbers: dict[Any, int] = {}
-    forms: list[Any] = [precision.level]
+    signature: list[Any] = [precision.level]
     for array in arrays:
         if array is None:
-            forms.append(None)
+            signature.append(None)
             continue
         storage = array.storage
-        home = storage.device if storage.cache is None or array.dtype.kind != "f" else storage.serial
+        is_parameter = storage.cache is not None and array.dtype.kind == "f"
+        identity = storage.serial if is_parameter else storage.device
         number = numbers.setdefault(id(storage.data), len(numbers))
-        forms.append((array.dtype, array.shape, array.strides, array.offset, home, number))
-    return tuple(forms)
+        signature.append((array.dtype, array.shape, array.strides, array.offset, identity, number))
+    return tuple(signature)
 
 
 def _key(cells: Bound, layout: Layout, arrays: Arrays) -> Hashable:
     traces = [(cell.graph, *map(repr, cell.trace.scalars)) for cell in cells.cells]  # as text, since 0.0 == -0.0
-    return (*traces, layout.length, layout.batch, layout.reverse, cells.names, *cells.wanted, _forms(arrays))
+    return (*traces, layout.length, layout.batch, layout.reverse, cells.names, *cells.wanted, _signature(arrays))
 
 
-def _given(arrays: Arrays) -> list[Array]:
-    return [array for array in arrays if array is not None]
+class _BufferedCall:
+    """One call that runs from command buffers, or records them. It lives until the backward pass."""
 
-
-class _Call:
-    """It lives until the backward pass."""
-
-    def __init__(self, cells: Bound, layout: Layout, repertoire: _Repertoire) -> None:
-        self.cells, self.layout, self.repertoire = cells, layout, repertoire
-        data = len(cells.parts) + len(cells.states)
+    def __init__(self, cells: Bound, layout: Layout, cache: _Cache) -> None:
+        self.cells, self.layout, self.cache = cells, layout, cache
+        first_captured = len(cells.parts) + len(cells.states)
         self.arrays = [source if source is None else source._array for source in cells.sources]
-        self.arrays[:data] = map(_movable, self.arrays[:data])
+        self.arrays[:first_captured] = map(_relocatable, self.arrays[:first_captured])
         self.key = _key(cells, layout, self.arrays)
-        self.entry: _Entry | None = repertoire.entries.get(self.key)
-        self._kept: list[Array] = []  # the forward routine's results
+        self.passes: _Passes | None = cache.entries.get(self.key)
+        self._results: list[Array] = []  # of the forward pass, with its residuals
 
-    def _record(self) -> tuple[Routine | None, list[Array], Backward]:
-        """The forward routine, its results, and the graph that it stands for."""
+    def _record_forward(self) -> tuple[CommandBuffer | str, list[Array], Backward]:
+        """Runs the forward pass. Returns its command buffer or why it has none, its results, and its backward pass."""
         sources = [array if array is None else Tensor._wrap(array) for array in self.arrays]
-        with recording.recorded_by(recorder := Recorder(None, _MOST_MADE_BYTES)):
-            results, graph = self.cells.apart(sources, self.cells.wanted, self.layout)
-        # Whatever was made and is still alive is held by the graph, for the backward pass.
-        results += [made.whole(dtype) for made, dtype in recorder.born.items() if made not in recorder.uploaded]
-        return Routine.of(recorder, _given(self.arrays), results), results, graph
+        with recording.recorded_by(recorder := _new_recorder()):
+            results, backward = self.cells.apart(sources, self.cells.wanted, self.layout)
+        # Whatever was allocated and is still alive is a residual, which autograd holds for the backward pass.
+        results += [
+            storage.whole(dtype) for storage, dtype in recorder.allocated.items() if storage not in recorder.uploaded
+        ]
+        return obstacle(recorder, results) or CommandBuffer(recorder, _present(self.arrays), results), results, backward
 
     def forward(self) -> Sequence[Array]:
-        if self.entry is None:
-            routine, self._kept, _ = self._record()
-            self.entry = None if routine is None else _Entry(routine, {})
-            self.repertoire.add(self.key, self.entry)
+        if self.passes is None:
+            buffer, self._results, _ = self._record_forward()
+            self.passes = None if isinstance(buffer, str) else _Passes(buffer, {})
+            self.cache.add(self.key, self.passes)
+            if self.cache.log:
+                reason = buffer if isinstance(buffer, str) else None
+                self.cache.log.attempted(self.cells, self.layout, "forward", reason)
         else:
-            self.repertoire.runs += 1
-            self._kept = self.entry.forward(_given(self.arrays))
-        return self._kept[: 1 + len(self.cells.states)]
+            self.cache.runs += 1
+            self._results = self.passes.forward(_present(self.arrays))
+        return self._results[: 1 + len(self.cells.states)]
 
     def backward(self, seeds: Arrays) -> Arrays:
-        seeds = list(map(_movable, seeds))
-        forms = _forms([*seeds, *self.arrays])
-        known = self.entry and self.entry.backward.get(forms)
-        return known([*self.arrays, *self._kept, *seeds]) if known else self._learn_backward(seeds, forms)
+        seeds = list(map(_relocatable, seeds))
+        signature = _signature([*seeds, *self.arrays])
+        if self.passes is not None and (buffer := self.passes.backward.get(signature)):
+            return buffer([*self.arrays, *self._results, *seeds])
+        return self._record_backward(seeds, signature)
 
-    def _learn_backward(self, seeds: Arrays, forms: Hashable) -> Arrays:
-        """A routine leaves no graph, so the first backward pass of each kind computes the forward one again."""
-        entry, self.entry, self._kept = self.entry, None, []
-        forward, results, graph = self._record()
-        with recording.recorded_by(recorder := Recorder(None, _MOST_MADE_BYTES)):
-            gradients = graph(seeds)
-        if entry is not None:
-            routine = _Sparse.of(recorder, [*self.arrays, *results, *seeds], gradients)
-            if routine and forward and forward.views == entry.forward.views and len(entry.backward) < _MOST_ENTRIES:
-                entry.backward[forms] = routine
-                self.entry, self._kept = entry, results
-            else:
-                self.repertoire.add(self.key, None)
+    def _record_backward(self, seeds: Arrays, signature: Hashable) -> Arrays:
+        """A command buffer leaves no graph, so the first backward pass of each signature runs the forward one again."""
+        passes, self.passes, self._results = self.passes, None, []
+        forward, results, backward = self._record_forward()
+        with recording.recorded_by(recorder := _new_recorder()):
+            gradients = backward(seeds)
+        if passes is None:
+            return gradients
+
+        reason = obstacle(recorder, _present(gradients))
+        if isinstance(forward, str) or forward.views != passes.forward.views:
+            reason = "its forward pass took another course when it ran again"
+        elif len(passes.backward) >= thresholds.COMMAND_BUFFER_MAX_ENTRIES:
+            reason = "its results get their gradients in too many different layouts"
+        if reason is None:
+            passes.backward[signature] = _OptionalResults(recorder, [*self.arrays, *results, *seeds], gradients)
+            self.passes, self._results = passes, results
+        else:
+            self.cache.add(self.key, None)
+        if self.cache.log:
+            self.cache.log.attempted(self.cells, self.layout, "backward", reason)
         return gradients
 
 
-def _may_be_routine(cells: Bound, layout: Layout) -> bool:
-    """Ids are checked on the host, noise has a key for each call, and masks seldom come again."""
-    if recording.active.recorder is not None or not (context.replays and layout.is_dense and layout.steps.total):
-        return False
-    if layout.steps.total * sum(cells.position_bytes()) > _MOST_BYTES:
-        return False
-    if any(part._lookup is not None or part.dtype.kind != "f" for part in cells.parts):
-        return False
-    return all(cell.trace.device._can_replay and not cell.trace.noises for cell in cells.cells)
+def _why_ineligible(cells: Bound, layout: Layout) -> str | None:
+    if not (layout.is_dense and layout.steps.total):
+        return "the call has a mask or a reset, or is empty"
+    if layout.steps.total * sum(cells.position_bytes()) > thresholds.COMMAND_BUFFER_MAX_CALL_BYTES:
+        return "the call is so large that Python is a small part of its time"
+    for part in cells.parts:
+        if part._lookup is not None or part.dtype.kind != "f":
+            return "its input is token ids, or looked up from them, and the host checks those"
+    for cell in cells.cells:
+        if not cell.trace.device._can_replay:
+            return "its device cannot replay"
+        if cell.trace.noises:
+            return "it draws random numbers, with another key at each call"
+    return None
+
+
+def _cache_for(owner: object, cells: Bound, layout: Layout) -> _Cache | None:
+    """The owner's cache, if this call may use a command buffer."""
+    if recording.active.recorder is not None or not context.replays:
+        return None
+    reason = _why_ineligible(cells, layout)
+    if "cache" in debug.topics:
+        cache = cache_of(owner, _Cache)
+        cache.log = cache.log or _Log(owner)
+        if reason is not None:
+            cache.log.refused(reason)
+    return cache_of(owner, _Cache) if reason is None else None
 
 
 def run(owner: object, cells: Bound, layout: Layout) -> Results:
     """The call, as a node of the autograd graph."""
-    if _may_be_routine(cells, layout):
-        call = _Call(cells, layout, kept_for(owner, _Repertoire))
-        if call.entry or call.repertoire.is_worth_recording(call.key):
+    if cache := _cache_for(owner, cells, layout):
+        call = _BufferedCall(cells, layout, cache)
+        if call.passes or cache.is_worth_recording(call.key):
             return as_node(call.forward(), cells.sources, call.backward)
     return cells(cells.parts, layout, cells.states)
 
 
 def run_window(
-    owner: object, cells: Bound, layout: Layout, piece: Piece, parts: list[Tensor], others: Arrays
+    owner: object, cells: Bound, window: Layout, function: WindowFunction, parts: list[Tensor], others: Arrays
 ) -> Arrays:
-    """`piece(layout, parts, others)`, a method that runs `cells` on those parts of their input, and leaves no graph."""
-    if not _may_be_routine(cells, layout):
-        return piece(layout, parts, others)
-    repertoire = kept_for(owner, _Repertoire)
-    data = [_movable(array) for array in (*(part._array for part in parts), *others)]
+    """`function(window, parts, others)`, from a command buffer if an equal window has come before."""
+    cache = _cache_for(owner, cells, window)
+    if cache is None:
+        return function(window, parts, others)
+    data = [_relocatable(array) for array in (*(part._array for part in parts), *others)]
     arguments = [*data, *(tensor._array for tensor in cells.captured)]
-    key = (piece.__name__, _key(cells, layout, arguments))
-    known: _Sparse | None = repertoire.entries.get(key)
-    if known:
-        repertoire.runs += 1
-        return known(arguments)
-    parts, others = list(map(Tensor._wrap, _given(data[: len(parts)]))), data[len(parts) :]
-    if not repertoire.is_worth_recording(key):
-        return piece(layout, parts, others)
-    with recording.recorded_by(recorder := Recorder(None, _MOST_MADE_BYTES)):
-        results = piece(layout, parts, others)
-    repertoire.add(key, _Sparse.of(recorder, arguments, results))
+    key = (function.__name__, _key(cells, window, arguments))
+    buffer: _OptionalResults | None = cache.entries.get(key)
+    if buffer:
+        cache.runs += 1
+        return buffer(arguments)
+    parts, others = list(map(Tensor._wrap, _present(data[: len(parts)]))), data[len(parts) :]
+    if not cache.is_worth_recording(key):
+        return function(window, parts, others)
+    with recording.recorded_by(recorder := _new_recorder()):
+        results = function(window, parts, others)
+    reason = obstacle(recorder, _present(results))
+    cache.add(key, None if reason else _OptionalResults(recorder, arguments, results))
+    if cache.log:
+        cache.log.attempted(cells, window, f"a window's {function.__name__.lstrip('_')}", reason)
     return results

@@ -26,10 +26,11 @@ from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout, Window
 from rnnx._engine.stacked import Results, States
 from rnnx._jit import trace_cache
-from rnnx._jit.auto_replay import MOST_ELEMENTS, replayer_of
+from rnnx._jit.auto_replay import replayer_of
 from rnnx._ops.creation import zeros
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.device import Device
+from rnnx.backends.thresholds import host as thresholds
 
 _FASTEST = "the fastest path"
 _WHOLE_SEQUENCE = "it runs a whole sequence inside one step"
@@ -42,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class _Options(threading.local):
-    fuse = True  # tests turn it off, for a second opinion
+    fuse = True  # tests turn it off, to compare with the step-by-step path
     recompute = False  # inside a module that has it set
     falls_back = True  # off for a caller with a plain loop of its own, which gets the Untraceable instead
     outcomes: list[Outcome] | None = None  # `explain` collects them here
@@ -62,18 +63,18 @@ def recomputing(asked: bool) -> setting:
     return setting(options, "recompute", asked or options.recompute)
 
 
-class _Form(NamedTuple):
+class _ArraySpec(NamedTuple):
     shape: Shape
     dtype: DType
 
 
-class _Call:
+class _CellCall:
     """One call of a cell. It is traced when that is first needed, and only once, since tracing draws dropout's key."""
 
     def __init__(
         self, owner: object, step: stepwise.Step, one_step: Any, device: Device, widths: Sequence[int], dtype: DType
     ) -> None:
-        """`one_step` has the form of the input, with a `_Form` for each array."""
+        """`one_step` describes one step's input: an `_ArraySpec`, or a dict of them."""
         self._owner, self._step, self._one_step, self._device = owner, step, one_step, device
         self._widths, self._dtype = widths, dtype
         self._key: random.Key | None = None
@@ -90,12 +91,12 @@ class _Call:
         return trace
 
     def _first_step(self, trace: Trace) -> Sequence[Tensor]:
-        x = {name: trace.leaf("input", name, *form) for name, form in inputs.named(self._one_step).items()}
+        x = {name: trace.leaf("input", name, *spec) for name, spec in inputs.named(self._one_step).items()}
         results = self._step(x if isinstance(self._one_step, dict) else x[None], state_leaves(trace, self._widths))
         return trace.with_checks(results)
 
     def traced(self) -> Traced | str:
-        """Or why it cannot be."""
+        """The cell's trace, or the reason why it has none."""
         if self._traced is None:
             try:
                 self._traced = trace_cache.traced(
@@ -106,21 +107,21 @@ class _Call:
         return self._traced
 
     def __call__(self, x: Any, layout: Layout, states: States) -> Results:
-        found = self.traced()
-        if isinstance(found, str):
-            return self._stepwise(found, x, layout, states)
+        traced = self.traced()
+        if isinstance(traced, str):
+            return self._stepwise(traced, x, layout, states)
         try:
-            return _run_traced(self._owner, functools.partial(self.at_once, found), [found], x, layout, states)
+            return _run_traced(self._owner, functools.partial(self.run_compiled, traced), [traced], x, layout, states)
         except Untraceable as error:
             return self._stepwise(_reason(error), x, layout, states)
 
-    def at_once(self, found: Traced, x: Any, layout: Layout, states: States) -> Results:
-        """On a library or fused, or else it raises Untraceable."""
-        layer = "no library takes a dict of inputs" if isinstance(x, dict) else library.find([found], layout)
+    def run_compiled(self, traced: Traced, x: Any, layout: Layout, states: States) -> Results:
+        """Runs the cell on a library, or fused. Raises Untraceable if neither can."""
+        layer = "no library takes a dict of inputs" if isinstance(x, dict) else library.find([traced], layout)
         if not isinstance(layer, str):
             report(self._owner, layer.path, _FASTEST)
             return layer.run(x, layout, states)
-        results = _run_fused(self._owner, found, x, layout, states)
+        results = _run_fused(self._owner, traced, x, layout, states)
         report(self._owner, "fused", layer)
         return results
 
@@ -140,7 +141,7 @@ class _Call:
 
 
 def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, layout: Layout, states: States) -> Results:
-    """`body`, in windows where that saves memory. The whole, or each window, is a routine if it has come before."""
+    """Runs `body`, in windows where that saves memory. A repeated call, or window, runs from a command buffer."""
     cells = Bound(body, traces, x, states)
     if windows.are_needed(cells, layout, options.recompute):
         return windows.run(owner, cells, layout)
@@ -149,18 +150,18 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
     return command_buffers.run(owner, cells, layout)
 
 
-def _is_replayed(found: Traced, x: Inputs, layout: Layout) -> bool:
-    if context.grad_enabled or not layout.is_dense or isinstance(layout, Window) or found.trace.noises:
+def _is_replayed(traced: Traced, x: Inputs, layout: Layout) -> bool:
+    if context.grad_enabled or not layout.is_dense or isinstance(layout, Window) or traced.trace.noises:
         return False
     # Weights that are no parameters, such as another library's, would be copied in at every replay.
-    has_parameters = any(tensor._array.storage.cache is not None for tensor in found.trace.tensors)
-    return has_parameters and math.prod(inputs.first(x).shape) <= MOST_ELEMENTS
+    has_parameters = any(tensor._array.storage.cache is not None for tensor in traced.trace.tensors)
+    return has_parameters and math.prod(inputs.first(x).shape) <= thresholds.AUTO_REPLAY_MAX_ELEMENTS
 
 
-def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: States) -> Results:
+def _run_fused(owner: object, traced: Traced, x: Inputs, layout: Layout, states: States) -> Results:
     """A user's cell is traced at every call. If that gives what it gave before, all that follows may be replayed."""
-    graph, trace, _ = found
-    if not _is_replayed(found, x, layout):
+    graph, trace, _ = traced
+    if not _is_replayed(traced, x, layout):
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
     places = [
@@ -179,7 +180,7 @@ def _run_fused(owner: object, found: Traced, x: Inputs, layout: Layout, states: 
 
 
 def _reason(error: Untraceable) -> str:
-    """For running step by step."""
+    """Why the cell runs step by step. A caller that has its own fallback gets the error instead."""
     if not options.falls_back:
         raise error
     return with_users_line(str(error), traceback.extract_tb(error.__traceback__)[1:])
@@ -194,8 +195,8 @@ def run(
     """
     side_effect(_WHOLE_SEQUENCE)
     starts = layout.step_mask.starts(states)
-    one_step = inputs.each(lambda part: _Form((layout.batch, *part.shape[1:]), part.dtype), x)
-    y, finals = _Call(owner, step, one_step, inputs.first(x).device, widths, dtype)(x, layout, starts)
+    one_step = inputs.each(lambda part: _ArraySpec((layout.batch, *part.shape[1:]), part.dtype), x)
+    y, finals = _CellCall(owner, step, one_step, inputs.first(x).device, widths, dtype)(x, layout, starts)
     return y, layout.step_mask.finals(finals, starts)
 
 
@@ -210,9 +211,9 @@ def run_stack(
     """`run`, for layers that each have a step for one direction or both. A state is (cells, batch, width)."""
     side_effect(_WHOLE_SEQUENCE)
     directions = len(layers[0])
-    lowest, upper = (_Form((layout.batch, width), x.dtype) for width in (x.shape[1], directions * widths[0]))
+    lowest, upper = (_ArraySpec((layout.batch, width), x.dtype) for width in (x.shape[1], directions * widths[0]))
     calls = [
-        _Call(owner, step, upper if number else lowest, x.device, widths, x.dtype)
+        _CellCall(owner, step, upper if number else lowest, x.device, widths, x.dtype)
         for number, steps in enumerate(layers)
         for step in steps
     ]
@@ -222,7 +223,7 @@ def run_stack(
 
 
 def _run_cells(
-    owner: object, calls: Sequence[_Call], directions: int, x: Tensor, layout: Layout, states: States
+    owner: object, calls: Sequence[_CellCall], directions: int, x: Tensor, layout: Layout, states: States
 ) -> Results:
     """Layers that all go one way share their windows, so that no output but the last is ever whole."""
 
@@ -235,10 +236,10 @@ def _run_cells(
 
     if len(calls) > 1 and directions == 1:
         traces: list[Any] = list(
-            itertools.takewhile(lambda found: not isinstance(found, str), (call.traced() for call in calls))
+            itertools.takewhile(lambda traced: not isinstance(traced, str), (call.traced() for call in calls))
         )
         if len(traces) == len(calls):
-            cells = [functools.partial(call.at_once, found) for call, found in zip(calls, traces, strict=True)]
+            cells = [functools.partial(call.run_compiled, traced) for call, traced in zip(calls, traces, strict=True)]
             with contextlib.suppress(Untraceable):
                 return _run_traced(owner, functools.partial(run, cells, True), traces, x, layout, states)
     return run(calls, directions == 2 and not (options.recompute and context.grad_enabled), x, layout, states)

@@ -1,7 +1,8 @@
 """One layout for every kind of mask and both directions.
 
-Resets cut each row of a batch into pieces, and masks remove steps from them. The pieces are sorted longest
-first and stored step after step, without gaps. So whatever runs on a layout sees only live data.
+Resets cut each row of a batch into segments, and masks remove steps from them. The segments are sorted longest
+first and stored step after step, without gaps, as in a packed sequence. So whatever runs on a layout sees only live
+data. A position is one live step of one segment.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class Masks(NamedTuple):
     fresh: Flags  # (batch,): reset[0], which zeroes the given state, but only going forward
 
     def zeroed(self, zero: Flags) -> Masks:
-        """With Torch7's maskZero at the steps `zero`: each is dead, between two cuts."""
+        """With Torch7's maskZero at the steps `zero`: each is masked, between two cuts."""
         zero = zero & self.live
         cuts = self.cuts.copy()
         cuts[:-1] |= zero
@@ -43,17 +44,18 @@ def no_masks(length: int, batch: int) -> Masks:
 
 
 class Layout:
-    """Attributes, with N live positions and R pieces:
+    """Attributes, with N positions and S segments:
 
-    live, cuts  as in Masks, in the order in which this direction meets the steps
-    steps       how many pieces are live at each of their steps
-    positions   (N,) where each position lies in the caller's input, as step * batch + row
-    lengths     (R,) of the pieces
-    given       (R,) the row of the given state from which each piece starts, or -1 for zeros
-    final       (batch,) the piece that gives each row's final state, or -1 for zeros
-    whole       each piece is a whole row, in order
-    gates       a single step's flags, where those are on the device instead of in the layout
-    context     what the call gives each row of the batch, for the cells that take it
+    live, cuts      as in Masks, in the order in which this direction meets the steps
+    step_positions  (steps, batch) in that order too: step * batch + row, in the caller's input
+    steps           how many segments are live at each of their steps
+    positions       (N,) where each position lies in the caller's input, as step * batch + row
+    lengths         (S,) of the segments
+    start_rows      (S,) the row of the initial state from which each segment starts, or -1 for zeros
+    final_segments  (batch,) the segment that gives each row's final state, or -1 for zeros
+    is_dense        nothing is masked or reset, so the segments are the rows, in order
+    step_mask       a single step's mask and reset, where those are on the device instead of in the layout
+    context         what the call gives each row of the batch, for the cells that take it
     """
 
     step_mask: StepMask = NO_STEP_MASK
@@ -72,10 +74,10 @@ class Layout:
             self.positions, self.lengths = self.step_positions.reshape(-1), np.full(batch, length)
             self.start_rows = self.final_segments = np.arange(batch)
         else:
-            self._cut_pieces()
+            self._cut_segments()
 
-    def _cut_pieces(self) -> None:
-        # Number every run between cuts, row after row, the empty ones too.
+    def _cut_segments(self) -> None:
+        # Number every run between two cuts, row after row, the empty ones too.
         cuts_so_far = np.cumsum(self.cuts, axis=0)
         last = np.cumsum(cuts_so_far[-1] + 1) - 1
         first = last - cuts_so_far[-1]
@@ -83,29 +85,31 @@ class Layout:
         lengths = np.bincount(run_of, minlength=last[-1] + 1)
         step_of = np.arange(len(run_of)) - (np.cumsum(lengths) - lengths)[run_of]
 
-        # An empty run matters only as a row's single one, which hands the given state on.
+        # An empty run is a segment only if it is its row's only run, since it then passes the initial state through.
         needed = lengths > 0
         needed[first[first == last]] = True
         runs = np.flatnonzero(needed)
         runs = runs[np.argsort(-lengths[runs], kind="stable")]
-        piece_of = np.full(len(lengths), -1)
-        piece_of[runs] = np.arange(len(runs))
+        segment_of = np.full(len(lengths), -1)
+        segment_of[runs] = np.arange(len(runs))
         row_started = np.full(len(lengths), -1)
         row_started[first] = np.arange(self.batch)
 
-        self.lengths, self.start_rows, self.final_segments = lengths[runs], row_started[runs], piece_of[last]
+        self.lengths = lengths[runs]
+        self.start_rows = row_started[runs]
+        self.final_segments = segment_of[last]
         self.steps = Steps(np.bincount(step_of), len(runs))
         self.positions = np.empty(len(run_of), np.int64)
-        self.positions[self.steps.starts[step_of] + piece_of[run_of]] = self.step_positions.T[self.live.T]
+        self.positions[self.steps.starts[step_of] + segment_of[run_of]] = self.step_positions.T[self.live.T]
 
     @staticmethod
     @functools.lru_cache(maxsize=8)
     def plain(length: int, batch: int) -> Layout:
-        """The caller's own order."""
+        """The layout without masks, which is the caller's own order."""
         return Layout(no_masks(length, batch))
 
     def changed(self, **attributes: Any) -> Layout:
-        """A copy with other `gates` or another `context`, since a plain layout is shared between calls."""
+        """A copy with another `step_mask` or `context`, since a plain layout is shared between calls."""
         layout = copy.copy(self)
         vars(layout).pop("reversed", None)
         vars(layout).update(attributes)
@@ -119,13 +123,13 @@ class Layout:
 
     @functools.cached_property
     def packed_rows(self) -> Index:
-        """The inverse of `positions`, with -1 at dead steps."""
-        places = np.full(self.length * self.batch, -1)
-        places[self.positions] = np.arange(len(self.positions))
-        return places
+        """The inverse of `positions`, with -1 at masked steps."""
+        rows = np.full(self.length * self.batch, -1)
+        rows[self.positions] = np.arange(len(self.positions))
+        return rows
 
     def live_context(self) -> Any:
-        """The context, with a live row's in place of that of each row that is all padding, which may hold anything."""
+        """The context. A row that is all padding may hold anything, so it is replaced by a copy of a live row."""
         is_live = self.live.any(0)
         if is_live.all() or not is_live.any():
             return self.context
@@ -148,30 +152,30 @@ class Layout:
         return self.repack(rows, Layout.plain(self.length, self.batch))
 
     def unpack(self, y: Any) -> Any:
-        """(N, ...) -> (steps, batch, ...), with zeros at dead steps."""
+        """(N, ...) -> (steps, batch, ...), with zeros at masked steps."""
         rows = Layout.plain(self.length, self.batch).repack(y, self)
         return inputs.each(lambda part: reshaped(part, (self.length, self.batch, *part.shape[1:])), rows)
 
 
 class Window(Layout):
-    """Some neighbouring steps of a layout, for what runs on pieces alone: it has no masks and no reverse.
+    """Consecutive steps of a layout, for code that needs only the segments: it has no masks and cannot be reversed.
 
-    Its batch is the pieces that reach it, or for the first window all of them. Its positions are still the caller's.
+    Its batch is the segments that reach it, or for the first window all of them. Its positions are still the caller's.
 
-    first, end  of its rows among the layout's
-    going_on    how many pieces, the first ones, reach the next window
+    first, end  the range of the layout's positions that it covers
+    continuing  how many segments reach the next window; they are the first ones
     """
 
     def __init__(self, layout: Layout, first_step: int, end_step: int) -> None:
         steps = layout.steps
         counts = steps.counts[first_step:end_step]
-        self.length, self.batch = len(counts), int(counts[0]) if first_step else steps.rows
+        self.length, self.batch = len(counts), (int(counts[0]) if first_step else steps.rows)
         self.is_dense, self.reverse = layout.is_dense, layout.reverse
         # Equal windows share their steps, and so the tables that a device makes of those.
         self.steps = Layout.plain(self.length, self.batch).steps if self.is_dense else Steps(counts, self.batch)
         self.first = int(steps.starts[first_step])
         self.end = self.first + self.steps.total
-        self.going_on = int(steps.counts[end_step]) if end_step < len(steps) else 0
+        self.continuing = int(steps.counts[end_step]) if end_step < len(steps) else 0
         self.positions = layout.positions[self.first : self.end]
         self.lengths = np.minimum(layout.lengths[: self.batch] - first_step, self.length)
         self.start_rows = self.final_segments = np.arange(self.batch)

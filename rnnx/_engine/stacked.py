@@ -1,7 +1,7 @@
 """Runs a stack of layers over a layout: a cell at a time, or in one call of a library, as one node of autograd.
 
-A layout is already what such libraries call packed sequences. Its reverse has the same live pieces, so one call runs
-both directions under any mask: they differ only in the piece that starts from a row's state, and the one that ends it.
+A layout is already what such libraries call packed sequences. Its reverse has the same non-empty segments, so one call
+runs both directions under any mask. They differ only in which segment starts from a row's state, and which ends it.
 """
 
 from __future__ import annotations
@@ -31,13 +31,14 @@ def cell_by_cell(
     states: States,
 ) -> Results:
     """A state, given or final, is (cells, batch, width)."""
-    sides = [layout, layout.reversed] if directions == 2 else [layout]
+    layouts = [layout, layout.reversed] if directions == 2 else [layout]
     finals = []
     for first in range(0, len(cells), directions):
         outputs = []
-        for number, side in enumerate(sides, first):
-            y, lasts = cells[number](side.repack(x, layout), side, [s if s is None else s[number] for s in states])
-            outputs.append(layout.repack(y, side))
+        for number, directed in enumerate(layouts, first):
+            starts = [state if state is None else state[number] for state in states]
+            y, lasts = cells[number](directed.repack(x, layout), directed, starts)
+            outputs.append(layout.repack(y, directed))
             finals.append(lasts)
         x = cat(outputs, 1) if directions == 2 else outputs[0]
     return x, [stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0) for parts in zip(*finals, strict=True)]
@@ -64,47 +65,50 @@ def _run_live(layer: Layer, weights: Weights, x: Tensor, states: States) -> list
     return record_many([output, *finals], inputs, backward)
 
 
-def _pieces(side: Layout, layout: Layout) -> Index:
-    """The number that each live piece of `side` has in `layout`."""
+def _segments(directed: Layout, layout: Layout) -> Index:
+    """The number that each live segment of `directed` has in `layout`."""
     steps = layout.steps
-    if side is layout:
+    if directed is layout:
         return np.arange(steps.counts[0])
-    places = layout.packed_rows[side.positions[: steps.counts[0]]]
-    pieces: Index = places - steps.starts[np.searchsorted(steps.starts, places, "right") - 1]
-    return pieces
+    rows = layout.packed_rows[directed.positions[: steps.counts[0]]]
+    segments: Index = rows - steps.starts[np.searchsorted(steps.starts, rows, "right") - 1]
+    return segments
 
 
-def _ends(sides: Sequence[Layout]) -> tuple[Index, Index]:
-    """For cells that run on `sides`, the first of which is the library's own layout, with -1 for zeros:
+def _ends(layouts: Sequence[Layout]) -> tuple[Index, Index]:
+    """Two indices, in which -1 means zeros. Each cell runs on one of `layouts`; the first is the library's own.
 
-    the row of the given states from which each live piece starts; and the row that is each final state, among those of
-    the live pieces and then the given ones, which a row without a live step hands on.
+    starts  for each cell and non-empty segment, the row of the given states from which it starts
+    finals  for each cell and batch row, the row that holds its final state. The segments' last states come first, and
+            then the given states, which a batch row without a live step passes through
     """
-    batch, live = sides[0].batch, int(sides[0].steps.counts[0])
-    starts, finals = np.empty((len(sides), live), np.int64), np.empty((len(sides), batch), np.int64)
-    for cell, side in enumerate(sides):
-        pieces, given = _pieces(side, sides[0]), np.where(side.start_rows < 0, -1, cell * batch + side.start_rows)
-        starts[cell, pieces] = given[:live]
-        finals[cell] = np.concatenate([cell * live + pieces, starts.size + given[live:], [-1]])[side.final_segments]
+    batch, live = layouts[0].batch, int(layouts[0].steps.counts[0])
+    starts, finals = np.empty((len(layouts), live), np.int64), np.empty((len(layouts), batch), np.int64)
+    for cell, directed in enumerate(layouts):
+        segments = _segments(directed, layouts[0])
+        given = np.where(directed.start_rows < 0, -1, cell * batch + directed.start_rows)
+        starts[cell, segments] = given[:live]
+        by_segment = np.concatenate([cell * live + segments, starts.size + given[live:], [-1]])
+        finals[cell] = by_segment[directed.final_segments]
     return starts.reshape(-1), finals.reshape(-1)
 
 
 def _final(last: Tensor, given: Tensor | None, ends: Index) -> Tensor:
-    handed_on = ends >= len(last)
-    if given is not None and handed_on.any():
+    passed_through = ends >= len(last)
+    if given is not None and passed_through.any():
         return take(cat([last, given]), ends)
-    return take(last, np.where(handed_on, -1, ends))
+    return take(last, np.where(passed_through, -1, ends))
 
 
 def in_one_call(layer: Layer, weights: Weights, x: Tensor, layout: Layout, states: States) -> Results:
     """x is (positions, inputs). A state, given or final, is (cells, batch, width)."""
     cells, batch = len(weights), layout.batch
     given = [None if state is None else reshaped(state, (cells * batch, state.shape[2])) for state in states]
-    sides = [layout, layout.reversed] if layer.stack.directions == 2 else [layout]
-    if all(side.is_dense for side in sides):
+    layouts = [layout, layout.reversed] if layer.stack.directions == 2 else [layout]
+    if all(directed.is_dense for directed in layouts):
         output, *finals = _run_live(layer, weights, x, given)
     else:
-        starts, ends = _ends(sides * layer.stack.layers)
+        starts, ends = _ends(layouts * layer.stack.layers)
         output, *lasts = _run_live(layer, weights, x, [None if s is None else take(s, starts) for s in given])
         finals = [_final(last, state, ends) for last, state in zip(lasts, given, strict=True)]
     return output, [reshaped(final, (cells, batch, final.shape[1])) for final in finals]

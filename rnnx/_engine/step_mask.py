@@ -1,6 +1,6 @@
 """A single step's mask and reset as data on the device, so that what is launched does not depend on them.
 
-A layout leaves dead rows out. With gates they are computed, and then discarded.
+A layout leaves masked rows out. With a step mask they are computed, and then discarded.
 """
 
 from __future__ import annotations
@@ -24,19 +24,22 @@ class StepMask(NamedTuple):
     reset: Tensor | None
 
     def zeroed(self, x: Tensor) -> StepMask:
-        """With Torch7's maskZero: a live row whose input is all zeros is dead, and its state is reset."""
+        """With Torch7's maskZero: a live row whose input is all zeros is masked, and its state is reset."""
         zero = ~(x.detach() != 0).reshape(len(x), -1).amax(-1)
-        cleared = zero if self.live is None else zero & self.live
-        return StepMask(
-            ~zero if self.live is None else ~zero & self.live, cleared if self.reset is None else cleared | self.reset
-        )
+        live, reset = ~zero, zero
+        if self.live is not None:
+            live, reset = live & self.live, reset & self.live
+        if self.reset is not None:
+            reset = reset | self.reset
+        return StepMask(live, reset)
 
     def input(self, x: Tensor) -> Tensor:
-        """A dead row may hold anything. It gets token 0, or ones, since a cell may have no finite gradient at zero."""
+        """A masked row may hold anything. It gets token 0, or ones: a cell may have no finite gradient at zero."""
         if self.live is None:
             return x
         live = _by_row(self.live, x)
-        safe = where(live, x, x.dtype.type(x.dtype.kind == "f"))
+        filler = 1 if x.dtype.kind == "f" else 0
+        safe = where(live, x, x.dtype.type(filler))
         if x.dtype.kind == "i":
             note_masked(safe._array, x._array, live._array)
         return safe
@@ -53,7 +56,8 @@ class StepMask(NamedTuple):
     def finals(self, new: Sequence[Tensor], starts: Sequence[Tensor | None]) -> Sequence[Tensor]:
         if self.live is None:
             return new
-        return [where(self.live[:, None], a, 0 if b is None else b) for a, b in zip(new, starts, strict=True)]
+        pairs = zip(new, starts, strict=True)
+        return [where(self.live[:, None], state, 0 if start is None else start) for state, start in pairs]
 
 
 NO_STEP_MASK = StepMask(None, None)

@@ -1,7 +1,7 @@
-"""One step of a cell that is not fused, recorded so that the call's other steps need none of its Python.
+"""Records the kernels of one step of a cell that is not fused, and replays them for the call's other steps.
 
-A recording lasts for one call, in which nothing but the input and the state changes. So, unlike a captured function's,
-it has no conditions but the branches that the step took.
+A recording lasts for one call, in which only the input and the state change. So, unlike a captured function, it needs
+no guards except on the branches that the step took.
 """
 
 from __future__ import annotations
@@ -24,31 +24,29 @@ from rnnx._observe.observer import Observer
 from rnnx._observe.tracer import observed
 from rnnx.backends.array import Array, Storage, next_serial
 from rnnx.backends.runtime.recording import Input, Recorder, Replay, recorded_by, unrecorded
-
-_MOST_BYTES = 256 << 20
-_MOST_BYTES_TO_A_LAUNCH = 512 << 10  # with more, computing a step again costs more than its Python
+from rnnx.backends.thresholds import host as thresholds
 
 Gradients = Callable[[Sequence[Array], Sequence[Array]], list[Array | None]]  # from a step's sources and its seeds
 
 
-class _Observer(Recorder):
-    """With its watcher, it finds what the step takes from outside, and refuses any effect."""
+class _StepRecorder(Recorder):
+    """Records a step, or its backward pass. A read of one integer or boolean is taken for a branch."""
 
-    def __init__(self, forward: _Observer | None = None) -> None:
-        """That of a backward pass is given the step's own."""
-        super().__init__(None, _MOST_BYTES)
+    def __init__(self, forward: _StepRecorder | None = None) -> None:
+        """The recorder of a backward pass is given the `forward` one."""
+        super().__init__(None, thresholds.RECORDING_MAX_BYTES)
         self._forward = forward
         self.since = next_serial()
-        self.watcher = _Watcher(self)
-        self.learning: dict[int, Tensor] = {}  # from outside, by the id of where their gradients go
-        self.read: dict[Storage, Array] = {}  # all the memory from outside
+        self.watcher = _OutsideReads(self)
+        self.needing_gradients: dict[int, Tensor] = {}  # made before the step, by the id of their graph's edge
+        self.read: dict[Storage, Array] = {}  # all the older memory that the step read
         self.branches: list[tuple[Array, Any]] = []  # what the host read, and its value
         self.checks_ids = False
 
     def is_constant(self, array: Array) -> bool:
         """Whether it is the same at every step."""
         storage = array.storage
-        if storage in self.born:
+        if storage in self.allocated:
             return storage in self.uploaded
         return self._forward.is_constant(array) if self._forward else storage.serial < self.since
 
@@ -62,22 +60,25 @@ class _Observer(Recorder):
 
     def is_repeatable(self) -> bool:
         # A step that has taken the wrong branch goes on to its end, and must not report ids that it never looks up.
-        strays = self.branches and self.checks_ids
-        return not (self.refusal or self.written or strays) and len(self.feeds) == len(self.tallies)
+        may_report_wrongly = self.branches and self.checks_ids
+        has_host_effects = len(self.feeds) > len(self.bookkeeping)
+        return not (self.refusal or self.written or may_report_wrongly or has_host_effects)
 
 
-class _Watcher:
-    def __init__(self, observer: _Observer) -> None:
-        self._observer = observer
+class _OutsideReads:
+    """A step's `context.Watcher`. It lists the older tensors that the step reads, and refuses any write."""
+
+    def __init__(self, recorder: _StepRecorder) -> None:
+        self._recorder = recorder
 
     def _note_array(self, array: Array) -> None:
-        if array.storage.serial < self._observer.since:
-            self._observer.read[array.storage] = array
+        if array.storage.serial < self._recorder.since:
+            self._recorder.read[array.storage] = array
 
     def note_use(self, tensor: Tensor) -> None:
         self._note_array(tensor._array)
-        if tensor._requires_grad and (tensor._origin is None or tensor._origin[0].serial < self._observer.since):
-            self._observer.learning[id(tensor._origin or tensor)] = tensor
+        if tensor._requires_grad and (tensor._origin is None or tensor._origin[0].serial < self._recorder.since):
+            self._recorder.needing_gradients[id(tensor._origin or tensor)] = tensor
 
     def note_operation(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         for tensor in inputs:
@@ -86,22 +87,22 @@ class _Watcher:
     def note_check(self, check: Callable[..., bool], *origins: Origin | None) -> None:
         for origin in filter(None, origins):
             self._note_array(origin.array)
-        self._observer.checks_ids = True
+        self._recorder.checks_ids = True
 
     def note_structure(self, tensor: Tensor) -> NDArray[Any]:
-        if not self._observer.is_constant(tensor._array):
-            self._observer.refuse("its values decide a shape")
+        if not self._recorder.is_constant(tensor._array):
+            self._recorder.refuse("its values decide a shape")
         self.note_use(tensor)
         with unrecorded():
             return on_host(tensor)
 
     def note_write(self, owner: Any, name: str) -> None:
-        is_new_constant = name == "_requires_grad" and owner._array.storage in self._observer.born
+        is_new_constant = name == "_requires_grad" and owner._array.storage in self._recorder.allocated
         if not is_new_constant or owner._requires_grad:
-            self._observer.refuse("it sets an attribute")
+            self._recorder.refuse("it sets an attribute")
 
     def gradient(self, tensor: Tensor) -> Any:
-        self._observer.refuse("it reads a gradient")
+        self._recorder.refuse("it reads a gradient")
         return tensor._grad
 
     def attribute(self, module: Any, name: str) -> Any:
@@ -112,7 +113,7 @@ class _Watcher:
 
 
 class _EffectsOnly(Observer):
-    """What a step reads needs no guards for the length of one call."""
+    """Follows a step's Python for its effects. What the step reads cannot change during one call, so needs no guard."""
 
     def guard(self, location: Location, value: Any) -> None: ...
     def read_contents(self, holder: Any, as_data: bool = False) -> None: ...
@@ -138,41 +139,43 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 class StepRecording:
-    """Making one runs a step. Unless it `is_repeatable`, `results` are that step's, with an ordinary graph."""
+    """The constructor runs and records a step. If that is not `is_repeatable`, use its `results` as they are."""
 
     def __init__(self, step: Step, call: CallScope, positions: Index, x: Inputs, states: Sequence[Tensor]) -> None:
         self._device = states[0].device
-        python, scope = _EffectsOnly(), _RecordedScope(call, positions, states[0])
+        observer, scope = _EffectsOnly(), _RecordedScope(call, positions, states[0])
         x, states = each(_own_copy, x), [_own_copy(state) for state in states]
         self._given = [*named(x).values(), *states]
-        self._observer = observer = _Observer()
+        self._recorder = recorder = _StepRecorder()
         for tensor in self._given:
-            observer.note_birth(tensor._array)
-        with recorded_by(observer):
-            self.results = [scope.enter(result) for result in observed(python, scope.run, (step, x, states))]
+            recorder.note_allocation(tensor._array)
+        with recorded_by(recorder):
+            self.results = [scope.enter(result) for result in observed(observer, scope.run, (step, x, states))]
             self._outputs = [self._device.dense(result._array) for result in self.results]
-        observer.watcher = None  # which would be a cycle
+        recorder.watcher = None  # which would be a cycle
 
         for tensor in self._given:
-            observer.read.pop(tensor._array.storage, None)
-            observer.learning.pop(id(tensor._origin), None)
-        self._outside = [*observer.learning.values(), *map(Tensor._wrap, observer.read.values())]
+            recorder.read.pop(tensor._array.storage, None)
+            recorder.needing_gradients.pop(id(tensor._origin), None)
+        self._outside = [*recorder.needing_gradients.values(), *map(Tensor._wrap, recorder.read.values())]
         self._draws = [draw for draw, _ in scope.draws]
         sources = [*(tensor._array for tensor in self._given), *(noise for _, noise in scope.draws)]
         self._inputs = [Input(array, from_host=False) for array in sources]
         self._gradients: dict[tuple[bool, ...], Gradients] = {}  # by which outputs have one
 
-        size_bytes = observer.size_bytes + sum(array.size * array.dtype.itemsize for array in observer.read.values())
-        pays = size_bytes <= _MOST_BYTES_TO_A_LAUNCH * len(observer.commands)
-        self.is_repeatable = pays and observer.is_repeatable() and python.first_effect() is None
-        self.checks_ids = observer.checks_ids
+        size_bytes = recorder.size_bytes + sum(array.size * array.dtype.itemsize for array in recorder.read.values())
+        is_faster = size_bytes <= thresholds.STEP_REPLAY_MAX_BYTES_PER_LAUNCH * len(recorder.commands)
+        self.is_repeatable = is_faster and recorder.is_repeatable() and observer.first_effect() is None
+        self.checks_ids = recorder.checks_ids
 
-    def _replay_of(self, observers: Sequence[_Observer], inputs: Sequence[Input], outputs: Sequence[Array]) -> Replay:
-        run = self._device.replay([command for each in observers for command in each.commands], inputs, outputs)
+    def _replay_of(
+        self, recorders: Sequence[_StepRecorder], inputs: Sequence[Input], outputs: Sequence[Array]
+    ) -> Replay:
+        run = self._device.replay([command for each in recorders for command in each.commands], inputs, outputs)
 
         def replay(sources: Sequence[Array]) -> list[Array]:
-            for observer in observers:
-                for count in observer.tallies:
+            for recorder in recorders:
+                for count in recorder.bookkeeping:
                     count()
             return run(sources)
 
@@ -180,54 +183,58 @@ class StepRecording:
 
     @functools.cached_property
     def _forward(self) -> Replay:
-        branches = [array for array, _ in self._observer.branches]
-        return self._replay_of([self._observer], self._inputs, [*self._outputs, *branches])
+        branches = [array for array, _ in self._recorder.branches]
+        return self._replay_of([self._recorder], self._inputs, [*self._outputs, *branches])
 
     def replay(self, positions: Index, given: Sequence[Tensor]) -> list[Tensor] | None:
-        """Another step, as one node of the graph; or None if it takes another branch."""
+        """Replays another step as one node of autograd. Returns None if that step takes another branch."""
         sources = [*(tensor._array for tensor in given), *(draw.at(positions)._array for draw in self._draws)]
         arrays = self._forward(sources)
         outputs, branches = arrays[: len(self._outputs)], arrays[len(self._outputs) :]
-        for array, (_, taken) in zip(branches, self._observer.branches, strict=True):
+        for array, (_, taken) in zip(branches, self._recorder.branches, strict=True):
             if self._device.read(array).item() != taken:
                 return None
         results = record_many(outputs, [*given, *self._outside], functools.partial(self._backward, sources))
         return [new if old._requires_grad else new.detach() for new, old in zip(results, self.results, strict=True)]
 
     def _backward(self, sources: Sequence[Array], *seeds: Array | None) -> list[Array | None]:
-        seeded, present = tuple(seed is not None for seed in seeds), [seed for seed in seeds if seed is not None]
+        seeded = tuple(seed is not None for seed in seeds)
+        present = [seed for seed in seeds if seed is not None]
         if seeded not in self._gradients:
-            found, self._gradients[seeded] = self._record_gradients(seeded, sources, present)
-            return found
+            gradients, self._gradients[seeded] = self._record_gradients(seeded, sources, present)
+            return gradients
         return self._gradients[seeded](sources, present)
 
-    def _flow(self, seeded: Sequence[bool], sources: Sequence[Array], seeds: Sequence[Array]) -> tuple[Any, _Observer]:
-        """Through the recorded step's own graph, once its memory holds this step's values."""
+    def _backpropagate(
+        self, seeded: Sequence[bool], sources: Sequence[Array], seeds: Sequence[Array]
+    ) -> tuple[Any, _StepRecorder]:
+        """Puts this step's values in the recorded step's memory, and runs backward through its graph."""
         self._forward(sources)
         roots = [root for root, has_seed in zip(self.results, seeded, strict=True) if has_seed]
-        observer = _Observer(self._observer)
+        recorder = _StepRecorder(self._recorder)
         for seed in seeds:
-            observer.note_birth(seed)
-        with recorded_by(observer):
-            found = gradients_of(roots, seeds, [*self._given, *self._outside], within=self._observer.since)
-            found = [array and self._device.dense(array) for array in found]
-        observer.watcher = None
-        return found, observer
+            recorder.note_allocation(seed)
+        with recorded_by(recorder):
+            gradients = gradients_of(roots, seeds, [*self._given, *self._outside], within=self._recorder.since)
+            gradients = [array and self._device.dense(array) for array in gradients]
+        recorder.watcher = None
+        return gradients, recorder
 
     def _record_gradients(
         self, seeded: Sequence[bool], sources: Sequence[Array], seeds: Sequence[Array]
     ) -> tuple[list[Array | None], Gradients]:
-        """This step's, and what gives any other's: it computes the step again, and then goes back through it."""
-        python, seeds = _EffectsOnly(), [self._device.copy(seed) for seed in seeds]
-        found, observer = observed(python, self._flow, (seeded, sources, seeds))
-        if observer.branches or not observer.is_repeatable() or python.first_effect():  # in a Function's own backward
-            return found, lambda sources, seeds: self._flow(seeded, sources, seeds)[0]
+        """This step's gradients, and a function that replays both passes to give any other step's."""
+        observer, seeds = _EffectsOnly(), [self._device.copy(seed) for seed in seeds]
+        gradients, recorder = observed(observer, self._backpropagate, (seeded, sources, seeds))
+        # A Function's own backward may branch, or have an effect.
+        if recorder.branches or not recorder.is_repeatable() or observer.first_effect():
+            return gradients, lambda sources, seeds: self._backpropagate(seeded, sources, seeds)[0]
 
         inputs = [*self._inputs, *(Input(seed, from_host=False) for seed in seeds)]
-        replay = self._replay_of([self._observer, observer], inputs, list(filter(None, found)))
+        replay = self._replay_of([self._recorder, recorder], inputs, list(filter(None, gradients)))
 
-        def gradients(sources: Sequence[Array], seeds: Sequence[Array]) -> list[Array | None]:
+        def replay_gradients(sources: Sequence[Array], seeds: Sequence[Array]) -> list[Array | None]:
             arrays = iter(replay([*sources, *seeds]))
-            return [array and next(arrays) for array in found]
+            return [array and next(arrays) for array in gradients]
 
-        return [array and self._device.copy(array) for array in found], gradients
+        return [array and self._device.copy(array) for array in gradients], replay_gradients

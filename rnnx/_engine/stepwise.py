@@ -27,9 +27,7 @@ from rnnx._ops.pointwise import where
 from rnnx._ops.shapes import cat
 from rnnx.backends.errors import RangeError
 from rnnx.backends.runtime import recording
-
-_LEAST_STEPS = 6  # of a call, for a recording to pay
-_MOST_RECORDINGS = 4
+from rnnx.backends.thresholds import host as thresholds
 
 
 class _Steps:
@@ -53,7 +51,7 @@ class _Steps:
                 return results
         recorded = StepRecording(self.step, self._call, positions, x, states)
         self.checked_ids |= recorded.checks_ids
-        if not recorded.is_repeatable or len(self._recordings) == _MOST_RECORDINGS:
+        if not recorded.is_repeatable or len(self._recordings) == thresholds.STEP_REPLAY_MAX_RECORDINGS:
             self._may_record = False
             return recorded.results
         self._recordings.append((learns, recorded))
@@ -148,7 +146,7 @@ def run(
     """`mixer` is the module that `step` runs, if that is known to mix its rows other than in statistics."""
     device, call = states[0].device, CallScope(site_key, layout.batch)
     is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
-    may_record = replays and is_free and layout.length >= _LEAST_STEPS
+    may_record = replays and is_free and layout.length >= thresholds.STEP_REPLAY_MIN_STEPS
     lives = layout.live if layout.step_mask.live is None else layout.live & on_host(layout.step_mask.live)
     places = layout.packed_rows[layout.step_positions]
     steps: _Steps | _PaddedSteps

@@ -1,8 +1,8 @@
 """Runs a long sequence a window of steps at a time, so that what a cell needs for each step exists only for those.
 
-That is all that inference takes. To train, only the states between windows are kept, and the backward pass runs all
-but the last few windows again. Their positions are the caller's own, so they draw the same noise and read the same
-context.
+Inference needs nothing more. Training keeps only the states between windows, as checkpoints, and the backward pass
+runs all but the last few windows again. A window's positions are the caller's own, so its second run draws the same
+noise and reads the same context.
 """
 
 from __future__ import annotations
@@ -22,23 +22,21 @@ from rnnx._engine.stacked import Results
 from rnnx._ops.indexing import rows_between, take
 from rnnx.backends.array import Array
 from rnnx.backends.ir.expr import COPY
-
-_ENOUGH_WINDOWS = 24  # with which what a window holds is a small part of the output
-# Of a window, so that it pays for its Python and for reading the weights. Whoever recomputes has asked to save memory.
-_LEAST_POSITIONS, _LEAST_POSITIONS_TO_LEARN = 2048, 512
-_WINDOWS_TO_A_GRAPH = 12  # so few of the last keep their graphs, which take half an output and need no second run
+from rnnx.backends.thresholds import host as thresholds
 
 
 def _count(cells: Bound, positions: int) -> int:
-    """Windows are as large as suits the device, or smaller where they would then be few."""
-    window_bytes, held = cells.cells[0].trace.device.window_bytes, cells.position_bytes()
+    """The number of windows. Each is as large as suits the device, or smaller if there would then be few of them."""
+    window_bytes, position_bytes = cells.cells[0].trace.device.window_bytes, cells.position_bytes()
     if any(cells.wanted):  # all the cells' values stay until the window's backward pass, and it takes more Python
-        usual = 2 * window_bytes // sum(held)
-        least = max(_LEAST_POSITIONS_TO_LEARN, usual // 8)
+        preferred = 2 * window_bytes // sum(position_bytes)
+        smallest = max(thresholds.WINDOW_MIN_POSITIONS_TRAINING, preferred // thresholds.WINDOW_MAX_SHRINK_TRAINING)
     else:
-        usual = window_bytes // max(held)
-        least = max(_LEAST_POSITIONS, usual // 4 if positions >= 2 * usual else usual)
-    return max(1, positions // max(least, min(usual, positions // _ENOUGH_WINDOWS)))
+        preferred = window_bytes // max(position_bytes)
+        shrink = thresholds.WINDOW_MAX_SHRINK if positions >= 2 * preferred else 1
+        smallest = max(thresholds.WINDOW_MIN_POSITIONS, preferred // shrink)
+    size = max(smallest, min(preferred, positions // thresholds.WINDOW_TARGET_COUNT))
+    return max(1, positions // size)
 
 
 def are_needed(cells: Bound, layout: Layout, recompute: bool) -> bool:
@@ -47,8 +45,8 @@ def are_needed(cells: Bound, layout: Layout, recompute: bool) -> bool:
     return recompute if any(cells.wanted) else _count(cells, layout.steps.total) > 1
 
 
-def _cut(cells: Bound, layout: Layout) -> list[Window]:
-    """Into windows of about equal size."""
+def _split(cells: Bound, layout: Layout) -> list[Window]:
+    """Windows of about equal size."""
     steps, count = layout.steps, _count(cells, layout.steps.total)
     firsts = np.searchsorted(steps.starts, np.arange(count) * (steps.total / count)).tolist()
     return [Window(layout, first, end) for first, end in itertools.pairwise(sorted({*firsts, len(steps)}))]
@@ -58,12 +56,12 @@ def _rows(state: Array | None, start: int, end: int) -> Array | None:
     return None if state is None else state.narrow(len(state.shape) - 2, start, end - start)
 
 
-def _taken(state: Tensor, index: Index) -> Tensor:
+def _take_rows(state: Tensor, index: Index) -> Tensor:
     return take(state.transpose(0, -2), index).transpose(0, -2)
 
 
-def _grown(state: Array | None, rows: int, start: int, part: Array | None) -> Array | None:
-    """`state`, with the rows of `part` written from `start` on. It is made as zeros once there is a part."""
+def _with_rows(state: Array | None, rows: int, start: int, part: Array | None) -> Array | None:
+    """`state`, with the rows of `part` written from `start` on. A state of None is allocated, as zeros."""
     if part is None or not part.size:
         return state
     if state is None:
@@ -74,8 +72,8 @@ def _grown(state: Array | None, rows: int, start: int, part: Array | None) -> Ar
     return state
 
 
-def _preceded(total: Array | None, positions: int, window: Window, part: Array | None) -> Array | None:
-    """An input's gradient from this window on, given that of the windows after it."""
+def _with_window(total: Array | None, positions: int, window: Window, part: Array | None) -> Array | None:
+    """An input's gradient, with this window's part written. `total` already has the parts of the later windows."""
     if total is None and part is not None:
         total = part.device.empty((positions, *part.shape[1:]), part.dtype)
         total.device.map(COPY, [0], [total.narrow(0, window.end, positions - window.end)], total.dtype)
@@ -92,12 +90,12 @@ def _tensors(arrays: Arrays) -> list[Tensor | None]:
     return [array if array is None else Tensor._wrap(array) for array in arrays]
 
 
-class _Windows:
+class _WindowedCall:
     """One call. It lives until the backward pass, and holds its input and the states between its windows."""
 
     def __init__(self, owner: object, cells: Bound, layout: Layout) -> None:
-        self.owner, self.cells, self.windows = owner, cells, _cut(cells, layout)
-        self.positions, self.pieces = layout.steps.total, layout.steps.rows
+        self.owner, self.cells, self.windows = owner, cells, _split(cells, layout)
+        self.positions, self.segments = layout.steps.total, layout.steps.rows
         self.checkpoints: list[Arrays] = []
         self.graphs: dict[Layout, Backward] = {}
 
@@ -109,24 +107,28 @@ class _Windows:
         output, finals = self.cells(parts, window, _tensors(starts))
         return [result._array for result in (output, *finals)]
 
-    def _learn(self, window: Layout, parts: list[Tensor], starts: Arrays) -> tuple[list[Array], Backward]:
+    def _with_graph(self, window: Layout, parts: list[Tensor], starts: Arrays) -> tuple[list[Array], Backward]:
         wanted = self.cells.wanted.copy()
         wanted[len(parts) : len(parts) + len(starts)] = [start is not None for start in starts]
         return self.cells.apart([*parts, *_tensors(starts), *self.cells.captured], wanted, window)
 
     def _differentiate(self, window: Layout, parts: list[Tensor], arrays: Arrays) -> Arrays:
-        """From the states, the seeds and the captured tensors' gradients so far, to all the sources' gradients."""
+        """A window's backward pass, which returns the gradients of its input, its states and the captured tensors.
+
+        `arrays` are its initial states, the gradients of its results, and the captured tensors' gradients so far.
+        """
         count = len(self.cells.states)
         starts, seeds, so_far = arrays[:count], arrays[count : 2 * count + 1], arrays[2 * count + 1 :]
-        found = (self.graphs.pop(window, None) or self._learn(window, parts, starts)[1])(seeds)
-        return [*found[: len(parts) + count], *map(_sum, so_far, found[len(parts) + count :])]
+        backward = self.graphs.pop(window, None) or self._with_graph(window, parts, starts)[1]
+        gradients, first_captured = backward(seeds), len(parts) + count
+        return [*gradients[:first_captured], *map(_sum, so_far, gradients[first_captured:])]
 
     def _forward(self, window: Window, starts: Arrays, later: int) -> Sequence[Any]:
-        """`later` windows follow it."""
-        kept = len(self.windows) // (_WINDOWS_TO_A_GRAPH * len(self.cells.cells))
-        # The last is always planned for training, since only now can a cell with no backward loop still go stepwise.
+        """One window, which `later` others follow. The last few keep their graphs, and need no second run."""
+        kept = len(self.windows) // (thresholds.WINDOWS_PER_KEPT_GRAPH * len(self.cells.cells))
+        # The last window is always planned for training: a cell that has no backward loop must fall back now.
         if self.checkpoints and later < max(kept, 1):
-            results, graph = self._learn(window, self._parts(window), starts)
+            results, graph = self._with_graph(window, self._parts(window), starts)
             if kept:
                 self.graphs[window] = graph
             return results
@@ -134,7 +136,7 @@ class _Windows:
             return command_buffers.run_window(self.owner, self.cells, window, self._infer, self._parts(window), starts)
 
     def forward(self, starts: Arrays) -> list[Any]:
-        """The output, then the state in which each piece ends."""
+        """The output, then the state in which each segment ends."""
         output = None
         lasts: Arrays = [None] * len(starts)
         for number, window in enumerate(self.windows, 1):
@@ -144,38 +146,42 @@ class _Windows:
             output = output or y.device.empty((self.positions, *y.shape[1:]), y.dtype)
             y.device.assign(output.narrow(0, window.first, y.shape[0]), y)
             lasts = [
-                _grown(last, self.pieces, window.going_on, _rows(final, window.going_on, window.batch))
+                _with_rows(last, self.segments, window.continuing, _rows(final, window.continuing, window.batch))
                 for last, final in zip(lasts, finals, strict=True)
             ]
-            starts = [_rows(final, 0, window.going_on) for final in finals]
+            starts = [_rows(final, 0, window.continuing) for final in finals]
             del y  # so that the next window takes the same memory, which is in the cache
         return [output, *lasts]
 
-    def backward(self, seeds: Arrays) -> Arrays:
-        of_output, *of_lasts = seeds
+    def backward(self, of_results: Arrays) -> Arrays:
+        of_output, *of_lasts = of_results
         of_parts: Arrays = [None] * len(self.cells.parts)
         carries: Arrays = [None] * len(of_lasts)
         of_captured: Arrays = [None] * len(self.cells.captured)
         for window, starts in zip(self.windows[::-1], self.checkpoints[::-1], strict=True):
-            rows, going_on = window.batch, window.going_on
-            own = [of_output and of_output.narrow(0, window.first, window.end - window.first)]
+            rows, continuing = window.batch, window.continuing
+            seeds = [of_output and of_output.narrow(0, window.first, window.end - window.first)]
             for carry, of_last in zip(carries, of_lasts, strict=True):
-                seed = _grown(None, rows, 0, carry)
-                own.append(_grown(seed, rows, going_on, _rows(of_last, going_on, rows)))
-            piece = self._parts(window), [*starts, *own, *of_captured]
+                seed = _with_rows(None, rows, 0, carry)
+                seeds.append(_with_rows(seed, rows, continuing, _rows(of_last, continuing, rows)))
+            arguments = self._parts(window), [*starts, *seeds, *of_captured]
             if window in self.graphs:
-                found = iter(self._differentiate(window, *piece))
+                gradients = iter(self._differentiate(window, *arguments))
             else:
-                found = iter(command_buffers.run_window(self.owner, self.cells, window, self._differentiate, *piece))
-            of_parts = [_preceded(total, self.positions, window, next(found)) for total in of_parts]
-            carries = [next(found) for _ in carries]
-            of_captured = list(found)
+                gradients = iter(
+                    command_buffers.run_window(self.owner, self.cells, window, self._differentiate, *arguments)
+                )
+            of_parts = [_with_window(total, self.positions, window, next(gradients)) for total in of_parts]
+            carries = [next(gradients) for _ in carries]
+            of_captured = list(gradients)
         return [*of_parts, *carries, *of_captured]
 
 
 def run(owner: object, cells: Bound, layout: Layout) -> Results:
-    starts = [state if state is None or layout.is_dense else _taken(state, layout.start_rows) for state in cells.states]
-    call = _Windows(owner, cells, layout)
+    starts = [
+        state if state is None or layout.is_dense else _take_rows(state, layout.start_rows) for state in cells.states
+    ]
+    call = _WindowedCall(owner, cells, layout)
     results = call.forward([start if start is None else start._array for start in starts])
     output, lasts = as_node(results, [*cells.parts, *starts, *cells.captured], call.backward)
-    return output, lasts if layout.is_dense else [_taken(last, layout.final_segments) for last in lasts]
+    return output, lasts if layout.is_dense else [_take_rows(last, layout.final_segments) for last in lasts]

@@ -16,7 +16,7 @@ from rnnx.backends.runtime import recording
 
 
 class Watched(Reporting):
-    """The base of modules."""
+    """The base class of modules. It reports writes to its attributes, and while a call is recorded, reads too."""
 
     def _any_parameter(self) -> Tensor | None:
         raise NotImplementedError
@@ -65,8 +65,8 @@ def reads_reported() -> Iterator[None]:
                 del Watched.__getattribute__
 
 
-class Place(NamedTuple):
-    """An attribute of a module or of a tensor. It keeps neither alive, since a module may hold its own recordings."""
+class AttributeRef(NamedTuple):
+    """An attribute of a module or a tensor. The reference is weak, since a module may hold its own recordings."""
 
     owner: weakref.ref[Any]
     name: str
@@ -76,6 +76,13 @@ class Place(NamedTuple):
         if isinstance(owner, Watched):
             return own_attributes(owner).get(self.name, ABSENT)
         return getattr(owner, self.name, ABSENT)
+
+    def describe(self) -> str:
+        owner = self.owner()
+        if isinstance(owner, Tensor):
+            what = {"_array": "memory"}.get(self.name, self.name.lstrip("_"))
+            return f"the {what} of a {type(owner).__name__} of shape {owner.shape}"
+        return f"{type(owner).__name__}.{self.name}"
 
     def put(self, value: Any) -> None:
         owner = self.owner()

@@ -1,4 +1,4 @@
-"""Replays rnnx's own short calls, which nobody asked for."""
+"""Automatic replay: records and replays short calls of built-in modules, without `capture`."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rnnx._core import Tensor
+from rnnx._jit import cache_log
 from rnnx._jit.attributes import Watched
 from rnnx._jit.replayer import Function, Replayer
-
-MOST_ELEMENTS = 1 << 17  # of an input; with more, Python is a small part of a call
-_FREE_RECORDINGS = 8
-_REPLAYS_TO_A_RECORDING = 4
-_CALLS_TO_A_RECORDING = 64
+from rnnx.backends import debug
+from rnnx.backends.thresholds import host as thresholds
 
 
-class QuietReplayer(Replayer):
-    """It records only what is small and comes again, and only as often as the replays have paid for.
+class AutoReplayer(Replayer):
+    """Records a module's method when a small call comes a second time, unless the module may run a user's code.
 
-    A function is a module's method, which is recorded only if the module hides no Python, or one of the engine's.
+    The number of recordings has a budget, which grows as they are replayed.
     """
 
-    most_entries = 8
-    most_bytes, most_bytes_each = 16 << 20, 8 << 20
-    is_users = waits = False
+    kind = "automatic replay"
+    max_entries = thresholds.AUTO_REPLAY_MAX_RECORDINGS
+    max_bytes = thresholds.AUTO_REPLAY_MAX_BYTES
+    max_bytes_each = max_bytes // 2
+    runs_user_code = waits = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,35 +37,41 @@ class QuietReplayer(Replayer):
 
     def _is_worth_recording(self, function: Function, description: list[Any]) -> bool:
         self._misses += 1
-        earned = self.replays // _REPLAYS_TO_A_RECORDING + self._misses // _CALLS_TO_A_RECORDING
+        earned = self.replays // thresholds.REPLAYS_PER_RECORDING + self._misses // thresholds.MISSES_PER_RETRY
+        if self._attempts >= thresholds.AUTO_REPLAY_MAX_RECORDINGS + earned:
+            if "cache" in debug.topics:
+                self._log(function).refused(cache_log.OVER_BUDGET)
+            return False
         module = getattr(function, "__self__", None)
-        if self._attempts >= _FREE_RECORDINGS + earned or (isinstance(module, Watched) and module._hides_python()):
+        if isinstance(module, Watched) and module._hides_python():
+            if "cache" in debug.topics:
+                self._log(function).refused("it may run your own code or a hook, which only rnnx.capture follows")
             return False
         if description not in self._recent:
-            self._recent = [description, *self._recent[: self.most_entries]]
+            self._recent = [description, *self._recent[: self.max_entries]]
             return False
         self._attempts += 1
         return True
 
 
 T = TypeVar("T")
-_kept: dict[int, dict[type, Any]] = {}  # by the id of their owner, of whose copies and pickles they are no part
+_caches: dict[int, dict[type, Any]] = {}  # by their owner's id, so that its copies and pickles leave them out
 
 
-def kept_for(owner: object, kind: type[T]) -> T:
+def cache_of(owner: object, kind: type[T]) -> T:
     """The owner's one instance of a class that holds recordings."""
-    own = _kept.get(id(owner))
+    own = _caches.get(id(owner))
     if own is None:
-        own = _kept[id(owner)] = {}
-        weakref.finalize(owner, _kept.pop, id(owner), None)
+        own = _caches[id(owner)] = {}
+        weakref.finalize(owner, _caches.pop, id(owner), None)
     found: T = own.get(kind) or own.setdefault(kind, kind())
     return found
 
 
-def replayer_of(owner: object) -> QuietReplayer:
-    return kept_for(owner, QuietReplayer)
+def replayer_of(owner: object) -> AutoReplayer:
+    return cache_of(owner, AutoReplayer)
 
 
 def release(owner: object) -> None:
-    """Lets go of the memory that an owner's recordings hold."""
-    _kept.get(id(owner), {}).clear()
+    """Frees the memory that an owner's recordings hold."""
+    _caches.get(id(owner), {}).clear()

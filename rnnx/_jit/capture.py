@@ -16,42 +16,45 @@ import numpy as np
 from rnnx._core import Tensor
 from rnnx._core.convert import as_tensor
 from rnnx._core.frames import users_level, with_users_line
-from rnnx._jit import trees
+from rnnx._jit import cache_log, trees
 from rnnx._jit.attempt import Entry
 from rnnx._jit.models import named_modules
 from rnnx._jit.replayer import Function, Replayer
-from rnnx.backends import registry
+from rnnx.backends import debug, registry
 from rnnx.backends.runtime.recording import Refusal
+from rnnx.backends.thresholds import host as thresholds
 
 R = TypeVar("R")
 
 
-_MOST_MISSES = 8  # in a row, after which recording is taken not to pay
-_MISSES_TO_A_RETRY = 64
-
-
 class _Captured(Replayer):
+    """The recordings of one captured function."""
+
+    kind = "captured function"
     _has_warned = False
     _misses = 0  # since the latest replay
     _replays_at_miss = 0
 
     def _is_worth_recording(self, function: Function, description: list[Any]) -> bool:
-        self._misses = 1 + self._misses * (self.replays == self._replays_at_miss)
-        self._replays_at_miss = self.replays
-        if self._misses == _MOST_MISSES + 1 and (reason := self._what_keeps_changing(description)):
+        if self.replays != self._replays_at_miss:
+            self._misses, self._replays_at_miss = 0, self.replays
+        self._misses += 1
+        if self._misses <= thresholds.CAPTURE_MAX_MISSES or self._misses % thresholds.MISSES_PER_RETRY == 0:
+            return True
+        if self._misses == thresholds.CAPTURE_MAX_MISSES + 1 and (reason := self._what_keeps_changing(description)):
             self._refused(function, Refusal(reason, ()))
-        return self._misses <= _MOST_MISSES or not self._misses % _MISSES_TO_A_RETRY
+        if "cache" in debug.topics:
+            self._log(function).refused(cache_log.OVER_BUDGET)
+        return False
 
     def _what_keeps_changing(self, description: list[Any]) -> str | None:
-        """Of what the function's own Python reads."""
+        """The variable or the argument that spoiled the latest recording, if the user can do something about it."""
         if not self._entries or self._entries[0].recording is None:
             return None
-        conditions, cure = (
-            self._entries[0].conditions,
-            "keeps changing (pass its values as an array among the arguments)",
-        )
+        conditions = self._entries[0].conditions
+        cure = "keeps changing (pass its values as an array among the arguments)"
         if conditions.description == description:
-            name = conditions.python and conditions.python.first_change()
+            name = conditions.python_guards and conditions.python_guards.first_change()
             return f"{name}, which it reads, {cure}" if name else None
         for old, new in zip(conditions.description, description, strict=False):
             if isinstance(new, trees.Opaque) and old != new:
@@ -63,15 +66,28 @@ class _Captured(Replayer):
         modules = named_modules((function, arguments))
         parameters = [found for module in modules if (found := module._any_parameter()) is not None]
         tensors = [data for data in trees.data_in(arguments) if isinstance(data, Tensor)]
-        device = tensors[0].device if tensors else registry.device() if parameters else None
-        there = [parameter for parameter in parameters if parameter.device is device]
-        return next(iter(there or tensors or parameters), None)
+        if not tensors and not parameters:
+            return None
+        device = tensors[0].device if tensors else registry.device()
+        on_device = [parameter for parameter in parameters if parameter.device is device]
+        return (on_device or tensors or parameters)[0]
 
     def _plainly(self, function: Function, arguments: Sequence[Any], entry: Entry | None) -> Any:
         arrays: list[Any] = []
         rebuild = trees.template(arguments, lambda value: isinstance(value, np.ndarray), arrays, whole=True)
-        like = entry.like if entry else self._like(function, arguments) if arrays else None
+        like = entry.like if entry else None
+        if arrays and not entry:
+            like = self._like(function, arguments)
         return trees.call_on_copy(function, arguments, rebuild([as_tensor(array, like) for array in arrays]))
+
+    def _log(self, function: Function) -> cache_log.CacheLog:
+        return super()._log(function.function if isinstance(function, _WithKeywords) else function)
+
+    def _named(self, function: Function, arguments: Sequence[Any]) -> dict[str, Any]:
+        if not isinstance(function, _WithKeywords):
+            return super()._named(function, arguments)
+        args, kwargs = arguments
+        return {**super()._named(function.function, args), **kwargs}
 
     def _refused(self, function: Function, refusal: Refusal) -> None:
         if self._has_warned:

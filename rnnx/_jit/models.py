@@ -12,9 +12,7 @@ from rnnx._jit.attributes import Watched
 from rnnx._observe import locations
 from rnnx._observe.libraries import Origin, is_tensor, origin_of
 from rnnx._observe.observer import ATOMS
-
-_MOST_OBJECTS = 4096
-_MOST_ITEMS = 256  # of a container that is looked into
+from rnnx.backends.thresholds import host as thresholds
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,7 +43,9 @@ def _parts(value: Any, names: dict[str, None]) -> Sequence[Any]:
     if isinstance(value, property):
         return [value.fget]
     if isinstance(value, (list, tuple, dict)):
-        return [] if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
+        if len(value) > thresholds.MODEL_SEARCH_MAX_ITEMS:
+            return []
+        return list(value.values() if isinstance(value, dict) else value)
     if isinstance(value, types.ModuleType) and origin_of(vars(value)) is not Origin.USER:
         return []
     methods = [locations.on_class(type(value), name) for name in names]
@@ -53,11 +53,11 @@ def _parts(value: Any, names: dict[str, None]) -> Sequence[Any]:
 
 
 def named_modules(root: Any) -> Iterator[Watched]:
-    """The nearest first."""
+    """A breadth-first search from `root`, so the nearest module comes first."""
     names = {"__call__": None}
     waiting, seen = collections.deque([root]), {id(root)}
     objects: list[Any] = []  # whose attributes are looked at again when more names are known
-    while waiting and len(seen) < _MOST_OBJECTS:
+    while waiting and len(seen) < thresholds.MODEL_SEARCH_MAX_OBJECTS:
         value, known = waiting.popleft(), len(names)
         if isinstance(value, Watched):
             yield value

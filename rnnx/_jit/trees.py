@@ -1,4 +1,4 @@
-"""Arguments and results: tensors, arrays and constants, in tuples, lists and dicts."""
+"""Flattens and rebuilds pytrees: tensors, arrays and constants, nested in tuples, lists and dicts."""
 
 from __future__ import annotations
 
@@ -82,7 +82,9 @@ def template(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], whol
         return operator.itemgetter(len(leaves) - 1)
     before = len(leaves)
     rebuild = _container(value, is_leaf, leaves, whole)
-    return (lambda made: value) if rebuild is None or (whole and len(leaves) == before) else rebuild
+    if rebuild is None or (whole and len(leaves) == before):
+        return lambda made: value
+    return rebuild
 
 
 def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], whole: bool) -> Rebuild | None:
@@ -93,10 +95,8 @@ def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], wh
         named = {key: template(item, is_leaf, leaves, whole) for key, item in value.items()}
         return lambda made: {key: part(made) for key, part in named.items()}
     if _is_sequence(value):
-        parts, make = (
-            [template(item, is_leaf, leaves, whole) for item in value],
-            getattr(type(value), "_make", type(value)),
-        )
+        parts = [template(item, is_leaf, leaves, whole) for item in value]
+        make = getattr(type(value), "_make", type(value))
         if type(value) is tuple and len(parts) in (1, 2):  # a result or a state, which every replay rebuilds
             first, last = parts[0], parts[-1]
             return (lambda made: (first(made),)) if len(parts) == 1 else lambda made: (first(made), last(made))
@@ -115,12 +115,15 @@ def lists_and_dicts(value: Any) -> Iterator[Any]:
             yield from lists_and_dicts(item)
 
 
-def _pass_on(original: Any, before: Any, after: Any) -> bool:
-    """Makes in `original` only the changes that turned its copy from `before` into `after`. True if there were any."""
+def _copy_changes(original: Any, before: Any, after: Any) -> bool:
+    """Repeats in `original` the changes that turned its copy from `before` into `after`. True if there were any."""
     if type(original) is dict:
         changed = [key for key in {**before, **after} if not is_same(before.get(key, ABSENT), after.get(key, ABSENT))]
         for key in changed:
-            original.update({key: after[key]}) if key in after else original.pop(key, None)
+            if key in after:
+                original[key] = after[key]
+            else:
+                original.pop(key, None)
         return bool(changed)
     if same_items(before, after):
         return False
@@ -141,7 +144,7 @@ def call_on_copy(function: Callable[..., Any], arguments: Sequence[Any], copy: S
         return function(*copy)
     finally:
         for original, before, own in watched:
-            if _pass_on(original, before, own):
+            if _copy_changes(original, before, own):
                 recording.refuse("it changes a list or a dict among its arguments")
 
 

@@ -14,7 +14,7 @@ from rnnx._core.context import context
 from rnnx._core.convert import as_tensor, on_host
 from rnnx._core.mirror import Origin
 from rnnx._jit import trees
-from rnnx._jit.attributes import Place, Watched
+from rnnx._jit.attributes import AttributeRef, Watched
 from rnnx._observe import calls, locations
 from rnnx._observe.guards import BUFFERS, CONTAINERS
 from rnnx._observe.locations import ABSENT, Location, own_attributes
@@ -23,12 +23,12 @@ from rnnx.backends.array import Storage, next_serial
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.recording import Input, Recorder
 
-Key = tuple[int, str]  # of a place: its owner's id, and its name
+AttributeKey = tuple[int, str]  # the id of its owner, and its name
 
 _UNWATCHED = frozenset({"__class__", "_arguments", "_buffers", "_own_cells", "_option_defaults"})
 
 
-class Given(NamedTuple):
+class CopiedInput(NamedTuple):
     """Data that differs from call to call. The function sees a copy, which each replay fills."""
 
     original: Any
@@ -36,14 +36,14 @@ class Given(NamedTuple):
     storage: Storage  # of the copy
 
 
-def _members(module: Watched | None) -> list[Any]:
-    """What a walk over a module's attributes looks for."""
+def _children(module: Watched | None) -> list[Any]:
+    """What a walk over a module's attributes looks for: submodules, functions and parameters."""
     items = () if module is None else own_attributes(module).items()
     found = [(name, v) for name, v in items if callable(v) or (isinstance(v, Tensor) and type(v) is not Tensor)]
     return [(name, trees.Opaque(value)) for name, value in found]
 
 
-class _Python(Observer):
+class _PythonObserver(Observer):
     """Follows the function's own code. It leaves the attributes of modules to the watcher, which can carry them."""
 
     reading: object = None  # the attribute of a module that the followed code is about to read
@@ -55,24 +55,27 @@ class _Python(Observer):
         pass
 
 
-class Watcher:
-    """A place that is read is one of two things. Most are `constants`, on which the recording rests. Gradients, and
-    what the function itself sets from call to call, are `carried` like further arguments."""
+class CallWatcher:
+    """A recorded call's `context.Watcher`. Each attribute that the call reads is one of two things.
 
-    def __init__(self, known_to_be_carried: set[Key], most_bytes: float) -> None:
-        self.recorder = Recorder(self, most_bytes)
+    Most are `constants`, which the recording guards. Gradients, and attributes that the function itself sets from call
+    to call, are `carried`: they are passed in and out like further arguments and results.
+    """
+
+    def __init__(self, known_to_be_carried: set[AttributeKey], max_bytes: float) -> None:
+        self.recorder = Recorder(self, max_bytes)
         self.grad_enabled = context.grad_enabled
         self._first_serial = next_serial()
-        self.given: list[Given] = []
-        self.structural: dict[int, NDArray[Any]] = {}  # the values of those among `given` that a layout was made from
-        self.constants: dict[Key, tuple[Place, Any]] = {}
-        self.carried: dict[Key, tuple[Place, Any]] = {}
-        self.writes: dict[Key, Place] = {}
+        self.inputs: list[CopiedInput] = []
+        self.shaping: dict[int, NDArray[Any]] = {}  # by index, the values of the inputs that a layout was made from
+        self.constants: dict[AttributeKey, tuple[AttributeRef, Any]] = {}
+        self.carried: dict[AttributeKey, tuple[AttributeRef, Any]] = {}
+        self.writes: dict[AttributeKey, AttributeRef] = {}
         self.conditions: list[Callable[[], bool]] = []  # which, like constants, fail only after a noted change
         self.used: weakref.WeakSet[Storage] = weakref.WeakSet()  # of tensors that were there before the call
-        self.python = _Python()
+        self.observer = _PythonObserver()
         self._known_to_be_carried = known_to_be_carried
-        self._copies: dict[Key, Any] = {}  # of carried values, as the function sees them
+        self._copies: dict[AttributeKey, Any] = {}  # of carried values, as the function sees them
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._walked: set[int] = set()
 
@@ -80,47 +83,47 @@ class Watcher:
         if like is not None and type(like) is not Tensor:  # a parameter, which may move
             self.note_use(like)
         for part in trees.objects_in(arguments):
-            self.python.find(part, f"an argument of type {type(part).__name__}")
+            self.observer.find(part, f"an argument of type {type(part).__name__}")
             if hasattr(part, "__array__"):
                 self.recorder.refuse(
                     f"an argument is a {type(part).__module__}.{type(part).__name__}, not a NumPy array"
                 )
         copy = self._copy_of(arguments, like)
         for container in trees.lists_and_dicts(copy):  # which are compared with the caller's afterwards
-            self.python.note_new(container)
+            self.observer.note_new(container)
         return copy
 
     def tensors(self) -> list[int]:
-        """The caller's tensors among `given`, as opposed to its NumPy arrays."""
-        return [number for number, given in enumerate(self.given) if not given.input.from_host]
+        """The caller's tensors among `inputs`, as opposed to its NumPy arrays."""
+        return [number for number, copied in enumerate(self.inputs) if not copied.input.from_host]
 
     def written_outside(self) -> set[Storage]:
         """What was there before the call, and the function wrote to."""
-        return {storage for storage in self.recorder.written if storage not in self.recorder.born}
+        return {storage for storage in self.recorder.written if storage not in self.recorder.allocated}
 
     def overwritten(self) -> list[int]:
-        """The caller's tensors, among `given`, that the function wrote to in place."""
-        return [number for number in self.tensors() if self.given[number].storage in self.recorder.written]
+        """The caller's tensors, among `inputs`, that the function wrote to in place."""
+        return [number for number in self.tensors() if self.inputs[number].storage in self.recorder.written]
 
     def pass_on_write(self, storage: Storage) -> None:
         """Keeps the caller's tensors and their copies equal, since one may also be reached in another way."""
-        tensors = [given for given in self.given if not given.input.from_host]
+        tensors = [copied for copied in self.inputs if not copied.input.from_host]
         with recording.unrecorded():
-            for given in tensors:
-                if given.storage is storage:
-                    storage = given.original.copy_(Tensor._wrap(given.input.array))._array.storage
-            for given in tensors:
-                if given.original._array.storage is storage:
-                    storage.device.assign(given.input.array, given.original._array)
-                    mirror.pass_on(None, given.storage.whole(given.original.dtype))
+            for copied in tensors:
+                if copied.storage is storage:
+                    storage = copied.original.copy_(Tensor._wrap(copied.input.array))._array.storage
+            for copied in tensors:
+                if copied.original._array.storage is storage:
+                    storage.device.assign(copied.input.array, copied.original._array)
+                    mirror.pass_on(None, copied.storage.whole(copied.original.dtype))
 
     def write_back(self) -> None:
         for number in self.overwritten():
-            self.pass_on_write(self.given[number].storage)
+            self.pass_on_write(self.inputs[number].storage)
 
-    def let_go(self) -> None:
-        """Of the call's tensors, so that only those stay alive which the function has kept itself."""
-        self.given, self._copies, self.carried = [], {}, {}
+    def release_tensors(self) -> None:
+        """Drops the call's tensors, so that only those that the function itself has kept stay alive."""
+        self.inputs, self._copies, self.carried = [], {}, {}
 
     def _copy_of(self, value: Any, like: Tensor | None = None) -> Any:
         """`value`, with its data replaced by tensors that belong to the recording."""
@@ -135,13 +138,14 @@ class Watcher:
                 mirror.pass_on(data._array, copy._array)
             else:
                 copy = as_tensor(data, like)
-        self.recorder.note_birth(copy._array)
-        self.given.append(Given(data, Input(copy._array.alias(), not isinstance(data, Tensor)), copy._array.storage))
+        self.recorder.note_allocation(copy._array)
+        from_host = not isinstance(data, Tensor)
+        self.inputs.append(CopiedInput(data, Input(copy._array.alias(), from_host), copy._array.storage))
         return copy
 
     def is_older(self, tensor: Tensor) -> bool:
         """Whether a tensor was there before the call."""
-        return tensor._array.storage not in self.recorder.born and self._made.get(id(tensor)) is not tensor
+        return tensor._array.storage not in self.recorder.allocated and self._made.get(id(tensor)) is not tensor
 
     def note_operation(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         for tensor in inputs:
@@ -160,22 +164,23 @@ class Watcher:
             self.recorder.refuse("its backward pass goes on into a graph from outside")
 
     def note_write(self, owner: Any, name: str) -> None:
-        if self.is_older(owner) if isinstance(owner, Tensor) else "_is_private" not in own_attributes(owner):
-            self.writes[id(owner), name] = Place(weakref.ref(owner), name)
+        is_visible = self.is_older(owner) if isinstance(owner, Tensor) else "_is_private" not in own_attributes(owner)
+        if is_visible:
+            self.writes[id(owner), name] = AttributeRef(weakref.ref(owner), name)
 
     def gradient(self, tensor: Tensor) -> Any:
         return self._read(tensor, "_grad") if self.is_older(tensor) else tensor._grad
 
     def _read(self, owner: Any, name: str) -> Any:
-        key, place = (id(owner), name), Place(weakref.ref(owner), name)
-        value = place.get()
+        key, ref = (id(owner), name), AttributeRef(weakref.ref(owner), name)
+        value = ref.get()
         if key in self.writes or key in self.constants:
             return value
         if key not in self.carried:
             if name != "_grad" and key not in self._known_to_be_carried:
-                self.constants[key] = place, value
+                self.constants[key] = ref, value
                 return value
-            self.carried[key], self._copies[key] = (place, value), self._copy_of(value)
+            self.carried[key], self._copies[key] = (ref, value), self._copy_of(value)
         return self._copies[key]
 
     def attribute(self, module: Watched, name: str) -> Any:
@@ -194,33 +199,31 @@ class Watcher:
     def _note_walk(self, module: Watched) -> None:
         if id(module) not in self._walked and "_is_private" not in own_attributes(module):
             self._walked.add(id(module))
-            owner, members = weakref.ref(module), _members(module)
-            self.conditions.append(lambda: owner() is None or _members(owner()) == members)
+            owner, children = weakref.ref(module), _children(module)
+            self.conditions.append(lambda: owner() is None or _children(owner()) == children)
 
     def _note_contents(self, module: Watched, name: str, value: Any) -> None:
         """Code that is not followed may read all of a container or an array."""
-        is_followed, self.python.reading = self.python.reading == (id(own_attributes(module)), name), None
-        self.python.find(value, name)
-        if (
-            not is_followed
-            and (id(module), name) in self.constants
-            and isinstance(value, (tuple, *CONTAINERS, *BUFFERS))
-        ):
-            calls.use(self.python, value)
+        is_followed = self.observer.reading == (id(own_attributes(module)), name)
+        self.observer.reading = None
+        self.observer.find(value, name)
+        has_contents = isinstance(value, (tuple, *CONTAINERS, *BUFFERS))
+        if has_contents and not is_followed and (id(module), name) in self.constants:
+            calls.use(self.observer, value)
 
     def _note_class_attribute(self, kind: type, name: str) -> None:
         """Nothing reports a change to a class, so a user's is looked at in every call."""
         holder = next((base for base in kind.__mro__ if name in vars(base)), Watched)
         if not holder.__module__.startswith("rnnx."):
             for base in kind.__mro__[: kind.__mro__.index(holder) + 1]:
-                self.python.read(locations.class_attribute(base, name))
+                self.observer.read(locations.class_attribute(base, name))
 
     def note_check(self, check: Callable[..., bool], *origins: Origin | None) -> None:
         """Before a replay the host knows the new arguments, but nothing that the function will write."""
         if any(origin and origin.array.storage in self.recorder.written for origin in origins):
             self.recorder.checks.append(lambda: False)
             return
-        inputs = {given.storage: given.input.array.storage for given in self.given}
+        inputs = {copied.storage: copied.input.array.storage for copied in self.inputs}
         own = [origin and origin.within(inputs.get(origin.array.storage)) for origin in origins]
         self.recorder.checks.append(lambda: check(*own))
 
@@ -228,16 +231,16 @@ class Watcher:
         """The values of lengths or a mask, which decide what is launched."""
         self.note_use(tensor)
         root = mirror.origin_of(tensor._array).array.storage
-        if root in self.recorder.written or (root in self.recorder.born and not self._is_known(root)):
+        if root in self.recorder.written or (root in self.recorder.allocated and not self._is_known(root)):
             self.recorder.refuse("it computes a whole sequence's lengths or mask, or a size, from its arguments")
-        elif root not in self.recorder.born:
+        elif root not in self.recorder.allocated:
             version, writes = root.version, root.version.writes
             self.recorder.guards.append(lambda: version.writes == writes)
         with recording.unrecorded():
-            for number, given in enumerate(self.given):
-                if given.storage is root:
-                    self.structural[number] = on_host(given.original).copy()
+            for number, copied in enumerate(self.inputs):
+                if copied.storage is root:
+                    self.shaping[number] = on_host(copied.original).copy()
             return on_host(tensor)
 
     def _is_known(self, storage: Storage) -> bool:
-        return storage in self.recorder.uploaded or any(given.storage is storage for given in self.given)
+        return storage in self.recorder.uploaded or any(copied.storage is storage for copied in self.inputs)

@@ -37,7 +37,9 @@ _WIDEST_RANGE = 1 << 32  # of which two draws give each integer its chance to wi
 
 def _drawn(what: str, draw: Callable[[np.random.Generator], NDArray[Any]], dtype: DType, device: DeviceSpec) -> Tensor:
     side_effect(f"it draws from {what}")
-    return Tensor._wrap(recording.fed(registry.device(device), lambda: np.asarray(draw(random.generator()), dtype)))
+    return Tensor._wrap(
+        recording.upload_each_replay(registry.device(device), lambda: np.asarray(draw(random.generator()), dtype))
+    )
 
 
 def _float_dtype(dtype: DTypeLike | None, what: str) -> DType:

@@ -177,7 +177,7 @@ class Optimizer:
             names[:] = named
             return np.array(list(named.values()), dtype)
 
-        values = recording.fed(device, numbers)
+        values = recording.upload_each_replay(device, numbers)
         if recording.active.recorder is not None:
             recording.active.recorder.guards.append(lambda: len({state["step"] for state in states}) == 1)
         return {name: values.view((), (), index) for index, name in enumerate(names)}

@@ -8,12 +8,12 @@ from tests.helpers import normal
 
 INPUTS = 5
 SIZES = (1, 2, 3, 3, 4, 5, 7, 16, 19)
-MOST_ELEMENTS = 700  # of a value's row
+MAX_ELEMENTS = 700  # of a value's row
 
 
 def random_shape(rng):
     shape = tuple(int(size) for size in rng.choice(SIZES, rng.integers(1, 4)))
-    return shape if math.prod(shape) <= MOST_ELEMENTS else random_shape(rng)
+    return shape if math.prod(shape) <= MAX_ELEMENTS else random_shape(rng)
 
 
 class Program:
@@ -176,7 +176,7 @@ class Program:
         for _ in range(self.rng.integers(3, 10)):
             a = getattr(self, self._one_of(*OPERATIONS))(self._value())
             a = a[:, None] if a.ndim == 1 else a
-            while a.ndim > 4 or math.prod(a.shape[1:]) > MOST_ELEMENTS:
+            while a.ndim > 4 or math.prod(a.shape[1:]) > MAX_ELEMENTS:
                 a = a.mean(self._axis(a))
             self._values.append(a[:, None] if a.ndim == 1 else a)
         sources = [self._values[-1], *(self._value() for _ in shapes[1:])]

@@ -8,12 +8,12 @@ import pytest
 import rnnx
 from examples.cells import AttentionDecoder, GatedDeltaNet, Mamba, MinGRU, MuFuRu
 from rnnx import nn
-from rnnx._engine import checkpoints as history
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.cpu import loop as cpu_loop
 from rnnx.backends.codegen.gpu import nests as gpu_nests
 from rnnx.backends.ir.expr import nodes
 from rnnx.backends.thresholds import cpu as thresholds
+from rnnx.backends.thresholds import host as host_thresholds
 from tests import workload
 from tests.backends.codegen.gpu import loops
 from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise
@@ -243,7 +243,7 @@ def test_matrices_attention_and_computed_ids_give_numpys_results(device):
 )
 @pytest.mark.parametrize("lengths", [None, [11, 3, 0, 6, 9]])
 def test_a_matrix_is_kept_at_intervals_and_computed_again(device, monkeypatch, make, lengths):
-    monkeypatch.setattr(history, "_LEAST_STEPS", 3)
+    monkeypatch.setattr(host_thresholds, "CHECKPOINT_MIN_INTERVAL", 3)
     monkeypatch.setattr(type(device), "window_bytes", 0)
     model, x = nn.Sequencer(make()), inputs(11, 5, 5)
     state = [inputs(*part.shape) for part in flatten(model(x)[1])]

@@ -69,7 +69,7 @@ def test_a_bad_value_raises_unless_its_step_is_masked(device, name, path):
     use, message = USES[name]
     model, live = nn.Sequencer(Using(use)), ids(9)[..., 0] != 9
     assert paths(model, ids()) == ["fused"]
-    later = np.arange(STEPS)[:, None].repeat(BATCH, 1) == 5  # so that the bad step is not in a row's last piece
+    later = np.arange(STEPS)[:, None].repeat(BATCH, 1) == 5  # so that the bad step is not in a row's last segment
     with PATHS[path]():
         for masks in ({}, {"reset": later}):
             with pytest.raises(IndexError, match=message):

@@ -1,4 +1,4 @@
-"""Masks against their definition: each row equals its live pieces, run alone and without any mask."""
+"""Masks against their definition: each row equals its live segments, run alone and without any mask."""
 
 import itertools
 
@@ -145,7 +145,7 @@ def check_draw(seed, standard=False):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_rows_equal_their_pieces_and_fused_equals_stepwise(device, seed):
+def test_rows_equal_their_segments_and_fused_equals_stepwise(device, seed):
     check_draw(seed)
 
 

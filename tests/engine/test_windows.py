@@ -8,8 +8,10 @@ import pytest
 import rnnx
 from rnnx import nn, optim
 from rnnx._engine import fused, windows
+from rnnx._engine.layout import Window
+from rnnx._jit.recording import Recording
+from tests.engine.test_command_buffers import counted
 from tests.engine.test_masks import Draw
-from tests.engine.test_routines import counted
 from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, weighted_sum
 
 
@@ -129,7 +131,7 @@ def test_a_loss_on_the_final_state_alone_and_a_graph_that_is_used_twice(cut, pos
 
 
 @pytest.mark.core
-def test_equal_windows_come_to_run_as_routines(device, cut, monkeypatch):
+def test_equal_windows_come_to_run_from_command_buffers(device, cut, monkeypatch):
     layer, x = nn.LSTM(3, 4, 2), rnnx.tensor(normal(12, 2, 3), requires_grad=True)
     leaves = [x, *layer.parameters()]
     want = [layer(x), gradients(layer(x), leaves)]
@@ -178,7 +180,7 @@ def test_tokens_are_still_multiplied_as_a_table(cut, monkeypatch):
     assert heights == [3] * len(made) == [3] * 4
 
 
-def test_a_captured_update(device, cut):
+def test_a_captured_update(device, cut, monkeypatch):
     def losses(wrap, **options):
         rnnx.manual_seed(0)
         layer = nn.LSTM(3, 4, 2, zoneout=0.2, **options)
@@ -195,8 +197,13 @@ def test_a_captured_update(device, cut):
         return [update(normal(9, 2, 3, seed=seed)) for seed in range(5)], list(layer.parameters())
 
     want, made = losses(lambda plain: plain), cut(6)
+    assert_close(losses(lambda plain: plain, recompute=True), want)
+    assert len(made) == 5 * 3
+
+    monkeypatch.setattr(windows, "Window", Window)  # noting a window is an effect, which no replay may skip
+    replays = counted(monkeypatch, Recording, "_run")
     assert_close(losses(rnnx.capture, recompute=True), want)
-    assert len(made) < 5 * 3 if device._can_replay else len(made) == 5 * 3
+    assert bool(replays) == device._can_replay
 
 
 @pytest.mark.parametrize(("learns", "most"), [(False, 1.5), (True, 4)])

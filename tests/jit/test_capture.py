@@ -381,7 +381,7 @@ def _growth(call, *marks):
 @pytest.mark.parametrize("count", [5_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
 def test_memory_is_flat_over_many_replays(cpu, count):
     step = rnnx.capture(small_model().requires_grad_(False).remember().step)
-    # A leak shows in every stretch. A dict that was older than the tracing shows once, when it is made anew.
+    # A leak shows in every interval. A dict that was older than the tracing shows once, when it is made anew.
     assert np.median(_growth(lambda _: step(X[0]), *range(0, count + 1, count // 5))) < 2_000
 
 

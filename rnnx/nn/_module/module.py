@@ -18,10 +18,11 @@ from rnnx._core.frames import is_ours
 from rnnx._core.transfer import destination
 from rnnx._engine import dispatch
 from rnnx._jit.attributes import Watched
-from rnnx._jit.auto_replay import MOST_ELEMENTS, release, replayer_of
+from rnnx._jit.auto_replay import release, replayer_of
 from rnnx._ops.writes import note_buffer
 from rnnx.backends.registry import DeviceSpec
 from rnnx.backends.runtime import recording
+from rnnx.backends.thresholds import host as thresholds
 from rnnx.nn._module.copies import Arguments, deep_copy
 from rnnx.nn._module.hooks import Hook, RemovableHandle
 from rnnx.nn._module.keys import prefix_advice
@@ -158,7 +159,9 @@ class Module(Watched, HasEffectCache):
 
     def _call_or_replay(self, method: Callable[..., Any], x: Any, *arguments: Any) -> Any:
         """`method(x, *arguments)`. Without a graph, a small call that comes again is replayed."""
-        if context.grad_enabled or not dispatch.options.fuse or math.prod(getattr(x, "shape", ())) > MOST_ELEMENTS:
+        if context.grad_enabled or not dispatch.options.fuse:
+            return method(x, *arguments)
+        if math.prod(getattr(x, "shape", ())) > thresholds.AUTO_REPLAY_MAX_ELEMENTS:
             return method(x, *arguments)
         return replayer_of(self).call(method.__name__, method, (x, *arguments))
 

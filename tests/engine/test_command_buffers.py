@@ -24,7 +24,7 @@ def counted(monkeypatch, owner, name):
 
 
 def both_ways(program):
-    """Its results, which must be the same bits with routines and without."""
+    """Its results, which must be the same bits with command buffers and without."""
     rnnx.manual_seed(0)
     with setting(context, "replays", False):
         want = program()
@@ -128,7 +128,7 @@ def test_a_graph_is_used_twice_and_a_written_weight_is_refused(device):
 
 
 @pytest.mark.on("cpu")
-def test_threads_share_a_routine(device):
+def test_threads_share_a_command_buffer(device):
     layer, inputs, results = nn.LSTM(3, 64), [normal(50, 16, 3, seed=seed) for seed in range(3)], {}
     want = [layer(x)[0] for x in inputs]
 
