@@ -3,7 +3,8 @@
 Arguments are checked above this layer, so that errors read the same on every backend: shapes
 agree, arrays live on this device, indices are in range. Results are new dense arrays.
 
-An index is a whole vector of row numbers, in which -1 stands for no row. It comes from `index` or from `locate`.
+An index is a dense vector of row numbers at the start of its storage, in which -1 stands for no row. It comes from
+`index` or from `locate`.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ Job = tuple[Sequence[Operand], Sequence[Array]]  # the inputs and the outputs of
 
 
 class Device(abc.ABC):
-    """A place where tensors live and operations run."""
+    """Holds tensors' memory, and runs operations on it."""
 
     backend: str
     name: str
@@ -43,7 +44,7 @@ class Device(abc.ABC):
     _can_replay = False  # whether all its work passes through `recording`
     _index_dtype: DType = INT32
     _torch_name: str | None = "cpu"  # the same hardware as PyTorch names it, if it has a name for it
-    _dlpack_device: tuple[int, int] | None = None  # of its memory, if other libraries can share that
+    _dlpack_device: tuple[int, int] | None = None  # DLPack's name for its memory, if other libraries can share that
     _variants: Mapping[str, Mapping[str, str]] = {}  # other paths worth timing, and the variables that choose them
     _unpickle: ClassVar[Callable[[str, str], Device]]  # finds a device by its spec and name; the registry sets it
 
@@ -89,9 +90,8 @@ class Device(abc.ABC):
         An input without axes is a number in memory, which many jobs may share.
         """
         for inputs, outputs in jobs:
-            self.map(
-                program, [x.broadcast(outputs[0].shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype
-            )
+            shape = outputs[0].shape
+            self.map(program, [x.broadcast(shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype)
 
     @abc.abstractmethod
     def reduce(self, reduction: str, x: Array) -> Array:
@@ -99,7 +99,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        """(batch, m, k) @ (batch, k, n) + (n,) -> (batch, m, n). The factors have any strides, the bias is dense."""
+        """(batch, m, k) @ (batch, k, n) + (n,) -> (batch, m, n). The operands have any strides, the bias is dense."""
 
     @abc.abstractmethod
     def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
@@ -144,7 +144,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
-        """exp(x) less the share of the paths that take each class, times a row's entry of the whole vector `scales`.
+        """exp(x) minus the share of the paths that take each class, times the row's entry of the vector `scales`.
         It is zero after a row's last step."""
 
     @abc.abstractmethod
@@ -156,7 +156,7 @@ class Device(abc.ABC):
         return None
 
     def take_layer(self, stack: Stack | None, steps: Steps, dtype: DType) -> Layer | str:
-        """A library's way to run whole layers, or why there is none. `stack` is None unless the cells are standard."""
+        """A library's kernels for whole layers, or why it has none. `stack` is None unless the cells are standard."""
         return "no faster path on this device"
 
     def replay(
@@ -192,7 +192,7 @@ class Device(abc.ABC):
         return contextlib.nullcontext()
 
     def held_bytes(self) -> int | None:
-        """The most that its pool has held, for a device with memory of its own."""
+        """The peak size of its memory pool, for a device with memory of its own."""
         return None
 
     @functools.cached_property
@@ -201,7 +201,7 @@ class Device(abc.ABC):
             return Faults(self.upload(Faults.blank()))
 
     def read(self, array: Array) -> NDArray[Any]:
-        """A download on the user's behalf, who is first told of any id that was out of range."""
+        """A download for the user. It first raises the error for any id that was out of range."""
         self.raise_fault()
         values = self.download(array)
         if recording.active.recorder is not None:
@@ -254,7 +254,7 @@ class Device(abc.ABC):
         self.map(COPY, [source], [target], source.dtype)
 
     def assign_many(self, pairs: Sequence[tuple[Array, Array]]) -> None:
-        """Each (source, target), of one dtype."""
+        """Copies each (source, target). The two of a pair have one dtype."""
         for dtype in {source.dtype for source, _ in pairs}:
             self.map_many(COPY, [([source], [target]) for source, target in pairs if source.dtype == dtype], dtype)
 
@@ -262,7 +262,7 @@ class Device(abc.ABC):
         return array if array.contiguous else self.copy(array)
 
     def whole(self, array: Array) -> Array:
-        """Dense, and at the start of its storage, where it is aligned."""
+        """The array if it is dense and starts its storage, where it is aligned. Otherwise such a copy."""
         return array if array.contiguous and not array.offset else self.copy(array)
 
 

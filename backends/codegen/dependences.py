@@ -1,4 +1,4 @@
-"""Finds the heads or channels of a loop that never mix, which are then tasks of their own, as rows are."""
+"""Finds the heads or channels of a loop that do not depend on each other, and so can run in parallel, as rows do."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _along_units(ref: Ref) -> Ref:
 
 
 def as_nests(loop: Loop) -> Loop:
-    """Its further slots are the products' results, and then the columns of each product's weight."""
+    """The same loop with only nests. Its added slots are the matmuls' results, then each matmul's weight columns."""
     widths, stages, gates_slot = [*loop.widths, 1], [], len(loop.widths)
     for stage in loop.stages:
         if stage.axes:
@@ -35,32 +35,35 @@ def as_nests(loop: Loop) -> Loop:
             gates += [Ref(gates_slot, At.ROW, results.column + gate * units, units) for gate in range(count)]
         widths[gates_slot] = max(widths[gates_slot], len(gates) * units)
         stores = tuple(store._replace(target=_along_units(store.target)) for store in stage.stores)
-        stages.append(
-            Stage(units, (), tuple(map(_along_units, [*gates, *stage.loads])), stage.program, stores, (units,))
-        )
+        epilogue_loads = tuple(map(_along_units, [*gates, *stage.loads]))
+        stages.append(Stage(units, (), epilogue_loads, stage.program, stores, (units,)))
     return Loop(tuple(stages), tuple(widths), loop.backward)
 
 
-class _Reach(NamedTuple):
+class _Footprint(NamedTuple):
+    """The columns from `low` to `high` of its slot that a ref may touch."""
+
     low: int
     high: int
-    cut: Hashable  # equal for refs whose first axes cut these columns alike; None if that axis cuts nothing
+    split: Hashable  # equal for refs whose first axes split these columns alike; None if that axis does not split them
 
 
-def _reach(ref: Ref, stage: Stage) -> _Reach:
+def _footprint(ref: Ref, stage: Stage) -> _Footprint:
     moves = [(size - 1) * stride for size, stride in zip(stage.axes, ref.strides, strict=True)]
     moves += [(ref.table.size - 1) * ref.table.stride] if ref.table else []
     if min(moves) >= 0 and sum(moves[1:]) < ref.strides[0]:
-        return _Reach(ref.column, ref.column + stage.axes[0] * ref.strides[0], "in runs")
-    low, high = (ref.column + sum(bound(move, 0) for move in moves) for bound in (min, max))
-    return _Reach(low, high + 1, (stage.axes, ref.strides) if ref.strides[0] and not ref.table else None)
+        return _Footprint(ref.column, ref.column + stage.axes[0] * ref.strides[0], "in runs")
+    low = ref.column + sum(move for move in moves if move < 0)
+    high = ref.column + sum(move for move in moves if move > 0) + 1
+    is_split = ref.strides[0] and not ref.table
+    return _Footprint(low, high, (stage.axes, ref.strides) if is_split else None)
 
 
 def independent_parts(nests: Loop) -> int:
-    """Into how many equal parts the first axis of every stage can be cut, so that no part meets another."""
-    written = {(store.target.slot, _reach(store.target, stage)) for stage in nests.stages for store in stage.stores}
-    touched = {(ref.slot, _reach(ref, stage)) for stage in nests.stages for ref in stage.refs}
+    """Into how many equal parts the first axis of every stage can be split, with no dependence between them."""
+    written = {(store.target.slot, _footprint(store.target, stage)) for stage in nests.stages for store in stage.stores}
+    touched = {(ref.slot, _footprint(ref, stage)) for stage in nests.stages for ref in stage.refs}
     for (slot, a), (other, b) in itertools.product(written, touched):
-        if slot == other and a.low < b.high and b.low < a.high and not (a == b and a.cut):
+        if slot == other and a.low < b.high and b.low < a.high and not (a == b and a.split):
             return 1
     return math.gcd(*(stage.axes[0] for stage in nests.stages))

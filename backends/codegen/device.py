@@ -27,7 +27,7 @@ from rnnx.backends.runtime.ids import Bounds, Groups
 
 
 class Blas(Protocol):
-    """A library's product of dense or transposed float32 matrices: `out = a @ b`, or with `add`, `out += a @ b`."""
+    """A library's matmul of dense or transposed float32 matrices: `out = a @ b`, or with `add`, `out += a @ b`."""
 
     name: str
     tuned: bool  # by the device's maker, so that it needs no timing
@@ -44,7 +44,7 @@ class KernelDevice(Launcher):
         self._maps = Maps(self)
 
     def blas(self) -> Blas | None:
-        """A library for large products."""
+        """A library for large matmuls."""
         return None
 
     @property
@@ -102,7 +102,7 @@ class KernelDevice(Launcher):
         if 0 in a.shape or 0 in b.shape:
             return self._empty_sums((*a.shape[:2], b.shape[2]), a.dtype, bias)
         if a.shape[2] > MAX_ELEMENTS:
-            raise beyond_32_bits(f"a matrix product over {a.shape[2]:,} terms")
+            raise beyond_32_bits(f"a matmul with an inner dimension of {a.shape[2]:,}")
         if max(a.storage.size, b.storage.size, bias.storage.size if bias else 0) > MAX_ELEMENTS:
             return oversized.matmul(self, a, b, bias)
         return self.schedule.matmul(a, b, bias)
@@ -149,9 +149,9 @@ class KernelDevice(Launcher):
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
         buffers = len(loop.widths) + sum(len(stage.matmuls) for stage in loop.stages)
-        most = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
-        if buffers > most:
-            return f"the cell needs {buffers} buffers in one kernel, and this device allows {most}"
+        max_buffers = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
+        if buffers > max_buffers:
+            return f"the cell needs {buffers} buffers in one kernel, and this device allows {max_buffers}"
         built = self._built(loop, dtype)
         return built if isinstance(built, str) else None
 

@@ -74,16 +74,17 @@ START = {"sum": "K(0)", "max": "K(-INFINITY)"}
 
 
 def unit_by_unit(last: Stage, first: Stage) -> bool:
-    """Whether a step's `last` stage and the next step's `first` meet only in the same unit of the same row."""
+    """Whether each unit of the stage `first` depends only on the same unit of `last`, so they need no barrier."""
     if first.axes or last.axes:
         return False
     if first.matmuls or first.units != last.units or any(s.reduce for s in (*last.stores, *first.stores)):
         return False
     for writer, other in ((last, first), (first, last)):
         for written in (store.target for store in writer.stores if store.target.at is not At.STEP):
-            whole = [matmul.left for matmul in other.matmuls]
+            operands = [matmul.left for matmul in other.matmuls]
             aligned = [*other.loads, *(store.target for store in other.stores)]
-            risky = whole + [ref for ref in aligned if ref[2:] != written[2:]]
+            columns = written.column, written.width
+            risky = operands + [ref for ref in aligned if (ref.column, ref.width) != columns]
             start, end = written.column, written.column + written.width
             if any(ref.slot == written.slot and ref.column < end and start < ref.column + ref.width for ref in risky):
                 return False

@@ -1,24 +1,23 @@
-"""Made-up problems for a loop, on which the tuner checks and times the ways to run it."""
+"""Synthetic inputs for a loop, on which the autotuner checks and times its candidates."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Array, DType
+from rnnx.backends.codegen.schedule import RunLoop
 from rnnx.backends.device import Device
 from rnnx.backends.ir.loop import At, Loop, Steps
-
-Run = Callable[[Steps, Sequence[Array], Sequence[Array]], None]
 
 _TRIAL_COUNTS = (19, 10, 3)  # live rows at each step: several tiles, none of them a round number
 _ROW_CLASSES = (1, 4, 16, 64, 256)
 _SHORT, _LONG = 2, 64  # steps. In a short call, such as `step`, bringing the weights onto the chip is most of the time.
-_MOST_ELEMENTS, _MOST_PRODUCTS = 1 << 24, 1 << 31  # of a timed problem, which has fewer steps otherwise
+_MAX_ELEMENTS, _MAX_MACS = 1 << 24, 1 << 31  # bounds on the memory and the time of a timed run, which set its steps
 
 
 class SizeClass(NamedTuple):
@@ -37,8 +36,7 @@ class LoopTrial:
         self.kinds: dict[int, At] = {}
         self.weight_shapes: dict[int, tuple[int, int]] = {}
         for stage in loop.stages:
-            refs = [*stage.loads, *(p.left for p in stage.matmuls), *(store.target for store in stage.stores)]
-            self.kinds.update((ref.slot, ref.at) for ref in refs)
+            self.kinds.update((ref.slot, ref.at) for ref in stage.refs)
             for left, weight, column, gates in stage.matmuls:
                 _, columns = self.weight_shapes.get(weight, (0, 0))
                 self.weight_shapes[weight] = left.width, max(columns, column + gates * stage.units)
@@ -60,7 +58,7 @@ class LoopTrial:
         shapes = sorted(self.weight_shapes.items())
         return [self._uniform(shape, -(shape[0] ** -0.5), shape[0] ** -0.5, seed) for seed, shape in shapes]
 
-    def results(self, run: Run) -> list[NDArray[Any]]:
+    def results(self, run: RunLoop) -> list[NDArray[Any]]:
         """All that the loop writes. Its inputs are positive, so that a root or a logarithm of one is a number."""
         steps = Steps(np.array(_TRIAL_COUNTS), _TRIAL_COUNTS[0])
         slots = [self._uniform(shape, 0.25, 1, seed) for seed, shape in enumerate(self.slot_shapes(steps))]
@@ -68,9 +66,9 @@ class LoopTrial:
         written = {store.target.slot for stage in self.loop.stages for store in stage.stores}
         return [self.device.download(slots[slot]) for slot in sorted(written)]
 
-    def workload(self, size: SizeClass, run: Run) -> Callable[[], None]:
-        products = sum(depth * columns for depth, columns in self.weight_shapes.values())
-        positions = min(_MOST_ELEMENTS // sum(self.loop.widths), _MOST_PRODUCTS // max(1, products))
+    def workload(self, size: SizeClass, run: RunLoop) -> Callable[[], None]:
+        macs = sum(depth * columns for depth, columns in self.weight_shapes.values())
+        positions = min(_MAX_ELEMENTS // sum(self.loop.widths), _MAX_MACS // max(1, macs))
         steps = Steps(np.full(np.clip(positions // size.rows, _SHORT, size.length), size.rows), size.rows)
         slots = [self.device.full(shape, 0.5, self.dtype) for shape in self.slot_shapes(steps)]
         for weight in self.weights:

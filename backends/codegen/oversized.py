@@ -7,7 +7,7 @@ from rnnx.backends.codegen.launch import MAX_ELEMENTS, ceil_div
 from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import program
 
-_SPLIT_ELEMENTS = 1 << 24  # of an operand, that are copied at once
+_SPLIT_ELEMENTS = 1 << 24  # of an operand that are copied at once: a bound on memory
 _ADD = program(lambda a, b: a + b)
 
 

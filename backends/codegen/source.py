@@ -51,6 +51,10 @@ def _calls_into(library: str) -> re.Pattern[str]:
     return re.compile("|".join(re.findall(r"^INLINE \w+ (rx_\w+)", read(library), re.MULTILINE)))
 
 
+def type_defines(dtype: DType) -> Defines:
+    return {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0}
+
+
 def header(defines: Defines) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in defines.items())
 
@@ -63,7 +67,7 @@ def assemble(
     libraries: Sequence[str] = ("dialects/vector", "math/common"),
 ) -> str:
     """A whole program that computes in `dtype`."""
-    defines = {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0, **defines}
+    defines = {**type_defines(dtype), **defines}
     for library in reversed(_ON_DEMAND):
         if _calls_into(library).search(body):
             body = f"{read(library)}\n{body}"

@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from rnnx.backends import debug
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.runtime import cache, process_state
 from rnnx.backends.runtime.waiting import building
@@ -75,7 +76,7 @@ class Compiler:
         if any(word.startswith(("-march=", "-mcpu=")) for word in command):
             self.macros = self._macros()
         else:
-            self.macros = self._aim_at_this_processor()
+            self.macros = self._target_this_processor()
         self.vector_bytes = 64 if "__AVX512F__" in self.macros else 32 if "__AVX2__" in self.macros else 16
         self.vector_registers = 32 if self.vector_bytes == 64 or "__aarch64__" in self.macros else 16
         self.bfloat16_pairs = next((kind for macro, kind in _BFLOAT16_PAIRS.items() if macro in self.macros), "")
@@ -88,7 +89,7 @@ class Compiler:
     def __str__(self) -> str:
         return shlex.join(self.command)
 
-    def _aim_at_this_processor(self) -> dict[str, str]:
+    def _target_this_processor(self) -> dict[str, str]:
         native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
         self.flags.append(native)
         try:
@@ -126,15 +127,23 @@ class Compiler:
         folder = cache.private_folder(_KIND, self.identity)
         return str(folder.parent) if folder else "not kept; set RNNX_CACHE_DIR to a folder that only you can write"
 
-    def load(self, text: str) -> Library:
+    def load(self, name: str, text: str) -> Library:
         """The library of the program `text`, from the cache if it is there and whole."""
         folder = cache.private_folder(_KIND, self.identity + text)
-        for path in folder.glob("*.so") if folder else ():
+        entries = list(folder.glob("*.so")) if folder else []
+        for path in entries:
             with contextlib.suppress(OSError):
                 if path.name == _name_for(path.read_bytes()):  # loading a damaged one could crash
-                    return Library(path)
+                    library = Library(path)
+                    if "cache" in debug.topics:
+                        debug.report("cache", f"loaded {name} for cpu from {path}")
+                    return library
+        if folder is None:
+            reason = "there is no cache folder that only you can write"
+        else:
+            reason = cache.DAMAGED if entries else cache.ABSENT
         try:
-            with building("cpu"), tempfile.TemporaryDirectory(prefix="rnnx-") as scratch:
+            with building("cpu", name, reason), tempfile.TemporaryDirectory(prefix="rnnx-") as scratch:
                 return _keep_and_load(self._build(text, Path(scratch)), folder)
         except OSError as error:
             raise DeviceError(

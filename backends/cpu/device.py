@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx.backends import debug
 from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import KernelDevice
@@ -70,7 +71,7 @@ class CpuDevice(KernelDevice):
         )
         self.schedule = NativeSchedule(self)
         self._pool = Pool()
-        runtime = compiler.load(_thread_pool_source(self.limits.cores))
+        runtime = compiler.load("thread pool", _thread_pool_source(self.limits.cores))
         self.run: launches.Run = runtime.procedure("run")
         self._use_team = runtime.procedure("use_team")
         if openmp.binds_threads():
@@ -133,14 +134,18 @@ class CpuDevice(KernelDevice):
         return launches.NativeKernel(self.load(name, launches.with_entry(name, text, types)), types, self.run)
 
     def replay(self, commands: Sequence[Any], inputs: Sequence[Input], outputs: Sequence[Array]) -> Replay:
+        if "time" in debug.topics:  # Python times each launch
+            return super().replay(commands, inputs, outputs)
         return NativeReplay(self, self._pool, self.run, self.copy_bytes, commands, inputs, outputs)
 
     def relocated(self, launches: Sequence[Launch], numbers: Mapping[int, int]) -> Relocated:
+        if "time" in debug.topics:
+            return super().relocated(launches, numbers)
         return NativeRelocated(self.run, launches, numbers)
 
     def load(self, name: str, text: str) -> Library:
         try:
-            return self.compiler.load(text)
+            return self.compiler.load(name, text)
         except DeviceError as error:
             raise DeviceError(
                 f"{self} could not build the kernel '{name}'. Choose another compiler with CC, or another device "

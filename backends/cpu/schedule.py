@@ -22,7 +22,7 @@ class _Loader(Protocol):
 
 
 class _LinkedMatmul(CpuMatmul):
-    """Built into each kernel, the micro-kernel would be most of its time to build."""
+    """Links each kernel to one build of the micro-kernel, which would otherwise be most of its build time."""
 
     def __init__(self, device: Launcher) -> None:
         super().__init__(device)

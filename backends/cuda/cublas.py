@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rnnx.backends import debug
 from rnnx.backends.array import FLOAT32, Array
 from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.cuda.card import Card, pointer
@@ -77,7 +78,7 @@ class Cublas:
             with self._card.active("multiply with cuBLAS"):
                 command()
 
-        recording.run(self._device, multiply)
+        recording.run(self._device, debug.timed(self.name, multiply, self._device.synchronize))
 
     def _trial(self, level: str) -> bool:
         """Whether the mode for `level` is right on small integers, which no rounding changes. It warns if not."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx.backends import debug
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen.device import Blas, KernelDevice
 from rnnx.backends.codegen.gpu.schedule import GpuSchedule
@@ -122,6 +123,8 @@ class CudaDevice(KernelDevice):
     def replay(
         self, commands: Sequence[recording.Command], inputs: Sequence[recording.Input], outputs: Sequence[Array]
     ) -> recording.Replay:
+        if "time" in debug.topics:  # a CUDA graph would hide its kernels
+            return super().replay(commands, inputs, outputs)
         return Replay(self, self.card, commands, inputs, outputs)
 
     def blas(self) -> Blas | None:

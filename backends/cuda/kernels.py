@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from rnnx.backends import debug
 from rnnx.backends.codegen.launch import Kernel
 from rnnx.backends.cuda import driver
 from rnnx.backends.cuda.card import Card
@@ -27,6 +29,7 @@ def build(card: Card, name: str, text: str, types: Sequence[type[Any] | None], b
     with card.active(f"build the kernel '{name}'"):
         # Only the launch is cooperative. Told of that here, CuPy before 14.2 would link a library that may be missing.
         kernel = cupy.RawKernel(text, name)
+        start = time.perf_counter()
         try:
             kernel.compile()
         except (cupy.cuda.compiler.CompileException, RuntimeError, ImportError, OSError) as error:
@@ -34,6 +37,9 @@ def build(card: Card, name: str, text: str, types: Sequence[type[Any] | None], b
                 f"{card.title} could not build the kernel '{name}'. If NVRTC is missing, {driver.install_advice()}. "
                 f"A card older than Turing needs the cuda12 extra. The log:\n{error}"
             ) from error
+        if "cache" in debug.topics:
+            seconds = time.perf_counter() - start
+            debug.report("cache", f"got {name} for {card.title} in {seconds:.2f} s from CuPy, which has its own cache")
         if shared_bytes:
             kernel.max_dynamic_shared_size_bytes = shared_bytes
         function = kernel.kernel

@@ -18,9 +18,9 @@ class Transcripts(NamedTuple):
 
 
 def _mirrored(size: int, counts: Numbers) -> Numbers:
-    """(rows, size): the places that reverse the first `counts` of each row, and leave the rest."""
-    places = np.arange(size)
-    return np.where(places < counts[:, None], counts[:, None] - 1 - places, places)
+    """(rows, size): the indices that reverse the first `counts` of each row, and leave the rest."""
+    indices = np.arange(size)
+    return np.where(indices < counts[:, None], counts[:, None] - 1 - indices, indices)
 
 
 def _states(transcripts: Transcripts) -> Numbers:
@@ -46,7 +46,7 @@ def _emitted(x: Numbers, transcripts: Transcripts) -> Numbers:
     return np.where(in_time[:, :, None] & in_target, np.take_along_axis(x, states[None], 2), -np.inf)
 
 
-def _walk(emitted: Numbers, states: Numbers) -> Numbers:
+def _forward_pass(emitted: Numbers, states: Numbers) -> Numbers:
     """(steps + 1, rows, states), from before the first step."""
     lattice = np.full((len(emitted) + 1, *states.shape), -np.inf)
     lattice[0, :, 0] = 0
@@ -61,10 +61,10 @@ def _walk(emitted: Numbers, states: Numbers) -> Numbers:
 
 def paths(x: Numbers, transcripts: Transcripts, directions: int) -> tuple[Numbers, Numbers]:
     states, emitted, lengths = _states(transcripts), _emitted(x, transcripts), transcripts.lengths
-    lattices = [_walk(emitted, states)]
+    lattices = [_forward_pass(emitted, states)]
     if directions == 2:
         backwards = np.take_along_axis(states, _mirrored(states.shape[1], 2 * lengths + 1), 1)
-        lattices.append(_walk(_reverse(emitted, transcripts), backwards))
+        lattices.append(_forward_pass(_reverse(emitted, transcripts), backwards))
     rows = np.arange(len(states))
     last = lattices[0][transcripts.steps, rows]
     on_label = np.where(lengths > 0, last[rows, 2 * lengths - 1], -np.inf)

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx.backends import debug
 from rnnx.backends.array import INT64, Array, DType, Storage, dense_strides
 from rnnx.backends.device import Device, Operand
 from rnnx.backends.errors import OutOfMemoryError
@@ -24,7 +25,7 @@ from rnnx.backends.runtime.ids import Bounds, Groups
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LONG_SUM = 256
+_MAX_FLOAT32_TERMS = 256  # a bound on rounding error: a longer sum is taken in float64
 
 
 def _like_a_device(operation: Callable[P, R]) -> Callable[P, R]:
@@ -41,6 +42,11 @@ def _like_a_device(operation: Callable[P, R]) -> Callable[P, R]:
             ) from error
 
     return run
+
+
+def _kernel(operation: Callable[P, R]) -> Callable[P, R]:
+    """An operation that other devices have a kernel for, and that RNNX_DEBUG times under its name."""
+    return debug.timed(operation.__name__, _like_a_device(operation), synchronize=lambda: None)
 
 
 def _view(array: Array) -> NDArray[Any]:
@@ -99,47 +105,47 @@ class NumpyDevice(Device):
     def synchronize(self) -> None:
         """Every operation has finished by the time it returns."""
 
-    @_like_a_device
+    @_kernel
     def map(self, program: Program, inputs: Sequence[Operand], outputs: Sequence[Array], dtype: DType) -> None:
         values = [_view(x).astype(dtype, copy=False) if isinstance(x, Array) else dtype.type(x) for x in inputs]
         for target, result in zip(outputs, interpreter.evaluate(program, values, dtype), strict=True):
             np.copyto(_view(target), result, casting="unsafe")
 
-    @_like_a_device
+    @_kernel
     def reduce(self, reduction: str, x: Array) -> Array:
         combine: Any = FUNCTIONS[REDUCTIONS[reduction][0]].numpy
         # NumPy sums pairwise only along the last axis. Along others, a long float32 sum needs more digits.
-        wide = np.float64 if reduction == "sum" and x.dtype.kind == "f" and x.shape[2] > 1 else x.dtype
-        return self._adopt(combine.reduce(_view(x), axis=1, dtype=wide).astype(x.dtype, copy=False))
+        sum_dtype = np.float64 if reduction == "sum" and x.dtype.kind == "f" and x.shape[2] > 1 else x.dtype
+        return self._adopt(combine.reduce(_view(x), axis=1, dtype=sum_dtype).astype(x.dtype, copy=False))
 
-    @_like_a_device
+    @_kernel
     def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         result = _view(a) @ _view(b)
         if bias is not None:
             result += _view(bias)
         return self._adopt(result)
 
-    @_like_a_device
+    @_kernel
     def sum_products(self, a: Array, b: Array, summed: int, bias: Array | None = None) -> Array:
         axes = list(range(len(a.shape)))
         # As in `reduce`, a long float32 sum needs more digits.
-        wide = np.float64 if math.prod(a.shape[:summed]) > _LONG_SUM else a.dtype
-        result = np.einsum(_view(a), axes, _view(b), axes, axes[summed:], dtype=wide).astype(a.dtype, copy=False)
+        sum_dtype = np.float64 if math.prod(a.shape[:summed]) > _MAX_FLOAT32_TERMS else a.dtype
+        result = np.einsum(_view(a), axes, _view(b), axes, axes[summed:], dtype=sum_dtype).astype(a.dtype, copy=False)
         if bias is not None:
             result += _view(bias)
         return self._adopt(result)
 
-    @_like_a_device
+    @_kernel
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
         values, record = _view(ids).astype(INT64), _view(self.faults.record)
-        counts = np.full(ids.shape, True) if live is None else _view(live)
-        wrong = bounds.outside(values) & counts
+        is_live = np.full(ids.shape, True) if live is None else _view(live)
+        wrong = bounds.outside(values) & is_live
         if wrong.any() and not record[0]:
             record[:] = self.faults.number(bounds.rule), bounds.size, bounds.low, values[wrong][0]
-        found = counts & ~wrong & (values != bounds.ignored if bounds.ignored is not None else True)
+        found = is_live & ~wrong & (values != bounds.ignored if bounds.ignored is not None else True)
         return self._adopt(np.where(found, values + bounds.size * (values < 0), -1))
 
-    @_like_a_device
+    @_kernel
     def take(self, x: Array, index: Array | NDArray[np.integer]) -> Array:
         rows = _view(index) if isinstance(index, Array) else index
         if not x.size:
@@ -148,14 +154,14 @@ class NumpyDevice(Device):
         result[rows < 0] = 0
         return self._adopt(result)
 
-    @_like_a_device
+    @_kernel
     def group(self, index: Array, count: int) -> Groups:
         keys = _view(index)
         # NumPy sorts 16-bit integers by radix, several times faster than wider ones.
         order = np.argsort(keys.astype(np.int16) if count < 2**15 else keys, kind="stable")
         return Groups(index, self._adopt(np.cumsum(np.bincount(keys + 1, minlength=count + 1))), self._adopt(order))
 
-    @_like_a_device
+    @_kernel
     def sum_groups(self, x: Array, groups: Groups) -> Array:
         starts = _view(groups.starts)
         filled = np.diff(starts) > 0
@@ -163,7 +169,7 @@ class NumpyDevice(Device):
         result[filled] = np.add.reduceat(_view(x)[_view(groups.order)], starts[:-1][filled], axis=0)
         return self._adopt(result)
 
-    @_like_a_device
+    @_kernel
     def top(self, x: Array, k: int, largest: bool = True) -> Array:
         values = _view(x)
         if not largest:
@@ -174,22 +180,22 @@ class NumpyDevice(Device):
         order = np.argsort(values[:, ::-1], axis=1, kind="stable")[:, ::-1][:, :k]
         return self._adopt((x.shape[1] - 1 - order).astype(INT64))
 
-    @_like_a_device
+    @_kernel
     def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
         rows = ids.astype(np.uint32)[:, None]
         first, second = _mix(rows + np.uint32(key() & 0xFFFFFFFF)), _mix(rows ^ np.uint32(key() >> 32))
         bits = _mix(_mix(first + np.arange(width, dtype=np.uint32)) ^ second)
         return self._adopt((bits >> 8).astype(dtype) * dtype.type(2**-24))
 
-    @_like_a_device
+    @_kernel
     def ctc_paths(self, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
         losses, lattice = ctc.paths(_view(x), _on_host(transcripts), directions)
         return self._adopt(losses.astype(x.dtype)), self._adopt(lattice)
 
-    @_like_a_device
+    @_kernel
     def ctc_gradient(self, x: Array, transcripts: Transcripts, lattice: Array, scales: Array) -> Array:
         return self._adopt(ctc.gradient(_view(x), _on_host(transcripts), _view(lattice), _view(scales)))
 
-    @_like_a_device
+    @_kernel
     def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         interpreter.run_loop(loop, steps, [_view(s) for s in slots], [_view(w) for w in weights])

@@ -30,10 +30,10 @@ def evaluate(program: Program, inputs: Sequence[Any], dtype: DType) -> list[Any]
     return [np.array(values[node]) if node.op == "arg" else values[node] for node in program]
 
 
-def _fetch(table: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+def _fetch(table: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
     """`table` has its own axis last."""
-    inside = np.broadcast_to((places >= 0) & (places < table.shape[-1]), table.shape[:-1])
-    chosen = np.where(inside, places, 0).astype(np.int64)[..., None]
+    inside = np.broadcast_to((indices >= 0) & (indices < table.shape[-1]), table.shape[:-1])
+    chosen = np.where(inside, indices, 0).astype(np.int64)[..., None]
     return np.where(inside, np.take_along_axis(table, chosen, -1)[..., 0], 0)
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import ctypes.util
+import functools
 from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
+from rnnx.backends import debug
 from rnnx.backends.array import Array
+from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.opencl import drivers
 from rnnx.backends.opencl.command_queue import CommandQueue
+from rnnx.backends.runtime import recording
 
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # from clblast_c.h
 _MATRIX = (c_void_p, c_size_t, c_size_t)  # buffer, offset, leading dimension
@@ -25,8 +29,8 @@ def _matrix(array: Array) -> tuple[int, tuple[int, int, int]]:
 class CLBlast:
     name, tuned = "CLBlast", False
 
-    def __init__(self, library: ctypes.CDLL, commands: CommandQueue) -> None:
-        self._commands = commands
+    def __init__(self, library: ctypes.CDLL, device: Device, commands: CommandQueue) -> None:
+        self._device, self._commands = device, commands
         self._gemm = library.CLBlastSgemm
         self._gemm.restype = c_int
         self._gemm.argtypes = [
@@ -36,7 +40,9 @@ class CLBlast:
         ]
 
     def __call__(self, a: Array, b: Array, out: Array, add: bool, level: str) -> None:
-        self._commands.submit(self._enqueue, a, b, out, add)
+        # A recorded command holds buffers, and none of the caller's storages.
+        command = functools.partial(self._commands.submit, self._enqueue, a.alias(), b.alias(), out.alias(), add)
+        recording.run(self._device, debug.timed(self.name, command, self._device.synchronize))
 
     def _enqueue(self, queue: Any, a: Array, b: Array, out: Array, add: bool) -> Any:
         (a_op, left), (b_op, right) = _matrix(a), _matrix(b)
@@ -49,9 +55,9 @@ class CLBlast:
         return drivers.pyopencl().Event.from_int_ptr(event.value, retain=False)
 
 
-def load(commands: CommandQueue) -> CLBlast | None:
+def load(device: Device, commands: CommandQueue) -> CLBlast | None:
     path = ctypes.util.find_library("clblast")
     try:
-        return CLBlast(ctypes.CDLL(path), commands) if path else None
+        return CLBlast(ctypes.CDLL(path), device, commands) if path else None
     except (OSError, AttributeError):
         return None

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx.backends import debug
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen.cpu.schedule import CpuSchedule
 from rnnx.backends.codegen.device import Blas, KernelDevice
@@ -103,7 +104,7 @@ class OpenCLDevice(KernelDevice):
 
     def blas(self) -> Blas | None:
         # CLBlast does not know of a cap on loop iterations, and would give wrong results without an error.
-        return None if self.limits.loops_are_capped else clblast.load(self._commands)
+        return None if self.limits.loops_are_capped else clblast.load(self, self._commands)
 
     def describe(self) -> list[str]:
         handle, limits = self._handle, self.limits
@@ -216,13 +217,16 @@ class OpenCLDevice(KernelDevice):
     def synchronize(self) -> None:
         self._complete(self._cl.CommandQueue.finish)
 
-    def _program(self, text: str) -> Any:
+    def _program(self, name: str, text: str) -> Any:
         cl, key = self._cl, "\n".join([self.identity, _BUILD_OPTIONS, text])
         binary = cache.read("programs", key)
         if binary:
             with contextlib.suppress(cl.Error):  # a driver that refuses its own binary still takes the source
-                return cl.Program(self._context, [self._handle], [binary]).build(_BUILD_OPTIONS)
-        with building(self):
+                program = cl.Program(self._context, [self._handle], [binary]).build(_BUILD_OPTIONS)
+                if "cache" in debug.topics:
+                    debug.report("cache", f"loaded {name} for {self._spec} from {cache.folder()}")
+                return program
+        with building(self, name, cache.why_missed("programs", key)):
             program = cl.Program(self._context, text).build(_BUILD_OPTIONS)
             cache.write("programs", key, program.binaries[0])
         return program
@@ -232,7 +236,7 @@ class OpenCLDevice(KernelDevice):
         try:
             with drivers.process_state_kept(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", self._cl.CompilerWarning)
-                kernel = self._cl.Kernel(self._program(text), name)
+                kernel = self._cl.Kernel(self._program(name, text), name)
         except self._cl.Error as error:
             raise DeviceError(
                 f"{self} could not build the kernel '{name}'. Update its driver, or choose another device with "

@@ -13,6 +13,10 @@ from pathlib import Path
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
+# Why a kernel has to be built, as RNNX_DEBUG reports it.
+ABSENT = "the cache has no build of this source by this compiler"
+DAMAGED = "its entry in the cache is damaged, or does not load"
+
 
 def folder() -> Path:
     if chosen := os.environ.get("RNNX_CACHE_DIR"):
@@ -36,6 +40,14 @@ def read(kind: str, key: str) -> bytes | None:
     # Drivers crash on a damaged binary, so each entry starts with its checksum.
     checksum, data = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
     return data if hashlib.sha256(data).digest() == checksum else None
+
+
+def why_missed(kind: str, key: str) -> str:
+    """Why an entry could not be used."""
+    path = _path(kind, key)
+    if os.path.exists(path):
+        return DAMAGED
+    return ABSENT if can_write(path.parent) else f"the cache folder {folder()} cannot be written"
 
 
 def write(kind: str, key: str, data: bytes) -> None:
@@ -72,7 +84,7 @@ def private_folder(kind: str, key: str) -> Path | None:
 
 
 def can_write(folder: Path) -> bool:
-    """Whether it can be written, or else made."""
+    """Whether the folder can be written, or can be made if it does not exist."""
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
 

@@ -32,8 +32,8 @@ class Allocator(Protocol):
 @functools.lru_cache(maxsize=256)
 def _extent(shape: Shape, byte_strides: Shape, item: int) -> tuple[Shape, int, int]:
     """An array's strides in elements, and where its bytes begin and end, counting from its first element."""
-    reaches = [stride * (size - 1) for stride, size in zip(byte_strides, shape, strict=True)]
-    lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    spans = [stride * (size - 1) for stride, size in zip(byte_strides, shape, strict=True)]
+    lowest, highest = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
     # An axis of one element may have any stride, even one that no argument of a kernel holds.
     extent = highest + item - lowest
     strides = tuple((stride if abs(stride) < extent else extent) // item for stride in byte_strides)

@@ -59,7 +59,7 @@ class Faults:
         return self._rules.index(rule) + 1
 
     def expect(self) -> None:
-        """Follows the launches that checked ids which the host could not. Until then, no read pays for a look."""
+        """Call it after a launch that checks ids on the device. Until then, a read does not download the record."""
         self._expected += 1
 
     def raise_any(self) -> None:

@@ -29,7 +29,7 @@ def compiled_exit(undo: Callable[[], object]) -> Callable[..., Any]:
 
 
 class _Deferral:
-    """Stands in for the handlers of signals."""
+    """Replaces the handlers of signals for a while, and calls them afterwards."""
 
     def __init__(self) -> None:
         self.handlers: dict[int, Callable[..., Any]] = {}

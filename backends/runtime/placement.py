@@ -1,4 +1,4 @@
-"""The host's cores, and where this process stands among those of its job there, so that each takes its own share."""
+"""The host's cores and caches, and this process's share of them where several ranks run on one host."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def in_turn(numbers: Sequence[int]) -> list[int]:
 
 
 def usable_cores() -> list[int]:
-    """Those of the process. OpenMP may have pinned the calling thread to just one of its places."""
+    """The process's cores. OpenMP may have pinned the calling thread to just one of its `OMP_PLACES`."""
     if _share is not None:
         return _share.cores
     if not hasattr(os, "sched_getaffinity"):
@@ -70,7 +70,7 @@ def _control_groups() -> set[Path]:
 
 
 def _quotas() -> Iterator[int]:
-    """In cores."""
+    """The CPU quotas of the process's control groups, in cores."""
     for group in _control_groups():
         version_2 = [_CGROUP / group / "cpu.max"]
         version_1 = [_CGROUP / "cpu" / group / name for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
@@ -86,7 +86,7 @@ def core_count() -> int:
     return min([len(usable_cores()), *_quotas()]) if _share is None else _share.busy
 
 
-def _described(field: str) -> str:
+def _cpuinfo(field: str) -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith(field):
@@ -95,18 +95,17 @@ def _described(field: str) -> str:
 
 
 def processor_name() -> str:
-    return _described("model name") or platform.machine()
+    return _cpuinfo("model name") or platform.machine()
 
 
 def processor_flags() -> list[str]:
     """An x86's sets of instructions, as Linux names them."""
-    return _described("flags").split()
+    return _cpuinfo("flags").split()
 
 
 def _cache_bytes(level: int) -> int:
-    return (
-        int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text().strip().removesuffix("K")) << 10
-    )
+    size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size").read_text()
+    return int(size.strip().removesuffix("K")) << 10
 
 
 def core_cache_bytes() -> int:
@@ -123,7 +122,7 @@ def fast_shared_cache_bytes() -> int:
     AMD's third level is that quick, and a stream can count on half of it. Intel's is several times slower.
     """
     with contextlib.suppress(OSError, ValueError):
-        if _described("vendor_id") == "AuthenticAMD":
+        if _cpuinfo("vendor_id") == "AuthenticAMD":
             return min(_cache_bytes(3), 32 << 20) // 2  # a larger one is that of several groups of cores
     return 0
 

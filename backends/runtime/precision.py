@@ -1,4 +1,4 @@
-"""How far the factors of float32 products may be rounded. Sums, and all that is stored for the user, stay float32."""
+"""How far the operands of float32 matmuls may be rounded. Sums, and all that is stored for the user, stay float32."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _exact: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """Let every product, and so every cell, round its float32 factors where the device is quicker for it.
+    """Let every matmul, and so every cell, round its float32 operands where the device is quicker for it.
 
     "highest", the default, rounds nothing. "high" allows TF32, with 11 significant bits, and "medium" allows
     bfloat16, with 8. Sums, states, parameters and gradients stay float32. It holds for all threads and devices.
@@ -24,7 +24,7 @@ def set_float32_matmul_precision(precision: str) -> None:
         raise (ValueError if isinstance(precision, str) else TypeError)(
             f"The precision must be 'highest' (float32), 'high' (TF32) or 'medium' (bfloat16); got {precision!r}."
         )
-    recording.refuse("it sets the precision of products")
+    recording.refuse("it sets the precision of matmuls")
     level = precision
 
 
@@ -34,12 +34,12 @@ def get_float32_matmul_precision() -> str:
 
 
 def keep_exact(matrix: Array) -> None:
-    """Products by this matrix never round, as those of a reference must not."""
+    """Matmuls by this matrix never round their operands. A reference result needs that."""
     _exact.add(matrix.storage)
 
 
 def allowed(dtype: DType, *matrices: Array) -> str:
-    """The level for products in `dtype` that have these right factors."""
+    """The level for matmuls in `dtype` that have these right operands."""
     if level == HIGHEST or dtype != FLOAT32 or any(matrix.storage in _exact for matrix in matrices):
         return HIGHEST
     return level

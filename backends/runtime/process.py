@@ -48,7 +48,7 @@ def _never_release(owner: object) -> None:
 
 
 def abandon(owner: object) -> bool:
-    """Let a process that is exiting end without a word to a driver that is busy, or was lost in a fork.
+    """Let a process that is exiting end without calling a driver that is busy, or was lost in a fork.
 
     Releasing what `owner` holds would wait for the driver, so it is never released. The driver's own exit handlers
     may hang or crash, so the process ends before them, once Python has finished. The result says whether that could be

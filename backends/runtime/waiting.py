@@ -9,13 +9,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from rnnx.backends import debug
+
 _SPIN_SECONDS = 0.005  # a shorter wait would notice even the shortest sleep
 _LONGEST_SLEEP = 0.02
-_QUIET_SECONDS = 1.0  # of building in all, before it is worth a word
+_NOTICE_SECONDS = 1.0  # of building in all, after which a terminal is told
 
 
 def wait_until(done: Callable[[], bool], timeout: float = math.inf, waited: float = 0.0) -> bool:
-    """Unlike a driver's own wait, this hears Ctrl-C. The result is False if the time ran out.
+    """Unlike a driver's own wait, this one is interrupted by Ctrl-C. The result is False if the time ran out.
 
     It spins at first, and then sleeps for a hundredth of the wait so far, of which `waited` came before this call.
     """
@@ -41,12 +43,12 @@ class _BuildNotice:
 
     @contextlib.contextmanager
     def around(self, device: object) -> Iterator[None]:
-        """Surrounds a build that no cache could spare. Once such builds have taken a while, a terminal is told."""
+        """Surrounds a build. Once builds have taken a while in all, a terminal is told."""
         if self._given or not (sys.stderr and sys.stderr.isatty()):
             yield
             return
         start = time.perf_counter()
-        timer = threading.Timer(_QUIET_SECONDS - self._seconds, self._give, [device])
+        timer = threading.Timer(_NOTICE_SECONDS - self._seconds, self._give, [device])
         timer.start()
         try:
             yield
@@ -55,4 +57,14 @@ class _BuildNotice:
             self._seconds += time.perf_counter() - start
 
 
-building = _BuildNotice().around
+_notice = _BuildNotice()
+
+
+@contextlib.contextmanager
+def building(device: object, name: str, reason: str) -> Iterator[None]:
+    """Surrounds the build of the kernel `name`. `reason` is why the cache could not supply it."""
+    start = time.perf_counter()
+    with _notice.around(device):
+        yield
+    if "cache" in debug.topics:
+        debug.report("cache", f"built {name} for {device} in {time.perf_counter() - start:.2f} s: {reason}")

@@ -32,8 +32,8 @@ def with_jax(problem: Problem, device: str) -> Work:
 
 def _cell(torch: Any, weights: dict[str, Any], layer: int) -> Any:
     def forward(self: Any, x: Any, state: Any) -> Any:
-        products = torch.nn.functional.linear(x, self.weight_ih, self.bias_ih), state[0] @ self.weight_hh.T
-        gates = [product.chunk(3, -1) for product in products]
+        matmuls = torch.nn.functional.linear(x, self.weight_ih, self.bias_ih), state[0] @ self.weight_hh.T
+        gates = [matmul.chunk(3, -1) for matmul in matmuls]
         return custom_step(gates[0], gates[1], state[1], self.peephole, torch.sigmoid, torch.tanh)
 
     cell = type("Custom", (torch.nn.Module,), {"forward": forward})()
@@ -46,11 +46,11 @@ def with_rnnx(problem: Problem) -> tuple[Work, str]:
     """PyTorch's tensors are on rnnx's device if it knows that, and otherwise on the host."""
     torch, device, weights = importlib.import_module("torch"), rnnx.device(), problem.custom.weights()
     shape = problem.custom.shape
-    place = device._torch_name if device._torch_name != "cpu" and torch.cuda.is_available() else None
+    torch_device = device._torch_name if device._torch_name != "cpu" and torch.cuda.is_available() else None
     cells = [_cell(torch, weights, layer) for layer in range(shape.layers)]
     model = torch.nn.ModuleList(rnnx.interop.fuse(cell, (shape.hidden,) * 2, device=device) for cell in cells)
-    x, seed = (torch.from_numpy(array).to(place) for array in problem.custom.data())
-    sgd = torch.optim.SGD(model.to(place).parameters())
+    x, seed = (torch.from_numpy(array).to(torch_device) for array in problem.custom.data())
+    sgd = torch.optim.SGD(model.to(torch_device).parameters())
     x.requires_grad_()
 
     def work(rate: float) -> list[Any]:

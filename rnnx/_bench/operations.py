@@ -1,4 +1,4 @@
-"""The family of single operations, each forward and backward, in the same words for rnnx and for PyTorch."""
+"""The family of single operations, each forward and backward, with the same code for rnnx and for PyTorch."""
 
 from __future__ import annotations
 
@@ -53,12 +53,12 @@ class Problem:
         return work(TIMED_RATE)
 
     def operations(self) -> int:
-        """In products, of which CTC has none."""
+        """Those in matmuls, of which CTC has none."""
         if self.case == "ctc":
             return 0
         size, inputs, outputs, kernel, stride = self.shape
-        places = (size - kernel % 2) // stride + 1
-        return 6 * _BATCH * inputs * outputs * math.prod([places * kernel] * self._rank)
+        positions = (size - kernel % 2) // stride + 1
+        return 6 * _BATCH * inputs * outputs * math.prod([positions * kernel] * self._rank)
 
 
 def _work(problem: Problem, library: Any, device: Any, wait: Callable[[], Any]) -> Work:

@@ -19,8 +19,8 @@ class _Custom(nn.Cell):
         super().__init__(state_size=self.peephole.shape * 2)
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        products = (x @ self.wx.T + self.bias).chunk(3, -1), (state[0] @ self.wh.T).chunk(3, -1)
-        return custom_step(*products, state[1], self.peephole, rnnx.sigmoid, rnnx.tanh)
+        matmuls = (x @ self.wx.T + self.bias).chunk(3, -1), (state[0] @ self.wh.T).chunk(3, -1)
+        return custom_step(*matmuls, state[1], self.peephole, rnnx.sigmoid, rnnx.tanh)
 
 
 def _model(problem: Problem) -> Any:
@@ -28,7 +28,9 @@ def _model(problem: Problem) -> Any:
     if problem.case == "custom":
         return nn.Sequencer(*(_Custom(weights, f"_l{layer}") for layer in range(layers)))
     kind = nn.GRU if problem.case == "gru" else nn.LSTM
-    model: Any = kind(inputs, hidden, layers, bidirectional=problem.sides == 2, recompute=problem.case == "recompute")
+    model: Any = kind(
+        inputs, hidden, layers, bidirectional=problem.directions == 2, recompute=problem.case == "recompute"
+    )
     if problem.outputs:
         embedding = [nn.Embedding(VOCABULARY, inputs)] if problem.case == "recipe" else []
         model = nn.Sequencer(*embedding, model, nn.Linear(hidden, problem.outputs))

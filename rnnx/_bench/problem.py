@@ -33,12 +33,14 @@ class Problem:
     def __init__(self, case: str, sizes: Sizes) -> None:
         shape = Shape(*sizes)
         self.case, self.shape, self._rng = case, shape, np.random.default_rng(1)
-        self.sides, self.gates = 1 + (case == "ragged"), 3 if case in ("gru", "custom") else 4
+        self.directions, self.gates = 1 + (case == "ragged"), 3 if case in ("gru", "custom") else 4
         self.lengths = self._rng.integers(1, shape.steps + 1, shape.batch) if case == "ragged" else None
         self.streams = case in ("step", "captured")
         self.trains = not self.streams and case != "infer"
         # Of a linear output after the layers, or 0 for none.
-        self.outputs = VOCABULARY if case == "recipe" else shape.inputs if self.streams or case == "update" else 0
+        self.outputs = shape.inputs if self.streams or case == "update" else 0
+        if case == "recipe":
+            self.outputs = VOCABULARY
 
     def tiny(self) -> Problem:
         """Of the same kind, so that it loads the same libraries and builds the same kernels."""
@@ -51,22 +53,22 @@ class Problem:
         return values
 
     def _widths(self) -> list[int]:
-        return [self.shape.inputs, *[self.sides * self.shape.hidden] * (self.shape.layers - 1)]
+        return [self.shape.inputs, *[self.directions * self.shape.hidden] * (self.shape.layers - 1)]
 
     def weights(self) -> dict[str, NDArray[np.float32]]:
-        """With an output, the model is a list of members, and a name begins with its member's place."""
+        """With an output, the model is a list of modules, and a name begins with its module's index."""
         hidden, rows, layers = self.shape.hidden, self.gates * self.shape.hidden, dict[str, tuple[int, ...]]()
         for layer, width in enumerate(self._widths()):
-            for suffix in (f"_l{layer}", f"_l{layer}_reverse")[: self.sides]:
+            for suffix in (f"_l{layer}", f"_l{layer}_reverse")[: self.directions]:
                 own = {"weight_ih": (rows, width), "weight_hh": (rows, hidden), "bias_ih": (rows,)}
                 own |= {"peephole": (hidden,)} if self.case == "custom" else {"bias_hh": (rows,)}
                 layers |= {name + suffix: shape for name, shape in own.items()}
         shapes = layers
         if self.outputs:
-            members = [layers, {"weight": (self.outputs, hidden), "bias": (self.outputs,)}]
+            modules = [layers, {"weight": (self.outputs, hidden), "bias": (self.outputs,)}]
             if self.case == "recipe":
-                members.insert(0, {"weight": (VOCABULARY, self.shape.inputs)})
-            shapes = {f"{place}.{name}": shape for place, own in enumerate(members) for name, shape in own.items()}
+                modules.insert(0, {"weight": (VOCABULARY, self.shape.inputs)})
+            shapes = {f"{index}.{name}": shape for index, own in enumerate(modules) for name, shape in own.items()}
         return {name: self._random(*shape, scale=hidden**-0.5) for name, shape in shapes.items()}
 
     def data(self) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -75,7 +77,7 @@ class Problem:
         if self.case == "recipe":
             tokens = self._rng.integers(0, VOCABULARY, (steps + 1, batch))
             return tokens[:-1], tokens[1:]
-        return self._random(steps, batch, inputs), self._random(steps, batch, self.outputs or self.sides * hidden)
+        return self._random(steps, batch, inputs), self._random(steps, batch, self.outputs or self.directions * hidden)
 
     def checked(self, work: Work) -> Sequence[Any]:
         """The results to compare. They follow an update that moves the weights by some percent, and so depend on it."""
@@ -84,15 +86,15 @@ class Problem:
         return work(TIMED_RATE)
 
     def operations(self) -> int:
-        """Floating-point operations in the products of one repetition, at live positions."""
+        """Floating-point operations in the matmuls of one repetition, at live positions."""
         steps, batch, _, hidden, _ = self.shape
         positions = steps * batch if self.lengths is None else int(self.lengths.sum())
-        weights = self.sides * self.gates * hidden * sum(width + hidden for width in self._widths())
+        weights = self.directions * self.gates * hidden * sum(width + hidden for width in self._widths())
         return 2 * positions * (weights + self.outputs * hidden) * (3 if self.trains else 1)
 
 
 def custom_step(of_input: Any, of_state: Any, c: Any, peephole: Any, sigmoid: Any, tanh: Any) -> tuple[Any, Any]:
-    """The custom cell after its two products, each already in three parts, for any library."""
+    """The custom cell after its two matmuls, each already in three parts, for any library."""
     f, g, o = (a + b for a, b in zip(of_input, of_state, strict=True))
     keep = sigmoid(f + peephole * c)
     c = keep * c + (1 - keep) * g / (1 + abs(g))

@@ -1,4 +1,4 @@
-"""Who races on a device, and one problem's result."""
+"""Chooses what to compare on a device, checks that they agree, and times them in turns."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ def installed_peers(device: Device) -> list[str]:
     found = [name for name, needs in PEERS.items() if all(map(importlib.util.find_spec, needs))]
     if device._torch_name == "cpu":
         return found
+    if not device._torch_name or "torch" not in found:
+        return []
     code = f"import torch; torch.zeros(1, device={device._torch_name!r})"
-    usable = device._torch_name and "torch" in found
-    return (
-        ["torch"] if usable and not subprocess.run([sys.executable, "-c", code], capture_output=True).returncode else []
-    )
+    trial = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    return ["torch"] if trial.returncode == 0 else []
 
 
 def contenders(device: Device, peers: Sequence[str], case: str) -> tuple[list[Contender], list[Contender]]:
@@ -67,7 +67,9 @@ def race(
         return {"ms": 1e3 * statistics.median(worker.times), "peak_bytes": worker.peak_bytes}
 
     others = {worker.name: figures(worker) for worker in workers[len(own) :]}
-    fastest, operations, rows = min(others, key=lambda name: others[name]["ms"]), problem(case, shape).operations(), []
+    fastest = min(others, key=lambda name: others[name]["ms"])
+    operations = problem(case, shape).operations()
+    rows = []
     for worker in workers[: len(own)]:
         row = {"case": case, "shape": label, "name": worker.name, "path": worker.path, **figures(worker)}
         row |= {"gflops": operations / row["ms"] / 1e6, "ratio": others[fastest]["ms"] / row["ms"]}

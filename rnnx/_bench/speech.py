@@ -14,7 +14,7 @@ import rnnx
 from rnnx import nn, optim
 from rnnx._bench.cases import TIMED_RATE, Sizes, Work
 
-_KERNEL, _STRIDE, _CLASSES, _MOST_DIGITS, _MAX_NORM = 11, 4, 11, 5, 5.0
+_KERNEL, _STRIDE, _CLASSES, _MAX_DIGITS, _MAX_NORM = 11, 4, 11, 5, 5.0
 
 
 class Problem:
@@ -23,8 +23,8 @@ class Problem:
     def __init__(self, case: str, shape: Sizes) -> None:
         self.case, (frames, batch, self.inputs, self.hidden) = case, shape
         self._rng = rng = np.random.default_rng(1)
-        self.digits = 1 + rng.permutation(batch) % _MOST_DIGITS
-        self.targets = rng.integers(1, _CLASSES, (batch, _MOST_DIGITS))
+        self.digits = 1 + rng.permutation(batch) % _MAX_DIGITS
+        self.targets = rng.integers(1, _CLASSES, (batch, _MAX_DIGITS))
         own_frames = np.ceil(frames * self.digits / self.digits.max()).astype(int)
         self.lengths = (own_frames - 1) // _STRIDE + 1
         self.spectrograms = rng.standard_normal((batch, frames, self.inputs), np.float32)

@@ -37,7 +37,7 @@ def _layers(problem: Problem, weights: Weights, x: Any, live: Any) -> Any:
     start = jnp.zeros((problem.shape.batch, problem.shape.hidden))
     for layer in range(problem.shape.layers):
         outputs = []
-        for side, suffix in enumerate((f"_l{layer}", f"_l{layer}_reverse")[: problem.sides]):
+        for side, suffix in enumerate((f"_l{layer}", f"_l{layer}_reverse")[: problem.directions]):
             w = {
                 name.removesuffix(suffix).removeprefix("0."): v for name, v in weights.items() if name.endswith(suffix)
             }

@@ -29,7 +29,7 @@ def _model(problem: Problem) -> Any:
     if problem.case == "custom":
         return torch.nn.ParameterDict(weights)
     kind = torch.nn.GRU if problem.case == "gru" else torch.nn.LSTM
-    model = kind(inputs, hidden, layers, bidirectional=problem.sides == 2)
+    model = kind(inputs, hidden, layers, bidirectional=problem.directions == 2)
     if problem.outputs:
         model = torch.nn.ModuleList([model, torch.nn.Linear(hidden, problem.outputs)])
     if problem.case == "recipe":

@@ -27,7 +27,7 @@ _PAUSE = 0.05  # seconds, in which the last contender's threads stop spinning
 
 
 class Contender(NamedTuple):
-    name: str  # a key of PEERS, or else a way to run rnnx
+    name: str  # a key of PEERS, or else a variant of rnnx
     device: str
     variables: Mapping[str, str] = {}
     fuse: bool = True
@@ -88,7 +88,9 @@ def _serve(contender: Contender, case: str, shape: Sizes, pipe: Connection) -> N
 
 class Worker:
     def __init__(self, contender: Contender, case: str, shape: Sizes) -> None:
-        context, self.name, self.times = multiprocessing.get_context("spawn"), contender.name, list[float]()
+        self.name = contender.name
+        self.times: list[float] = []
+        context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(contender, case, shape, theirs), daemon=True)
         self._process.start()

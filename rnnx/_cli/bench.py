@@ -66,7 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _mebibytes(size: int | None) -> str:
-    return "-" if size is None else "<1" if size < 2**20 else f"{size / 2**20:.0f}"
+    if size is None:
+        return "-"
+    return "<1" if size < 2**20 else f"{size / 2**20:.0f}"
 
 
 def _line(row: Row) -> str:
@@ -115,23 +117,24 @@ def run(args: argparse.Namespace) -> int:
     )
     rows: list[Row] = []
     for case, shape in problems:
-        for row in race.race(*race.contenders(device, peers, case), case, shape, args.rounds, args.seconds):
+        own, rivals = race.contenders(device, peers, case)
+        for row in race.race(own, rivals, case, shape, args.rounds, args.seconds):
             rows.append(row)
             print(_line(row), file=table, flush=True)
     summary = []
     for case, name in dict.fromkeys((row["case"], row["name"]) for row in rows):
         ratios = [row["ratio"] for row in rows if (row["case"], row["name"]) == (case, name)]
         summary.append({"case": case, "name": name, "mean": statistics.geometric_mean(ratios), "worst": min(ratios)})
-    print(
-        "",
-        *("{case}, {name}: mean ratio {mean:.2f}, worst {worst:.2f}".format(**s) for s in summary),
-        sep="\n",
-        file=table,
-    )
+    print(file=table)
+    for entry in summary:
+        print("{case}, {name}: mean ratio {mean:.2f}, worst {worst:.2f}".format(**entry), file=table)
     if args.json:
         about = {"device": str(device), "details": device.describe(), "versions": versions}
         text = json.dumps({**about, "results": rows, "summary": summary}, indent=2)
-        print(text) if args.json == "-" else write_atomically(Path(args.json), f"{text}\n".encode())
+        if args.json == "-":
+            print(text)
+        else:
+            write_atomically(Path(args.json), f"{text}\n".encode())
     if args.plot:
         _draw(rows, device.name, args.plot)
     return 0

@@ -24,14 +24,14 @@ def check_writable(path: Path, option: str) -> None:
 
 
 def same_file(first: Path | None, second: Path) -> bool:
-    """Under any name or link, or the same place if there is no file yet. None is standard input."""
+    """Under any name or link, or the same path if there is no file yet. None is standard input."""
     with contextlib.suppress(OSError, ValueError):
         return os.path.samestat(os.stat(sys.stdin.fileno() if first is None else first), os.stat(second))
     return first is not None and os.path.realpath(first) == os.path.realpath(second)
 
 
 def check_apart(outputs: Mapping[str, Path | None], texts: Sequence[Path | None] = ()) -> None:
-    """That writing the file of one option loses neither a text nor the file of another."""
+    """Raises if one option's output file would replace a text, or another option's file."""
     taken = [(f"the text {text or 'on standard input'}", text) for text in texts]
     for option, path in outputs.items():
         if path is None:
@@ -43,7 +43,7 @@ def check_apart(outputs: Mapping[str, Path | None], texts: Sequence[Path | None]
 
 
 def model_path(args: argparse.Namespace, texts: Sequence[Path | None]) -> Path:
-    """A place that can be written, and where no text and no earlier model is lost."""
+    """A path that can be written, and where no text and no earlier model is lost."""
     path: Path = args.out or Path("model.safetensors")
     check_writable(path, "--out")
     keep = not (args.resume or args.overwrite)

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from rnnx._cli.destination import same_file
 
-MOST_BYTES = 2**32
-MOST_CHARACTERS = 2**16 - 1  # distinct ones
+MAX_BYTES = 2**32
+MAX_CHARACTERS = 2**16 - 1  # distinct ones
 _BLOCK = 1 << 18
 
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
@@ -45,7 +45,7 @@ def normalise(text: str) -> str:
 
 
 def _too_large(what: object) -> ValueError:
-    return ValueError(f"A text may have at most {MOST_BYTES:,} bytes; {what} has more. Train on a part of it.")
+    return ValueError(f"A text may have at most {MAX_BYTES:,} bytes; {what} has more. Train on a part of it.")
 
 
 def _is_output(file: Path, chart: Path | None) -> bool:
@@ -75,7 +75,7 @@ def text_files(paths: Sequence[str], chart: Path | None = None) -> list[Path | N
             raise ValueError(
                 f"The text {name} does not exist. Give a file or a folder, or nothing for a built-in text."
             )
-    if sum(file.stat().st_size for file in files if file) > MOST_BYTES:
+    if sum(file.stat().st_size for file in files if file) > MAX_BYTES:
         raise _too_large(", ".join(paths))
     return files
 
@@ -88,7 +88,7 @@ def _blocks(stream: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[bytes]:
             raise ValueError(f"{name} is a damaged gzip file ({error}). Compress or download it again.") from None
         if not block:
             return
-        if total >= MOST_BYTES:
+        if total >= MAX_BYTES:
             raise _too_large(name)
         yield block
 
@@ -140,15 +140,15 @@ def _read(file: Path | None, encoding: str | None) -> Iterator[str]:
 
 def _number(parts: Iterable[str]) -> Text:
     """No more than one part is ever held as a string."""
-    table = np.full(sys.maxunicode + 1, MOST_CHARACTERS, np.uint16)  # ids in order of arrival
+    table = np.full(sys.maxunicode + 1, MAX_CHARACTERS, np.uint16)  # ids in order of arrival
     points: list[int] = []
     ids = bytearray()
     for part in parts:
         codes = np.frombuffer(part.encode("utf-32-le"), "<u4")
-        new = np.unique(codes[table[codes] == MOST_CHARACTERS])
-        if len(points) + len(new) > MOST_CHARACTERS:
+        new = np.unique(codes[table[codes] == MAX_CHARACTERS])
+        if len(points) + len(new) > MAX_CHARACTERS:
             raise ValueError(
-                f"A text may have at most {MOST_CHARACTERS:,} different characters; this one has more. "
+                f"A text may have at most {MAX_CHARACTERS:,} different characters; this one has more. "
                 "Check its --encoding, or remove the rare ones."
             )
         table[new] = np.arange(len(points), len(points) + len(new))

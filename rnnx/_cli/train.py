@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-every", type=number(float, 0), default=300, metavar="SECONDS", help="and each epoch (default: 300)")
     add("--plot", type=Path, metavar="FILE", help="draw the loss curves there, at each save")
     add("--seed", type=SEED, default=0, help="for the initial weights and dropout (default: 0)")
-    add("--precision", choices=LEVELS, type=str.lower, help="of products, in this run alone (default: highest)")
+    add("--precision", choices=LEVELS, type=str.lower, help="of matmuls, in this run alone (default: highest)")
 
     add = parser.add_argument_group(
         "when to stop", f"At the first that is reached; with none, {DEFAULT_EPOCHS} epochs."

@@ -68,7 +68,7 @@ class World:
         return f"World(rank={self.rank}, size={self.size})"
 
     def _exchange(self, purpose: str, value: Any = None) -> list[Any]:
-        """Every rank's value. All that ranks do together starts here, so one that strays or leaves is noticed."""
+        """Every rank's value. All that ranks do together starts here, so a mismatch or an exit is noticed."""
         if self._communicator is None:
             return [value]
         purposes, values = zip(*self._communicator.allgather((purpose, value)), strict=True)
@@ -145,7 +145,7 @@ class World:
         for tensors in _buffers(wanted):
             # A rank without a live position adds nothing, even if its gradients are NaN.
             values = _joined(tensors, [tensor.grad if weight else None for tensor in tensors])
-            values *= weight and weight / sum(weights)
+            values *= weight / sum(weights) if weight else 0
             self._communicator.Allreduce(importlib.import_module("mpi4py.MPI").IN_PLACE, values)
             for tensor, part in _split(tensors, values):
                 tensor._grad = part

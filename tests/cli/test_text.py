@@ -68,6 +68,6 @@ def test_what_is_no_text_is_refused(tmp_path, data, message):
 
 def test_a_text_beyond_the_limit_is_refused_unread(tmp_path):
     with open(tmp_path / "text", "wb") as file:
-        file.truncate(reader.MOST_BYTES + 1)
+        file.truncate(reader.MAX_BYTES + 1)
     with pytest.raises(ValueError, match="at most 4,294,967,296 bytes"):
         read(tmp_path / "text")

@@ -8,8 +8,8 @@ from rnnx.backends.codegen.launch import LOOP_CAP, ceil_div
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.ir.ctc import Transcripts
 
-_SHIFT_EVERY = 8  # steps
-_CELL_COST = 64  # in multiplications
+_SHIFT_EVERY = 8  # steps between the shifts that keep the lattice near zero, where floats are exact
+_CELL_MACS = 64  # the cost of one cell, in multiply-accumulates, for the bound on a launch's length
 
 
 def _inputs(x: Array, transcripts: Transcripts) -> tuple[object, ...]:
@@ -26,7 +26,7 @@ def paths(device: Launcher, x: Array, transcripts: Transcripts, directions: int)
     iterations = 4 * ceil_div(cells, device.schedule.group) + cells // _SHIFT_EVERY + 4  # of a work-item, in one step
     span = max(1, LOOP_CAP // 2 // iterations)
     for first in range(0, max(steps, 1), span):
-        for first_line, lines in launches(directions * rows, min(span, steps) * cells * _CELL_COST):
+        for first_line, lines in launches(directions * rows, min(span, steps) * cells * _CELL_MACS):
             kernel(lines, first_line, rows, steps, cells, first, min(first + span, steps), *arrays)
     return losses.narrow(0, 0, rows), lattice
 

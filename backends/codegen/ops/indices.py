@@ -10,9 +10,10 @@ from rnnx.backends.array import INT32, INT64, Array
 from rnnx.backends.codegen.launch import ceil_div, index_type
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.runtime.ids import Bounds, Groups
+from rnnx.backends.thresholds import host as thresholds
 
 _RUNS = 32  # that one pass of a GPU's sort merges
-_LEAST_BLOCK = 256  # rows that are summed apart, where a group has that many
+_MIN_BLOCK = 256  # rows of a large group that are summed first, which bounds a loop's length and its rounding error
 
 
 def locate(device: Launcher, ids: Array, bounds: Bounds, live: Array | None) -> Array:
@@ -82,7 +83,7 @@ def group(device: Launcher, index: Array, count: int) -> Groups:
 
 def sum_groups(device: Launcher, x: Array, groups: Groups) -> Array:
     (count, width), kernel = x.shape, device.file_kernel("ops/sum_groups", x.dtype)
-    block, vectors = max(_LEAST_BLOCK, math.isqrt(count)), ceil_div(width, device.schedule.lanes(x.dtype))
+    block, vectors = max(_MIN_BLOCK, math.isqrt(count)), ceil_div(width, device.schedule.lanes(x.dtype))
     blocks, y = device.empty((count // block, width), x.dtype), device.empty((groups.starts.size - 1, width), x.dtype)
     inputs = (width, x.storage.data, x.offset, *(array.storage.data for array in groups), block)
     for target in (blocks, y):
@@ -93,10 +94,11 @@ def sum_groups(device: Launcher, x: Array, groups: Groups) -> Array:
 
 def top(device: Launcher, x: Array, k: int, largest: bool) -> Array:
     rows, size = x.shape
-    kernel = device.file_kernel(
-        "ops/top", x.dtype, LANES=1, INDEX=index_type(max(x.storage.size, 2 * size))
-    )  # of the last run
-    run, halves = 256 if k <= 8 else 16, None
+    reach = max(x.storage.size, 2 * size)  # the last run may be twice as long as a row
+    kernel = device.file_kernel("ops/top", x.dtype, LANES=1, INDEX=index_type(reach))
+    # The first pass sorts each run by selection, which takes k * run comparisons.
+    run = thresholds.TOP_LONG_RUN if k <= thresholds.TOP_MAX_K_FOR_LONG_RUN else thresholds.TOP_SHORT_RUN
+    halves = None  # the sorted runs of the pass before
     while True:
         runs = ceil_div(size, run)
         merged = device.empty((rows, runs * min(k, run)), INT64)

@@ -1,4 +1,4 @@
-"""Launches pointwise programs. Most launches are these, so what can be is worked out once for each shape."""
+"""Launches pointwise programs. Most launches are these, so their arguments are planned once for each shape."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rnnx.backends.array import BOOL, FLOAT64, INT32, Array, DType, Shape, colla
 from rnnx.backends.codegen.launch import MAX_ELEMENTS, Kernel, ceil_div
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.codegen.ops import transposing
-from rnnx.backends.codegen.ops.pointwise import LEAST_RANK, SETS, Kind, many_source, map_source
+from rnnx.backends.codegen.ops.pointwise import MIN_RANK, SETS, Kind, many_source, map_source
 from rnnx.backends.device import Job, Operand
 from rnnx.backends.ir.expr import COPY, Program
 from rnnx.backends.thresholds import cpu as thresholds
@@ -29,8 +29,9 @@ def _number(x: Any, dtype: DType) -> Any:
         return dtype.type(x).item()
 
 
-def _sorted_out(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], list[float]]:
-    return [x for x in operands if type(x) is Array], [_number(x, dtype) for x in operands if type(x) is not Array]
+def _arrays_and_numbers(operands: Sequence[Any], dtype: DType) -> tuple[list[Array], list[float]]:
+    arrays = [x for x in operands if type(x) is Array]
+    return arrays, [_number(x, dtype) for x in operands if type(x) is not Array]
 
 
 def _kind(x: Operand, dtype: DType) -> Kind | None:
@@ -39,7 +40,11 @@ def _kind(x: Operand, dtype: DType) -> Kind | None:
         return "number"
     if x.dtype != dtype or x.storage.size > MAX_ELEMENTS:
         return None
-    return "shared" if not x.shape else "dense" if x.contiguous else None if any(x.strides) else "broadcast"
+    if not x.shape:
+        return "shared"
+    if x.contiguous:
+        return "dense"
+    return None if any(x.strides) else "broadcast"
 
 
 class Maps:
@@ -70,8 +75,9 @@ class Maps:
     ) -> tuple[Kernel, tuple[int, ...], list[tuple[int, ...]]]:
         """For each input's and output's dtype and strides: the kernel, its first arguments, and each array's last."""
         sizes, strides = collapse(shape, [array[1] for array in arrays if array])
-        sizes, strides = (sizes, strides) if sizes else ([1], [[1]] * len(strides))
-        padding = max(0, LEAST_RANK - len(sizes))
+        if not sizes:  # a single element
+            sizes, strides = [1], [[1]] * len(strides)
+        padding = max(0, MIN_RANK - len(sizes))
         kinds = tuple(array and array[0] for array in arrays[:inputs])
         output_kinds = tuple(array[0] for array in arrays[inputs:] if array)
         signature = (program, kinds, output_kinds, dtype, len(sizes) + padding, index)
@@ -103,8 +109,8 @@ class Maps:
                 layouts.append(None)
         kernel, first, strides = self._planned(program, dtype, shape, index, len(inputs), *layouts)
         arguments: list[Any] = [*first, *numbers]
-        for place, array in enumerate(arrays):
-            arguments += (array.storage.data, array.offset, *strides[place])
+        for number, array in enumerate(arrays):
+            arguments += (array.storage.data, array.offset, *strides[number])
         kernel(*arguments)
 
     def run_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
@@ -114,7 +120,7 @@ class Maps:
             if dtype.kind != "f" or None in kinds or not shape or any(_kind(y, dtype) != "dense" for y in outputs):
                 self.run(program, [x.broadcast(shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype)
             elif 0 not in shape:
-                arrays, numbers = _sorted_out((*inputs, *outputs), dtype)
+                arrays, numbers = _arrays_and_numbers((*inputs, *outputs), dtype)
                 shared = tuple([array for array in arrays if not array.shape])
                 together.setdefault((kinds, tuple(numbers), shared), []).append([x for x in arrays if x.shape])
         for (kinds, numbers, shared), sets in together.items():
@@ -139,4 +145,5 @@ class Maps:
             pointers = [part for array in arrays for part in (array.storage.data, array.offset)]
             arguments += (tasks, size, *pointers)
             tasks, total = tasks + ceil_div(size, span), total + size
-        self.device.run_tasks(kernel, tasks, total, *arguments, *(tasks, 0, *pointers) * (SETS - len(sets)))
+        empty_sets = (tasks, 0, *pointers) * (SETS - len(sets))
+        self.device.run_tasks(kernel, tasks, total, *arguments, *empty_sets)

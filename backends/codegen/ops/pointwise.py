@@ -10,8 +10,8 @@ from rnnx.backends.codegen.source import C_TYPES, fill, statements
 from rnnx.backends.ir.expr import Program
 
 # Arrays of fewer axes are padded to this many, so that nearly all shapes share one build.
-LEAST_RANK = 3
-SETS = 4  # to a launch of ops/map_many.cl
+MIN_RANK = 3
+SETS = 4  # of arrays in one launch of ops/map_many.cl
 
 # An input of ops/map_many.cl: a number, one in memory, one element of each set's own, or a dense array.
 Kind = Literal["number", "shared", "broadcast", "dense"]
@@ -59,7 +59,8 @@ def many_source(program: Program, kinds: Sequence[Kind], dtype: DType) -> str:
         parameters.append(f"const int first{k}, const int size{k}")
         parameters += [f"GLOBAL real *{name}_{k}, const int {name}_{k}_offset" for name in arrays]
         pointers = "".join(f", {name} = {name}_{k} + {name}_{k}_offset" for name in arrays)
-        choose.append(f"{f'if (task >= first{k}) ' if k else ''}size = size{k}, before = first{k}{pointers};")
+        condition = f"if (task >= first{k}) " if k else ""
+        choose.append(f"{condition}size = size{k}, before = first{k}{pointers};")
     forms = {"number": "K(in{})", "shared": "K(in{})", "broadcast": "K(*in{})", "dense": "load(in{} + i, n)"}
     loads = [forms[kind].format(i) for i, kind in enumerate(kinds)]
     body, results = statements(program, loads, dtype)

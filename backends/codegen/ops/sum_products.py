@@ -9,8 +9,8 @@ from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.codegen.launcher import Launcher
 
 _SUMMED, _KEPT = 3, 4  # the kernel's axes
-_ROWS = 4
-_MOST_TERMS = 1024  # of a part
+_ROWS = 4  # of the result that a task holds in registers
+_MAX_TERMS = 1024  # of a partial sum, which bounds a loop's length and its rounding error
 
 
 def _padded(values: Shape, summed: int, fill: int) -> Shape:
@@ -24,16 +24,15 @@ def run(device: Launcher, a: Array, b: Array, summed: int, bias: Array | None) -
     sizes = _padded(a.shape, summed, 1)
     blocks, planes, height, width = sizes[_SUMMED:]
     # Short parts make many tasks, but a part with fewer terms than rows would write more than it reads.
-    part_terms = min(_MOST_TERMS, max(device.schedule.reduce_span(width), blocks * planes * height))
+    part_terms = min(_MAX_TERMS, max(device.schedule.reduce_span(width), blocks * planes * height))
     parts = ceil_div(terms, part_terms)
     y = device.empty((1, parts, math.prod(shape)), a.dtype)
 
     arguments: list[object] = [span, part_terms, *sizes]
-    for factor in (a, b):
-        arguments += (factor.storage.data, factor.offset, *_padded(factor.strides, summed, 0)[:-1])
+    for operand in (a, b):
+        arguments += (operand.storage.data, operand.offset, *_padded(operand.strides, summed, 0)[:-1])
     arguments += (a.storage.data, 0, False) if bias is None else (bias.storage.data, bias.offset, True)
     tasks = parts * blocks * planes * ceil_div(height, _ROWS) * ceil_div(width, span)
-    device.run_tasks(
-        device.file_kernel("ops/sum_products", a.dtype, ROWS=_ROWS), tasks, a.size, *arguments, y.storage.data
-    )
+    kernel = device.file_kernel("ops/sum_products", a.dtype, ROWS=_ROWS)
+    device.run_tasks(kernel, tasks, a.size, *arguments, y.storage.data)
     return (y if parts == 1 else device.reduce("sum", y)).view(shape, dense_strides(shape))

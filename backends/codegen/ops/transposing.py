@@ -10,7 +10,7 @@ from rnnx.backends.thresholds import cpu as thresholds
 
 
 def copy(device: Launcher, source: Operand, target: Array) -> bool:
-    """Whether the two are dense along different axes, and the source has so been copied."""
+    """Copies `source` if the two are dense along different axes. The result is whether it did."""
     lanes = device.schedule.lanes(target.dtype)
     if lanes == 1 or not isinstance(source, Array) or source.dtype != target.dtype:
         return False
@@ -21,7 +21,8 @@ def copy(device: Launcher, source: Operand, target: Array) -> bool:
         return False
     down, across = reads.index(1), writes.index(1)
     others = [(sizes[axis], reads[axis], writes[axis]) for axis in range(len(sizes)) if axis not in (down, across)]
-    (outer, middle), source_strides, target_strides = zip(*[(1, 0, 0)] * (2 - len(others)), *others, strict=True)
+    padding = [(1, 0, 0)] * (2 - len(others))
+    (outer, middle), source_strides, target_strides = zip(*padding, *others, strict=True)
     device.run_tasks(
         device.file_kernel("cpu/transpose", target.dtype),
         outer * middle * ceil_div(sizes[down], lanes) * ceil_div(sizes[across], thresholds.TRANSPOSE_SPAN),

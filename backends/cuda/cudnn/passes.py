@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnx.backends import debug
 from rnnx.backends.array import Array, DType
 from rnnx.backends.cuda.card import pointer
 from rnnx.backends.cuda.cudnn.api import Descriptor, call, data_type, ints
@@ -95,7 +96,7 @@ class Passes:
             with handle.card.active("run cuDNN"):
                 call(name, *converted, *handle.workspace(work_bytes), *reserve_arguments)
 
-        recording.run(self.device, run)
+        recording.run(self.device, debug.timed(f"cuDNN {name}", run, self.device.synchronize))
 
     def _new_reserve(self) -> Any:
         """Plain memory, since it may be larger than any array."""

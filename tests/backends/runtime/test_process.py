@@ -153,7 +153,7 @@ def test_builds_that_add_up_are_announced_once_and_only_on_a_terminal(monkeypatc
     screen, building = io.StringIO(), waiting._BuildNotice().around
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(waiting, "_NOTICE_SECONDS", 0.2)
     with building("a device"):
         pass
     assert not screen.getvalue()
@@ -164,7 +164,7 @@ def test_builds_that_add_up_are_announced_once_and_only_on_a_terminal(monkeypatc
 
 
 def test_only_a_kernel_that_no_cache_holds_is_announced(opencl, tmp_path):
-    eager = "import sys, rnnx.backends.runtime.waiting as w; w._QUIET_SECONDS = 0; sys.stderr.isatty = lambda: True; "
+    eager = "import sys, rnnx.backends.runtime.waiting as w; w._NOTICE_SECONDS = 0; sys.stderr.isatty = lambda: True; "
     code = eager + "import rnnx; rnnx.device()"
     first, second = (python("-c", code, RNNX_BACKEND=opencl._spec, RNNX_CACHE_DIR=tmp_path) for _ in range(2))
     assert "building kernels" in first.stderr and second.stderr == ""
