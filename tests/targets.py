@@ -78,11 +78,11 @@ def found():
 
 
 def _forced(targets):
-    """The rule gives the narrow strategy nearly every cell that is small enough for a test. These get the others."""
+    """Nearly every cell that is small enough for a test is block-persistent. These targets force the others."""
     forced = {}
     for name, (device, _, gpu) in targets.items():
         if (gpu and name != "cuda") or (EXHAUSTIVE and name == GPU_SCHEDULE):
-            for strategy in ["streamed", *["wide"] * device.limits.has_grid_barrier]:
+            for strategy in ["per-step", *["grid-persistent"] * device.limits.has_grid_barrier]:
                 other = with_limits(device)
                 other.schedule.preferred = strategy
                 forced[f"{name}+{strategy}"] = Target(other, core_only=not (EXHAUSTIVE and gpu), gpu=gpu)

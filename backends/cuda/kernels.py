@@ -24,8 +24,8 @@ def _defined(text: str, name: str) -> int:
 
 def build(card: Card, name: str, text: str, types: Sequence[type[Any] | None], block_size: int) -> Kernel:
     cupy = card.cupy
-    shared_bytes = _defined(text, "CHIP_QUADS") * 4 * _defined(text, "BITS") // 8
-    cooperative = bool(_defined(text, "WHOLE_GRID"))
+    shared_bytes = _defined(text, "SHARED_MEMORY_QUADS") * 4 * _defined(text, "BITS") // 8
+    cooperative = bool(_defined(text, "COOPERATIVE"))
     with card.active(f"build the kernel '{name}'"):
         # Only the launch is cooperative. Told of that here, CuPy before 14.2 would link a library that may be missing.
         kernel = cupy.RawKernel(text, name)

@@ -9,6 +9,98 @@ Nothing here has been timed on a real GPU. Each entry says what stands behind it
     bound       limits memory, build time or latency, and is not meant to gain speed
 """
 
+# Launches
+
+# Multiplications in one launch. A bound on its time: a desktop's watchdog ends a kernel that runs for seconds, and a
+# GPU of 40 GFLOP/s does this many in a fifth of one.
+MAX_MULTIPLICATIONS_PER_LAUNCH = 1 << 32
+# Steps in one launch, however little they compute. A bound, for the same watchdog.
+MAX_STEPS_PER_LAUNCH = 4096
+# Threads in a block. Derived: the most that some Radeons' drivers allow, and on NVIDIA the most that can each have
+# 255 registers.
+MAX_BLOCK_SIZE = 256
+# Elements that a thread combines in one pass of a reduction outside a time loop. Unmeasured.
+REDUCE_ELEMENTS_PER_THREAD = 32
+
+# Matmuls outside a time loop
+
+# Multiplications from which a BLAS library is worth the cost of calling it. Unmeasured.
+BLAS_MIN_MULTIPLICATIONS = 1 << 22
+# Without cuBLAS, the candidates are timed on square matrices of this side. The winner runs every matmul that has at
+# least as many multiplications, and at least MATMUL_AUTOTUNE_MIN_SIDE rows and columns. Unmeasured.
+MATMUL_AUTOTUNE_SIZE = 768
+MATMUL_AUTOTUNE_MIN_SIDE = 128
+# Elements of the inner dimension in a tile, and the same where shared memory is too small for that. Unmeasured.
+MATMUL_TILE_DEPTHS = (16, 4)
+# Split-K aims at this many blocks for each core, of at least so many elements of the inner dimension. Unmeasured.
+SPLIT_K_BLOCKS_PER_CORE = 2
+SPLIT_K_MIN_DEPTH = 128
+
+# The cost model of time loops. It ranks the candidates, and decides alone under RNNX_TUNE=0 and for loops with axes.
+# All are unmeasured. Two of the kernels that it picks were simulated (docs/gpu.md), which checks none of these.
+
+# Cycles for a kernel launch, a grid barrier, one round of a stage's epilogue, and a load from global memory.
+LAUNCH_CYCLES = 15_000
+GRID_BARRIER_CYCLES = 2000
+EPILOGUE_CYCLES = 500
+GLOBAL_LATENCY_CYCLES = 300
+# What one core does in a cycle: multiply-adds, loads of an element, and 32-bit words of weights on tensor cores.
+MULTIPLICATIONS_PER_CYCLE = 64
+SHARED_LOADS_PER_CYCLE = 32
+GLOBAL_LOADS_PER_CYCLE = 8
+TENSOR_WORDS_PER_CYCLE = 32
+# A thread's instructions that a barrier within its block is worth.
+BLOCK_BARRIER_INSTRUCTIONS = 40
+# Rows of the batch for which candidates are ranked.
+TYPICAL_ROWS = 16
+# In a nest: cycles for one operation of the program, and for adding one lane's total to a reduction.
+NEST_NODE_CYCLES = 4
+NEST_LANE_CYCLES = 8
+# Blocks of a nest that one core runs at once without slowing any.
+NEST_BLOCKS_PER_CORE = 4
+
+# A candidate is not timed if its estimated cycles are more than this many times the best. A bound on build time.
+AUTOTUNE_MAX_SLOWDOWN = 8
+
+# Registers in time loops, counted in elements for each thread. All are compiled: at these values the kernels that
+# the tests build do not spill. Whether other values would be faster is unmeasured.
+
+# Registers that are kept from the weights, for addresses, sums and operands.
+WORKING_REGISTERS = 92
+# The same on tensor cores, and what each tile of 16 columns adds for its sums and its prefetched weights.
+TENSOR_WORKING_REGISTERS = 116
+TENSOR_REGISTERS_PER_COLUMN_TILE = 12
+# Columns of a matmul for one thread, past which a strategy does not fit.
+MAX_THREAD_COLUMNS = 8
+# Registers for the next step's inputs, past which the block-persistent strategy does not fit.
+MAX_PREFETCH_REGISTERS = 32
+# One k-tile of the per-step strategy may take the registers divided by these: for its weights, for prefetching the
+# left operand, and for the thread's whole part of the left operand, which a compiler may load at once.
+K_TILE_WEIGHTS_DIVISOR = 8
+K_TILE_PREFETCH_DIVISOR = 16
+K_TILE_LEFT_DIVISOR = 2
+
+# The shape of time loops' kernels. All are unmeasured.
+
+# One k-tile of the left operand may take the shared memory divided by this. There are two at a time.
+K_TILE_SHARED_DIVISOR = 4
+# A small cell gets a small block, whose barriers are faster: a thread for so many weights, and at least a warp.
+MIN_WEIGHTS_PER_THREAD = 16
+MIN_LOOP_BLOCK_SIZE = 32
+# Rows that a thread multiplies at once if all its weights are in registers. Few, so that it can skip dead rows.
+THREAD_ROWS_WITH_REGISTER_WEIGHTS = 2
+# Bytes of a left operand that a thread of the grid-persistent strategy loads before it waits for any.
+LEFT_BYTES_IN_FLIGHT = 128
+# Blocks for one row of a loop with axes.
+NEST_MAX_BLOCKS_PER_ROW = 4096
+# A nest's reduction is unrolled by this, to keep loads in flight, if its program has at most so many nodes.
+NEST_UNROLL = 8
+NEST_MAX_UNROLLED_NODES = 6
+# Values that each lane of a nest's reduction must have, over the innermost axis and over any other. With fewer,
+# combining the lanes should cost more than it saves.
+NEST_MIN_DEPTH_PER_INNER_LANE = 2
+NEST_MIN_DEPTH_PER_OUTER_LANE = 8
+
 # CUDA
 
 # Bytes of pinned memory that uploads in flight may hold, past which the host waits. A bound on memory.

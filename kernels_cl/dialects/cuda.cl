@@ -1,6 +1,6 @@
 // The words of dialects/opencl.cl, in CUDA C as NVRTC takes it without any header. A vector is always one element.
 
-#ifdef CHIP_QUADS  // a time loop, which should not spill registers to make room for a second block
+#ifdef SHARED_MEMORY_QUADS  // a time loop, which should not spill registers to make room for a second block
 #define KERNEL extern "C" __global__ void __launch_bounds__(GROUP, 1)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(GROUP)
@@ -27,8 +27,8 @@ struct alignas(16) Quad { real x, y, z, w; };
 #define QUICK_EXP __expf  // its error is about what one more rounding of its argument would cause
 #define TO_FLOAT(x) ((float)(x))
 
-#ifdef CHIP_QUADS
-// An array may take only 48 KB. What a launch asks for may be all that the card has.
+#ifdef SHARED_MEMORY_QUADS
+// Static shared memory is limited to 48 KB. Dynamic shared memory may be all that a multiprocessor has.
 extern __shared__ __align__(32) Quad launch_memory[];
 #define LOCAL_MEMORY(name, quads) real *const name = (real *)launch_memory
 #endif
@@ -38,10 +38,10 @@ extern __shared__ __align__(32) Quad launch_memory[];
 #define INFINITY __int_as_float(0x7F800000)
 #define NAN __int_as_float(0x7FC00000)
 
-#if WHOLE_GRID
-// A barrier for some groups of a cooperative launch, which are sure to be running together. `arrivals` is theirs
-// alone, and only grows: each waits until it has reached `expected`.
-INLINE void sync_groups(unsigned int *arrivals, const unsigned int expected)
+#if COOPERATIVE
+// A barrier for some of the blocks of a cooperative launch, which are sure to be resident together. They have their
+// own counter, `arrivals`, which only grows. Each block waits until it has reached `expected`.
+INLINE void grid_barrier(unsigned int *arrivals, const unsigned int expected)
 {
     __syncthreads();
     if (threadIdx.x == 0) {

@@ -1,5 +1,5 @@
-// One pass of a stable merge sort of the places of an index, or the search for each group's start that ends it.
-// Every work-item finds by bisection where its own element goes, so none waits for another and no loop is long.
+// One pass of a stable merge sort of the positions of an index, or the search for each group's start that ends it.
+// Every thread finds by bisection where its own_run element goes, so none waits for another and no loop is long.
 
 // How many of the sorted keys from `begin` to `end` are less than `key`.
 INLINE int count_below(GLOBAL const int *keys, int begin, int end, int key)
@@ -25,13 +25,14 @@ KERNEL gpu_group(TASK_PARAMETERS, const int count,
             results[task] = count_below(keys, 0, count, task);
             continue;
         }
-        const int key = keys[task], own = task / run, first = own / RUNS * RUNS;
-        int place = first * run + task % run;
+        const int key = keys[task], own_run = task / run, first = own_run / RUNS * RUNS;
+        int position = first * run + task % run;
         for (int other = first; other < MIN(first + RUNS, CEIL_DIV(count, run)); ++other) {
             const int begin = other * run, end = begin + MIN(run, count - begin);
-            if (other != own) place += count_below(keys, begin, end, key + (other < own));  // ties keep their order
+            // Ties keep their order.
+            if (other != own_run) position += count_below(keys, begin, end, key + (other < own_run));
         }
-        merged_keys[place] = key;
-        results[place] = run == 1 ? task : members[task];
+        merged_keys[position] = key;
+        results[position] = run == 1 ? task : members[task];
     }
 }

@@ -1,43 +1,46 @@
-// A time loop with axes on a GPU. Every size comes from `dims`, so one build serves a memory of any length.
+// A time loop with axes on a GPU. Every size comes from `dims`, so one build serves attention over any length.
 //
-// A row has `members` groups, which share out the outputs of each pass. The stages are numbered through all the steps,
-// and a launch runs those from `first_turn` to `end_turn`: as many as need no group to wait for another,
-// unless the groups can do that at a barrier.
+// Each row of the batch has `blocks` blocks, which split the outputs of each pass between them. Stages are numbered
+// consecutively through all the steps, and a launch runs those in [launch_begin, launch_end). If a row's blocks need
+// each other's results, a launch has one stage, unless it is COOPERATIVE and they can wait at a grid barrier.
 
-// On a CPU this kernel only serves to be checked, and PoCL would spend long on optimising it.
+// On a CPU this kernel runs only in tests, and PoCL would spend long on optimising it.
 #if defined(__OPENCL_VERSION__) && (defined(__x86_64__) || defined(__aarch64__))
 #pragma clang optimize off
 #endif
 
-#define IN_TABLE(place, size) ((place) >= 0 && (place) < (size))
-#define FETCH(p, place, size, step) \
-    (IN_TABLE(place, size) ? (p)[(IN_TABLE(place, size) ? (int)(place) : 0) * (step)] : K(0))
+// p[index * stride], or zero if the index is out of bounds.
+#define IN_BOUNDS(index, size) ((index) >= 0 && (index) < (size))
+#define GATHER(p, index, size, stride) \
+    (IN_BOUNDS(index, size) ? (p)[(IN_BOUNDS(index, size) ? (int)(index) : 0) * (stride)] : K(0))
 
-#if WHOLE_GRID
-#define END_STAGE sync_groups(arrivals + row * COUNTER_INTS, ++barriers * members)
+#if COOPERATIVE
+#define END_STAGE grid_barrier(arrivals + row * COUNTER_INTS, ++barriers * blocks)
 #else
 #define END_STAGE SYNC_ALL
 #endif
 
-// The `ways` items of an output combine their totals in a fixed order, and the first of them gets the result.
-#define MEET(COMBINE, total) \
-    shares[LOCAL_ID] = total; \
+// Combines the totals of an output's lanes in a fixed order. Lane 0 gets the result.
+#define REDUCE_LANES(COMBINE, total) \
+    partials[LOCAL_ID] = total; \
     SYNC_LOCAL; \
-    for (int other = 1; other < (way ? 0 : ways); ++other) total = COMBINE(total, shares[LOCAL_ID + other * apart]); \
+    for (int other = 1; other < (lane ? 0 : lanes); ++other) \
+        total = COMBINE(total, partials[LOCAL_ID + other * lane_stride]); \
     SYNC_LOCAL
 
-KERNEL gpu_nests(const int first_group, const int members, const int first_turn, const int end_turn, const int length,
-                 GLOBAL unsigned int *arrivals,  // with WHOLE_GRID: (rows, COUNTER_INTS), zeros
+KERNEL gpu_nests(const int first_block, const int blocks,
+                 const int launch_begin, const int launch_end, const int length,
+                 GLOBAL unsigned int *arrivals,  // if COOPERATIVE: (rows, COUNTER_INTS), zeros
                  GLOBAL const int *dims,
                  GLOBAL const int *steps,        // (length, STEP_FIELDS)
                  $parameters)
 {
-    SHARED real shares[GROUP];
-    const int row = (first_group + GROUP_ID) / members, member = (first_group + GROUP_ID) % members;
+    SHARED real partials[GROUP];
+    const int row = (first_block + GROUP_ID) / blocks, block = (first_block + GROUP_ID) % blocks;
     unsigned int barriers = 0;
-    for (int turn = first_turn / STAGES * STAGES; turn < end_turn; turn += STAGES) {
-        GLOBAL const int *const step = steps + (BACKWARD ? length - 1 - turn / STAGES : turn / STAGES) * STEP_FIELDS;
-        const int first_stage = first_turn - turn, end_stage = row < step[LIVE] ? end_turn - turn : 0;
+    for (int base = launch_begin / STAGES * STAGES; base < launch_end; base += STAGES) {  // a step's first stage
+        GLOBAL const int *const step = steps + (BACKWARD ? length - 1 - base / STAGES : base / STAGES) * STEP_FIELDS;
+        const int first_stage = launch_begin - base, end_stage = row < step[LIVE] ? launch_end - base : 0;
         $stages
     }
 }

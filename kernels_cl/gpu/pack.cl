@@ -1,20 +1,19 @@
-// Lays a product's weights out in the order in which a time loop's items read them. gpu/loop.cl describes it.
+// Lays a matmul's weights out in the order in which a time loop's threads read them. loop.cl describes the layout.
 
 KERNEL gpu_pack(TASK_PARAMETERS,  // a task is one element of `packed`
-                GLOBAL const real *weight, const int offset, const int term_stride, const int column_stride,
-                const int depth, const int gates, const int units,
-                const int own,  // units to a member
-                const int items, const int across, const int slices, const int item_columns, const int quads,
-                GLOBAL real *packed)  // (members, quads, item_columns, items, 4)
+                GLOBAL const real *weight, const int offset, const int k_stride, const int column_stride,
+                const int depth, const int gates, const int units, const int block_units,
+                const int threads, const int slice_width, const int slices, const int thread_columns, const int quads,
+                GLOBAL real *packed)  // (blocks, quads, thread_columns, threads, 4)
 {
     FOR_EACH_TASK(task) {
-        const int item = task / 4 % items, line = task / 4 / items;
-        const int quad = line / item_columns % quads, member = line / item_columns / quads;
-        const int slice = item / across, term = (quad * slices + slice) * 4 + task % 4;
-        const int column = line % item_columns * across + item % across;
-        const int gate = column / own, unit = member * own + column % own;
-        const int exists = slice < slices && term < depth && gate < gates && unit < units;
-        const real value = weight[offset + (exists ? term * term_stride + (gate * units + unit) * column_stride : 0)];
+        const int thread = task / 4 % threads, line = task / 4 / threads;
+        const int quad = line / thread_columns % quads, block = line / thread_columns / quads;
+        const int slice = thread / slice_width, k = (quad * slices + slice) * 4 + task % 4;
+        const int column = line % thread_columns * slice_width + thread % slice_width;
+        const int gate = column / block_units, unit = block * block_units + column % block_units;
+        const int exists = slice < slices && k < depth && gate < gates && unit < units;
+        const real value = weight[offset + (exists ? k * k_stride + (gate * units + unit) * column_stride : 0)];
         packed[task] = exists ? value : 0;
     }
 }

@@ -1,20 +1,20 @@
-// The streamed strategy, which any device can run. A group has one tile of rows and one member's units, and streams
-// its weights at every step. The phases are numbered through all the steps, and a launch runs `turns` of them: as many
-// as follow each other with no need for one group to wait for another.
+// The per-step strategy, which any device can run. A block has one tile of rows and some of the units, and reads its
+// weights from global memory at every step. Phases are numbered consecutively through all the steps, and a launch runs
+// `phase_count` of them. It ends where the next phase needs another block's results.
 
-// Drivers build a barrier in a loop better than one under a condition. So outside its turn, a phase has no tiles.
-#define END_TILE(phase) (turn % PHASES == (phase) && first_tile * ROWS < step[LIVE] ? first_tile + 1 : 0)
+// Drivers compile a barrier in a loop better than one under a condition. So a phase that is skipped has no tiles.
+#define END_TILE(number) (phase % PHASES == (number) && first_tile * ROWS < step[LIVE] ? first_tile + 1 : 0)
 
-KERNEL gpu_loop(const int first_group, const int first_turn, const int turns, const int length,
+KERNEL gpu_loop(const int first_block, const int first_phase, const int phase_count, const int length,
                 GLOBAL const int *steps,  // (length, STEP_FIELDS)
                 $parameters)
 {
-    LOCAL_MEMORY(chip, CHIP_QUADS);
-    $areas
-    const int member = (first_group + GROUP_ID) % MEMBERS, first_tile = (first_group + GROUP_ID) / MEMBERS, teams = 1;
-    for (int turn = first_turn; turn < first_turn + turns; ++turn) {
+    LOCAL_MEMORY(shared_memory, SHARED_MEMORY_QUADS);
+    $shared_buffers
+    const int block = (first_block + GROUP_ID) % BLOCKS, first_tile = (first_block + GROUP_ID) / BLOCKS, partitions = 1;
+    for (int phase = first_phase; phase < first_phase + phase_count; ++phase) {
         int step[STEP_FIELDS];
-        READ_STEP(step, NTH_STEP(turn / PHASES, 0, length));
+        READ_STEP(step, NTH_STEP(phase / PHASES, 0, length));
         $phases
     }
 }

@@ -349,18 +349,18 @@ def test_cores_that_wait_for_each_other_share_a_rows_nests(device, monkeypatch):
 def test_one_row_is_spread_over_a_cards_groups_with_no_wait_between_them(device):
     card = with_limits(device, **loops.H100)
     for loop in planned(lambda: MinGRU(5, 1024)):
-        choice = loops.rules_choice(card, loop)
-        assert choice.members >= 32 and not choice.waits
+        choice = loops.top_candidate(card, loop)
+        assert choice.blocks >= 32 and not choice.barriers
     for loop in planned(lambda: GatedDeltaNet(5, 512, heads=8)):
-        assert gpu_nests.GpuNests(card, loop, FLOAT32).choose(1) == (8, "never")
+        assert gpu_nests.GpuNests(card, loop, FLOAT32).choose(1) == (8, "none")
 
 
 @pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
-@pytest.mark.parametrize("sharing", [(2, "never"), (3, "launch"), (2, "barrier")], ids=lambda sharing: sharing[1])
+@pytest.mark.parametrize("sharing", [(2, "none"), (3, "launch"), (2, "barrier")], ids=lambda sharing: sharing[1])
 def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, sharing):
     if sharing[1] == "barrier" and not device.limits.has_grid_barrier:
         pytest.skip("its groups cannot wait for each other")
-    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.Sharing(*sharing))
+    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.RowSplit(*sharing))
     with rnnx.use(with_limits(device)):
         assert_like_the_loop(nn.Sequencer(GatedDeltaNet(5, 36, heads=2)), inputs(4, 3, 5), lengths=[4, 1, 3])
 

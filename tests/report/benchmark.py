@@ -18,7 +18,7 @@ from rnnx.backends.runtime import tuner
 from tests.report.child import open_device, tell
 
 TARGETS = {"lstm": 0.9, "custom": 0.7}
-ROUNDS, SECONDS_TO_A_TURN = 3, 0.2
+ROUNDS, SECONDS_PER_TIMING = 3, 0.2
 
 
 def beside(device):
@@ -26,9 +26,9 @@ def beside(device):
     return device._torch_name if device._torch_name and torch.cuda.is_available() else "cpu"
 
 
-def turn(work):
+def median_seconds(work):
     times = []
-    while sum(times) < SECONDS_TO_A_TURN:
+    while sum(times) < SECONDS_PER_TIMING:
         start = time.perf_counter()
         work(TIMED_RATE)
         times.append(time.perf_counter() - start)
@@ -47,21 +47,21 @@ def tell_candidates():
 def main(case, shape):
     os.environ["RNNX_TUNE"], tuner.PATIENCE = "1", math.inf
     warnings.showwarning = lambda message, *_, **__: tell("line", f"warning: {message}")
-    place = beside(open_device())
+    torch_device = beside(open_device())
     problem, peers_problem = Problem(case, shape), Problem(case, shape)
     work, path = ours.prepare(problem)
     got = list(map(host_array, problem.checked(work)))
     tell_candidates()
 
-    peer = with_torch.prepare(peers_problem, place)
+    peer = with_torch.prepare(peers_problem, torch_device)
     want = [result.detach().cpu().numpy() for result in peers_problem.checked(peer)]
     if not race.agree(got, want, CASES[case].tolerance):
         tell("failed", "FAILED: the results differ from PyTorch's.")
-    lstm = peer if case != "custom" else with_torch.prepare(Problem("lstm", shape), place)
+    lstm = peer if case != "custom" else with_torch.prepare(Problem("lstm", shape), torch_device)
     lstm(TIMED_RATE)
-    own, theirs = np.median([(turn(work), turn(lstm)) for _ in range(ROUNDS)], axis=0)
-    target = "" if place == "cpu" or case not in TARGETS else f" (target {TARGETS[case]})"
-    times = f"{path} {1e3 * own:.2f} ms, PyTorch's LSTM on {place} {1e3 * theirs:.2f} ms"
+    own, theirs = np.median([(median_seconds(work), median_seconds(lstm)) for _ in range(ROUNDS)], axis=0)
+    target = "" if torch_device == "cpu" or case not in TARGETS else f" (target {TARGETS[case]})"
+    times = f"{path} {1e3 * own:.2f} ms, PyTorch's LSTM on {torch_device} {1e3 * theirs:.2f} ms"
     tell("line", f"{times}: ratio {theirs / own:.2f}{target}")
 
 

@@ -36,12 +36,12 @@ class Child:
     def __init__(self, module, arguments, deadline, patience, variables=()):
         self._command = [sys.executable, "-X", "faulthandler", "-m", f"tests.report.{module}", *map(str, arguments)]
         self._deadline, self._patience, self._variables = deadline, patience, dict(variables)
-        self._tail = collections.deque(maxlen=30)
+        self._last_lines = collections.deque(maxlen=30)
         self.ending, self.out_of_time = "", False  # `ending` says how it ended, if not well
 
     @property
     def log(self):
-        return "".join(f"    {line}" for line in self._tail)
+        return "".join(f"    {line}" for line in self._last_lines)
 
     def _read(self, process, messages):
         with process.stdout:
@@ -49,7 +49,7 @@ class Child:
                 if line.startswith(_MARK):
                     messages.put(json.loads(line.removeprefix(_MARK)))
                 elif line.strip():
-                    self._tail.append(line)
+                    self._last_lines.append(line)
         process.wait()
         messages.put(None)
 

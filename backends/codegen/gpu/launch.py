@@ -6,31 +6,32 @@ from collections.abc import Iterator
 
 from rnnx.backends.codegen.launch import LOOP_CAP, Limits
 from rnnx.backends.ir.expr import Program, nodes
+from rnnx.backends.thresholds import gpu as thresholds
 
-MOST_GROUPS = 65_535
-# A desktop's watchdog ends a kernel that runs for seconds. The weakest GPUs do this many in a fifth of one.
-PRODUCTS_TO_A_LAUNCH = 1 << 32
-LAUNCH_CYCLES, BARRIER_CYCLES = 15_000, 2000
-COUNTER_INTS = 32  # a cache line to each barrier between groups
-_STEPS_TO_A_LAUNCH = 4096  # however little they do, so that no watchdog loses patience
-_ITERATIONS_TO_A_LAUNCH = LOOP_CAP * 7 // 8
-_DIVISION_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod at the worst, by the bytes of a float
+MAX_BLOCKS = 65_535  # in a grid, on the oldest devices
+COUNTER_INTS = 32  # each grid barrier's counter has a cache line to itself
+_MAX_ITERATIONS = LOOP_CAP * 7 // 8  # of a thread in one launch, where loops are capped
+_FMOD_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod's loops at the worst, by the bytes of a float
 
 
-def iterations_of(program: Program, itemsize: int) -> int:
-    """A bound on the loops that one element takes, that over the elements included."""
+def iterations_per_element(program: Program, itemsize: int) -> int:
+    """A bound on the loop iterations that one element takes, including one of the loop over the elements."""
     divisions = sum(node.op in ("fmod", "remainder", "floor_divide") for node in nodes(program))
-    return 1 + divisions * _DIVISION_ITERATIONS[itemsize]
+    return 1 + divisions * _FMOD_ITERATIONS[itemsize]
 
 
-def steps_to_a_launch(limits: Limits, iterations: int, setting_up: int = 0) -> int:
-    """For so many iterations of an item's loops in a step, and before the first."""
+def max_steps_per_launch(limits: Limits, step_iterations: int, setup_iterations: int = 0) -> int:
+    """For a thread that makes so many loop iterations in each step, and before the first. 0 if one step is too long."""
     if not limits.loops_are_capped:
-        return _STEPS_TO_A_LAUNCH
-    return min(_STEPS_TO_A_LAUNCH, (_ITERATIONS_TO_A_LAUNCH - setting_up) // iterations)
+        return thresholds.MAX_STEPS_PER_LAUNCH
+    return min(thresholds.MAX_STEPS_PER_LAUNCH, (_MAX_ITERATIONS - setup_iterations) // step_iterations)
 
 
-def launches(parts: int, products_each: int, most: int | None = None) -> Iterator[tuple[int, int]]:
-    """(first part, number of parts) for each launch. The parts are groups, unless `most` gives another bound."""
-    each = max(1, min(most or MOST_GROUPS, PRODUCTS_TO_A_LAUNCH // max(products_each, 1)))
+def launches(parts: int, multiplications_each: int, max_parts: int | None = None) -> Iterator[tuple[int, int]]:
+    """Splits work into launches, and gives the (first part, number of parts) of each.
+
+    The parts are blocks, unless `max_parts` gives the bound for another kind, such as steps.
+    """
+    within_watchdog = thresholds.MAX_MULTIPLICATIONS_PER_LAUNCH // max(multiplications_each, 1)
+    each = max(1, min(max_parts or MAX_BLOCKS, within_watchdog))
     return ((first, min(each, parts - first)) for first in range(0, parts, each))

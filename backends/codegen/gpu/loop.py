@@ -1,72 +1,75 @@
-"""Time loops under the GPU schedule: the candidates, the rule that ranks them, and their contest."""
+"""Time loops over vectors on a GPU: the candidate kernels, their ranking by the cost model, and autotuning."""
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rnnx.backends.array import Array
-from rnnx.backends.codegen.gpu.strategies.block_persistent import Narrow
-from rnnx.backends.codegen.gpu.strategies.grid_persistent import Wide
-from rnnx.backends.codegen.gpu.strategies.per_step import Streamed
-from rnnx.backends.codegen.gpu.strategies.strategy import Job, Shape, Strategy
+from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersistent
+from rnnx.backends.codegen.gpu.strategies.grid_persistent import GridPersistent
+from rnnx.backends.codegen.gpu.strategies.per_step import PerStep
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Strategy, Tile
 from rnnx.backends.codegen.gpu.strategies.tensor_cores import TensorCores
 from rnnx.backends.codegen.loop_trial import LoopTrial, SizeClass
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Steps
 from rnnx.backends.runtime import precision, tuner
+from rnnx.backends.thresholds import gpu as thresholds
 
 
 class Candidate(NamedTuple):
-    plan: Callable[[Job, Shape], Strategy]
-    shapes: Sequence[Shape]  # the first that fits is taken
-    rounds: bool = False  # the factors of products, which the precision must allow
+    strategy: Callable[[LoopSpec, Tile], Strategy]
+    tiles: Sequence[Tile]  # the first that fits the device is taken
+    rounds_operands: bool = False  # so that it applies only at a lower precision
 
 
-_WIDE = [Shape(rows, item_columns) for rows in (8, 4, 2, 1) for item_columns in (4, 2)]
-_TENSOR = [Shape(rows, 4) for rows in (8, 4, 2)]
-_STREAMED = [Shape(8, 4, 32), Shape(8, 2, 32), Shape(8, 1, 16), Shape(4, 1, 8), Shape(2, 1, 4), Shape(1, 1, 1)]
+_GRID_TILES = [Tile(rows, thread_columns) for rows in (8, 4, 2, 1) for thread_columns in (4, 2)]
+_TENSOR_TILES = [Tile(rows, 4) for rows in (8, 4, 2)]
+_PER_STEP_TILES = [Tile(8, 4, 32), Tile(8, 2, 32), Tile(8, 1, 16), Tile(4, 1, 8), Tile(2, 1, 4), Tile(1, 1, 1)]
 CANDIDATES = {
-    "narrow, 1 row": Candidate(Narrow, [Shape(1, 4), Shape(1, 1)]),
-    "narrow, 4 rows": Candidate(Narrow, [Shape(4, 4), Shape(4, 1)]),
-    "wide, 2 teams": Candidate(functools.partial(Wide, teams=2), _WIDE),
-    "wide, 4 teams": Candidate(functools.partial(Wide, teams=4), _WIDE),
-    "wide, 1 team": Candidate(functools.partial(Wide, teams=1), _WIDE),
-    "tensor cores, 2 teams": Candidate(functools.partial(TensorCores, teams=2), _TENSOR, rounds=True),
-    "tensor cores, 4 teams": Candidate(functools.partial(TensorCores, teams=4), _TENSOR, rounds=True),
-    "tensor cores, 1 team": Candidate(functools.partial(TensorCores, teams=1), _TENSOR, rounds=True),
-    "tensor cores, 16 rows": Candidate(functools.partial(TensorCores, teams=1), [Shape(16, 4)], rounds=True),
-    "streamed, 8 rows": Candidate(functools.partial(Streamed, teams=1), _STREAMED),
-    "streamed, 16 rows": Candidate(functools.partial(Streamed, teams=4), [Shape(16, 2, 16), Shape(16, 1, 16)]),
+    "block-persistent, 1 row": Candidate(BlockPersistent, [Tile(1, 4), Tile(1, 1)]),
+    "block-persistent, 4 rows": Candidate(BlockPersistent, [Tile(4, 4), Tile(4, 1)]),
+    "grid-persistent, 2 partitions": Candidate(partial(GridPersistent, partitions=2), _GRID_TILES),
+    "grid-persistent, 4 partitions": Candidate(partial(GridPersistent, partitions=4), _GRID_TILES),
+    "grid-persistent, 1 partition": Candidate(partial(GridPersistent, partitions=1), _GRID_TILES),
+    "tensor cores, 2 partitions": Candidate(partial(TensorCores, partitions=2), _TENSOR_TILES, rounds_operands=True),
+    "tensor cores, 4 partitions": Candidate(partial(TensorCores, partitions=4), _TENSOR_TILES, rounds_operands=True),
+    "tensor cores, 1 partition": Candidate(partial(TensorCores, partitions=1), _TENSOR_TILES, rounds_operands=True),
+    "tensor cores, 16 rows": Candidate(partial(TensorCores, partitions=1), [Tile(16, 4)], rounds_operands=True),
+    "per-step, 8 rows": Candidate(partial(PerStep, partitions=1), _PER_STEP_TILES),
+    "per-step, 16 rows": Candidate(partial(PerStep, partitions=4), [Tile(16, 2, 16), Tile(16, 1, 16)]),
 }
-_SIMPLEST = "streamed, 8 rows"  # which leans on no barrier between groups, and on no memory that lasts
-_HOPELESS = 8  # times the cycles of the rule's choice, past which a candidate is not worth building
+# The others are checked against this one, which relies on no grid barrier and keeps nothing on the chip between steps.
+_REFERENCE = "per-step, 8 rows"
 _TOLERANCES = {precision.HIGHEST: tuner.TOLERANCE, precision.HIGH: 4e-3, precision.MEDIUM: 2e-2}
 
 
-def ranked(job: Job) -> dict[str, Strategy]:
-    """The candidates that fit, with the rule's choice first. Nothing is built."""
+def ranked(spec: LoopSpec) -> dict[str, Strategy]:
+    """The candidates that fit the device, by their estimated cycles, fewest first. Nothing is built."""
     plans: dict[str, Strategy] = {}
-    may_round = job.precision != precision.HIGHEST and any(stage.matmuls for stage in job.loop.stages)
-    for name, (plan, shapes, rounds) in CANDIDATES.items():
-        if rounds and not may_round:
+    may_round = spec.precision != precision.HIGHEST and any(stage.matmuls for stage in spec.loop.stages)
+    for name, candidate in CANDIDATES.items():
+        if candidate.rounds_operands and not may_round:
             continue
-        fitting = (strategy for shape in shapes if (strategy := plan(job, shape)).fits)
-        if found := next(fitting, None):
-            plans[name] = found
+        for tile in candidate.tiles:
+            plan = candidate.strategy(spec, tile)
+            if plan.fits:
+                plans[name] = plan
+                break
     return dict(sorted(plans.items(), key=lambda item: item[1].cycles))
 
 
 class GpuLoop:
-    """`preferred` is the start of some candidates' names. If one of them fits, no other is considered."""
+    """Runs a loop with its best candidate. If any whose name starts with `preferred` fits, the others are left out."""
 
-    def __init__(self, job: Job, preferred: str = "") -> None:
-        plans = ranked(job)
+    def __init__(self, spec: LoopSpec, preferred: str = "") -> None:
+        plans = ranked(spec)
         if not plans:
             raise DeviceError("one step of the cell needs more local memory, or longer loops, than this device has")
-        self.job = job
+        self.spec = spec
         self.plans = {name: plan for name, plan in plans.items() if name.startswith(preferred)} or plans
         self._chosen: dict[SizeClass, Strategy] = {}
         self._build_one()
@@ -84,33 +87,35 @@ class GpuLoop:
             raise next(iter(failures.values()))
         for name, failure in failures.items():
             del self.plans[name]
-            warnings.warn(f"{self.job.device} will not use '{name}' for a cell's loop: {failure}", stacklevel=2)
+            warnings.warn(f"{self.spec.device} will not use '{name}' for a cell's loop: {failure}", stacklevel=2)
 
-    def _contest(self, size: SizeClass) -> tuner.Problem[Strategy]:
-        trial = LoopTrial(self.job.device, self.job.loop, self.job.dtype)
-        level = self.job.precision
-        least = min(plan.cycles for plan in self.plans.values())
-        simplest = _SIMPLEST if _SIMPLEST in self.plans else next(reversed(self.plans))
-        by_kernel = {self.plans[simplest].key: simplest}  # at small widths, several candidates come to the same
+    def _autotune(self, size: SizeClass) -> Strategy:
+        device, loop, dtype, level = self.spec
+        trial = LoopTrial(device, loop, dtype)
+        max_cycles = thresholds.AUTOTUNE_MAX_SLOWDOWN * min(plan.cycles for plan in self.plans.values())
+        reference = _REFERENCE if _REFERENCE in self.plans else next(reversed(self.plans))
+        # At small widths several candidates generate the same kernel, and only the first of those is timed.
+        by_kernel = {self.plans[reference].key: reference}
         for name, plan in self.plans.items():
-            if plan.cycles <= _HOPELESS * least:
+            if plan.cycles <= max_cycles:
                 by_kernel.setdefault(plan.key, name)
-        return tuner.Problem(
-            title=trial.title(size) + f", at {level} precision" * (level != precision.HIGHEST),
+        problem = tuner.Problem(
+            title=trial.title(size) + ("" if level == precision.HIGHEST else f", at {level} precision"),
             key="\n".join(by_kernel),
             candidates={name: plan for name, plan in self.plans.items() if name in by_kernel.values()},
-            simplest=simplest,
+            simplest=reference,
             trial=trial.results,
-            workload=functools.partial(trial.workload, size),
+            workload=partial(trial.workload, size),
             tolerance=_TOLERANCES[level],
         )
+        return tuner.choose(device, problem)
 
     def choose(self, steps: Steps) -> Strategy:
         if not tuner.is_on():
             return next(iter(self.plans.values()))
         size = SizeClass.of(steps)
         if size not in self._chosen:
-            self._chosen[size] = tuner.choose(self.job.device, self._contest(size))
+            self._chosen[size] = self._autotune(size)
         return self._chosen[size]
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:

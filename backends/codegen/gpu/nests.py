@@ -1,108 +1,121 @@
-"""Time loops with axes under the GPU schedule. See kernels_cl/gpu/nests.cl."""
+"""Time loops with axes on a GPU, such as those of matrix states and attention. See kernels_cl/gpu/nests.cl."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rnnx.backends.array import INT32, Array, DType
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.codegen.gpu.launch import BARRIER_CYCLES, COUNTER_INTS, LAUNCH_CYCLES, launches, steps_to_a_launch
-from rnnx.backends.codegen.gpu.passes import passes_of
+from rnnx.backends.codegen.gpu.launch import COUNTER_INTS, launches, max_steps_per_launch
+from rnnx.backends.codegen.gpu.nest_passes import passes_of
 from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.packed_weights import pack_cached
-
-_MOST_MEMBERS = 4096
-_GROUPS_TO_A_CORE = 4  # that run side by side at no loss
-_MEETING_CYCLES = {"never": 0, "barrier": BARRIER_CYCLES, "launch": LAUNCH_CYCLES}
+from rnnx.backends.thresholds import gpu as thresholds
 
 
-class Sharing(NamedTuple):
-    members: int  # groups to a row
-    meeting: str  # how they wait for each other after a stage
+class RowSplit(NamedTuple):
+    """How each row of the batch is split between blocks."""
+
+    blocks: int
+    sync: Literal["none", "barrier", "launch"]  # after each stage: not at all, at a grid barrier, or by a new launch
 
 
 class GpuNests:
     def __init__(self, device: KernelDevice, loop: Loop, dtype: DType) -> None:
-        self.device, self.loop, self.dtype, self.nests = device, loop, dtype, as_nests(loop)
-        self.passes = [list(passes_of(stage, device.schedule.group)) for stage in self.nests.stages]
+        self.device, self.loop, self.dtype = device, loop, dtype
+        self.nests = as_nests(loop)
+        self.stage_passes = [passes_of(stage, device.schedule.group) for stage in self.nests.stages]
+        self.passes = [each for passes in self.stage_passes for each in passes]
         self.parts = independent_parts(self.nests)
-        self.choose, self._kernel = functools.lru_cache(maxsize=256)(self._choose), functools.cache(self._build)
-        self._steps_to_a_launch = functools.cache(self._most_steps)
-        if not self._most_steps(_MOST_MEMBERS):
+        self.choose = functools.lru_cache(maxsize=256)(self._choose)
+        self._kernel = functools.cache(self._build)
+        self._steps_per_launch = functools.cache(self._count_steps_per_launch)
+        if not self._steps_per_launch(thresholds.NEST_MAX_BLOCKS_PER_ROW):
             raise DeviceError("one step of the cell needs longer loops than this device has")
 
-    def _most_steps(self, members: int) -> int:
-        iterations = sum(each.iterations(members, self.dtype.itemsize) for own in self.passes for each in own)
-        return steps_to_a_launch(self.device.limits, iterations + 2)
+    def _count_steps_per_launch(self, blocks: int) -> int:
+        iterations = sum(each.iterations(blocks, self.dtype.itemsize) for each in self.passes)
+        return max_steps_per_launch(self.device.limits, iterations + 2)
 
-    def sharings(self, rows: int) -> list[Sharing]:
-        limits = self.device.limits
-        found = [Sharing(n, "never") for n in range(1, min(self.parts, _MOST_MEMBERS) + 1) if self.parts % n == 0]
-        for members in (1 << power for power in range(1, _MOST_MEMBERS.bit_length())):
-            found.append(Sharing(members, "launch"))
-            if limits.has_grid_barrier and rows * members <= limits.cores:  # each core surely holds one group
-                found.append(Sharing(members, "barrier"))
-        return [sharing for sharing in found if self._steps_to_a_launch(sharing.members)]
+    def _candidates(self, rows: int) -> list[RowSplit]:
+        limits, max_blocks = self.device.limits, thresholds.NEST_MAX_BLOCKS_PER_ROW
+        # Blocks that each have whole independent parts, such as heads, never need each other's results.
+        found = [RowSplit(n, "none") for n in range(1, min(self.parts, max_blocks) + 1) if self.parts % n == 0]
+        for power in range(1, max_blocks.bit_length()):
+            blocks = 1 << power
+            found.append(RowSplit(blocks, "launch"))
+            if limits.has_grid_barrier and rows * blocks <= limits.cores:  # so that all blocks are resident
+                found.append(RowSplit(blocks, "barrier"))
+        return [split for split in found if self._steps_per_launch(split.blocks)]
 
-    def _choose(self, rows: int) -> Sharing:
-        def cycles(sharing: Sharing) -> int:
-            waves = ceil_div(rows * sharing.members, _GROUPS_TO_A_CORE * self.device.limits.cores)
-            work = sum(each.cycles(sharing.members) for own in self.passes for each in own)
-            return waves * work + _MEETING_CYCLES[sharing.meeting] * len(self.passes)
+    def _cycles(self, rows: int, split: RowSplit) -> int:
+        """The cost model's estimate for one step."""
+        waves = ceil_div(rows * split.blocks, thresholds.NEST_BLOCKS_PER_CORE * self.device.limits.cores)
+        work = sum(each.cycles(split.blocks) for each in self.passes)
+        sync = {"none": 0, "barrier": thresholds.GRID_BARRIER_CYCLES, "launch": thresholds.LAUNCH_CYCLES}[split.sync]
+        return waves * work + sync * len(self.stage_passes)
 
-        return min(self.sharings(rows), key=cycles)
+    def _choose(self, rows: int) -> RowSplit:
+        return min(self._candidates(rows), key=functools.partial(self._cycles, rows))
 
-    def _build(self, whole_grid: bool) -> tuple[Kernel, Any]:
+    def _build(self, cooperative: bool) -> tuple[Kernel, Any]:
         """The kernel, and a buffer of the sizes that it reads."""
-        text, stages = LoopSource(self.nests, self.dtype), []
-        for number, own in enumerate(self.passes):
-            stages += [*(each.source(number, text) for each in own), "END_STAGE;"]
-        body = source.fill("gpu/nests", parameters=",\n".join(text.slot_parameters()), stages=stages)
-        defines = {"STAGES": len(self.passes), "BACKWARD": int(self.loop.backward), "WHOLE_GRID": int(whole_grid)}
+        emitter, stages = LoopSource(self.nests, self.dtype), []
+        for number, passes in enumerate(self.stage_passes):
+            stages += [each.source(number, emitter) for each in passes]
+            stages.append("END_STAGE;")
+        body = source.fill("gpu/nests", parameters=",\n".join(emitter.slot_parameters()), stages=stages)
+        defines = {
+            "COUNTER_INTS": COUNTER_INTS,
+            "STAGES": len(self.stage_passes),
+            "BACKWARD": int(self.loop.backward),
+            "COOPERATIVE": int(cooperative),
+            **STEP_DEFINES,
+        }
         with recording.unrecorded():
-            kernel = self.device.compile(
-                "gpu_nests", body, self.dtype, COUNTER_INTS=COUNTER_INTS, **defines, **STEP_DEFINES
-            )
-            return kernel, self.device.ints(text.dims)
+            return self.device.compile("gpu_nests", body, self.dtype, **defines), self.device.ints(emitter.dims)
 
     def built(self) -> GpuNests:
+        """Itself, after building the kernel, so that a failure shows before the loop is run."""
         self._kernel(False)
         return self
 
-    def _slots(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> list[Array]:
-        every = [*slots, self.device.empty((steps.rows, self.nests.widths[len(slots)]), self.dtype)]
+    def _all_slots(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> list[Array]:
+        """The loop's slots, and those that `as_nests` adds: one for matmuls' results, and one for each weight."""
+        found = [*slots, self.device.empty((steps.rows, self.nests.widths[len(slots)]), self.dtype)]
         for stage in self.loop.stages:
-            for _, weight, column, gates in stage.matmuls:
-                block = weights[weight].narrow(1, column, gates * stage.units)
-                every.append(pack_cached([block], "dense", functools.partial(self.device.copy, block)))
-        return every
+            for matmul in stage.matmuls:
+                columns = weights[matmul.weight].narrow(1, matmul.column, matmul.gates * stage.units)
+                found.append(pack_cached([columns], "dense", functools.partial(self.device.copy, columns)))
+        return found
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        rows, stages = int(steps.counts[0]), len(self.passes)
-        members, meeting = self.choose(rows)
-        kernel, dims = self._kernel(meeting == "barrier")
-        every = self._slots(steps, slots, weights)
-        buffers = [dims, step_table(self.device, steps), *(slot.storage.data for slot in every)]
-        work = sum(stage.units for stage in self.nests.stages)
-        if meeting == "launch":
-            runs = [(turn, turn + 1) for turn in range(len(steps) * stages)]
+        rows, stages = int(steps.counts[0]), len(self.stage_passes)
+        blocks, sync = self.choose(rows)
+        kernel, dims = self._kernel(sync == "barrier")
+        all_slots = self._all_slots(steps, slots, weights)
+        buffers = [dims, step_table(self.device, steps), *(slot.storage.data for slot in all_slots)]
+        row_work = sum(stage.units for stage in self.nests.stages)
+        # The stages [begin, end) of each launch, numbered through all the steps.
+        if sync == "launch":
+            ranges = [(stage, stage + 1) for stage in range(len(steps) * stages)]
         else:
-            spans = launches(len(steps), rows * work, self._steps_to_a_launch(members))
-            runs = [(low * stages, (low + count) * stages) for low, count in spans]
+            spans = launches(len(steps), rows * row_work, self._steps_per_launch(blocks))
+            ranges = [(low * stages, (low + count) * stages) for low, count in spans]
         counts = steps.counts[:: -1 if self.loop.backward else 1].tolist()
-        for first, end in runs:
-            live = max(counts[first // stages], counts[(end - 1) // stages])
-            if meeting == "barrier":
+        for begin, end in ranges:
+            live = max(counts[begin // stages], counts[(end - 1) // stages])
+            if sync == "barrier":
                 arrivals = self.device.full((live, COUNTER_INTS), 0, INT32)
-                kernel(live * members, 0, members, first, end, len(steps), arrivals.storage.data, *buffers)
+                kernel(live * blocks, 0, blocks, begin, end, len(steps), arrivals.storage.data, *buffers)
                 continue
-            for first_group, groups in launches(live * members, work // members):
-                kernel(groups, first_group, members, first, end, len(steps), dims, *buffers)
+            for first_block, count in launches(live * blocks, row_work // blocks):
+                kernel(count, first_block, blocks, begin, end, len(steps), dims, *buffers)  # `arrivals` is not read

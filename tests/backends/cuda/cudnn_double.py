@@ -128,13 +128,13 @@ class Double:
         for (cell, suffix), number in itertools.product(enumerate(suffixes), range(2 * gates + bool(layer.proj_size))):
             role, gate = ["ih", "hh", "hr"][number // gates], number % gates
             rows = slice(None) if role == "hr" else slice(gate * layer.hidden_size, (gate + 1) * layer.hidden_size)
-            places, shapes = (c_void_p(), c_void_p()), (api.Descriptor("Tensor"), api.Descriptor("Tensor"))
-            wanted = (shapes[0], byref(places[0]), shapes[1], byref(places[1]))
+            addresses, shapes = (c_void_p(), c_void_p()), (api.Descriptor("Tensor"), api.Descriptor("Tensor"))
+            wanted = (shapes[0], byref(addresses[0]), shapes[1], byref(addresses[1]))
             assert not self.real.cudnnGetRNNWeightParams(HANDLE, network, cell, size, space, number, *wanted)
-            for name, place in zip(("weight", "bias"), places, strict=True):
-                if place.value:
+            for name, address in zip(("weight", "bias"), addresses, strict=True):
+                if address.value:
                     parameter = getattr(layer, f"{name}_{role}{suffix}")
-                    yield parameter, rows, _memory(place.value, parameter[rows].shape, dtype)
+                    yield parameter, rows, _memory(address.value, parameter[rows].shape, dtype)
 
     def _sizes(self, data):
         values, lengths = [c_int() for _ in range(5)], (c_int * 65536)()
@@ -152,8 +152,8 @@ class Double:
     def _check_spaces(self, network, mode, data, work_size, work, reserve_size, reserve):
         needed = c_size_t(), c_size_t()
         self._getrnntempspacesizes(HANDLE, network, mode, data, *map(byref, needed))
-        for least, size, address in zip(needed, (work_size, reserve_size), (work, reserve), strict=True):
-            assert not least.value or least.value <= size <= cupy_double.allocations[address].mem.size
+        for minimum, size, address in zip(needed, (work_size, reserve_size), (work, reserve), strict=True):
+            assert not minimum.value or minimum.value <= size <= cupy_double.allocations[address].mem.size
 
     def _rnnforward(self, _, network, mode, on_device, data, x, __, y, ___, hx, hy, ____, cx, cy, size, space, *spaces):
         self._check_spaces(network, mode, data, *spaces)

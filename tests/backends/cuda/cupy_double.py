@@ -124,8 +124,8 @@ def gemmEx(  # noqa: N802 (CuPy's names)
 
     def work():
         out = matrix(C, m, n, ldc)
-        product = rounded(matrix(A, m, k, lda, transa)) @ rounded(matrix(B, k, n, ldb, transb))
-        out[...] = scale * product + (kept * out if kept else 0)
+        result = rounded(matrix(A, m, k, lda, transa)) @ rounded(matrix(B, k, n, ldb, transb))
+        out[...] = scale * result + (kept * out if kept else 0)
 
     card.refuse_capture("calling cuBLAS")
     assert (handle, Atype, Btype, Ctype, algo) == (get_cublas_handle(), 0, 0, 0, -1)

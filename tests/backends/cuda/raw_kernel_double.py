@@ -20,7 +20,7 @@ class RawKernel:
         return self._function
 
     def _function(self, grid, block, args, *, shared_mem=0, enable_cooperative_groups=False):
-        most_blocks = PROPERTIES["multiProcessorCount"] if enable_cooperative_groups else 2**31 - 1
-        assert 0 < grid[0] <= most_blocks and isinstance(args, tuple)
+        max_blocks = PROPERTIES["multiProcessorCount"] if enable_cooperative_groups else 2**31 - 1
+        assert 0 < grid[0] <= max_blocks and isinstance(args, tuple)
         assert shared_mem <= self.max_dynamic_shared_size_bytes <= PROPERTIES["sharedMemPerBlockOptin"]
         card_double.launch(lambda: self._launch(grid[0], block[0], args, enable_cooperative_groups, shared_mem))

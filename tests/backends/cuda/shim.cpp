@@ -1,4 +1,4 @@
-// Runs a grid on one core. Each thread is a coroutine that gives way at a barrier.
+// Runs a grid on one core. Each thread is a coroutine that yields at a barrier.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -22,14 +22,14 @@ constexpr int STACK = 1 << 15, PATIENCE = 1000, WARP = 32;
 constexpr char UNWRITTEN = -1;  // four of them are a NaN
 
 struct Thread {
-    jmp_buf place;  // unlike a change of context, a jump makes no system call
+    jmp_buf resume_at;  // unlike a change of context, a jump makes no system call
     State state = FRESH;
     bool started = false;
     char stack[STACK];
 };
 
 struct Block {
-    int number, next;  // the place in the order of threads from which it goes on
+    int number, next;  // the position in the order of threads from which it goes on
     Thread **threads;
     std::vector<char> memory;
     bool done;
@@ -42,21 +42,21 @@ void (*body)(void **);
 void **body_arguments;
 bool diverged;
 
-void give_way(State state)
+void yield(State state)
 {
     if (!running) {
         diverged = true;
         return;
     }
     running->state = state;
-    if (!_setjmp(running->place)) _longjmp(scheduler, 1);
+    if (!_setjmp(running->resume_at)) _longjmp(scheduler, 1);
 }
 
 void serve()
 {
     for (;;) {
         body(body_arguments);
-        give_way(DONE);
+        yield(DONE);
     }
 }
 
@@ -64,7 +64,7 @@ void resume(Thread *thread)
 {
     running = thread;
     if (!_setjmp(scheduler)) {
-        if (thread->started) _longjmp(thread->place, 1);
+        if (thread->started) _longjmp(thread->resume_at, 1);
         static ucontext_t context;
         getcontext(&context);
         context.uc_stack = {thread->stack, 0, STACK};
@@ -107,14 +107,14 @@ void count_load(size_t address, size_t size)
 
 }  // namespace
 
-void __syncthreads() { give_way(AT_BARRIER); }
-void __syncwarp() { give_way(WITH_WARP); }
+void __syncthreads() { yield(AT_BARRIER); }
+void __syncwarp() { yield(WITH_WARP); }
 
 // To add nothing is to poll. A block runs on until it does, and so gets as far ahead as its barriers let it.
 unsigned atomicAdd(unsigned *counter, unsigned value)
 {
     if (value) ++meter.grid_barriers;
-    else give_way(POLLING);
+    else yield(POLLING);
     return (*counter += value) - value;
 }
 
@@ -129,10 +129,10 @@ void __asan_storeN_noabort(size_t, size_t) {}
 }
 
 int run_grid(void (*thread)(void **), void **arguments, int count, int threads, int shared,
-             bool backward, bool together)
+             bool backward, bool cooperative)
 {
     body = thread, body_arguments = arguments, gridDim.x = count, diverged = false;
-    const int resident = together ? count : 1;
+    const int resident = cooperative ? count : 1;
     while ((int)pool.size() < resident * threads) pool.push_back(new Thread);
     std::memset(launch_memory + shared, UNWRITTEN, GUARD);
     for (int first = 0; first < count; first += resident) {

@@ -12,7 +12,7 @@ extern Index threadIdx, blockIdx, gridDim;
 void __syncthreads();
 unsigned atomicAdd(unsigned *counter, unsigned value);
 int run_grid(void (*thread)(void **), void **arguments, int blocks, int threads, int shared,
-             bool backward, bool together);
+             bool backward, bool cooperative);
 
 inline void __threadfence() {}
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
@@ -45,8 +45,8 @@ template <class... Parameters> int sizes_of(void (*)(Parameters...), int *sizes)
 
 #define EXPORT(kernel) \
     extern "C" int parameter_sizes(int *sizes) { return sizes_of(kernel, sizes); } \
-    extern "C" int launch(void **arguments, int blocks, int threads, int shared, bool backward, bool together) \
+    extern "C" int launch(void **arguments, int blocks, int threads, int shared, bool backward, bool cooperative) \
     { \
         const auto thread = [](void **given) { call(kernel, given); }; \
-        return run_grid(thread, arguments, blocks, threads, shared, backward, together); \
+        return run_grid(thread, arguments, blocks, threads, shared, backward, cooperative); \
     }

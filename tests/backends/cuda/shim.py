@@ -58,20 +58,20 @@ def meter():
 
 
 def build(text, name):
-    """A function of (blocks, threads, NumPy scalars, whether the blocks run together, bytes of shared memory)."""
+    """A function of (blocks, threads, NumPy scalars, whether the launch is cooperative, bytes of shared memory)."""
     _scheduler()
-    headers = "".join((HERE / file).read_text() for file in ["shim.h", *["shim_wmma.h"] * ("WORD_TERMS" in text)])
+    headers = "".join((HERE / file).read_text() for file in ["shim.h", *["shim_wmma.h"] * ("WORD_VALUES" in text)])
     source = f"{headers}\n{text.replace('extern __shared__', 'extern')}\nEXPORT({name})\n"
     options = [*(_CHECK_ALIGNMENT if name == "gpu_loop" else ()), *(_CALL_AT_EACH_LOAD if metered else ())]
     library = ctypes.PyDLL(_library(source, "-Wl,-Bsymbolic", *options))
     found = (ctypes.c_int * 1024)()
     sizes = found[: library.parameter_sizes(found)]
 
-    def launch(blocks, threads, arguments, together=False, shared_bytes=0):
+    def launch(blocks, threads, arguments, cooperative=False, shared_bytes=0):
         assert [value.itemsize for value in arguments] == sizes
         values = [ctypes.create_string_buffer(value.tobytes()) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        problem = library.launch(pointers, blocks, threads, shared_bytes, backward, together)
+        problem = library.launch(pointers, blocks, threads, shared_bytes, backward, cooperative)
         assert not problem, _PROBLEMS[problem]
 
     return launch

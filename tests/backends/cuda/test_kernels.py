@@ -28,7 +28,7 @@ def card(**limits):
 def nests():
     with mock.patch.object(GpuNests, "built", lambda self: self._kernel(True) and self):  # with its barriers
         sources = workload.sources(card(), workload.remember)
-    return [(name, text) for name, text in sources if name == "gpu_nests" and "#define WHOLE_GRID 1" in text]
+    return [(name, text) for name, text in sources if name == "gpu_nests" and "#define COOPERATIVE 1" in text]
 
 
 @functools.cache
@@ -37,10 +37,10 @@ def kernels():
     speech = workload.sources(card(), workload.recognise)
     sources += [(name, text) for name, text in speech if name.startswith(("ctc", "sum_products"))]
     sources += nests()
-    for strategy in ("wide", "streamed"):
+    for strategy in ("grid-persistent", "per-step"):
         device = card()
         device.schedule.preferred = strategy
-        sources += [loops.program(loops.rules_choice(device, loop)) for loop in loops.of("Mixer", 19)]
+        sources += [loops.program(loops.top_candidate(device, loop)) for loop in loops.of("Mixer", 19)]
     return list(dict.fromkeys(sources))
 
 
@@ -63,12 +63,12 @@ def nvrtc(text, architecture, *more):
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_kernel_compiles_without_a_double(architecture):
-    assert any("#define WHOLE_GRID 1" in text for _, text in kernels())
+    assert any("#define COOPERATIVE 1" in text for _, text in kernels())
     for name, text in kernels():
         ptx, _ = nvrtc(text, architecture)
         assert f".entry {name}(" in ptx and ".f64" not in ptx, name
-        # Loads through the read-only cache would miss what other groups wrote earlier in the launch.
-        assert "#define WHOLE_GRID 1" not in text or "ld.global.nc" not in ptx
+        # Loads through the read-only cache would miss what other blocks wrote earlier in the launch.
+        assert "#define COOPERATIVE 1" not in text or "ld.global.nc" not in ptx
 
 
 def test_a_stray_double_would_be_seen():
@@ -82,9 +82,9 @@ def spills(text, architecture):
 
 @pytest.mark.parametrize("architecture", CARDS)
 @pytest.mark.parametrize("cell, units", loops.SIZES)
-def test_the_rules_choice_spills_no_register(architecture, cell, units):
+def test_the_top_candidate_spills_no_register(architecture, cell, units):
     for loop in loops.of(cell, units):
-        _, text = loops.program(loops.rules_choice(card(**CARDS[architecture]), loop))
+        _, text = loops.program(loops.top_candidate(card(**CARDS[architecture]), loop))
         assert not spills(text, architecture)
 
 
@@ -94,11 +94,11 @@ def test_loops_with_axes_spill_no_register():
 
 def test_a_spill_would_be_seen():
     forward, _ = loops.of("peepholes", 128)
-    _, text = loops.program(loops.rules_choice(card(**loops.H100, item_registers=400), forward))
+    _, text = loops.program(loops.top_candidate(card(**loops.H100, item_registers=400), forward))
     assert spills(text, "sm_90")
 
 
-@pytest.mark.on(CUDA_ALONE, f"{CUDA_ALONE}+wide", f"{CUDA_ALONE}+streamed")
+@pytest.mark.on(CUDA_ALONE, f"{CUDA_ALONE}+grid-persistent", f"{CUDA_ALONE}+per-step")
 @pytest.mark.parametrize("backward", [False, True])
 def test_training_gives_numpys_results(device, monkeypatch, backward):
     monkeypatch.setattr(shim, "backward", backward)

@@ -11,10 +11,11 @@ from rnnx import nn
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.gpu import loop as gpu_loop
-from rnnx.backends.codegen.gpu import matmul as gpu_matmul
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
 from rnnx.backends.cuda import cublas
 from rnnx.backends.cuda.cudnn import api
 from rnnx.backends.runtime import tuner
+from rnnx.backends.thresholds import gpu as thresholds
 from tests.backends.codegen.gpu import loops
 from tests.backends.codegen.gpu.test_strategies import train
 from tests.backends.cuda import shim
@@ -25,7 +26,7 @@ from tests.targets import CUDA_ALONE, DOUBLE, with_limits
 ROUNDINGS = {"medium": as_bfloat16, "high": as_tf32}
 CARDS = {"sm_80": loops.A100, "sm_90": loops.H100, "sm_120": loops.RTX_5090}
 CANDIDATES = [name for name in gpu_loop.CANDIDATES if name.startswith("tensor cores")]
-# Under the double every factor rounds as the reference's does, but near a tie. A real cuBLAS may round less.
+# Under the double every operand rounds as the reference's does, but near a tie. A real cuBLAS may round less.
 TOLERANCES = {"medium": 4e-4, "high": 1e-4} if DOUBLE else {"medium": 2e-2, "high": 3e-3}
 
 
@@ -41,7 +42,7 @@ def ampere(device):
 
 
 def plans(device, loop, level):
-    return gpu_loop.ranked(gpu_loop.Job(device, loop, FLOAT32, level))
+    return gpu_loop.ranked(LoopSpec(device, loop, FLOAT32, level))
 
 
 def best(device, loop, level):
@@ -49,7 +50,7 @@ def best(device, loop, level):
 
 
 def assert_rounds_like_numpy(device, monkeypatch, candidate, level, cell, units):
-    """The reference is a plain loop on NumPy, with the factors of each product rounded first."""
+    """The reference is a plain loop on NumPy, with the operands of each matmul rounded first."""
     host, rounded, lengths = rnnx.device("numpy"), ROUNDINGS[level], np.arange(37) % 5
     multiply = host.matmul
 
@@ -60,7 +61,7 @@ def assert_rounds_like_numpy(device, monkeypatch, candidate, level, cell, units)
     with stepwise():
         want = train(host, cell, units, lengths)
     monkeypatch.setattr(gpu_loop, "CANDIDATES", {candidate: gpu_loop.CANDIDATES[candidate]})
-    monkeypatch.setattr(gpu_matmul, "_LEAST_FOR_A_LIBRARY", 0)
+    monkeypatch.setattr(thresholds, "BLAS_MIN_MULTIPLICATIONS", 0)
     for backward in [False, True] if DOUBLE else [False]:
         monkeypatch.setattr(shim, "backward", backward)
         with at_precision(level):
@@ -78,23 +79,23 @@ def assert_rounds_like_numpy(device, monkeypatch, candidate, level, cell, units)
         *(case(CANDIDATES[0], level, cell, 37) for level in ROUNDINGS for cell in ("layer norm", "projection", "GRU")),
     ],
 )
-def test_a_loop_on_tensor_cores_rounds_its_factors_and_nothing_else(ampere, monkeypatch, candidate, level, cell, units):
+def test_a_loop_on_tensor_cores_rounds_only_its_operands(ampere, monkeypatch, candidate, level, cell, units):
     assert_rounds_like_numpy(with_limits(ampere), monkeypatch, candidate, level, cell, units)
 
 
 @pytest.mark.on(CUDA_ALONE)
-def test_weights_that_outgrow_the_registers_go_to_local_memory_and_then_are_streamed(ampere, monkeypatch):
+def test_weights_that_outgrow_the_registers_go_to_shared_and_then_global_memory(ampere, monkeypatch):
     device = with_limits(ampere, cores=8, group_size=128, item_registers=136, local_bytes=16 << 10)
     for loop in loops.of("RNN", 125):
-        (tiling,) = plans(device, loop, "high")["tensor cores, 1 team"].tilings
-        assert tiling.in_registers and tiling.in_local and tiling.streamed
-    assert_rounds_like_numpy(device, monkeypatch, "tensor cores, 1 team", "high", "RNN", 125)
+        (tiling,) = plans(device, loop, "high")["tensor cores, 1 partition"].tilings
+        assert tiling.register_quads and tiling.shared_quads and tiling.global_quads
+    assert_rounds_like_numpy(device, monkeypatch, "tensor cores, 1 partition", "high", "RNN", 125)
 
 
 @pytest.mark.on(CUDA_ALONE)
 @pytest.mark.parametrize("rows", [case(4), case(2)])
 def test_tiles_of_fewer_rows(ampere, monkeypatch, rows):
-    shorter = gpu_loop.CANDIDATES[CANDIDATES[0]]._replace(shapes=[gpu_loop.Shape(rows, 4)])
+    shorter = gpu_loop.CANDIDATES[CANDIDATES[0]]._replace(tiles=[Tile(rows, 4)])
     monkeypatch.setitem(gpu_loop.CANDIDATES, CANDIDATES[0], shorter)
     assert_rounds_like_numpy(with_limits(ampere), monkeypatch, CANDIDATES[0], "medium", "peepholes", 70)
 
@@ -110,11 +111,11 @@ def test_tensor_cores_are_candidates_only_where_the_card_and_the_precision_allow
 @pytest.mark.double
 def test_an_h100_holds_twice_the_weights_in_bfloat16():
     def stays(units, level):
-        def has_none_streamed(loop):
+        def keeps_all_on_chip(loop):
             found = plans(card(**loops.H100), loop, level).items()
-            return any("streamed" not in name and not any(t.streamed for t in plan.tilings) for name, plan in found)
+            return any("per-step" not in name and not any(t.global_quads for t in plan.tilings) for name, plan in found)
 
-        return all(map(has_none_streamed, loops.of("peepholes", units)))
+        return all(map(keeps_all_on_chip, loops.of("peepholes", units)))
 
     assert stays(1536, "medium") and not stays(1088, "highest")
 
@@ -142,13 +143,13 @@ BY_THE_HEADER = """
 #include <mma.h>
 using namespace nvcuda::wmma;
 __global__ void k(float *out) {
-    __shared__ STORED factors[256];
+    __shared__ STORED operands[256];
     __shared__ float results[256];
     fragment<matrix_a, 16, 16, DEPTH, TYPE, row_major> a;
     fragment<matrix_b, 16, 16, DEPTH, TYPE, col_major> b;
     fragment<accumulator, 16, 16, DEPTH, float> sums;
-    factors[threadIdx.x] = out[threadIdx.x];
-    load_matrix_sync(a, factors, DEPTH), load_matrix_sync(b, factors, DEPTH), fill_fragment(sums, 0);
+    operands[threadIdx.x] = out[threadIdx.x];
+    load_matrix_sync(a, operands, DEPTH), load_matrix_sync(b, operands, DEPTH), fill_fragment(sums, 0);
     mma_sync(sums, a, b, sums), store_matrix_sync(results, sums, 16, mem_row_major);
     *out = results[0];
 }
@@ -166,7 +167,7 @@ def test_the_instructions_are_those_of_nvidias_header(level, stored, kind, depth
 
     plan = best(card(**loops.A100), loops.of("RNN", 40)[0], level)
     packing = source.read("gpu/wmma") + source.read("gpu/wmma_pack")
-    defines = {"LANES": 1, "GROUP": 32, "WORD_TERMS": plan.word_terms}
+    defines = {"LANES": 1, "GROUP": 32, "WORD_VALUES": plan.word_values}
     ours = instructions(loops.program(plan)[1], "sm_80")
     ours |= instructions(source.assemble("cuda", packing, FLOAT32, defines), "sm_80")
     header = f"#define STORED {stored}\n#define TYPE {kind}\n#define DEPTH {depth}\n{BY_THE_HEADER}"
@@ -176,7 +177,7 @@ def test_the_instructions_are_those_of_nvidias_header(level, stored, kind, depth
 
 @pytest.mark.on(CUDA_ALONE)
 def test_the_tuner_tries_and_times_tensor_cores(ampere, monkeypatch):
-    names = [CANDIDATES[0], "streamed, 8 rows"]
+    names = [CANDIDATES[0], "per-step, 8 rows"]
     monkeypatch.setenv("RNNX_TUNE", "1")
     monkeypatch.setattr(tuner.cache, "read", lambda *key: None)
     monkeypatch.setattr(tuner, "PATIENCE", np.inf)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from rnnx.backends.codegen.gpu.strategies.block_persistent import Narrow
-from rnnx.backends.codegen.gpu.strategies.grid_persistent import Wide
+from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersistent
+from rnnx.backends.codegen.gpu.strategies.grid_persistent import GridPersistent
 from rnnx.backends.codegen.loop_trial import LoopTrial
 from rnnx.backends.ir.loop import Steps
 from tests.backends.codegen.gpu import loops
@@ -44,10 +44,12 @@ def second_step(plan, rows, monkeypatch):
 
     def launch(blocks, *arguments):
         buffers = [argument for argument in arguments if hasattr(argument, "ptr")]
-        weights_and_slots = buffers[2:] if isinstance(plan, Wide) else buffers[1:]  # after the counters and the steps
+        weights_and_slots = (
+            buffers[2:] if isinstance(plan, GridPersistent) else buffers[1:]
+        )  # after the counters and the steps
         ctypes.memset(ctypes.byref(meter), 0, ctypes.sizeof(meter))
-        for place, buffer in enumerate(weights_and_slots):
-            meter.starts[place], meter.sizes[place] = buffer.ptr, buffer.mem.size
+        for index, buffer in enumerate(weights_and_slots):
+            meter.starts[index], meter.sizes[index] = buffer.ptr, buffer.mem.size
         kernel(blocks, *arguments)
         weights, *slots = (size // 4 for size in meter.loaded)
         totals[-1] += [weights, sum(slots), meter.block_barriers, meter.grid_barriers, 0]
@@ -63,10 +65,10 @@ def second_step(plan, rows, monkeypatch):
 
 
 @pytest.mark.parametrize("backward, barriers", [(False, 3), (True, 5)])
-def test_a_narrow_step_loads_only_its_inputs_and_waits_for_no_other_block(card, monkeypatch, backward, barriers):
-    plan = loops.rules_choice(card(loops.V100), loops.of("peepholes", 64)[backward])
+def test_a_block_persistent_step_loads_only_its_inputs_and_has_no_grid_barrier(card, monkeypatch, backward, barriers):
+    plan = loops.top_candidate(card(loops.V100), loops.of("peepholes", 64)[backward])
     step = second_step(plan, 8, monkeypatch)
-    assert isinstance(plan, Narrow) and (step.weights, step.grid_barriers, step.blocks) == (0, 0, 8)
+    assert isinstance(plan, BlockPersistent) and (step.weights, step.grid_barriers, step.blocks) == (0, 0, 8)
     assert step.block_barriers == barriers * step.blocks
     assert 0 < step.slots <= 8 * 64 * (20 if backward else 4)
 
@@ -77,25 +79,25 @@ def test_a_narrow_step_loads_only_its_inputs_and_waits_for_no_other_block(card, 
     [(loops.V100, 512, 64), pytest.param(loops.H100, 768, 128, marks=pytest.mark.exhaustive)],
     ids=["V100", "H100"],
 )
-def test_a_wide_step_loads_no_weight_and_has_one_barrier(card, monkeypatch, limits, units, blocks, backward):
-    plan = loops.rules_choice(card(limits), loops.of("peepholes", units)[backward])
+def test_a_grid_persistent_step_loads_no_weight_and_has_one_barrier(card, monkeypatch, limits, units, blocks, backward):
+    plan = loops.top_candidate(card(limits), loops.of("peepholes", units)[backward])
     step = second_step(plan, 16, monkeypatch)
-    assert isinstance(plan, Wide) and (step.weights, step.blocks) == (0, blocks)
+    assert isinstance(plan, GridPersistent) and (step.weights, step.blocks) == (0, blocks)
     assert (step.grid_barriers, step.block_barriers) == (blocks, 5 * blocks)
-    # A block reads the left factor for its own 8 rows once, and the tails read their inputs.
+    # A block reads the left operand for its own 8 rows once, and the epilogues read their inputs.
     left = blocks * 8 * units * (4 if backward else 1)
     assert left <= step.slots <= left + 16 * units * 24
 
 
-def test_a_streamed_step_loads_each_weight_once_for_a_tile_of_rows(card, monkeypatch):
+def test_the_per_step_strategy_loads_each_weight_once_for_a_tile_of_rows(card, monkeypatch):
     device = card(loops.V100)
-    device.schedule.preferred = "streamed, 8 rows"
-    step = second_step(loops.rules_choice(device, loops.of("peepholes", 128)[0]), 16, monkeypatch)
+    device.schedule.preferred = "per-step, 8 rows"
+    step = second_step(loops.top_candidate(device, loops.of("peepholes", 128)[0]), 16, monkeypatch)
     assert (step.weights, step.grid_barriers, step.blocks) == (2 * 4 * 128 * 128, 0, 64)
 
 
 def test_an_h100_keeps_768_units_on_most_of_its_cores(card):
     for loop in loops.of("peepholes", 768):
-        plan = loops.rules_choice(card(loops.H100), loop)
-        assert isinstance(plan, Wide) and not any(tiling.streamed for tiling in plan.tilings)
-        assert 96 <= plan.members * (16 // plan.rows) <= 132
+        plan = loops.top_candidate(card(loops.H100), loop)
+        assert isinstance(plan, GridPersistent) and not any(tiling.global_quads for tiling in plan.tilings)
+        assert 96 <= plan.blocks * (16 // plan.rows) <= 132

@@ -35,16 +35,16 @@ def oclgrind(code, schedule, *options):
 
 
 @pytest.mark.parametrize(
-    "way, options, sizes",
+    "candidate, options, sizes",
     [
         ("cpu", ["--compute-units", "3"], {"hidden": 19, "rows": 7}),
-        ("narrow, 1 row", [], {"hidden": 8, "steps": 3}),
-        pytest.param("narrow, 4 rows", [], {"hidden": 9, "steps": 3}, marks=pytest.mark.exhaustive),
-        ("streamed", ["--local-mem-size", "3072", "--max-wgsize", "32"], {"hidden": 18, "steps": 3}),
+        ("block-persistent, 1 row", [], {"hidden": 8, "steps": 3}),
+        pytest.param("block-persistent, 4 rows", [], {"hidden": 9, "steps": 3}, marks=pytest.mark.exhaustive),
+        ("per-step", ["--local-mem-size", "3072", "--max-wgsize", "32"], {"hidden": 18, "steps": 3}),
     ],
 )
-def test_training_has_no_race_and_no_stray_access(way, options, sizes):
-    schedule, prefer = ("cpu", "") if way == "cpu" else ("gpu", f"device.schedule.preferred = {way!r}")
+def test_training_has_no_race_and_no_stray_access(candidate, options, sizes):
+    schedule, prefer = ("cpu", "") if candidate == "cpu" else ("gpu", f"device.schedule.preferred = {candidate!r}")
     result = oclgrind(prefer + TRAIN.format(sizes=sizes), schedule, *options)
     reports = re.sub(r"\d+ warnings? generated.\n", "", result.stderr)  # the compiler's, about loops left rolled
     assert (result.stdout, reports) == ("agreed\n", "")
@@ -59,16 +59,16 @@ def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
 
 
 @pytest.mark.parametrize(
-    "schedule, sharing",
+    "schedule, split",
     [
-        ("gpu", (1, "never")),
+        ("gpu", (1, "none")),
         pytest.param("gpu", (3, "launch"), marks=pytest.mark.exhaustive),
         pytest.param("cpu", None, marks=pytest.mark.exhaustive),
     ],
 )
-def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, sharing):
+def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, split):
     forced = "from rnnx.backends.codegen.gpu import nests as g\ng.GpuNests._choose = lambda *_: "
-    forced += f"g.Sharing{sharing}"
+    forced += f"g.RowSplit{split}"
     code = forced + TRAIN.format(sizes={"steps": 3, "rows": 2}).replace("train", "remember")
     result = oclgrind(code, schedule, "--max-wgsize", "32")
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")

@@ -1,4 +1,4 @@
-"""The tuner, on real loops and products among which bad candidates are planted."""
+"""The tuner, on real loops and matmuls among which bad candidates are planted."""
 
 import math
 import time
@@ -11,9 +11,10 @@ import rnnx
 from rnnx import nn
 from rnnx.backends.codegen.gpu import loop as gpu_loop
 from rnnx.backends.codegen.gpu import matmul as gpu_matmul
-from rnnx.backends.codegen.gpu.strategies.block_persistent import Narrow
-from rnnx.backends.codegen.gpu.strategies.strategy import Shape
+from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersistent
+from rnnx.backends.codegen.gpu.strategies.strategy import Tile
 from rnnx.backends.runtime import tuner
+from rnnx.backends.thresholds import gpu as thresholds
 from tests.helpers import assert_close, normal
 from tests.targets import CUDA_ALONE, GPU_SCHEDULE, with_limits
 
@@ -34,14 +35,14 @@ def tuning(monkeypatch):
         monkeypatch.setattr(tuner, name, value)
 
 
-class Wrong(Narrow):
-    """The rule's favourite, and quick. It forgets a quarter of each product."""
+class Wrong(BlockPersistent):
+    """The cost model's favourite, and fast. It leaves out a quarter of each matmul's inner dimension."""
 
     cycles = property(lambda self: super().cycles - 2)
     text = property(lambda self: super().text.replace("(weights)[c].w", "0"))
 
 
-class Slow(Narrow):
+class Slow(BlockPersistent):
     cycles = property(lambda self: super().cycles - 1)
     key = "slow"
 
@@ -50,13 +51,13 @@ class Slow(Narrow):
         time.sleep(0.3)
 
 
-class Unbuildable(Narrow):
+class Unbuildable(BlockPersistent):
     text = property(lambda self: super().text + "}")
 
 
 def plant(monkeypatch, *kinds):
-    planted = {kind.__name__: gpu_loop.Candidate(kind, [Shape(1, 4)]) for kind in kinds}
-    honest = {name: gpu_loop.CANDIDATES[name] for name in ("narrow, 1 row", "streamed, 8 rows")}
+    planted = {kind.__name__: gpu_loop.Candidate(kind, [Tile(1, 4)]) for kind in kinds}
+    honest = {name: gpu_loop.CANDIDATES[name] for name in ("block-persistent, 1 row", "per-step, 8 rows")}
     monkeypatch.setattr(gpu_loop, "CANDIDATES", planted | honest)
 
 
@@ -72,7 +73,7 @@ def test_neither_a_wrong_nor_a_slow_candidate_is_taken(device, monkeypatch):
     with pytest.warns(UserWarning, match="will not use 'Wrong'.*results differ"):
         assert_close(infer(with_limits(device)), infer("numpy"))
     (outcome,) = tuner.outcomes
-    assert outcome.chosen in ("narrow, 1 row", "streamed, 8 rows")
+    assert outcome.chosen in ("block-persistent, 1 row", "per-step, 8 rows")
     assert "Slow" in outcome.seconds and list(outcome.dropped) == ["Wrong"]
 
     monkeypatch.setattr(tuner, "_measure", None)  # as in the next process, which reads the cache
@@ -96,7 +97,7 @@ def test_a_faulty_candidate_is_reported_once_and_each_class_of_sizes_is_timed_on
 
 
 @ON_A_GPU
-def test_with_tuning_off_the_rule_chooses_and_nothing_is_tried(device, monkeypatch):
+def test_with_tuning_off_the_cost_model_chooses_and_nothing_is_tried(device, monkeypatch):
     monkeypatch.setenv("RNNX_TUNE", "0")
     plant(monkeypatch, Wrong)
     assert not np.allclose(infer(with_limits(device)), infer("numpy"), atol=1e-3)
@@ -112,17 +113,17 @@ def test_every_real_candidate_passes_its_trial_in_both_directions(device):
 
 
 @pytest.mark.on(GPU_SCHEDULE)
-def test_large_products_take_the_fastest_right_way(device, monkeypatch):
-    monkeypatch.setattr(gpu_matmul, "_TIMED_SIZE", 32)
+def test_large_matmuls_take_the_fastest_right_candidate(device, monkeypatch):
+    monkeypatch.setattr(thresholds, "MATMUL_AUTOTUNE_SIZE", 32)
     right = device.schedule._matmul.tiled
-    ways = {
+    candidates = {
         "slow": lambda *arguments: time.sleep(0.1) or right(*arguments),
         "wrong": lambda a, b, bias: right(a, b, None),
         "right": right,
     }
-    monkeypatch.setattr(gpu_matmul.GpuMatmul, "ways", lambda self: ways)
-    with pytest.warns(UserWarning, match="will not use 'wrong' for large products"):
-        assert gpu_matmul.GpuMatmul(device, 256).fastest is right
+    monkeypatch.setattr(gpu_matmul.GpuMatmul, "candidates", lambda self: candidates)
+    with pytest.warns(UserWarning, match="will not use 'wrong' for large matmuls"):
+        assert gpu_matmul.GpuMatmul(device, 256).autotuned is right
 
 
 class Host:

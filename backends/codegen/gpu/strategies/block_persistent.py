@@ -1,4 +1,7 @@
-"""The narrow strategy: a group carries a row, or a few, through all the steps."""
+"""The block-persistent strategy: one block carries a few rows through all the steps, and needs no other block.
+
+See kernels_cl/gpu/block_persistent.cl.
+"""
 
 from __future__ import annotations
 
@@ -7,125 +10,139 @@ from collections.abc import Sequence
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.gpu.launch import launches
-from rnnx.backends.codegen.gpu.strategies.phases import folds
-from rnnx.backends.codegen.gpu.strategies.strategy import Job, Shape, Strategy
-from rnnx.backends.codegen.gpu.strategies.text import LoopText, column_of, fold, reads
+from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, column_index, epilogue_reads, reduce_rows
+from rnnx.backends.codegen.gpu.strategies.phases import reductions
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Strategy, Tile
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.ir.loop import At, Ref, Stage, Steps
+from rnnx.backends.thresholds import gpu as thresholds
 
-_MOST_AHEAD = 32  # registers of an item that hold the next step's inputs
-# A state's mirror has two halves, which take turns as a slot of At.PING and At.PONG does.
+# A state's cache is double-buffered: its halves alternate as those of an At.PING and At.PONG slot do.
 _HALVES = {At.OLD: At.PING, At.PING: At.PING, At.NEW: At.PONG, At.PONG: At.PONG}
 
 
-class Narrow(Strategy):
-    def __init__(self, job: Job, shape: Shape) -> None:
-        super().__init__(job, shape)
-        stages = self.loop.stages
-        read = [ref for stage in stages for ref in (*(p.left for p in stage.matmuls), *reads(stage))]
-        self.written = {store.target.slot for stage in stages for store in stage.stores}
-        self.mirrored = list(dict.fromkeys(map(self._whole, read)))
-        self.inputs = [ref for ref in self.mirrored if ref.slot not in self.written and ref.at is not At.SHARED]
-        self.ahead = {ref: ceil_div(self.rows * ref.width, self.group) for ref in self.inputs}
-        self.keep_weights(sum(self.ahead.values()))
+class BlockPersistent(Strategy):
+    """Every slot that a step reads is cached in shared memory. The `inputs` are those that the loop never writes."""
 
-    def own(self, stage: Stage) -> int:
+    def __init__(self, spec: LoopSpec, tile: Tile) -> None:
+        super().__init__(spec, tile)
+        read: list[Ref] = []
+        for stage in self.loop.stages:
+            read += [matmul.left for matmul in stage.matmuls] + epilogue_reads(stage)
+        self.written_slots = {store.target.slot for stage in self.loop.stages for store in stage.stores}
+        self.cached = list(dict.fromkeys(map(self._whole_row, read)))
+        self.inputs = [ref for ref in self.cached if ref.slot not in self.written_slots and ref.at is not At.SHARED]
+        self.prefetch_registers = [ceil_div(self.rows * ref.width, self.block_size) for ref in self.inputs]
+        self.allocate_weights(reserved_registers=sum(self.prefetch_registers))
+
+    def block_units(self, stage: Stage) -> int:
         return stage.units
 
-    def _whole(self, ref: Ref) -> Ref:
+    def _whole_row(self, ref: Ref) -> Ref:
         return Ref(ref.slot, ref.at, 0, self.loop.widths[ref.slot])
 
     def _is_state(self, ref: Ref) -> bool:
-        return ref.slot in self.written and ref.at in _HALVES
+        return ref.slot in self.written_slots and ref.at in _HALVES
 
-    def _name(self, ref: Ref) -> str:
-        """A slot that is only read may be read at two places, as a state's history is."""
-        return f"mirror{ref.slot}" if ref.slot in self.written else f"mirror{ref.slot}_{ref.at.name.lower()}"
+    def _cache_name(self, ref: Ref) -> str:
+        """A slot that is only read may have two caches, as a state's history has for At.OLD and At.NEW."""
+        return f"cache{ref.slot}" if ref.slot in self.written_slots else f"cache{ref.slot}_{ref.at.name.lower()}"
 
-    def areas(self) -> dict[str, int]:
-        areas = super().areas()
-        for ref in self.mirrored:
+    def shared_buffers(self) -> dict[str, int]:
+        buffers = super().shared_buffers()
+        for ref in self.cached:
             rows = 1 if ref.at is At.SHARED else self.rows
-            areas[self._name(ref)] = rows * ref.width * (2 if self._is_state(ref) else 1)
-        return areas
+            buffers[self._cache_name(ref)] = rows * ref.width * (2 if self._is_state(ref) else 1)
+        return buffers
 
     @property
     def fits(self) -> bool:
-        return super().fits and sum(self.ahead.values()) <= _MOST_AHEAD
+        return super().fits and sum(self.prefetch_registers) <= thresholds.MAX_PREFETCH_REGISTERS
 
     def iterations(self) -> int:
-        return super().iterations() + 2 * sum(count + 1 for count in self.ahead.values())
+        return super().iterations() + 2 * sum(count + 1 for count in self.prefetch_registers)
 
-    def _mirror(self, ref: Ref) -> str:
-        """A pointer to a ref's first column in the group's first row."""
+    def _cache_pointer(self, ref: Ref) -> str:
+        """A pointer to a ref's first column in the block's first row."""
         if not self._is_state(ref):
-            return f"({self._name(ref)} + {ref.column})"
+            return f"({self._cache_name(ref)} + {ref.column})"
         half = f"(step[{_HALVES[ref.at].name}] ? {self.rows * self.loop.widths[ref.slot]} : 0)"
-        return f"({self._name(ref)} + {half} + {ref.column})"
+        return f"({self._cache_name(ref)} + {half} + {ref.column})"
 
-    def _element(self, ref: Ref) -> str:
+    def _cache_element(self, ref: Ref) -> str:
         stride = 0 if ref.at is At.SHARED else self.loop.widths[ref.slot]
-        return f"{self._mirror(ref)}[r * {stride} + {column_of(ref)}]"
+        return f"{self._cache_pointer(ref)}[r * {stride} + {column_index(ref)}]"
 
-    def _recall(self, text: LoopText) -> list[str]:
-        """Fills the mirrors with what earlier launches left."""
+    def _fill_caches(self, emitter: Emitter) -> list[str]:
+        """Fills the caches with what the slots hold when the launch starts."""
         lines = []
-        for ref in self.mirrored:
+        for ref in self.cached:
             if ref in self.inputs or ref.at in (At.STEP, At.NEW):
                 continue
             height = "step[LIVE]" if ref.at is At.OLD else "all_rows"
             rows = "1" if ref.at is At.SHARED else f"MIN(ROWS, {height} - first_row)"
-            # Going backward, a row may join at a step that reads either half.
-            for half in [ref, ref._replace(at=At.PONG)] if ref.at is At.PING else [ref]:
-                lines.append(f"RECALL({self._mirror(half)}, {text.address(half, 'first_row')}, {rows} * {ref.width});")
+            # Going backward, a row may become live at a step that reads either half.
+            halves = [ref, ref._replace(at=At.PONG)] if ref.at is At.PING else [ref]
+            for half in halves:
+                cache, slot = self._cache_pointer(half), emitter.address(half, "first_row")
+                lines.append(f"FILL_CACHE({cache}, {slot}, {rows} * {ref.width});")
         return lines
 
-    def _fetch(self, text: LoopText, step: str) -> list[str]:
+    def _prefetch(self, emitter: Emitter, step: str) -> list[str]:
         return [
-            f"FETCH(ahead{number}, {text.address(ref, 'first_row', step)}, {ref.width}, {step})"
+            f"PREFETCH(prefetched{number}, {emitter.address(ref, 'first_row', step)}, {ref.width}, {step})"
             for number, ref in enumerate(self.inputs)
         ]
 
-    def _stage(self, text: LoopText, stage: Stage) -> str:
-        mirrored_slots = {ref.slot for ref in self.mirrored}
+    def _commit_prefetch(self) -> list[str]:
+        return [
+            f"COMMIT_PREFETCH(prefetched{number}, {self._cache_name(ref)}, {ref.width})"
+            for number, ref in enumerate(self.inputs)
+        ]
 
-        def assign(ref: Ref) -> str:
-            return f"{text.element(ref)} = {self._element(ref)}" if ref.slot in mirrored_slots else text.element(ref)
+    def _stage(self, emitter: Emitter, stage: Stage) -> str:
+        cached_slots = {ref.slot for ref in self.cached}
 
-        products = []
-        for number, tiling, results in text.products(stage):
-            left = tiling.product.left
-            pitch, aligned = self.loop.widths[left.slot], text.is_aligned(left)
-            products.append(text.multiply(number, results, self._mirror(left), left.width, pitch, aligned))
-        inputs, reductions = list(map(self._element, reads(stage))), folds(stage)
-        finish = [f"if (fold == {number}) {assign(store.target)} = total;" for number, store in enumerate(reductions)]
-        value = "work[(r * FOLDS + fold) * LONGEST + i]"
+        def lvalue(ref: Ref) -> str:
+            in_slot = emitter.element(ref)
+            return f"{in_slot} = {self._cache_element(ref)}" if ref.slot in cached_slots else in_slot
+
+        matmuls = []
+        for number, tiling, results in emitter.matmuls(stage):
+            left = tiling.matmul.left
+            pointer, pitch, aligned = self._cache_pointer(left), self.loop.widths[left.slot], emitter.is_aligned(left)
+            matmuls.append(emitter.persistent_matmul(number, results, pointer, left.width, pitch, aligned))
+        reducing = ""
+        if stores := reductions(stage):
+            value = "scratch[(r * REDUCTIONS + reduction) * MAX_LENGTH + i]"
+            finish = [f"if (reduction == {i}) {lvalue(store.target)} = total;" for i, store in enumerate(stores)]
+            reducing = reduce_rows(stores, stage.units, "MAX_LENGTH", value, finish)
+        inputs = [self._cache_element(ref) for ref in epilogue_reads(stage)]
         return source.fill(
             "gpu/block_persistent_stage",
             units=str(stage.units),
-            products=products,
-            tail=text.pointwise(stage, stage.units, "unit", inputs, assign),
-            folds=fold(reductions, stage.units, "LONGEST", value, finish) if reductions else "",
+            matmuls=matmuls,
+            epilogue=emitter.epilogue(stage, stage.units, "unit", inputs, lvalue),
+            reductions=reducing,
         )
 
-    def body(self, text: LoopText) -> str:
-        numbered = list(enumerate(self.inputs))
+    def body(self, emitter: Emitter) -> str:
         return source.fill(
             "gpu/block_persistent",
-            parameters=text.parameters(),
-            areas=text.areas(self.areas()),
-            keep=text.keep(),
-            registers=[f"real ahead{number}[{self.ahead[ref]}];" for number, ref in numbered],
-            recall=self._recall(text),
-            fetch_first=self._fetch(text, "step"),
-            deliver=[f"DELIVER(ahead{number}, {self._name(ref)}, {ref.width})" for number, ref in numbered],
-            fetch_next=self._fetch(text, "next"),
-            stages=[self._stage(text, stage) for stage in self.loop.stages],
+            parameters=emitter.parameters(),
+            shared_buffers=emitter.shared_buffers(self.shared_buffers()),
+            preload_weights=emitter.preload_weights(),
+            registers=[f"real prefetched{number}[{size}];" for number, size in enumerate(self.prefetch_registers)],
+            fill_caches=self._fill_caches(emitter),
+            prefetch_first=self._prefetch(emitter, "step"),
+            commit_prefetch=self._commit_prefetch(),
+            prefetch_next=self._prefetch(emitter, "next"),
+            stages=[self._stage(emitter, stage) for stage in self.loop.stages],
         )
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         buffers = self.buffers(steps, slots, weights)
-        for low, high in self.spans(len(steps), steps.rows):
+        for low, high in self.step_ranges(len(steps), steps.rows):
             tiles = ceil_div(int(steps.counts[low]), self.rows)
-            for first_group, groups in launches(tiles, (high - low) * self.rows * self.own_weights):
-                self.kernel(groups, first_group, steps.rows, low, high, *buffers)
+            for first_block, blocks in launches(tiles, (high - low) * self.rows * self.block_weights):
+                self.kernel(blocks, first_block, steps.rows, low, high, *buffers)

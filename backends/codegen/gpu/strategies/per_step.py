@@ -1,4 +1,7 @@
-"""The streamed strategy: a launch ends wherever groups must wait for each other. See kernels_cl/gpu/per_step.cl."""
+"""The per-step strategy: a launch ends wherever blocks need each other's results, which is usually once a step.
+
+See kernels_cl/gpu/per_step.cl.
+"""
 
 from __future__ import annotations
 
@@ -7,74 +10,82 @@ from collections.abc import Iterator, Sequence
 
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
-from rnnx.backends.codegen.gpu.launch import LAUNCH_CYCLES, launches
-from rnnx.backends.codegen.gpu.strategies.strategy import Job, Shape
-from rnnx.backends.codegen.gpu.strategies.teams import Teams
-from rnnx.backends.codegen.gpu.strategies.text import LoopText, enumerators
+from rnnx.backends.codegen.gpu.launch import launches
+from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, enumerators
+from rnnx.backends.codegen.gpu.strategies.partitioned import Partitioned
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
 from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.ir.loop import Stage, Steps
+from rnnx.backends.thresholds import gpu as thresholds
 
 
-def _slab_depth(tiling: Tiling) -> int:
-    return tiling.slab_quads * tiling.slices * QUAD
+class PerStep(Partitioned):
+    def __init__(self, spec: LoopSpec, tile: Tile, partitions: int) -> None:
+        super().__init__(spec, tile, partitions)
+        self.tilings = [tiling._replace(k_tile_quads=self._k_tile_quads(tiling)) for tiling in self.tilings]
 
+    def _k_tile_quads(self, tiling: Tiling) -> int:
+        """The size of the fewest equal k-tiles that keep within each budget of registers and of shared memory."""
+        left_budget = min(
+            self.registers // thresholds.K_TILE_PREFETCH_DIVISOR * self.block_size,
+            self.shared_capacity // thresholds.K_TILE_SHARED_DIVISOR,
+        )
+        max_quads = min(
+            left_budget // (self.rows * tiling.slices * QUAD),
+            (self.registers + 1) // thresholds.K_TILE_WEIGHTS_DIVISOR // (QUAD * tiling.thread_columns),
+            self.registers // thresholds.K_TILE_LEFT_DIVISOR // (QUAD * self.rows),
+        )
+        k_tiles = ceil_div(tiling.quads, max(1, max_quads))
+        return ceil_div(tiling.quads, k_tiles)
 
-class Streamed(Teams):
-    def __init__(self, job: Job, shape: Shape, teams: int) -> None:
-        super().__init__(job, shape, teams)
-        self.tilings = [tiling._replace(slab_quads=self._slab_quads(tiling)) for tiling in self.tilings]
-
-    def _slab_quads(self, tiling: Tiling) -> int:
-        """Of an item's registers, a slab's weights take up to an eighth, and the left factor on its way a sixteenth.
-        A compiler may read all the item's terms of that factor at once, and they get half."""
-        left_room = min(self.registers // 16 * self.group, self.room // 4)
-        by_left = left_room // (self.rows * _slab_depth(tiling))
-        by_weights = (self.registers + 1) // 8 // (QUAD * tiling.item_columns)
-        by_terms = self.registers // 2 // (QUAD * self.rows)
-        slabs = ceil_div(tiling.quads, max(1, min(by_left, by_weights, by_terms)))
-        return ceil_div(tiling.quads, slabs)
-
-    def areas(self) -> dict[str, int]:
-        areas = super().areas()
-        return {**areas, "work": max([areas["work"], *(2 * self.rows * _slab_depth(t) for t in self.tilings)])}
+    def shared_buffers(self) -> dict[str, int]:
+        """`scratch` also holds two k-tiles of a left operand."""
+        buffers = super().shared_buffers()
+        for tiling in self.tilings:
+            buffers["scratch"] = max(buffers["scratch"], 2 * self.rows * tiling.k_tile_depth)
+        return buffers
 
     def iterations(self) -> int:
-        # A launch may have two turns, and each passes through every phase.
+        # A launch may run two phases, and for each of them the kernel goes through the loops of all.
         return super().iterations() * min(2, len(self.phases))
 
     @property
     def cycles(self) -> float:
-        return super().cycles + LAUNCH_CYCLES * self.waits
+        return super().cycles + thresholds.LAUNCH_CYCLES * self.barriers
 
-    def products(self, text: LoopText, stage: Stage) -> list[str]:
+    def matmuls(self, emitter: Emitter, stage: Stage) -> list[str]:
         lines = []
-        for number, tiling, results in text.products(stage):
-            left, depth = tiling.product.left, _slab_depth(tiling)
-            slab = {"SLAB_QUADS": tiling.slab_quads, "DEPTH": depth, "PITCH": depth, "ALIGNED": 1}
-            sizes = enumerators({**tiling.sizes(), **text.global_left(left), **slab, "PASS_ROWS": self.rows})
-            places = {"packed": text.packed(number), "left": text.address(left, "first_row"), "results": results}
-            lines.append(source.fill("gpu/per_step_matmul", sizes=sizes, **places))
+        for number, tiling, results in emitter.matmuls(stage):
+            left, depth = tiling.matmul.left, tiling.k_tile_depth
+            k_tile = {"K_TILE_QUADS": tiling.k_tile_quads, "DEPTH": depth, "PITCH": depth, "ALIGNED": 1}
+            sizes = enumerators({**tiling.sizes(), **emitter.left_sizes(left), **k_tile, "THREAD_ROWS": self.rows})
+            pointers = {"left": emitter.address(left, "first_row"), "results": results, **emitter.weights(number)}
+            lines.append(source.fill("gpu/per_step_matmul", sizes=sizes, **pointers))
         return lines
 
-    def body(self, text: LoopText) -> str:
-        phases = [self.phase(text, number) for number in range(len(self.phases))]
-        areas = text.areas(self.areas())
-        return source.fill("gpu/per_step", parameters=self.parameters(text), areas=areas, phases=phases)
+    def body(self, emitter: Emitter) -> str:
+        return source.fill(
+            "gpu/per_step",
+            parameters=self.parameters(emitter),
+            shared_buffers=emitter.shared_buffers(self.shared_buffers()),
+            phases=[self.phase(emitter, number) for number in range(len(self.phases))],
+        )
 
-    def _runs(self, steps: Steps) -> Iterator[tuple[int, int]]:
-        """The turns [first, end) of each launch."""
-        turns = len(steps) * len(self.phases)
-        if not self.waits:
-            runs = launches(turns, steps.rows * self.members * self.own_weights, self.steps_to_a_launch)
-            return ((first, first + count) for first, count in runs)
-        starts = [turn for turn in range(1, turns) if self.phases[turn % len(self.phases)].waits]
-        return itertools.pairwise([0, *starts, turns])
+    def _phase_ranges(self, steps: Steps) -> Iterator[tuple[int, int]]:
+        """The phases [first, end) of each launch, numbered through all the steps."""
+        total = len(steps) * len(self.phases)
+        if not self.barriers:
+            spans = launches(total, steps.rows * self.blocks * self.block_weights, self.steps_per_launch)
+            return ((first, first + count) for first, count in spans)
+        starts = [phase for phase in range(1, total) if self.phases[phase % len(self.phases)].needs_barrier]
+        return itertools.pairwise([0, *starts, total])
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         buffers, phases = self.buffers(steps, slots, weights), len(self.phases)
         counts = steps.counts[:: -1 if self.loop.backward else 1].tolist()
-        for first, end in self._runs(steps):
-            tiles = ceil_div(max(counts[first // phases], counts[(end - 1) // phases]), self.rows)
-            for first_group, groups in launches(tiles * self.members, self.rows * self.own_weights):
-                self.kernel(groups, first_group, first, end - first, len(steps), *buffers)
+        for first, end in self._phase_ranges(steps):
+            live = max(counts[first // phases], counts[(end - 1) // phases])
+            tiles = ceil_div(live, self.rows)
+            for first_block, blocks in launches(tiles * self.blocks, self.rows * self.block_weights):
+                self.kernel(blocks, first_block, first, end - first, len(steps), *buffers)

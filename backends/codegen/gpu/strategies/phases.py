@@ -1,4 +1,4 @@
-"""Where groups that share out a row's units have to wait for each other."""
+"""Where the blocks that split a row's units need a barrier."""
 
 from __future__ import annotations
 
@@ -9,34 +9,35 @@ from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Store
 
 
 class Phase(NamedTuple):
-    """Stages between which no group needs another's work.
+    """Consecutive stages in which no block needs another's results.
 
-    A reduction takes two phases. In the first each group reduces its own units, and in the second each combines the
-    shares of all. So it needs only the barrier that its readers would need anyway.
+    A reduction takes two phases. In the first each block reduces its own units, and in the second each combines the
+    partial results of all. So it needs only the barrier that its readers would need anyway.
     """
 
     finishes: tuple[Store, ...]  # the reductions that the phase before began
     stages: tuple[Stage, ...]
-    waits: bool = True  # for the phase before. Only a step's first may have no need to.
+    needs_barrier: bool = True  # before it. Only a step's first phase may not.
 
 
 class _Access(NamedTuple):
     ref: Ref
     writes: bool
-    by_owner: bool  # each column is touched only by the item that has that unit
+    by_owner: bool  # each column is touched only by the thread that has that unit
 
 
-def folds(*stages: Stage) -> tuple[Store, ...]:
+def reductions(*stages: Stage) -> tuple[Store, ...]:
+    """The stores that reduce over the units."""
     return tuple(store for stage in stages for store in stage.stores if store.reduce)
 
 
 def _accesses(stages: Sequence[Stage], finishes: Sequence[Store]) -> Iterator[_Access]:
-    at_hand = {store.target for store in finishes}  # every group has these totals in its local memory
+    in_shared_memory = {store.target for store in finishes}  # every block has these totals in its shared memory
     for stage in stages:
-        for product in stage.matmuls:
-            yield _Access(product.left, writes=False, by_owner=False)
+        for matmul in stage.matmuls:
+            yield _Access(matmul.left, writes=False, by_owner=False)
         for ref in stage.loads:
-            if ref not in at_hand:
+            if ref not in in_shared_memory:
                 yield _Access(ref, writes=False, by_owner=ref.width == stage.units)
         for store in stage.stores:
             yield _Access(store.target, writes=True, by_owner=not store.reduce)
@@ -47,30 +48,31 @@ def _all_accesses(phase: Phase) -> list[_Access]:
     return [*totals, *_accesses(phase.stages, phase.finishes)]
 
 
-def _clash(first: _Access, second: _Access, same_step: bool) -> bool:
+def _races(first: _Access, second: _Access, same_step: bool) -> bool:
+    """Whether two threads could touch one element, with at least one of them writing it."""
     a, b = first.ref, second.ref
     if a.slot != b.slot or not (first.writes or second.writes):
         return False
     same_rows = a.at is b.at if same_step else a.at is not At.STEP
     overlap = a.column < b.column + b.width and b.column < a.column + a.width
-    same_item = first.by_owner and second.by_owner and (a.column, a.width) == (b.column, b.width)
-    return same_rows and overlap and not same_item
+    same_thread = first.by_owner and second.by_owner and (a.column, a.width) == (b.column, b.width)
+    return same_rows and overlap and not same_thread
 
 
 def _can_join(phase: Phase, stage: Stage) -> bool:
     earlier = _all_accesses(phase)
-    return not any(_clash(a, b, same_step=True) for b in _accesses([stage], phase.finishes) for a in earlier)
+    return not any(_races(a, b, same_step=True) for b in _accesses([stage], phase.finishes) for a in earlier)
 
 
 def phases_of(loop: Loop) -> list[Phase]:
     phases = [Phase((), ())]
     for stage in loop.stages:
         while not _can_join(phases[-1], stage):
-            phases.append(Phase(folds(*phases[-1].stages), ()))
+            phases.append(Phase(reductions(*phases[-1].stages), ()))
         phases[-1] = phases[-1]._replace(stages=(*phases[-1].stages, stage))
-    if unfinished := folds(*phases[-1].stages):
+    if unfinished := reductions(*phases[-1].stages):
         phases.append(Phase(unfinished, ()))
-    # A backward step ends with a product and starts with a tail on the same units, which need not wait.
+    # A backward step ends with a matmul and starts with an epilogue on the same units, which needs no barrier.
     first, last = _all_accesses(phases[0]), _all_accesses(phases[-1])
-    phases[0] = phases[0]._replace(waits=any(_clash(a, b, same_step=False) for a in last for b in first))
+    phases[0] = phases[0]._replace(needs_barrier=any(_races(a, b, same_step=False) for a in last for b in first))
     return phases

@@ -1,4 +1,4 @@
-"""The interface of a strategy, and the planning that all of them share."""
+"""The interface of a strategy, and the planning and the cost model that all of them share."""
 
 from __future__ import annotations
 
@@ -10,168 +10,197 @@ from typing import Any, NamedTuple
 from rnnx.backends.array import Array, DType
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.codegen.gpu.launch import iterations_of, launches, steps_to_a_launch
-from rnnx.backends.codegen.gpu.strategies.phases import folds
-from rnnx.backends.codegen.gpu.strategies.text import LoopText, fold_parts
-from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling, best_tiling, settled
+from rnnx.backends.codegen.gpu.launch import iterations_per_element, launches, max_steps_per_launch
+from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, reduction_threads
+from rnnx.backends.codegen.gpu.strategies.phases import reductions
+from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling, allocate_weights
 from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, step_table
 from rnnx.backends.ir.loop import Loop, Matmul, Stage, Steps
 from rnnx.backends.runtime.precision import HIGHEST
+from rnnx.backends.thresholds import gpu as thresholds
 
-_DRIVER_BYTES = 1024  # of local memory, where a driver may keep a kernel's arguments
-_WORKING_REGISTERS = 92  # that an item needs for addresses, sums and factors
-_MOST_ITEM_COLUMNS = 8
-_LEAST_GROUP = 32
-_WEIGHTS_TO_AN_ITEM = 16  # a small cell takes a small group, whose barriers are quicker
-
-# For the rule, what a core of a typical GPU does in a cycle, and the cycles of a pass through a stage's tail.
-_MULTIPLICATIONS, _LOCAL_LOADS, _GLOBAL_LOADS, _TAIL_CYCLES = 64, 32, 8, 500
-_TYPICAL_ROWS = 16
+_DRIVER_BYTES = 1024  # of shared memory are left free, since a driver may keep a kernel's arguments there
 
 
-class Job(NamedTuple):
+class LoopSpec(NamedTuple):
+    """What a kernel is built for."""
+
     device: KernelDevice
     loop: Loop
     dtype: DType
-    precision: str = HIGHEST  # that its products must keep
+    precision: str = HIGHEST  # the lowest that its matmuls may use
 
 
-class Shape(NamedTuple):
-    """Bounds on a group's part of the work."""
+class Tile(NamedTuple):
+    """A block's part of the work."""
 
-    rows: int  # to a tile
-    item_columns: int
-    units: int | None = None  # of a stage; None is all
+    rows: int
+    thread_columns: int  # the most columns of a matmul that one thread should have
+    max_units: int | None = None  # of a stage
 
 
 class Strategy(abc.ABC):
-    """One way to run one loop. Making one only plans: ask whether it `fits`, and what `cycles` it promises.
-    Its `kernel` is built at first use, and then it is called with (steps, slots, weights)."""
+    """A plan for running one loop, and then the callable that runs it on (steps, slots, weights).
 
-    def __init__(self, job: Job, shape: Shape) -> None:
-        self.device, self.loop, self.dtype = job.device, job.loop, job.dtype
-        self.shape, self.rows = shape, shape.rows
+    Making one builds nothing: ask whether it `fits`, and how many `cycles` it should take. Its `kernel` is built at
+    first use. Sizes of registers and of shared memory are in elements of the loop's dtype.
+    """
+
+    def __init__(self, spec: LoopSpec, tile: Tile) -> None:
+        self.device, self.loop, self.dtype = spec.device, spec.loop, spec.dtype
+        self.tile, self.rows = tile, tile.rows
         stages, limits = self.loop.stages, self.device.limits
-        self.room = (limits.local_bytes - _DRIVER_BYTES) // self.dtype.itemsize  # elements, in a group's local memory
-        self.registers = limits.item_registers * 4 // self.dtype.itemsize  # elements, in an item's registers
-        self.members = max(ceil_div(stage.units, self.own(stage)) for stage in stages)
+        self.shared_capacity = (limits.local_bytes - _DRIVER_BYTES) // self.dtype.itemsize  # of a block
+        self.registers = limits.item_registers * 4 // self.dtype.itemsize  # of a thread
+        self.blocks = max(ceil_div(stage.units, self.block_units(stage)) for stage in stages)  # for each tile of rows
 
-        products = [(stage, product) for stage in stages for product in stage.matmuls]
-        self.own_weights = sum(p.left.width * p.gates * self.own(stage) for stage, p in products)  # of a group
-        elements = self.rows * max(map(self.own, stages))
-        items = max(_LEAST_GROUP, self.own_weights // _WEIGHTS_TO_AN_ITEM, elements)
-        self.group = min(self.device.schedule.group, 1 << (items - 1).bit_length())
-        self.tilings = [self.tiling(product, stage) for stage, product in products]
-
-    def tiling(self, product: Matmul, stage: Stage) -> Tiling:
-        return best_tiling(product, stage.units, self.own(stage), self.group, self.rows, self.shape.item_columns)
-
-    @abc.abstractmethod
-    def own(self, stage: Stage) -> int:
-        """How many of a stage's units a group has."""
+        matmuls = [(stage, matmul) for stage in stages for matmul in stage.matmuls]
+        self.block_weights = sum(m.left.width * m.gates * self.block_units(stage) for stage, m in matmuls)
+        threads = max(
+            thresholds.MIN_LOOP_BLOCK_SIZE,
+            self.block_weights // thresholds.MIN_WEIGHTS_PER_THREAD,
+            self.rows * max(map(self.block_units, stages)),  # one for each element of an epilogue
+        )
+        self.block_size = min(self.device.schedule.group, 1 << (threads - 1).bit_length())
+        self.tilings = [self.best_tiling(matmul, stage) for stage, matmul in matmuls]
 
     @abc.abstractmethod
-    def body(self, text: LoopText) -> str:
-        """The kernel."""
+    def block_units(self, stage: Stage) -> int:
+        """How many of a stage's units one block computes."""
+
+    @abc.abstractmethod
+    def body(self, emitter: Emitter) -> str:
+        """The kernel's source."""
 
     @abc.abstractmethod
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None: ...
 
-    def defines(self) -> dict[str, int]:
-        return {"GROUP": self.group, "ROWS": self.rows, "BACKWARD": int(self.loop.backward), **STEP_DEFINES}
+    def tiling(self, matmul: Matmul, stage: Stage, thread_columns: int) -> Tiling:
+        return Tiling(matmul, stage.units, self.block_units(stage), self.block_size, thread_columns)
 
-    def areas(self) -> dict[str, int]:
-        """The parts of a group's local memory, by name, with their sizes. Products and reductions take turns in `work`.
-        `gates` has a stage's products, `parts` its reductions half done, and each `kept` some weights."""
-        rows, stages = self.rows, self.loop.stages
-        meetings = [tiling.meeting_room(rows) for tiling in self.tilings]
-        reduced = [rows * len(folds(stage)) * self.own(stage) for stage in stages]
-        return {
-            "work": max(meetings + reduced),
-            "gates": max(rows * self.own(stage) * sum(p.gates for p in stage.matmuls) for stage in stages),
-            "parts": max(rows * len(folds(stage)) * fold_parts(self.own(stage)) for stage in stages),
-            **{f"kept{number}": tiling.elements(tiling.in_local) for number, tiling in enumerate(self.tilings)},
-        }
+    def best_tiling(self, matmul: Matmul, stage: Stage) -> Tiling:
+        """The one with the fewest instructions. It exceeds the tile's `thread_columns` only if threads are too few."""
+        fewest = self.tiling(matmul, stage, 1).min_thread_columns
+        options = [self.tiling(matmul, stage, n) for n in range(fewest, max(fewest, self.tile.thread_columns) + 1)]
+        return min(options, key=lambda tiling: tiling.instructions(self.rows))
+
+    def defines(self) -> dict[str, int]:
+        return {"GROUP": self.block_size, "ROWS": self.rows, "BACKWARD": int(self.loop.backward), **STEP_DEFINES}
+
+    def shared_buffers(self) -> dict[str, int]:
+        """The name and size of each buffer in a block's shared memory.
+
+        scratch         the slices' sums during a matmul, and afterwards the values that a stage reduces
+        gates           the results of a stage's matmuls
+        partials        each thread's partial result of a reduction
+        shared_weights  for each matmul, the weights that stay in shared memory
+        """
+        scratch = [tiling.scratch_size(self.rows) for tiling in self.tilings]
+        gates, partials = [], []
+        for stage in self.loop.stages:
+            units, reduced = self.block_units(stage), self.rows * len(reductions(stage))
+            scratch.append(reduced * units)
+            gates.append(self.rows * units * sum(matmul.gates for matmul in stage.matmuls))
+            partials.append(reduced * reduction_threads(units))
+        buffers = {"scratch": max(scratch), "gates": max(gates), "partials": max(partials)}
+        for number, tiling in enumerate(self.tilings):
+            buffers[f"shared_weights{number}"] = tiling.elements(tiling.shared_quads)
+        return buffers
 
     @property
-    def chip_quads(self) -> int:
-        return max(1, sum(ceil_div(size, QUAD) for size in self.areas().values()))
+    def shared_memory_quads(self) -> int:
+        return max(1, sum(ceil_div(size, QUAD) for size in self.shared_buffers().values()))
 
-    def keep_weights(self, busy_registers: int) -> None:
-        """Gives the weights what is left of the chip."""
-        busy = _WORKING_REGISTERS + busy_registers + max(len(stage.loads) for stage in self.loop.stages)
-        room = self.room - QUAD * self.chip_quads
-        self.tilings = settled(self.tilings, self.registers - busy, room)
-        if any(tiling.in_registers < tiling.quads for tiling in self.tilings):
-            # A weight that has to be loaded is used for all the rows at once, each with its own sums and factors,
-            # while the next weights are on their way.
-            self.tilings = settled(self.tilings, self.registers - busy - 2 * QUAD * (self.rows + 2), room)
+    @property
+    def free_shared_memory(self) -> int:
+        return self.shared_capacity - QUAD * self.shared_memory_quads
+
+    def allocate_weights(self, reserved_registers: int = 0) -> None:
+        """Gives the weights the registers and the shared memory that nothing else needs."""
+        max_loads = max(len(stage.loads) for stage in self.loop.stages)
+        registers = self.registers - thresholds.WORKING_REGISTERS - reserved_registers - max_loads
+        shared = self.free_shared_memory
+        self.tilings = allocate_weights(self.tilings, registers, shared)
+        if any(tiling.register_quads < tiling.quads for tiling in self.tilings):
+            # A weight that has to be loaded is applied to all the rows at once. That takes registers for each row's
+            # sums and left operand, and for prefetching the next weights.
+            self.tilings = allocate_weights(self.tilings, registers - 2 * QUAD * (self.rows + 2), shared)
 
     @property
     def fits(self) -> bool:
-        few_columns = all(tiling.item_columns <= _MOST_ITEM_COLUMNS for tiling in self.tilings)
-        return few_columns and QUAD * self.chip_quads <= self.room and self.steps_to_a_launch > 0
+        few_columns = all(tiling.thread_columns <= thresholds.MAX_THREAD_COLUMNS for tiling in self.tilings)
+        return few_columns and self.free_shared_memory >= 0 and self.steps_per_launch > 0
 
-    def multiplying_cycles(self, tiling: Tiling) -> int:
-        return self.rows * tiling.elements(tiling.quads) // _MULTIPLICATIONS
+    def arithmetic_cycles(self, tiling: Tiling) -> int:
+        return self.rows * tiling.elements(tiling.quads) // thresholds.MULTIPLICATIONS_PER_CYCLE
 
     @property
     def cycles(self) -> float:
-        """A guess at a step's time on a typical batch. It only ranks the candidates."""
-        cores = self.device.limits.cores
-        tile = _TAIL_CYCLES * sum(ceil_div(self.rows * self.own(stage), self.group) for stage in self.loop.stages)
+        """The cost model's estimate for one step of a typical batch. It only ranks the candidates."""
+        rounds = sum(ceil_div(self.rows * self.block_units(stage), self.block_size) for stage in self.loop.stages)
+        per_block = thresholds.EPILOGUE_CYCLES * rounds
         for tiling in self.tilings:
-            from_global = tiling.elements(tiling.streamed) + self.rows * tiling.product.left.width * (self.members > 1)
-            tile += self.multiplying_cycles(tiling)
-            tile += tiling.elements(tiling.in_local) // _LOCAL_LOADS + from_global // _GLOBAL_LOADS
-        groups = ceil_div(min(_TYPICAL_ROWS, cores), self.rows) * self.members
-        return ceil_div(groups, cores) * tile
+            global_loads = tiling.elements(tiling.global_quads)
+            if self.blocks > 1:  # other blocks wrote the left operand
+                global_loads += self.rows * tiling.matmul.left.width
+            per_block += self.arithmetic_cycles(tiling)
+            per_block += tiling.elements(tiling.shared_quads) // thresholds.SHARED_LOADS_PER_CYCLE
+            per_block += global_loads // thresholds.GLOBAL_LOADS_PER_CYCLE
+        cores = self.device.limits.cores
+        tiles = ceil_div(min(thresholds.TYPICAL_ROWS, cores), self.rows)
+        waves = ceil_div(tiles * self.blocks, cores)
+        return waves * per_block
 
     def iterations(self) -> int:
-        """A bound on an item's loops in a step.
+        """A bound on a thread's loop iterations in one step, for drivers that cap them.
 
-        Clover unrolls nothing, and llvmpipe counts one more pass through every loop, even one that is not entered.
+        Clover unrolls nothing, and llvmpipe counts one more iteration for every loop, even one that is not entered.
         """
+
+        def rounds(tasks: int) -> int:
+            return ceil_div(tasks, self.block_size) + 1
+
         total = 8 * len(STEP_DEFINES)
         for tiling in self.tilings:
-            to_a_quad = 8 * (self.rows + 1) * (tiling.item_columns + 2)
-            meeting = (ceil_div(self.rows * tiling.columns, self.group) + 1) * (tiling.slices + 2)
-            total += (tiling.quads + 4) * to_a_quad + meeting
+            per_quad = 8 * (self.rows + 1) * (tiling.thread_columns + 2)
+            total += (tiling.quads + 4) * per_quad
+            total += rounds(self.rows * tiling.columns) * (tiling.slices + 2)
         for stage in self.loop.stages:
-            to_an_element = iterations_of(stage.program, self.dtype.itemsize)
-            total += (ceil_div(self.rows * self.own(stage), self.group) + 1) * to_an_element + 1
-            if count := len(folds(stage)):
-                parts = fold_parts(max(self.own(stage), self.members))
-                total += 4 * (ceil_div(self.rows * count * parts, self.group) + 1) * (parts + 3)
+            per_element = iterations_per_element(stage.program, self.dtype.itemsize)
+            total += rounds(self.rows * self.block_units(stage)) * per_element + 1
+            if count := len(reductions(stage)):
+                threads = reduction_threads(max(self.block_units(stage), self.blocks))
+                total += 4 * rounds(self.rows * count * threads) * (threads + 3)
         return total
 
     @property
-    def steps_to_a_launch(self) -> int:
-        setting_up = 4 * self.chip_quads // self.group + self.registers + 64
-        return steps_to_a_launch(self.device.limits, self.iterations(), setting_up)
+    def steps_per_launch(self) -> int:
+        setup_iterations = QUAD * self.shared_memory_quads // self.block_size + self.registers + 64
+        return max_steps_per_launch(self.device.limits, self.iterations(), setup_iterations)
 
-    def spans(self, length: int, rows: int) -> Iterator[tuple[int, int]]:
-        """The steps [low, high) of each launch, in the loop's direction, where a launch works on so many rows."""
-        runs = list(launches(length, rows * self.members * self.own_weights, self.steps_to_a_launch))
-        for low, count in reversed(runs) if self.loop.backward else runs:
+    def step_ranges(self, length: int, rows: int) -> Iterator[tuple[int, int]]:
+        """The steps [low, high) of each launch over so many rows, in the loop's direction."""
+        spans = list(launches(length, rows * self.blocks * self.block_weights, self.steps_per_launch))
+        for low, count in reversed(spans) if self.loop.backward else spans:
             yield low, low + count
 
     @functools.cached_property
     def text(self) -> str:
-        return source.read("gpu/loop") + self.body(LoopText(self.loop, self.dtype, self.rows, self.tilings))
+        return source.read("gpu/loop") + self.body(Emitter(self.loop, self.dtype, self.rows, self.tilings))
 
     @property
     def key(self) -> str:
-        """All that the kernel is made from."""
+        """Equal for plans that build the same kernel."""
         return f"{self.dtype} {self.defines()}\n{self.text}"
 
     def build(self) -> Kernel:
-        return self.device.compile("gpu_loop", self.text, self.dtype, CHIP_QUADS=self.chip_quads, **self.defines())
+        defines = {"SHARED_MEMORY_QUADS": self.shared_memory_quads, **self.defines()}
+        return self.device.compile("gpu_loop", self.text, self.dtype, **defines)
 
     kernel = functools.cached_property(build)
 
     def buffers(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> list[Any]:
-        """The arguments with which every strategy's kernel ends."""
-        packed = [tiling.pack(self.device, weights[tiling.product.weight], self.members) for tiling in self.tilings]
+        """The last arguments of every strategy's kernel: the table of steps, the packed weights and the slots."""
+        packed = [tiling.pack(self.device, weights[tiling.matmul.weight], self.blocks) for tiling in self.tilings]
         return [step_table(self.device, steps), *(array.storage.data for array in (*packed, *slots))]

@@ -1,4 +1,4 @@
-"""The wide strategy with its products on tensor cores, in bfloat16 or TF32. See kernels_cl/gpu/wmma.cl."""
+"""The grid-persistent strategy with its matmuls on tensor cores, in bfloat16 or TF32. See kernels_cl/gpu/wmma.cl."""
 
 from __future__ import annotations
 
@@ -7,42 +7,44 @@ import math
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.codegen.gpu.strategies.grid_persistent import Wide
-from rnnx.backends.codegen.gpu.strategies.strategy import Job, Shape
-from rnnx.backends.codegen.gpu.strategies.text import LoopText, enumerators
-from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling, settled
+from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, enumerators
+from rnnx.backends.codegen.gpu.strategies.grid_persistent import GridPersistent
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
+from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling, allocate_weights
 from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.ir.loop import Matmul, Ref, Stage
 from rnnx.backends.runtime import precision
+from rnnx.backends.thresholds import gpu as thresholds
 
 _WARP, _FRAGMENT_LINES, _FRAGMENT_WORDS = 32, 16, 8  # as in gpu/wmma.cl
-_RUN_WORDS, _RUN_PITCH = 32, 36
-_SUM_GAP = 8  # floats between rows of sums, which must begin at multiples of 32 bytes
-_BATCH_QUADS = 8  # of a left factor, that an item has in flight
-_WORKING_REGISTERS = 116  # that an item needs for addresses and factors
-_COLUMN_REGISTERS = 12  # and for each run of columns: its sums, and weights on their way
-_WORDS_TO_A_CYCLE = 32  # that a core's tensor cores take from a right factor, at the least
+_PANEL_WORDS, _PANEL_PITCH = 32, 36  # the layout of `left_tile`, which gpu/wmma.cl describes
+_SUM_PADDING = 8  # floats between rows of sums, which must begin at multiples of 32 bytes
 
 
 class WarpTiling(Tiling):
-    """A warp takes an item's place. A column is a run of 16, and a quad is an item's share of a fragment."""
+    """A Tiling of warps instead of threads. `thread_columns` counts a warp's tiles of 16 columns, and a quad is one
+    thread's part of a fragment."""
 
     @property
     def warps(self) -> int:
-        return self.group // _WARP
+        return self.block_size // _WARP
 
     @property
     def fragments(self) -> int:
-        """Along the depth."""
-        return ceil_div(self.product.left.width, _FRAGMENT_WORDS * self.word_terms)
+        """Along the inner dimension."""
+        return ceil_div(self.matmul.left.width, _FRAGMENT_WORDS * self.word_values)
 
     @property
-    def across(self) -> int:
-        return ceil_div(self.columns, _FRAGMENT_LINES * self.item_columns)
+    def min_thread_columns(self) -> int:
+        return ceil_div(self.columns, _FRAGMENT_LINES * self.warps)
+
+    @property
+    def slice_width(self) -> int:
+        return ceil_div(self.columns, _FRAGMENT_LINES * self.thread_columns)
 
     @property
     def slices(self) -> int:
-        return min(self.warps // self.across, self.fragments)
+        return min(self.warps // self.slice_width, self.fragments)
 
     @property
     def quads(self) -> int:
@@ -50,78 +52,68 @@ class WarpTiling(Tiling):
 
     @property
     def sum_pitch(self) -> int:
-        return self.across * self.item_columns * _FRAGMENT_LINES + _SUM_GAP
+        return self.slice_width * self.thread_columns * _FRAGMENT_LINES + _SUM_PADDING
 
-    def meeting_room(self, rows: int) -> int:
+    def scratch_size(self, rows: int) -> int:
         return self.slices * _FRAGMENT_LINES * self.sum_pitch
 
     def instructions(self, rows: int) -> int:
-        """An item's. More columns share each fragment of the left factor, but leave more sums to meet."""
-        meeting = 2 * QUAD * self.item_columns + ceil_div(rows * self.columns, self.group) * self.slices
-        return self.quads * QUAD * (self.item_columns + 1) + meeting
+        multiplying = self.quads * QUAD * (self.thread_columns + 1)
+        reducing = 2 * QUAD * self.thread_columns + ceil_div(rows * self.columns, self.block_size) * self.slices
+        return multiplying + reducing
 
     def sizes(self) -> dict[str, int]:
         return {**super().sizes(), "FRAGMENTS": self.fragments}
 
-    def _pack(self, device: KernelDevice, weight: Array, members: int) -> Array:
+    def _launch_pack(self, device: KernelDevice, weight: Array, packed: Array) -> None:
         def build() -> Kernel:
             text = source.read("gpu/wmma") + source.read("gpu/wmma_pack")
-            return device.compile("gpu_wmma_pack", text, weight.dtype, GROUP=_WARP, WORD_TERMS=self.word_terms)
+            return device.compile("gpu_wmma_pack", text, weight.dtype, GROUP=_WARP, WORD_VALUES=self.word_values)
 
-        left, _, column, gates = self.product
-        packed = device.empty((members, self.elements(self.quads)), weight.dtype)
-        matrix = (weight.storage.data, weight.offset + column * weight.strides[1], *weight.strides)
-        shape = (left.width, gates, self.units, self.own)
-        layout = (self.warps, self.across, self.slices, self.item_columns, self.quads)
-        kernel = device.kernel(("gpu_wmma_pack", self.word_terms), build)
-        kernel(packed.size // (QUAD * _WARP), *matrix, *shape, *layout, packed.storage.data)
-        return packed
+        kernel = device.kernel(("gpu_wmma_pack", self.word_values), build)
+        kernel(packed.size // (QUAD * _WARP), *self._pack_arguments(weight, self.warps, packed))
 
 
-class TensorCores(Wide):
-    def __init__(self, job: Job, shape: Shape, teams: int) -> None:
-        self.word_terms = 2 if job.precision == precision.MEDIUM else 1
-        gates = [product.gates for stage in job.loop.stages for product in stage.matmuls]
-        # So many units have whole runs of columns in every product, and no weights of zero take room on the chip.
-        self.granule = max(QUAD, _FRAGMENT_LINES // math.gcd(_FRAGMENT_LINES, *gates))
-        super().__init__(job, shape, teams)
+class TensorCores(GridPersistent):
+    def __init__(self, spec: LoopSpec, tile: Tile, partitions: int) -> None:
+        self.word_values = 2 if spec.precision == precision.MEDIUM else 1
+        gates = [matmul.gates for stage in spec.loop.stages for matmul in stage.matmuls]
+        # Every matmul's columns are then a multiple of 16, so that no padding takes registers or shared memory.
+        self.unit_multiple = max(QUAD, _FRAGMENT_LINES // math.gcd(_FRAGMENT_LINES, *gates))
+        super().__init__(spec, tile, partitions)
 
-    def tiling(self, product: Matmul, stage: Stage) -> Tiling:
-        own = self.own(stage)
-        fewest = ceil_div(product.gates * own, _FRAGMENT_LINES * (self.group // _WARP))
-        options = [
-            WarpTiling(product, stage.units, own, self.group, columns, word_terms=self.word_terms)
-            for columns in range(fewest, max(fewest, self.shape.item_columns) + 1)
-        ]
-        return min(options, key=lambda tiling: tiling.instructions(self.rows))
+    def tiling(self, matmul: Matmul, stage: Stage, thread_columns: int) -> Tiling:
+        return WarpTiling(*super().tiling(matmul, stage, thread_columns))._replace(word_values=self.word_values)
 
-    def keep_weights(self, busy_registers: int) -> None:
-        busy = _WORKING_REGISTERS + busy_registers + max(len(stage.loads) for stage in self.loop.stages)
-        busy += _COLUMN_REGISTERS * max(tiling.item_columns for tiling in self.tilings)
-        self.tilings = settled(self.tilings, self.registers - busy, self.room - QUAD * self.chip_quads)
+    def allocate_weights(self, reserved_registers: int = 0) -> None:
+        reserved = thresholds.TENSOR_WORKING_REGISTERS + reserved_registers
+        reserved += max(len(stage.loads) for stage in self.loop.stages)
+        reserved += thresholds.TENSOR_REGISTERS_PER_COLUMN_TILE * max(tiling.thread_columns for tiling in self.tilings)
+        self.tilings = allocate_weights(self.tilings, self.registers - reserved, self.free_shared_memory)
 
     def defines(self) -> dict[str, int]:
-        return {**super().defines(), "WORD_TERMS": self.word_terms, "RUN_WORDS": _RUN_WORDS, "RUN_PITCH": _RUN_PITCH}
+        panels = {"PANEL_WORDS": _PANEL_WORDS, "PANEL_PITCH": _PANEL_PITCH}
+        return {**super().defines(), "WORD_VALUES": self.word_values, **panels}
 
-    def areas(self) -> dict[str, int]:
-        """`staged` and `work` come first, since the tensor cores want them at multiples of 32 bytes."""
-        areas = super().areas()
-        runs = max(ceil_div(tiling.product.left.width, _RUN_WORDS * self.word_terms) for tiling in self.tilings)
-        del areas["staged"]
-        return {"staged": ((runs - 1) * self.rows + _FRAGMENT_LINES) * _RUN_PITCH, "work": areas.pop("work"), **areas}
+    def shared_buffers(self) -> dict[str, int]:
+        """`left_tile` and `scratch` come first, since wmma needs them aligned to 32 bytes."""
+        others = super().shared_buffers()
+        del others["left_tile"]
+        panels = max(ceil_div(tiling.matmul.left.width, _PANEL_WORDS * self.word_values) for tiling in self.tilings)
+        left_tile = ((panels - 1) * self.rows + _FRAGMENT_LINES) * _PANEL_PITCH
+        return {"left_tile": left_tile, "scratch": others.pop("scratch"), **others}
 
-    def multiplying_cycles(self, tiling: Tiling) -> int:
-        return tiling.elements(tiling.quads) // _WORDS_TO_A_CYCLE
+    def arithmetic_cycles(self, tiling: Tiling) -> int:
+        return tiling.elements(tiling.quads) // thresholds.TENSOR_WORDS_PER_CYCLE
 
-    def stage_left(self, text: LoopText, left: Ref) -> str:
-        quads = ceil_div(left.width, _FRAGMENT_WORDS * self.word_terms) * _FRAGMENT_WORDS // QUAD
-        batch = min(_BATCH_QUADS // self.word_terms, ceil_div(self.rows * quads, self.group))
-        sizes = {**text.global_left(left), "ROW_QUADS": quads, "BATCH": batch}
-        return source.fill("gpu/wmma_left", sizes=enumerators(sizes), left=text.address(left, "first_row"))
+    def load_left(self, emitter: Emitter, left: Ref) -> str:
+        row_quads = ceil_div(left.width, _FRAGMENT_WORDS * self.word_values) * _FRAGMENT_WORDS // QUAD
+        quad_bytes = QUAD * self.word_values * self.dtype.itemsize
+        return self._fill_load_left("gpu/wmma_load_left", emitter, left, row_quads, quad_bytes)
 
-    def multiply(self, text: LoopText, number: int, results: str) -> str:
+    def matmul(self, emitter: Emitter, number: int, results: str) -> str:
         sizes = enumerators(self.tilings[number].sizes())
-        return source.fill("gpu/wmma_multiply", sizes=sizes, results=results, **text.places(number))
+        return source.fill("gpu/wmma_matmul", sizes=sizes, results=results, **emitter.weights(number))
 
-    def body(self, text: LoopText) -> str:
-        return source.read("gpu/wmma") + super().body(text)
+    def body(self, emitter: Emitter) -> str:
+        return source.read("gpu/wmma") + super().body(emitter)

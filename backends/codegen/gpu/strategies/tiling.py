@@ -1,113 +1,128 @@
-"""How a group's items share a product, and where its weights stay. kernels_cl/gpu/loop.cl describes the layout."""
+"""How a block's threads split a matmul, and where its weights are kept. kernels_cl/gpu/loop.cl describes the layout."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnx.backends.array import Array
 from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.ir.loop import Matmul
 from rnnx.backends.runtime.packed_weights import pack_cached
+from rnnx.backends.thresholds import gpu as thresholds
 
-QUAD = 4  # elements that move in one load
-_BANKS = 32  # of local memory
-_BARRIER_COST = 40  # in an item's instructions
+QUAD = 4  # elements that move in one vector load
+_BANKS = 32  # of shared memory
 
 
 class Tiling(NamedTuple):
-    product: Matmul
-    units: int
-    own: int  # units to a group
-    group: int
-    item_columns: int
-    slab_quads: int = 1  # an item's quads are padded to a multiple of this
-    in_registers: int = 0  # of an item's quads, in each of its columns
-    in_local: int = 0
-    word_terms: int = 0  # rounded terms to 32 bits, on tensor cores
+    """The threads form `slices` slices of `slice_width`. Each slice covers all of the block's `columns`, and its own
+    part of the inner dimension. A thread has `quads` quads of weights in each of its `thread_columns`."""
+
+    matmul: Matmul
+    units: int  # of the stage
+    block_units: int
+    block_size: int
+    thread_columns: int
+    k_tile_quads: int = 1  # `quads` is padded to a multiple of this
+    register_quads: int = 0  # how many of the `quads` stay in registers...
+    shared_quads: int = 0  # ...and in shared memory
+    word_values: int = 0  # rounded values in 32 bits, on tensor cores
 
     @property
     def columns(self) -> int:
-        return self.product.gates * self.own
+        return self.matmul.gates * self.block_units
 
     @property
-    def across(self) -> int:
-        return ceil_div(self.columns, self.item_columns)
+    def min_thread_columns(self) -> int:
+        """With fewer, one slice would need more threads than the block has."""
+        return ceil_div(self.columns, self.block_size)
+
+    @property
+    def slice_width(self) -> int:
+        return ceil_div(self.columns, self.thread_columns)
 
     @property
     def slices(self) -> int:
-        return min(self.group // self.across, ceil_div(self.product.left.width, QUAD))
+        return min(self.block_size // self.slice_width, ceil_div(self.matmul.left.width, QUAD))
+
+    @property
+    def k_tile_depth(self) -> int:
+        """How much of the inner dimension the block covers with `k_tile_quads` for each thread."""
+        return self.k_tile_quads * self.slices * QUAD
 
     @property
     def quads(self) -> int:
-        return ceil_div(self.product.left.width, QUAD * self.slices * self.slab_quads) * self.slab_quads
+        return ceil_div(self.matmul.left.width, self.k_tile_depth) * self.k_tile_quads
 
     @property
-    def streamed(self) -> int:
-        """The quads that are read from global memory at every step."""
-        return self.quads - self.in_registers - self.in_local
+    def global_quads(self) -> int:
+        """How many of the `quads` are read from global memory at every step."""
+        return self.quads - self.register_quads - self.shared_quads
 
     @property
     def sum_pitch(self) -> int:
-        return self.group + self.across % _BANKS
+        return self.block_size + self.slice_width % _BANKS
 
     def elements(self, quads: int) -> int:
-        """The size of a group's weights for so many quads to an item."""
-        return quads * QUAD * self.item_columns * self.group
+        """How many of the block's weights make up so many of the `quads`."""
+        return quads * QUAD * self.thread_columns * self.block_size
 
-    def meeting_room(self, rows: int) -> int:
-        """The local memory in which the slices' sums meet."""
-        return rows * self.item_columns * self.sum_pitch if self.slices > 1 else 0
+    def scratch_size(self, rows: int) -> int:
+        """The shared memory in which the slices' sums are added up."""
+        return rows * self.thread_columns * self.sum_pitch if self.slices > 1 else 0
 
     def instructions(self, rows: int) -> int:
-        """An item's, roughly. More columns share each load of the left factor, but leave more sums to meet."""
-        multiplying = rows * self.quads * QUAD * (self.item_columns + 1)
-        meeting = rows * self.item_columns + ceil_div(rows * self.columns, self.group) * self.slices
-        return multiplying + (2 * meeting + _BARRIER_COST if self.slices > 1 else 0)
+        """Roughly, for one thread. More columns reuse each load of the left operand, but leave more sums to reduce."""
+        multiplying = rows * self.quads * QUAD * (self.thread_columns + 1)
+        if self.slices == 1:
+            return multiplying
+        reducing = rows * self.thread_columns + ceil_div(rows * self.columns, self.block_size) * self.slices
+        return multiplying + 2 * reducing + thresholds.BLOCK_BARRIER_INSTRUCTIONS
 
     def sizes(self) -> dict[str, int]:
         """Under the names that the kernels use."""
         return {
             "COLUMNS": self.columns,
-            "ITEM_COLUMNS": self.item_columns,
-            "ACROSS": self.across,
+            "THREAD_COLUMNS": self.thread_columns,
+            "SLICE_WIDTH": self.slice_width,
             "SLICES": self.slices,
             "QUADS": self.quads,
-            "IN_REGISTERS": self.in_registers,
-            "IN_LOCAL": self.in_local,
+            "REGISTER_QUADS": self.register_quads,
+            "SHARED_QUADS": self.shared_quads,
             "SUM_PITCH": self.sum_pitch,
         }
 
-    def pack(self, device: KernelDevice, weight: Array, members: int) -> Array:
-        """A parameter keeps the result until it is written."""
-        return pack_cached([weight], (members, self), lambda: self._pack(device, weight, members))
+    def pack(self, device: KernelDevice, weight: Array, blocks: int) -> Array:
+        """The weights in the order in which threads read them. For a parameter, that is cached until it is written."""
 
-    def _pack(self, device: KernelDevice, weight: Array, members: int) -> Array:
-        left, _, column, gates = self.product
-        packed = device.empty((members, self.elements(self.quads)), weight.dtype)
-        matrix = (weight.storage.data, weight.offset + column * weight.strides[1], *weight.strides)
-        shape = (left.width, gates, self.units, self.own)
-        layout = (self.group, self.across, self.slices, self.item_columns, self.quads)
+        def pack() -> Array:
+            packed = device.empty((blocks, self.elements(self.quads)), weight.dtype)
+            self._launch_pack(device, weight, packed)
+            return packed
+
+        return pack_cached([weight], (blocks, self), pack)
+
+    def _pack_arguments(self, weight: Array, workers: int, packed: Array) -> tuple[Any, ...]:
+        """Of the packing kernel. `workers` is the number of threads in a block, or on tensor cores that of warps."""
+        matrix = (weight.storage.data, weight.offset + self.matmul.column * weight.strides[1], *weight.strides)
+        shape = (self.matmul.left.width, self.matmul.gates, self.units, self.block_units)
+        layout = (workers, self.slice_width, self.slices, self.thread_columns, self.quads)
+        return (*matrix, *shape, *layout, packed.storage.data)
+
+    def _launch_pack(self, device: KernelDevice, weight: Array, packed: Array) -> None:
         kernel = device.file_kernel("gpu/pack", weight.dtype)
-        device.run_tasks(kernel, packed.size, packed.size, *matrix, *shape, *layout, packed.storage.data)
-        return packed
+        device.run_tasks(kernel, packed.size, packed.size, *self._pack_arguments(weight, self.block_size, packed))
 
 
-def best_tiling(product: Matmul, units: int, own: int, group: int, rows: int, item_columns: int) -> Tiling:
-    """With at most `item_columns`, unless the group then has too few items for its columns."""
-    fewest = ceil_div(product.gates * own, group)
-    options = [Tiling(product, units, own, group, columns) for columns in range(fewest, max(fewest, item_columns) + 1)]
-    return min(options, key=lambda tiling: tiling.instructions(rows))
-
-
-def settled(tilings: Sequence[Tiling], registers: int, room: int) -> list[Tiling]:
-    """The same with their weights on the chip, as far as an item's `registers` and a group's `room` go."""
-    placed = []
+def allocate_weights(tilings: Sequence[Tiling], registers: int, shared: int) -> list[Tiling]:
+    """The tilings with as many weights as fit in a thread's `registers`, and then in the block's `shared` memory."""
+    allocated = []
     for tiling in tilings:
-        in_registers = min(tiling.quads, max(0, registers) // (QUAD * tiling.item_columns))
-        in_local = min(tiling.quads - in_registers, max(0, room) // tiling.elements(1))
-        registers -= in_registers * QUAD * tiling.item_columns
-        room -= tiling.elements(in_local)
-        placed.append(tiling._replace(in_registers=in_registers, in_local=in_local))
-    return placed
+        register_quads = min(tiling.quads, max(0, registers) // (QUAD * tiling.thread_columns))
+        shared_quads = min(tiling.quads - register_quads, max(0, shared) // tiling.elements(1))
+        registers -= register_quads * QUAD * tiling.thread_columns
+        shared -= tiling.elements(shared_quads)
+        allocated.append(tiling._replace(register_quads=register_quads, shared_quads=shared_quads))
+    return allocated

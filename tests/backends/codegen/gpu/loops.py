@@ -10,6 +10,7 @@ from examples import cells
 from rnnx import nn
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
 from tests.helpers import normal
 
 INPUTS = 5
@@ -22,7 +23,7 @@ RADEON = {"cores": 60, "local_bytes": 64 << 10, "group_size": 256}
 
 
 class Mixer(nn.Cell):
-    """Its units cross between groups, its widths differ, and it has a maximum and a sum in one stage."""
+    """Its units cross between blocks, its widths differ, and it has a maximum and a sum in one stage."""
 
     def __init__(self, inputs, hidden):
         super().__init__(state_size=(hidden, 3))
@@ -61,9 +62,9 @@ def of(cell, units):
     return [call.args[0] for call in spy.call_args_list]
 
 
-def rules_choice(device, loop):
-    """Planned, but not built."""
-    plans = gpu_loop.ranked(gpu_loop.Job(device, loop, FLOAT32))
+def top_candidate(device, loop):
+    """The cost model's choice, planned but not built."""
+    plans = gpu_loop.ranked(LoopSpec(device, loop, FLOAT32))
     return next(plan for name, plan in plans.items() if name.startswith(device.schedule.preferred))
 
 

@@ -26,13 +26,13 @@ def kernels(device):
     radeon = with_limits(device, **loops.RADEON | {"local_bytes": 32768})
     found = workload.sources(radeon)
     for cell, units in [("peepholes", 64), ("peepholes", 130), ("layer norm", 520)]:
-        found += [loops.program(loops.rules_choice(radeon, loop)) for loop in loops.of(cell, units)]
+        found += [loops.program(loops.top_candidate(radeon, loop)) for loop in loops.of(cell, units)]
     found += [(name, text) for name, text in workload.sources(radeon, workload.remember) if name == "gpu_nests"]
     speech = workload.sources(radeon, workload.recognise)
     found += [(name, text) for name, text in speech if name.startswith(("ctc", "sum_products"))]
     a, b = (radeon.empty((1, 2, 2), FLOAT32) for _ in range(2))
     radeon.build = lambda name, text, *_: found.append((name, text)) or (lambda *_: None)
-    radeon.schedule._matmul.tiled(a, b, None, item_rows=8)
+    radeon.schedule._matmul.tiled(a, b, None, thread_rows=8)
     return list(dict.fromkeys(found))
 
 
@@ -61,9 +61,9 @@ def test_every_kernel_builds_without_calls_or_spills(device, card):
 
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("cell, units", loops.SIZES)
-def test_the_rules_choice_spills_no_register(device, cell, units):
+def test_the_top_candidate_spills_no_register(device, cell, units):
     for loop in loops.of(cell, units):
-        _, text = loops.program(loops.rules_choice(with_limits(device, **loops.RADEON), loop))
+        _, text = loops.program(loops.top_candidate(with_limits(device, **loops.RADEON), loop))
         assert re.findall(r"ScratchSize: (\d+)", build("gfx906", text).stdout)[-1] == "0"
 
 

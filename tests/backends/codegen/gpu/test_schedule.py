@@ -31,11 +31,11 @@ def test_a_sum_of_a_million_elements(device):
 
 
 @EVERY_GPU
-def test_a_product_with_an_inner_size_of_100_000(device):
+def test_a_matmul_with_an_inner_size_of_100_000(device):
     results = []
     for library in (rnnx, torch):
         a, b = (library.tensor(normal(*shape), requires_grad=True) for shape in [(3, 100_000), (100_000, 2)])
-        results.append([product := a @ b, gradients(product, [a, b])])
+        results.append([result := a @ b, gradients(result, [a, b])])
     assert_close(*results)
 
 
@@ -63,10 +63,10 @@ def test_small_work_groups_and_little_local_memory(device, monkeypatch):
         return build(name, text, types, group)
 
     monkeypatch.setattr(small, "build", checked)
-    monkeypatch.setattr(gpu_launch, "MOST_GROUPS", 1)
+    monkeypatch.setattr(gpu_launch, "MAX_BLOCKS", 1)
     results = []
-    for place in (small, "numpy"):
-        with rnnx.use(place):
+    for target in (small, "numpy"):
+        with rnnx.use(target):
             rnnx.manual_seed(0)
             layer = nn.GRU(40, 37)
             results.append([outputs := layer(normal(3, 21, 40)), gradients(outputs, list(layer.parameters()))])
@@ -83,11 +83,11 @@ def test_only_opencl_1_1_calls_are_made(device, monkeypatch):
 
 
 @pytest.mark.on(GPU_SCHEDULE)
-def test_every_way_to_a_large_product_is_right(device):
+def test_every_candidate_for_a_large_matmul_is_right(device):
     need("clblast", device.blas())
     a, b, bias = normal(1, 70, 130), normal(1, 45, 130), normal(45)
-    ways = device.schedule._matmul.ways()
-    assert "CLBlast" in ways
-    for way in ways.values():
-        got = way(device.upload(a), device.upload(b).mT, device.upload(bias))
+    candidates = device.schedule._matmul.candidates()
+    assert "CLBlast" in candidates
+    for candidate in candidates.values():
+        got = candidate(device.upload(a), device.upload(b).mT, device.upload(bias))
         assert_close(device.download(got), a @ b.swapaxes(1, 2) + bias, 1e-5)

@@ -1,4 +1,4 @@
-"""Each way to run a loop on a GPU, forced, against NumPy."""
+"""Each strategy for a loop on a GPU, forced, against NumPy."""
 
 from unittest import mock
 
@@ -7,16 +7,17 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.codegen.gpu import launch as gpu_launch
 from rnnx.backends.codegen.gpu import loop as gpu_loop
 from rnnx.backends.codegen.gpu.strategies.phases import phases_of
+from rnnx.backends.thresholds import gpu as thresholds
 from tests.backends.codegen.gpu import loops
 from tests.backends.cuda import shim
 from tests.helpers import array, assert_close, flatten, gradients, normal
 from tests.targets import CUDA_ALONE, DOUBLE, GPU_SCHEDULE, SOFTWARE_GPUS, found, with_limits
 
-STRATEGIES = ["narrow, 4 rows", "wide, 2 teams", "streamed, 8 rows"]
-EXACT = [name for name, candidate in gpu_loop.CANDIDATES.items() if not candidate.rounds]
+STRATEGIES = ["block-persistent, 4 rows", "grid-persistent, 2 partitions", "per-step, 8 rows"]
+PERSISTENT = ["block-persistent, 1 row", "grid-persistent, 1 partition"]
+EXACT = [name for name, candidate in gpu_loop.CANDIDATES.items() if not candidate.rounds_operands]
 CARDS = [name for name, target in found().items() if target.gpu and name != "cuda" and "+" not in name]
 
 
@@ -32,7 +33,7 @@ def case(target, candidate, *rest, core):
 def runs_on(candidates, *targets):
     """(target, candidate) for those of the targets that were found."""
     present = [name for name in dict.fromkeys(targets) if name in found()]
-    return [(name, c) for name in present for c in candidates if "wide" not in c or name == CUDA_ALONE]
+    return [(name, c) for name in present for c in candidates if "grid-persistent" not in c or name == CUDA_ALONE]
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def train(device, cell, units, lengths, dtype="float32"):
 
 def assert_like_numpy(device, monkeypatch, cell, units, dtype="float32"):
     """On rows that end at every step, within a tile and between tiles, and in launches of an odd number of steps."""
-    monkeypatch.setattr(gpu_launch, "_STEPS_TO_A_LAUNCH", 3)
+    monkeypatch.setattr(thresholds, "MAX_STEPS_PER_LAUNCH", 3)
     lengths = np.arange(37) % 6
     want = train("numpy", cell, units, lengths, dtype)
     for backward in [False, True] if DOUBLE else [False]:
@@ -88,13 +89,13 @@ def test_float64_keeps_its_precision(forced, monkeypatch):
 
 @pytest.mark.parametrize(
     "gpu_target, candidate",
-    [case(*pair, core=True) for pair in runs_on(["narrow, 1 row", "wide, 1 team"], *CARDS, GPU_SCHEDULE)],
+    [case(*pair, core=True) for pair in runs_on(PERSISTENT, *CARDS, GPU_SCHEDULE)],
 )
-def test_weights_that_outgrow_the_registers_go_to_local_memory_and_then_are_streamed(forced, monkeypatch):
+def test_weights_that_outgrow_the_registers_go_to_shared_and_then_global_memory(forced, monkeypatch):
     device = forced(cores=4, group_size=64, item_registers=144, local_bytes=10 << 10)
     for loop in loops.of("RNN", 134):
-        (tiling,) = loops.rules_choice(device, loop).tilings
-        assert tiling.in_registers and tiling.in_local and tiling.streamed
+        (tiling,) = loops.top_candidate(device, loop).tilings
+        assert tiling.register_quads and tiling.shared_quads and tiling.global_quads
     assert_like_numpy(device, monkeypatch, "RNN", 134)
 
 
@@ -120,8 +121,8 @@ def test_a_long_ragged_batch_repeats_bit_for_bit(forced, monkeypatch, gpu_target
     "cell, forward, backward",
     [("MinGRU", 0, 0), ("peepholes", 1, 1), ("GRU", 1, 1), ("MinimalGated", 2, 2), ("layer norm", 5, 5)],
 )
-def test_groups_wait_only_for_a_product_or_a_reduction(cell, forward, backward):
-    assert [sum(phase.waits for phase in phases_of(loop)) for loop in loops.of(cell, 16)] == [forward, backward]
+def test_only_a_matmul_or_a_reduction_needs_a_barrier(cell, forward, backward):
+    assert [sum(phase.needs_barrier for phase in phases_of(loop)) for loop in loops.of(cell, 16)] == [forward, backward]
 
 
 @pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
