@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.thresholds import cpu as thresholds
+from rnnx.backends.thresholds import gpu as gpu_thresholds
 
 # Of an array that a device allocates. Kernels index with ints, which may overshoot by a tile or a grid.
 MAX_ELEMENTS = 2**31 - 2**25
 LOOP_CAP = 65_535
+MAX_BLOCKS = 65_535  # in a GPU's grid, on the oldest devices
 
 
 class Limits(NamedTuple):
@@ -35,6 +38,16 @@ class Limits(NamedTuple):
 class Kernel(Protocol):
     def __call__(self, groups: int, *arguments: object) -> None:
         """Queue `groups` work-groups."""
+
+
+def launches(parts: int, multiplications_each: int, max_parts: int | None = None) -> Iterator[tuple[int, int]]:
+    """Splits work into launches, and gives the (first part, number of parts) of each.
+
+    The parts are blocks, unless `max_parts` gives the bound for another kind, such as steps.
+    """
+    within_watchdog = gpu_thresholds.MAX_MULTIPLICATIONS_PER_LAUNCH // max(multiplications_each, 1)
+    each = max(1, min(max_parts or MAX_BLOCKS, within_watchdog))
+    return ((first, min(each, parts - first)) for first in range(0, parts, each))
 
 
 def index_type(reach: int) -> str:

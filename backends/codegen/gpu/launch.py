@@ -1,14 +1,11 @@
-"""How much work one launch on a GPU may hold."""
+"""How many steps of a time loop one launch on a GPU may hold."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
 
 from rnnx.backends.codegen.launch import LOOP_CAP, Limits
 from rnnx.backends.ir.expr import Program, nodes
 from rnnx.backends.thresholds import gpu as thresholds
 
-MAX_BLOCKS = 65_535  # in a grid, on the oldest devices
 COUNTER_INTS = 32  # each grid barrier's counter has a cache line to itself
 _MAX_ITERATIONS = LOOP_CAP * 7 // 8  # of a thread in one launch, where loops are capped
 _FMOD_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod's loops at the worst, by the bytes of a float
@@ -25,13 +22,3 @@ def max_steps_per_launch(limits: Limits, step_iterations: int, setup_iterations:
     if not limits.loops_are_capped:
         return thresholds.MAX_STEPS_PER_LAUNCH
     return min(thresholds.MAX_STEPS_PER_LAUNCH, (_MAX_ITERATIONS - setup_iterations) // step_iterations)
-
-
-def launches(parts: int, multiplications_each: int, max_parts: int | None = None) -> Iterator[tuple[int, int]]:
-    """Splits work into launches, and gives the (first part, number of parts) of each.
-
-    The parts are blocks, unless `max_parts` gives the bound for another kind, such as steps.
-    """
-    within_watchdog = thresholds.MAX_MULTIPLICATIONS_PER_LAUNCH // max(multiplications_each, 1)
-    each = max(1, min(max_parts or MAX_BLOCKS, within_watchdog))
-    return ((first, min(each, parts - first)) for first in range(0, parts, each))

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import Blas, KernelDevice
-from rnnx.backends.codegen.gpu.launch import launches
-from rnnx.backends.codegen.launch import Kernel, ceil_div
+from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
 from rnnx.backends.runtime import precision, tuner
 from rnnx.backends.thresholds import gpu as thresholds
 

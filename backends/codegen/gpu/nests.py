@@ -10,9 +10,9 @@ from rnnx.backends.array import INT32, Array, DType
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.codegen.gpu.launch import COUNTER_INTS, launches, max_steps_per_launch
+from rnnx.backends.codegen.gpu.launch import COUNTER_INTS, max_steps_per_launch
 from rnnx.backends.codegen.gpu.nest_passes import passes_of
-from rnnx.backends.codegen.launch import Kernel, ceil_div
+from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Loop, Steps

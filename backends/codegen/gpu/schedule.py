@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from rnnx.backends.array import Array, DType
 from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.codegen.gpu.launch import MAX_BLOCKS
 from rnnx.backends.codegen.gpu.loop import GpuLoop
 from rnnx.backends.codegen.gpu.matmul import GpuMatmul
 from rnnx.backends.codegen.gpu.nests import GpuNests
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
-from rnnx.backends.codegen.launch import ceil_div
+from rnnx.backends.codegen.launch import MAX_BLOCKS, ceil_div
 from rnnx.backends.codegen.schedule import RunLoop
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Loop

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from rnnx.backends.array import Array
-from rnnx.backends.codegen.gpu.launch import launches
-from rnnx.backends.codegen.launch import LOOP_CAP, ceil_div
+from rnnx.backends.codegen.launch import LOOP_CAP, ceil_div, launches
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.ir.ctc import Transcripts
 

@@ -29,7 +29,7 @@ def _heuristic_choice(stack: Stack, training: bool) -> str:
     return SMALL if stack.first.hidden <= thresholds.CUDNN_MAX_SMALL_UNITS[gated, training] else STANDARD
 
 
-class _Problem:
+class _RandomData:
     """Random data for a stack, on rows of equal length."""
 
     def __init__(self, handle: Handle, stack: Stack, length: int, rows: int, training: bool) -> None:
@@ -52,7 +52,7 @@ class _Problem:
         return [saved.y, *saved.finals, found.x, *found.states, *(w for own in found.weights for w in own.values())]
 
     def work(self, algorithm: str) -> Callable[[], list[Array]]:
-        """A function that runs the problem. It is called once here, since only that shows whether cuDNN refuses."""
+        """A function that runs the stack. It is called once here, since only that shows whether cuDNN refuses."""
         try:
             work = functools.partial(self._run, self._standard.with_algorithm(algorithm))
             work()
@@ -82,31 +82,31 @@ class Algorithms:
     def _choose(self, stack: Stack, length: int, rows: int, training: bool) -> str:
         handle = self._handle
         kind, inputs, hidden, _ = stack.first
-        problem = functools.cache(lambda steps: _Problem(handle, stack, steps, rows, training))
+        data = functools.cache(lambda steps: _RandomData(handle, stack, steps, rows, training))
         both = " in both directions" * (stack.directions == 2)
         sizes = "x".join(map(str, (length, rows, inputs, hidden, stack.layers)))
-        contest = tuner.Problem(
+        problem = tuner.Problem(
             title=f"cuDNN's {kind}{both} at {sizes}, {'training' if training else 'forward'}",
             key=handle.identity,
             candidates={name: name for name in (_heuristic_choice(stack, training), STANDARD, SMALL, STATIC)},
             simplest=STANDARD,
-            trial=lambda algorithm: problem(_TRIAL_LENGTH).results(algorithm),
-            workload=lambda algorithm: problem(length).work(algorithm),
+            trial=lambda algorithm: data(_TRIAL_LENGTH).results(algorithm),
+            workload=lambda algorithm: data(length).work(algorithm),
             tolerance=max(tuner.TOLERANCE, handle.tolerance),
         )
-        chosen = tuner.choose(handle.device, contest)
+        chosen = tuner.choose(handle.device, problem)
         already_checked = chosen == STANDARD or tuner.is_on()
-        return chosen if already_checked or self._passes_trial(chosen, contest) else STANDARD
+        return chosen if already_checked or self._passes_trial(chosen, problem) else STANDARD
 
-    def _passes_trial(self, algorithm: str, contest: tuner.Problem[str]) -> bool:
+    def _passes_trial(self, algorithm: str, problem: tuner.Problem[str]) -> bool:
         """The tuner tries nothing when it is off, but a persistent algorithm is never used untried."""
         try:
             with recording.unrecorded():
-                pairs = list(zip(contest.trial(algorithm), contest.trial(STANDARD), strict=True))
+                pairs = list(zip(problem.trial(algorithm), problem.trial(STANDARD), strict=True))
         except tuner.UnsuitedError:
             return False
         if all(np.linalg.norm(got - want) <= self._handle.tolerance * np.linalg.norm(want) for got, want in pairs):
             return True
-        problem = f"its results differ from those of '{STANDARD}'."
-        warnings.warn(f"{self._handle.device} will not use '{algorithm}' for {contest.title}: {problem}", stacklevel=2)
+        fault = f"its results differ from those of '{STANDARD}'."
+        warnings.warn(f"{self._handle.device} will not use '{algorithm}' for {problem.title}: {fault}", stacklevel=2)
         return False

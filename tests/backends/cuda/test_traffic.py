@@ -44,9 +44,8 @@ def second_step(plan, rows, monkeypatch):
 
     def launch(blocks, *arguments):
         buffers = [argument for argument in arguments if hasattr(argument, "ptr")]
-        weights_and_slots = (
-            buffers[2:] if isinstance(plan, GridPersistent) else buffers[1:]
-        )  # after the counters and the steps
+        # They come after the barriers' counters, if there are any, and the table of steps.
+        weights_and_slots = buffers[2:] if isinstance(plan, GridPersistent) else buffers[1:]
         ctypes.memset(ctypes.byref(meter), 0, ctypes.sizeof(meter))
         for index, buffer in enumerate(weights_and_slots):
             meter.starts[index], meter.sizes[index] = buffer.ptr, buffer.mem.size

@@ -133,23 +133,23 @@ class Host:
         """Work on the host is done when its call returns."""
 
 
-def contest(**candidates):
+def problem(**candidates):
     return tuner.Problem("a test", "", candidates, "simple", lambda run: [np.array(run())], lambda run: run)
 
 
-def test_when_time_is_up_only_the_simplest_and_the_rules_choice_are_tried(monkeypatch):
+def test_when_time_is_up_only_the_simplest_and_the_first_are_tried(monkeypatch):
     monkeypatch.setattr(tuner, "PATIENCE", 0)
-    tuner.choose(Host(), contest(rule=lambda: [1], other=pytest.fail, simple=lambda: [1]))
-    assert set(tuner.outcomes[0].seconds) == {"rule", "simple"}
+    tuner.choose(Host(), problem(first=lambda: [1], other=pytest.fail, simple=lambda: [1]))
+    assert set(tuner.outcomes[0].seconds) == {"first", "simple"}
 
 
 def test_a_nan_is_wrong_only_where_the_simplest_has_a_number():
     with pytest.warns(UserWarning, match="'holed'"):
-        tuner.choose(Host(), contest(holed=lambda: [np.nan] * 2, same=lambda: [1, np.nan], simple=lambda: [1, np.nan]))
+        tuner.choose(Host(), problem(holed=lambda: [np.nan] * 2, same=lambda: [1, np.nan], simple=lambda: [1, np.nan]))
     assert list(tuner.outcomes[0].dropped) == ["holed"]
 
 
 def test_a_bad_setting_is_refused(monkeypatch):
     monkeypatch.setenv("RNNX_TUNE", "off")
     with pytest.raises(rnnx.DeviceError, match="RNNX_TUNE must be 0 or 1, or unset; got 'off'"):
-        tuner.choose(Host(), contest(simple=list))
+        tuner.choose(Host(), problem(simple=list))

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
-from rnnx.backends.codegen.gpu.launch import launches
 from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, column_index, epilogue_reads, reduce_rows
 from rnnx.backends.codegen.gpu.strategies.phases import reductions
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Strategy, Tile
-from rnnx.backends.codegen.launch import ceil_div
+from rnnx.backends.codegen.launch import ceil_div, launches
 from rnnx.backends.ir.loop import At, Ref, Stage, Steps
 from rnnx.backends.thresholds import gpu as thresholds
 
@@ -122,7 +121,7 @@ class BlockPersistent(Strategy):
             "gpu/block_persistent_stage",
             units=str(stage.units),
             matmuls=matmuls,
-            epilogue=emitter.epilogue(stage, stage.units, "unit", inputs, lvalue),
+            epilogue=emitter.thread_epilogue(stage, stage.units, "unit", inputs, lvalue),
             reductions=reducing,
         )
 

@@ -117,7 +117,7 @@ class Emitter(LoopSource):
         pointers = {"left": left, "results": results, **self.weights(number)}
         return source.fill("gpu/persistent_matmul", sizes=enumerators(sizes), **pointers)
 
-    def epilogue(
+    def thread_epilogue(
         self, stage: Stage, block_units: int, unit: str, inputs: Sequence[str], lvalue: Callable[[Ref], str]
     ) -> list[str]:
         """A stage's pointwise program, for row `r` and the `unit`-th of the block's units.

@@ -87,7 +87,7 @@ class Partitioned(Strategy):
             sizes=enumerators({"UNITS": stage.units, "BLOCK_UNITS": block_units, "LOADS": len(loads)}),
             loads=[f"{name} = {load};" for name, load in zip(inputs, loads, strict=True)],
             matmuls=self.matmuls(emitter, stage),
-            epilogue=emitter.epilogue(stage, block_units, "block_unit", inputs, emitter.element),
+            epilogue=emitter.thread_epilogue(stage, block_units, "block_unit", inputs, emitter.element),
             reductions=self._begin_reductions(stage) if reductions(stage) else "",
         )
 

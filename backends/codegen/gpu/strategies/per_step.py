@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
-from rnnx.backends.codegen.gpu.launch import launches
 from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, enumerators
 from rnnx.backends.codegen.gpu.strategies.partitioned import Partitioned
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
 from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling
-from rnnx.backends.codegen.launch import ceil_div
+from rnnx.backends.codegen.launch import ceil_div, launches
 from rnnx.backends.ir.loop import Stage, Steps
 from rnnx.backends.thresholds import gpu as thresholds
 

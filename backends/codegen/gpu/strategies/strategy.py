@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from rnnx.backends.array import Array, DType
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.codegen.gpu.launch import iterations_per_element, launches, max_steps_per_launch
+from rnnx.backends.codegen.gpu.launch import iterations_per_element, max_steps_per_launch
 from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, reduction_threads
 from rnnx.backends.codegen.gpu.strategies.phases import reductions
 from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling, allocate_weights
-from rnnx.backends.codegen.launch import Kernel, ceil_div
+from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, step_table
 from rnnx.backends.ir.loop import Loop, Matmul, Stage, Steps
 from rnnx.backends.runtime.precision import HIGHEST

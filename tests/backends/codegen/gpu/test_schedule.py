@@ -6,7 +6,7 @@ import torch
 
 import rnnx
 from rnnx import nn
-from rnnx.backends.codegen.gpu import launch as gpu_launch
+from rnnx.backends.codegen import launch
 from tests import workload
 from tests.helpers import assert_close, gradients, need, normal
 from tests.targets import CUDA_ALONE, GPU_SCHEDULE, SOFTWARE_GPUS, reopened, with_limits
@@ -63,7 +63,7 @@ def test_small_work_groups_and_little_local_memory(device, monkeypatch):
         return build(name, text, types, group)
 
     monkeypatch.setattr(small, "build", checked)
-    monkeypatch.setattr(gpu_launch, "MAX_BLOCKS", 1)
+    monkeypatch.setattr(launch, "MAX_BLOCKS", 1)
     results = []
     for target in (small, "numpy"):
         with rnnx.use(target):
