@@ -29,6 +29,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 driver: $(VENV)/.installed
 	@$(BIN)/python -W ignore -c "import rnnx; raise SystemExit(rnnx.device('auto').backend == 'numpy')" || { \

@@ -44,7 +44,7 @@ def _checksum(arrays: Arrays, document: str) -> str:
 
 
 def _is_plain_array(value: Any) -> bool:
-    """One that safetensors holds whole."""
+    """Whether it is an array that safetensors holds whole."""
     if not isinstance(value, np.ndarray) or np.ma.is_masked(value):
         return False
     return value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
@@ -73,7 +73,7 @@ def _split_off(value: Any, path: list[str | int], arrays: Arrays, paths: dict[st
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that a killed process left. A young one may belong to a live process."""
+    """Deletes the temporary files that a killed process left. A young one may belong to a live process."""
     target = Path(os.path.realpath(path))
     for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.tmp"):
         with contextlib.suppress(OSError):
@@ -168,7 +168,7 @@ def read(path: PathLike) -> Contents:
 
 
 def _check_ties(model: Module, weights: Arrays) -> None:
-    """Of two arrays for one tensor, only the last would be kept."""
+    """Refuses two different arrays for one tied tensor, of which only the last would be kept."""
     first_names: dict[int, str] = {}
     for name, tensor in model._saved_tensors().items():
         first = first_names.setdefault(id(tensor), name)

@@ -34,7 +34,7 @@ def run(
 
 
 def added(a: Array, b: Array) -> Array:
-    """Of one shape. The sum is laid out like b if that is a transposed matrix, as a weight's gradient often is."""
+    """a + b, of one shape. The sum is laid out like b if that is transposed, as a weight's gradient often is."""
     if len(b.shape) == 2 and not b.contiguous and b.mT.contiguous:
         return added(a.mT, b.mT).mT
     return run(ADD, [a, b], b.shape, b.dtype)[0]

@@ -31,7 +31,7 @@ def _note(array: Array, key: str, value: object) -> None:
 
 
 def _picked(values: NDArray[Any], picks: NDArray[np.integer], absent: int) -> NDArray[Any]:
-    """From the flattened values, with `absent` where a pick is -1."""
+    """The flattened values at `picks`, with `absent` where a pick is -1."""
     result, present = np.full(picks.shape, absent, values.dtype), picks >= 0
     result[present] = values.flat[picks[present]]
     return result
@@ -98,7 +98,7 @@ def note_move(result: Array, source: Array, rows: NDArray[np.integer] | None = N
 
 
 def read(array: Array) -> NDArray[Any]:
-    """To read only. This waits for the device at most once, and only if the values were computed there."""
+    """The values on the host, to read only. It waits at most once, and only if the device computed them."""
     values = origin_of(array).values()
     if values is not None:
         return values

@@ -116,7 +116,7 @@ def noise_key(by_rank: bool = True) -> Key:
 
 
 def generator() -> np.random.Generator:
-    """For numbers that are made on the host, such as initial weights."""
+    """A generator for numbers that are made on the host, such as initial weights."""
     recording.refuse("it draws initial weights")
     return np.random.default_rng(next_key())
 

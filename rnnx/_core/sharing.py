@@ -51,7 +51,7 @@ shared: dict[Version, _Shared] = {}  # while it is empty, autograd pays nothing
 
 
 def note(array: Array) -> None:
-    """From now on another library can write to its storage."""
+    """Notes that from now on another library can write to the array's storage."""
     storage = array.storage
     if array.size and storage.version not in shared:
         before = Copy(storage.whole(array.dtype)) if storage.version.is_in_graph else None

@@ -27,7 +27,7 @@ def _channels_first(y: Tensor) -> Tensor:
 
 
 def _overlapping(rows: Array, count: int, width: int) -> Array:
-    """Of a dense (groups, rows, columns): the first `count` rows, each running on into the next ones for `width`."""
+    """A view of the first `count` rows of a dense (groups, rows, columns), each `width` long, so they overlap."""
     return rows.view((rows.shape[0], count, width), (math.prod(rows.shape[1:]), rows.shape[2], 1))
 
 
@@ -104,7 +104,7 @@ def _along_lines(x: Tensor, matrix: Tensor, bias: Tensor | None, window: Window)
 
 
 def _by_implicit_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
-    """As a convolution along the last axis alone, whose features are the other axes' taps and the channels."""
+    """Convolves along the last axis alone, whose features are the other axes' taps and the channels."""
     (*others, last), batch, (outputs, channels) = windows, len(x), weight.shape[:2]
     rank, positions, width = len(windows), [window.positions for window in windows], math.prod(weight.shape[1:])
     x = reshaped(x, (batch, groups, channels, *x.shape[2:]))
@@ -121,7 +121,7 @@ def _by_implicit_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, windows: S
 
 
 def _by_im2col(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
-    """With each window copied out as a column, so that the channels stay first and nothing is transposed."""
+    """Copies each window out as a column, so that the channels stay first and nothing is transposed."""
     x, positions = padded(x, 2, windows), [window.positions for window in windows]
     for number, window in enumerate(windows):
         x = unfolded(x, 2 + 2 * number, window, 2 + number)  # (batch, channels, taps..., positions...)

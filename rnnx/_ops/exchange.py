@@ -70,7 +70,7 @@ def dlpack_device(x: Tensor) -> tuple[int, int]:
 
 
 def lent(array: Array) -> Any:
-    """For another library's `from_dlpack`. PyTorch has no negative strides."""
+    """The array, ready for another library's `from_dlpack`. PyTorch has no negative strides."""
     return array.device.lend(array.device.copy(array) if min(array.strides, default=0) < 0 else array)
 
 

@@ -20,7 +20,7 @@ _AXES = (int, np.integer, type(None))  # what `max` and `min` take for a dim; an
 
 
 def _mirrored(x: Tensor) -> Tensor:
-    """In the opposite order, exactly. It undoes itself."""
+    """Values that sort in exactly the opposite order. Applied twice, it gives x."""
     return -x if x.dtype.kind == "f" else ~x if x.dtype == BOOL else -1 - x
 
 

@@ -53,7 +53,7 @@ def var(
 
 
 def _root(x: Tensor, degree: float) -> Tensor:
-    """With a gradient of zero at zero, where a root's own is infinite."""
+    """x ** (1 / degree), with a gradient of zero at zero, where a root's own is infinite."""
     zero = x == 0
     return where(zero, 0, where(zero, 1, x) ** (1 / degree))
 

@@ -93,7 +93,7 @@ def _zero_padded(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
 
 
 def padded(x: Tensor, first: int, windows: Sequence[Window], extra: int = 0) -> Tensor:
-    """Dense, with the axes from `first` cut or padded to what the windows cover, and then `extra` zeros longer."""
+    """A dense x, whose axes from `first` are cut or padded to what the windows cover, plus `extra` zeros."""
     starts, shape = [0] * x.ndim, list(x.shape)
     for axis, window in enumerate(windows, first):
         starts[axis] = min(window.before, window.covered)

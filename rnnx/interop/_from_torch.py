@@ -80,7 +80,7 @@ def _values(name: str, tensor: Any) -> Any:
 
 
 def _constructed(kind: str, module: Any) -> nn.Module:
-    """With the module's options, and none of its tensors or members."""
+    """rnnx's equal of a module, with its options but none of its tensors or members."""
     arguments = {name: getattr(module, name) for name in _ARGUMENTS[kind]}
     if not isinstance(arguments.get("bias", True), int):  # the attribute is the bias itself
         arguments["bias"] = module.bias is not None
@@ -128,7 +128,7 @@ class _Copier:
         return cast(Tensor, self._copies[id(buffer)])
 
     def _copy_tensors(self, module: Any, result: nn.Module, prefix: str) -> None:
-        """Also those that a user has added, and the None of one that was taken away."""
+        """Copies parameters and buffers, also those that a user has added or set to None."""
         shapes = {name: own.shape for name, own in result._saved_tensors().items()}
         given = {**module._parameters, **module._buffers}
         for name, shape in shapes.items():

@@ -19,7 +19,7 @@ _SCALE = program(lambda g, factor: g * factor)
 
 
 def _norm(arrays: list[Array], order: float) -> Tensor:
-    """Of arrays of one device and dtype. They are laid side by side, so that a single reduction takes them all."""
+    """The joint norm of arrays of one device and dtype. They are joined, so that one reduction takes them all."""
     device, dtype = arrays[0].device, arrays[0].dtype
     if len(arrays) > 1 and sum(array.size for array in arrays) > thresholds.CLIP_MAX_JOINED_ELEMENTS:
         halves = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]

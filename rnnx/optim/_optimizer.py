@@ -155,7 +155,7 @@ class Optimizer:
             parameter.grad = None
 
     def _state_of(self, parameter: Tensor, names: list[str]) -> dict[str, Any]:
-        """Made at the first step, and moved if the model has moved since."""
+        """A parameter's state. It is made at the first step, and moved if the model has moved since."""
         state, device, dtype = self._state.setdefault(parameter, {"step": 0}), parameter.device, parameter.dtype
         if names and names[0] not in state:  # SGD's momentum may be turned on late, and starts then
             state["step"] = 0

@@ -20,7 +20,7 @@ def _is_infinite(p: Expr) -> Expr:
 
 
 def _gradient(v: SimpleNamespace) -> Expr:
-    """Of what is minimised, weight decay included."""
+    """The gradient of what is minimised, weight decay included."""
     g: Expr = -v.g if hasattr(v, "maximize") else v.g
     return g + v.weight_decay * where(_is_infinite(v.p), 0, v.p) if hasattr(v, "weight_decay") else g
 

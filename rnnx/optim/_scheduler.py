@@ -123,7 +123,7 @@ class Scheduler:
 
 
 class LRScheduler(Scheduler):
-    """One that goes by the number of its steps, `last_epoch`. A subclass gives each group's rate in `get_lr`."""
+    """A scheduler that counts its steps in `last_epoch`. A subclass gives each group's rate in `get_lr`."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         super().__init__(optimizer)
@@ -140,7 +140,7 @@ class LRScheduler(Scheduler):
             self._advance()
 
     def _groups(self) -> list[Group]:
-        """For a schedule that needs each group's first rate."""
+        """The groups, for a schedule that needs each group's first rate."""
         groups, known = self.optimizer.param_groups, len(self.base_lrs)
         if len(groups) != known:
             raise ValueError(

@@ -136,7 +136,7 @@ class Scope:
         return list(filter(None, getattr(self._definitions[name], "input", ()))) if known else []
 
     def value(self, name: str, free: int = 1) -> NDArray[Any]:
-        """Of a name whose origin is CONSTANT, or SIZES with every free axis of the model at the size `free`."""
+        """Computes a value whose origin is CONSTANT, or SIZES with every free axis of the model at the size `free`."""
         sources: dict[str, list[str]] = {}
         waiting = [name]
         while waiting:

@@ -38,21 +38,21 @@ def _flags(g: Graph, x: str, lengths: bool) -> Flags:
 
 
 def _named(stem: str, values: Any) -> dict[str, Any]:
-    """By their names in the file."""
+    """The values by their names in the file."""
     return {stem if key is None else f"{stem}_{key}": value for key, value in inputs.named(values).items()}
 
 
-def _forms(example: Any, leading: int) -> Values:
+def _specs(example: Any, leading: int) -> Values:
     """An example's arrays as nameless values, without their leading axes."""
 
-    def form(array: Any) -> Value:
+    def spec(array: Any) -> Value:
         if array.ndim < leading:
             axes = "steps and batch" if leading == 2 else "batch"
             raise ValueError(f"to_onnx needs an example with axes for the {axes}; got shape {array.shape}.")
         return Value("", tuple(array.shape[leading:]), array.dtype.kind.replace("u", "i"))
 
-    forms: Values = inputs.each(form, as_input(example))
-    return forms
+    specs: Values = inputs.each(spec, as_input(example))
+    return specs
 
 
 def _precision(model: nn.Module, example: Any) -> DType:
@@ -63,7 +63,7 @@ def _precision(model: nn.Module, example: Any) -> DType:
 
 
 def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths: bool, state: bool) -> Any:
-    """`x` and `context` are `_forms`."""
+    """`x` and `context` are `_specs`."""
     like, helper = model._any_parameter(), onnx_module().helper
     g = Graph(dtype)
     axes = ["batch", "steps"] if model.batch_first else ["steps", "batch"]
@@ -72,18 +72,20 @@ def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths
     def swapped(value: str) -> str:
         return g("Transpose", value, perm=[1, 0, 2]) if model.batch_first else value
 
-    def entered(stem: str, forms: Values, leading: list[str]) -> Any:
+    def entered(stem: str, specs: Values, leading: list[str]) -> Any:
         values = []
-        for name, form in _named(stem, forms).items():
-            described.append(g.described(name, [*leading, *form.shape], form.dtype(g.dtype)))
-            flat = g("Reshape", name, g.ints(*[0] * len(leading), math.prod(form.shape)))
-            values.append(form._replace(name=g.cast(flat) if form.kind == "b" else flat))
-        return dict(zip(forms, values, strict=True)) if isinstance(forms, dict) else values[0]
+        for name, spec in _named(stem, specs).items():
+            described.append(g.described(name, [*leading, *spec.shape], spec.dtype(g.dtype)))
+            flat = g("Reshape", name, g.ints(*[0] * len(leading), math.prod(spec.shape)))
+            values.append(spec._replace(name=g.cast(flat) if spec.kind == "b" else flat))
+        return dict(zip(specs, values, strict=True)) if isinstance(specs, dict) else values[0]
 
     x = inputs.each(lambda part: part._replace(name=swapped(part.name)), entered("x", x, axes))
-    described += [g.described("lengths", ["batch"], INT64)] * lengths
+    if lengths:
+        described.append(g.described("lengths", ["batch"], INT64))
     context = context and entered("context", context, ["batch"])
-    device, flags = registry.device() if like is None else like.device, _flags(g, inputs.first(x).name, lengths)
+    device = registry.device() if like is None else like.device
+    flags = _flags(g, inputs.first(x).name, lengths)
     writer = OnnxWriter(g, device, flags, context, state)
 
     outputs = []
@@ -100,7 +102,7 @@ def _exported(model: SequenceModule, x: Any, context: Any, dtype: DType, lengths
 
 
 def _possible_inputs(model: nn.Module) -> Iterator[Value]:
-    """From the sizes of the first weights that are applied to the input."""
+    """Guesses at the input's shape, from the sizes of the first weights that are applied to the input."""
     while not isinstance(model, nn.Cell) and not model._own_parameters():
         inner = [child for _, child in model._children() if child._any_parameter() is not None]
         if not inner:
@@ -110,7 +112,9 @@ def _possible_inputs(model: nn.Module) -> Iterator[Value]:
         yield Value("", (model.input_size,))
         return
     widths = model._widths if isinstance(model, nn.Cell) else ()
-    sizes = {n - less for p in model.parameters() for n in p.shape for less in (0, sum(widths), *widths) if n > less}
+    axis_sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    state_widths = (0, sum(widths), *widths)  # a weight may take the input joined to a part of the state
+    sizes = {size - width for size in axis_sizes for width in state_widths if size > width}
     if any(isinstance(module, nn.Embedding) for _, module in model._named_modules()):
         yield Value("", (), "i")
     if not isinstance(model, nn.Embedding):
@@ -119,7 +123,7 @@ def _possible_inputs(model: nn.Module) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """By the modules' own `train`, with which a user's may change more than the flag."""
+    """Eval mode, set and undone through the modules' own `train`, since a user's may change more than the flag."""
     modes = [(module, module.training) for _, module in model._named_modules()]  # holders before their members
     try:
         model.eval()
@@ -155,8 +159,8 @@ def to_onnx(
         warnings.warn("An ONNX model cannot remember its state. Pass state=True, and feed it back.", stacklevel=2)
     if context is not None and not any(module._takes_context() for _, module in model._named_modules()):
         raise ValueError("to_onnx got a context, but no cell's forward has a parameter named context.")
-    context = None if context is None else _forms(context, 1)
-    candidates = list(_possible_inputs(model)) if example is None else [_forms(example, 2)]
+    context = None if context is None else _specs(context, 1)
+    candidates = list(_possible_inputs(model)) if example is None else [_specs(example, 2)]
     made, problems = [], list[Exception]()
     with _evaluating(model):
         for x in candidates:
@@ -167,7 +171,8 @@ def to_onnx(
     refusals = [problem for problem in problems if isinstance(problem, Refusal) or len(candidates) == 1]
     if not made and refusals:
         guessed = example is None and not isinstance(refusals[-1], Refusal)
-        raise ValueError(f"{refusals[-1]}{' If its weights do not show its input, pass example=x.' * guessed}")
+        advice = " If its weights do not show its input, pass example=x." if guessed else ""
+        raise ValueError(f"{refusals[-1]}{advice}")
     if len(made) != 1:
         raise ValueError(f"The weights of this {type(model).__name__} do not show what input it takes. Pass example=x.")
     if sum(len(constant.raw_data) for constant in made[0].graph.initializer) > _MAX_BYTES:

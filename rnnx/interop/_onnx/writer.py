@@ -35,7 +35,7 @@ class Refusal(ValueError):  # noqa: N818 (users see a ValueError)
 
 
 class OnnxWriter:
-    """One for the other direction, or for other flags, is a copy that adds to the same graph and lists."""
+    """Writes in one direction, under one mask. A writer for another is a copy that adds to the same graph."""
 
     def __init__(self, g: Graph, device: Device, flags: Flags, context: Values | None, given_state: bool) -> None:
         self.g, self.device, self.flags, self.context, self.given_state = g, device, flags, context, given_state
@@ -157,18 +157,18 @@ class OnnxWriter:
         return y, final
 
     def _sliding_conv(self, conv: nn.CausalConv, x: Value, start: str) -> tuple[str, str]:
-        g, reach, lengths = self.g, conv.kernel - 1, self.flags.lengths
+        g, history, lengths = self.g, conv.kernel - 1, self.flags.lengths
         steps = g("Transpose", x.name, perm=[1, 0, 2])  # (batch, steps, inputs)
-        if reach:
-            steps = g("Concat", g("Reshape", start, g.ints(0, reach, conv.input_size)), steps, axis=1)
+        if history:
+            steps = g("Concat", g("Reshape", start, g.ints(0, history, conv.input_size)), steps, axis=1)
         weights = [g.constant(parameter.numpy()) for parameter in (conv.weight, conv.bias) if parameter is not None]
         y = g("Conv", g("Transpose", steps, perm=[0, 2, 1]), *weights, group=conv.groups, kernel_shape=[conv.kernel])
         y = g("Transpose", y, perm=[2, 0, 1])
-        if not reach:
+        if not history:
             return y, start
         if not lengths:
-            return y, g("Flatten", g("Slice", steps, g.ints(-reach), g.ints(np.iinfo(INT64).max), g.ints(1)))
-        indices = g("Add", g("Unsqueeze", lengths, g.ints(1, 2)), g.constant(np.arange(reach)[:, None], INT64))
+            return y, g("Flatten", g("Slice", steps, g.ints(-history), g.ints(np.iinfo(INT64).max), g.ints(1)))
+        indices = g("Add", g("Unsqueeze", lengths, g.ints(1, 2)), g.constant(np.arange(history)[:, None], INT64))
         return y, g("Flatten", g("GatherND", steps, indices, batch_dims=1))
 
     def causal_conv(self, conv: nn.CausalConv, x: Values) -> Value:
@@ -214,7 +214,7 @@ class OnnxWriter:
         return Value(self.g("Concat", a.name, b.name, axis=-1), (a.shape[0] + b.shape[0],))
 
     def masked(self, x: Values) -> Any:
-        """With zeros at the dead steps."""
+        """x, with zeros at the masked steps."""
         g, flags = self.g, self.flags
         kept = g("And", flags.live, g("Not", flags.zero)) if flags.zero else flags.lengths and flags.live
         if not kept:

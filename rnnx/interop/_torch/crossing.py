@@ -73,7 +73,7 @@ def _applied(function: Any, *arguments: Any) -> Sequence[torch.Tensor]:
 
 
 class Crossing:
-    """Nothing is kept from one call to the next, so no write to a parameter can go unseen."""
+    """Passes one call's tensors both ways. Nothing is kept for the next, so no write to a parameter goes unseen."""
 
     def __init__(self, torch_device: torch.device, dtype: torch.dtype, device: Device | None, widens: bool) -> None:
         """`torch_device` is where PyTorch's tensors are, and `device` where rnnx computes if that is not there too.
@@ -101,7 +101,7 @@ class Crossing:
         return setting(random.thread, "state", self.seed.claimed())
 
     def spare(self) -> Crossing:
-        """For tensors that are only looked at, and so do not become inputs of the call."""
+        """A copy for tensors that are only looked at, and so must not become inputs of the call."""
         twin = copy.copy(self)
         twin._entered = {}
         return twin
@@ -111,7 +111,7 @@ class Crossing:
         return [theirs for theirs, _ in self._entered.values()]
 
     def _usable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Without its graph, and in a dtype and on a device that rnnx can take."""
+        """The tensor without its graph, in a dtype and on a device that rnnx can take."""
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # as under torch.export
             raise Untraceable(f"it uses a {type(tensor).__name__}, which has no memory of its own to share")
         tensor = tensor.detach()
@@ -134,7 +134,7 @@ class Crossing:
         return self.device.borrow(tensor.numpy() if tensor.is_cpu else tensor)
 
     def tensor(self, array: Array) -> torch.Tensor:
-        """On a card it is a copy in PyTorch's own memory, since `record_stream` protects no other."""
+        """The array as a PyTorch tensor. On a card it is a copy in PyTorch's memory, which `record_stream` protects."""
         if not (self._shares and array.size):
             return torch.from_numpy(self.device.read(array)).to(self.torch_device)
         if not self._on_card:
@@ -153,7 +153,7 @@ class Crossing:
         return self._entered[id(tensor)][1]
 
     def gradient(self, given: torch.Tensor | None) -> Array | None:
-        """Of a result, in any of the forms that PyTorch's autograd has for one."""
+        """A result's gradient as an array. PyTorch's autograd may give it as None, a zero tensor or a sparse one."""
         if given is None or given._is_zerotensor():
             return None
         if torch._C._functorch.is_legacy_batchedtensor(given) or torch._C._functorch.is_batchedtensor(given):

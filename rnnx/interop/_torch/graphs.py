@@ -21,7 +21,7 @@ def captures(torch_device: torch.device) -> bool:
 
 
 def why_traced(torch_device: torch.device) -> str | None:
-    """As a reason for not fusing a call whose tensors are at `torch_device`."""
+    """Why a call cannot fuse because PyTorch is tracing or capturing it, or None if it is not."""
     if torch._C._get_tracing_state():
         return "it is called under torch.jit.trace"
     if torch._C._are_functorch_transforms_active():

@@ -7,7 +7,7 @@ from torch.nn.modules import module as modules
 
 
 def why_hooked(cell: torch.nn.Module) -> str | None:
-    """As a reason for not fusing. A module's own forward hooks are part of its code, and are traced with the rest."""
+    """Why hooks keep a call from fusing, or None. A module's own forward hooks are traced with its code."""
     if modules._global_forward_pre_hooks or modules._global_forward_hooks:
         return "PyTorch has a global forward hook, which must see each step"
     if not torch.is_grad_enabled():

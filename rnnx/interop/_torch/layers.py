@@ -65,7 +65,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, train: bool = T
 
 
 def _feature_dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    """Of whole channels."""
+    """Drops whole channels."""
     if not (train and p):
         return x
     one_each = x[(..., *[slice(1)] * (x.ndim - 2))]

@@ -16,7 +16,7 @@ Rows = torch.Tensor | None  # (batch,) booleans, or None if all are known to be 
 
 
 class StepMasks(NamedTuple):
-    """In the order in which a direction takes the steps."""
+    """Each step's flags, in the order in which a direction takes the steps."""
 
     dead: Sequence[Rows]
     cuts: Sequence[Rows]  # the state is zeroed before step t, or at [-1] after the last
@@ -40,7 +40,7 @@ class TracedLayout(NamedTuple):
 
 
 def _checked(grid: Grid, name: str, given: Any, torch_device: torch.device) -> torch.Tensor:
-    """Of a tensor, only the form can be checked. `Grid` words the errors, and is shown zeros instead."""
+    """A mask or lengths, checked by `Grid`. A traced tensor has no values, so zeros of its shape are checked."""
 
     def check(values: Any) -> None:
         sized = grid._replace(length=int(grid.length), batch=int(grid.batch))

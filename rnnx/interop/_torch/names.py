@@ -23,8 +23,8 @@ from rnnx.interop._torch import attention, draws, layers, recurrent, spellings, 
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
-ABOUT = "tells of a tensor's form, which PyTorch knows of a proxy tensor too"
-LIKE = "makes a constant of a tensor's form"
+ABOUT = "tells a tensor's shape, dtype or device, which PyTorch knows of a proxy tensor too"
+LIKE = "makes a constant with a tensor's shape, dtype or device"
 CONVERSION = "changes the dtype or the device"
 VIEW = "shares its argument's memory"
 RANDOM = "draws, so it differs from step to step whatever its arguments"

@@ -19,7 +19,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def needs_every_row(cell: torch.nn.Module, batch: int) -> bool:
-    """It does if it holds a tensor with a row for each, such as an encoder's outputs, or if a hook will see them."""
+    """Whether a cell needs masked rows too: it holds a tensor with a row for each, or a hook will see the rows."""
     for member in cell.modules():
         held = [value for name, value in vars(member).items() if name not in ("_parameters", "_modules")]
         has_rows = any(batch in tensor.shape[:-1][:2] for tensor in _tensors(held))
@@ -74,7 +74,7 @@ class LiveStatistics(TorchFunctionMode):
         return functional.batch_norm(x, mean.clone(), var.clone(), **options)
 
     def _has_rows(self, x: torch.Tensor) -> bool:
-        """Worked out only now, since most cells never ask."""
+        """Whether x has the batch first. It is worked out only now, since most cells never ask."""
         known = set(map(id, _tensors(self._given)))
         for name, args, result in self._done:
             row_shapes = [(given.ndim, given.shape[0]) for given in _tensors(args) if id(given) in known]

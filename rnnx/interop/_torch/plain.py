@@ -74,7 +74,7 @@ def _called(
 def _called_with_dead_rows(
     recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], dead: torch.Tensor
 ) -> Results:
-    """Its results hold anything in those rows."""
+    """Takes a step in which some rows are masked. The results may hold anything in those rows."""
     drops = recurrence.drops_dead_rows and not dead.all()
     rows = torch.where(~dead)[0] if drops else _copied_rows(dead)
     if recurrence.context is not None:

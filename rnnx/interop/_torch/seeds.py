@@ -20,7 +20,7 @@ def _move_on() -> None:
 
 
 class Seed:
-    """One call's. PyTorch's state moves on only once the call has succeeded, so a plain loop finds it as it was."""
+    """One call's seed. PyTorch's state moves on only when the call succeeds, so a fallback finds it unchanged."""
 
     _state: random.RandomState | None = None
 

@@ -203,8 +203,8 @@ def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, a
 
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    reach = x.shape[dimension] - size + 1
-    return stack([sliced(x, dimension, slice(tap, tap + reach, step)) for tap in range(size)], -1)
+    starts = x.shape[dimension] - size + 1
+    return stack([sliced(x, dimension, slice(tap, tap + starts, step)) for tap in range(size)], -1)
 
 
 def _tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:

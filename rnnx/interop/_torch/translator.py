@@ -25,7 +25,7 @@ _CONTAINERS = (tuple, list, dict)
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Through tuples, lists and dicts. A size stays one, since to `x.new` it means another thing than a tuple."""
+    """Maps over nested tuples, lists and dicts. A `torch.Size` is a leaf, since `x.new` tells it from a tuple."""
     if not isinstance(value, _CONTAINERS) or type(value) is torch.Size:
         return function(value)
     if isinstance(value, dict):
@@ -54,7 +54,7 @@ def _blank(value: Any) -> Any:
     return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if isinstance(value, Proxy) else value
 
 
-def _reads_only_forms(operation: Operation, args: Any, kwargs: dict[str, Any]) -> bool:
+def _reads_only_metadata(operation: Operation, args: Any, kwargs: dict[str, Any]) -> bool:
     """True of `x.new_zeros(3)` and `weight.to(x)`, but not of `x.new_tensor(h)` or `torch.as_tensor([h])`."""
     if operation.kind == names.LIKE:
         return operation.name == "result_type" or not _has_proxy(args[1:], kwargs)
@@ -62,7 +62,7 @@ def _reads_only_forms(operation: Operation, args: Any, kwargs: dict[str, Any]) -
 
 
 def _check_narrow(operation: Operation, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-    """As int32, narrow integers would not wrap around, and an index of uint8 would not be a mask."""
+    """Refuses to compute in narrow integers. As int32 they would not wrap around, nor would uint8 act as a mask."""
     operands = args[1:] if operation.kind == names.VIEW or operation.name == "to" else args
     for operand in _tensors((operands, kwargs)):
         if operand.dtype in NARROW:
@@ -72,7 +72,7 @@ def _check_narrow(operation: Operation, args: Any, kwargs: dict[str, Any], resul
 
 
 class Translator(TorchFunctionMode):
-    """For one run of `forward`."""
+    """Receives each PyTorch operation in one run of `forward`, and has rnnx or PyTorch do it."""
 
     def __init__(self, crossing: Crossing) -> None:
         super().__init__()
@@ -153,7 +153,7 @@ class Translator(TorchFunctionMode):
             return args[0].is_floating_point()
         if operation.name == "all" and statistics.is_validating():
             return statistics.validated(self.ours(args[0]))
-        if _reads_only_forms(operation, args, kwargs):
+        if _reads_only_metadata(operation, args, kwargs):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
         if operation.kind == names.CONVERSION and isinstance(args[0], Proxy):
             return self._converted(func, args, kwargs)
@@ -212,7 +212,7 @@ class Translator(TorchFunctionMode):
         return self._returned(operation, args, result)
 
     def _returned(self, operation: Operation, args: Any, result: Any) -> Any:
-        """As proxy tensors, which share an argument's memory where PyTorch's results would."""
+        """The results as proxy tensors, which share an argument's memory where PyTorch's results would."""
         first: Any = args[0] if args else None
         if operation.name == "broadcast_tensors":
             return tuple(map(self._view_of, args, result))

@@ -82,7 +82,7 @@ class _Live:
         return kept(x, compute.reshape(self.flags, shape + (1,) * (x.ndim - len(shape))))
 
     def result(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Both are zero where an element does not count. A mean is over the sum of `weights`, if there are any."""
+        """Reduces the losses. A mean is over the sum of `weights`, if given. Both are zero at masked elements."""
         if self.reduction == "none":
             return losses.reshape(self.shape)
         if self.reduction == "sum":

@@ -52,7 +52,7 @@ class _Rules(NamedTuple):
 
     @property
     def no_blank(self) -> Bounds:
-        """For flags that say which labels are the blank."""
+        """The bounds for flags that say which labels are the blank."""
         return Bounds(_BLANK_RULE.format(self.blank), 1)
 
     def checked(self, labels: NDArray[Any], steps: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:

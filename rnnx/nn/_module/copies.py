@@ -76,7 +76,7 @@ def _is_plain(value: Any) -> bool:
 
 
 class Arguments:
-    """Those with which a user's module was made, from which a BiSequencer initialises its twin.
+    """The arguments of a user's module's constructor, from which a BiSequencer initialises its twin.
 
     They may be large, or impossible to copy. So a copy of the module shares them, and a pickle keeps only plain ones.
     """
@@ -96,7 +96,7 @@ class Arguments:
         return all(id(value) in held or _is_plain(value) for value in (*self.args, *self.kwargs.values()))
 
     def copied(self, members: Iterable[Any]) -> Arguments | None:
-        """For a constructor that may change them. None if that cannot be done, as for a generator."""
+        """A deep copy, for a constructor that may change them. None if one, such as a generator, has no copy."""
         try:
             return Arguments(*copy.deepcopy((self.args, self.kwargs), {id(member): member for member in members}))
         except TypeError:

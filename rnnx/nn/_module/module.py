@@ -285,7 +285,7 @@ class Module(Watched, HasEffectCache):
         return mismatch
 
     def _visit_members(self, visit: Callable[[Module], object]) -> None:
-        """For methods that reach every member through that member's own version of them."""
+        """Visits each child once, but none that is already being visited. Recursive methods like `train` use it."""
         with setting(_visits, "modules", (*_visits.modules, self)):
             for _, child in _each_once(self._children()):
                 if not any(child is module for module in _visits.modules):

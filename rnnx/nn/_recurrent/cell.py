@@ -63,7 +63,7 @@ class Cell(Module, Member):
 
     @property
     def _state_shapes(self) -> list[Shape]:
-        """Of a row of each tensor of the state, as `forward` sees it."""
+        """The shape of one row of each tensor of the state, as `forward` sees it."""
         single = self._single
         return [size if isinstance(size, tuple) else (size,) for size in parts_of_state(self.state_size, single)]
 
@@ -73,7 +73,7 @@ class Cell(Module, Member):
 
     @property
     def _loop_widths(self) -> tuple[int, ...]:
-        """To a loop the output is the first state. One that is apart from the state is a state that no step reads."""
+        """The widths of a loop's states. Its output is the first, so a separate output is one that no step reads."""
         return self._widths if self._output_width is None else (self._output_width, *self._widths)
 
     def _takes_context(self) -> bool:

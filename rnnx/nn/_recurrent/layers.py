@@ -76,7 +76,7 @@ class RecurrentLayer(SequenceModule):
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + bool(self.bidirectional)]
 
     def _cell(self, suffix: str) -> BuiltInCell:
-        """With the layer's weights and options as they are now, since any may have been replaced."""
+        """A cell, given the layer's current weights and options, since any may have been replaced."""
         cell = self._own_cells[suffix]
         vars(cell).update({name: getattr(self, name + suffix) for name in cell._weight_names})
         vars(cell).update({name: getattr(self, name) for name in ("training", *cell._option_defaults)})

@@ -62,7 +62,7 @@ class Grid(NamedTuple):
 
 
 def step_flags(value: Any, name: str) -> Any:
-    """As booleans. A tensor of them stays on its device, and so does any tensor in a recording."""
+    """A step's flags as booleans. A tensor of them stays on its device, and so does any tensor in a recording."""
     if isinstance(value, Tensor) and (value.dtype == bool or watcher() is not None):
         return value if value.dtype == bool else value != 0
     return None if value is None else booleans(value, name)
