@@ -28,6 +28,7 @@ from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import recording, reuse
 from rnnx.backends.runtime.foreign import ForeignContext
 from rnnx.backends.runtime.ids import Bounds, Faults, Groups
+from rnnx.backends.thresholds import cpu as thresholds
 
 Operand = Array | float  # a number is an argument of the kernel, not a part of its source
 Job = tuple[Sequence[Operand], Sequence[Array]]  # the inputs and the outputs of a pointwise program
@@ -176,8 +177,8 @@ class Device(abc.ABC):
 
     @property
     def window_bytes(self) -> int:
-        """How much of a long sequence's intermediate values to hold at once: what a processor's last cache keeps."""
-        return 8 << 20
+        """How much of a long sequence's intermediate values to hold at once."""
+        return thresholds.WINDOW_BYTES
 
     def borrow(self, foreign: Any) -> Array:
         """A view of an array at `_dlpack_device`, which it keeps alive: NumPy's on the host, and any on a card."""

@@ -24,6 +24,7 @@ from rnnx.backends.ir.expr import Program
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import precision, recording
 from rnnx.backends.runtime.ids import Bounds, Groups
+from rnnx.backends.thresholds import gpu as thresholds
 
 
 class Blas(Protocol):
@@ -53,8 +54,9 @@ class KernelDevice(Launcher):
 
     @property
     def window_bytes(self) -> int:
-        # No window would stay in a GPU's cache, and each costs launches and loads the weights onto the chip again.
-        return super().window_bytes if self.limits.coherent else min(128 << 20, self.limits.allocation_bytes // 4)
+        if self.limits.coherent:
+            return super().window_bytes
+        return min(thresholds.WINDOW_BYTES, self.limits.allocation_bytes // 4)
 
     def prove(self) -> None:
         """Even with everything cached, a device has to run a kernel before it is trusted."""

@@ -18,8 +18,8 @@ from rnnx.backends import debug
 from rnnx.backends.errors import DeviceError, SettingError
 from rnnx.backends.runtime import cache, recording
 from rnnx.backends.runtime.scopes import setting
+from rnnx.backends.thresholds import host as thresholds
 
-PATIENCE = 3.0  # seconds, builds included, after which no further candidate is started: a bound on build time
 _REPEATS = 3
 TOLERANCE = 1e-3  # far above what another order of summing does, and far below what a fault does
 
@@ -93,7 +93,7 @@ def choose(device: Timeable, problem: Problem[Candidate]) -> Candidate:
 
 def _measure(device: Timeable, problem: Problem[Candidate]) -> Outcome:
     """Checks each candidate's results against the simplest one's, and times those that agree."""
-    deadline = time.perf_counter() + PATIENCE
+    deadline = time.perf_counter() + thresholds.AUTOTUNE_MAX_SECONDS
     seconds: dict[str, float] = {}
     dropped: dict[str, str] = {}
     right: list[str] = []

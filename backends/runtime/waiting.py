@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from rnnx.backends import debug
+from rnnx.backends.thresholds import host as thresholds
 
-_SPIN_SECONDS = 0.005  # a shorter wait would notice even the shortest sleep
-_LONGEST_SLEEP = 0.02
 _NOTICE_SECONDS = 1.0  # of building in all, after which a terminal is told
 
 
@@ -26,8 +25,8 @@ def wait_until(done: Callable[[], bool], timeout: float = math.inf, waited: floa
         elapsed = time.perf_counter() - start
         if elapsed > timeout:
             return False
-        if elapsed > _SPIN_SECONDS:
-            time.sleep(min(elapsed / 100, _LONGEST_SLEEP))
+        if elapsed > thresholds.WAIT_SPIN_SECONDS:
+            time.sleep(min(elapsed / 100, thresholds.WAIT_MAX_SLEEP_SECONDS))
     return True
 
 

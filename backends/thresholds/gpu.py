@@ -101,6 +101,12 @@ NEST_MAX_UNROLLED_NODES = 6
 NEST_MIN_DEPTH_PER_INNER_LANE = 2
 NEST_MIN_DEPTH_PER_OUTER_LANE = 8
 
+# Long sequences
+
+# Bytes of intermediate values in one window of steps. A bound on memory. It is larger than a CPU's since no window
+# would stay in a GPU's cache, and each one costs launches and loads the weights onto the chip again.
+WINDOW_BYTES = 128 << 20
+
 # CUDA
 
 # Bytes of pinned memory that uploads in flight may hold, past which the host waits. A bound on memory.

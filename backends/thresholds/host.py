@@ -51,6 +51,14 @@ WINDOW_MIN_POSITIONS_TRAINING = 512  # Unmeasured.
 WINDOW_MAX_SHRINK = 4  # Unmeasured.
 WINDOW_MAX_SHRINK_TRAINING = 8  # Unmeasured.
 
+# Kernels of every device
+
+# Seconds, builds included, after which the autotuner starts no further candidate. A bound on build time.
+AUTOTUNE_MAX_SECONDS = 3.0
+# Seconds for which a wait for a GPU spins before it sleeps, since a shorter wait would notice any sleep. Unmeasured.
+WAIT_SPIN_SECONDS = 0.005
+# Seconds of one such sleep. A bound on how late the end of a long wait is seen.
+WAIT_MAX_SLEEP_SECONDS = 0.02
 TOP_LONG_RUN = 256
 TOP_SHORT_RUN = 16
 TOP_MAX_K_FOR_LONG_RUN = 8

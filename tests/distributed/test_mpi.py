@@ -104,9 +104,9 @@ def test_without_a_launcher_the_world_is_one_and_mpi_is_not_loaded():
     assert result.stdout == "World(rank=0, size=1) False\n"
 
 
-@pytest.mark.parametrize("place, choice, number", [(0, "", 0), (1, "", 1), (4, "", 1), (1, "0", 0), (1, "big", 2)])
-def test_each_rank_takes_its_own_card_unless_one_is_named(monkeypatch, place, choice, number):
-    monkeypatch.setattr(placement, "local_rank", place)
+@pytest.mark.parametrize("local_rank, choice, number", [(0, "", 0), (1, "", 1), (4, "", 1), (1, "0", 0), (1, "big", 2)])
+def test_each_rank_takes_its_own_card_unless_one_is_named(monkeypatch, local_rank, choice, number):
+    monkeypatch.setattr(placement, "local_rank", local_rank)
     monkeypatch.setattr(cuda.driver, "cards", lambda: ["Big", "Small", "Big"])
     monkeypatch.setattr(cuda, "_open", lambda number: number)
     assert cuda.select(choice) == number

@@ -15,6 +15,7 @@ from rnnx._bench.cases import CASES, TIMED_RATE
 from rnnx._bench.problem import Problem, Shape
 from rnnx._core.convert import host_array
 from rnnx.backends.runtime import tuner
+from rnnx.backends.thresholds import host as host_thresholds
 from tests.report.child import open_device, tell
 
 TARGETS = {"lstm": 0.9, "custom": 0.7}
@@ -45,7 +46,7 @@ def tell_candidates():
 
 
 def main(case, shape):
-    os.environ["RNNX_TUNE"], tuner.PATIENCE = "1", math.inf
+    os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", math.inf
     warnings.showwarning = lambda message, *_, **__: tell("line", f"warning: {message}")
     torch_device = beside(open_device())
     problem, peers_problem = Problem(case, shape), Problem(case, shape)

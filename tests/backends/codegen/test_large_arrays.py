@@ -49,8 +49,8 @@ OPERATIONS = {
     "a cast": lambda x: x * (x > 0),
     "reductions": lambda x: [x.sum(), x.sum(0), x[-1].sum(), x[-1].amax(0), x[:, -1].mean(-1), x[..., -1].sum(0)],
     "the largest": lambda x: [x.argmax(), x[-1].argmax(1), x[..., -1].argmax(1), *x[-1].topk(3)],
-    "products": lambda x: [x @ x.mT, x.mT @ x, x[-1] @ x[0].T, x[:, -1] @ x[:, 0].T, x[..., -1] @ x[..., 0].T],
-    "a broadcast factor": lambda x: x[-1].expand(2, 4, 5) @ x[:2].mT,
+    "matmuls": lambda x: [x @ x.mT, x.mT @ x, x[-1] @ x[0].T, x[:, -1] @ x[:, 0].T, x[..., -1] @ x[..., 0].T],
+    "a broadcast operand": lambda x: x[-1].expand(2, 4, 5) @ x[:2].mT,
     "indices": lambda x: [x[[2, 0, 2]], x[:, -1][rnnx.tensor([2, 1])], x[..., -1][[2]], x[[0, 2], [3, 1]]],
     "joining": lambda x: [rnnx.cat([x, x.flip(0)], 1), rnnx.stack([x[-1], x[0]])],
     "a layer": lambda x: flatten(nn.GRU(5, 5)(x, x[-1:])),
@@ -179,7 +179,7 @@ def test_a_shared_array_past_the_limit_is_reduced_and_multiplied_but_never_copie
 
 @pytest.mark.on("cpu", CUDA_ALONE)
 @pytest.mark.parametrize("sizes", [(41, 5, 6, 2), (1, 203, 7, 2), (1, 2, 203, 7), (2, 3, 5, 101), (1, 33, 35, 34)])
-def test_a_product_whose_operand_is_too_large_to_copy_runs_in_parts(device, monkeypatch, sizes):
+def test_a_matmul_whose_operand_is_too_large_to_copy_runs_in_parts(device, monkeypatch, sizes):
     batch, m, k, n = sizes
     a, b, bias = normal(batch, m, k), normal(batch, k, n, seed=1), normal(n)
     monkeypatch.setattr(oversized, "MAX_ELEMENTS", 1000)

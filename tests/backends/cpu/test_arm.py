@@ -106,7 +106,7 @@ def test_subnormals_are_flushed(arm):
     assert not (rnnx.tensor(np.full(1 << 16, 1e-30), device=arm, dtype="float32") * 1e-10).numpy().any()
 
 
-def test_products_in_bfloat16(arm):
+def test_matmuls_in_bfloat16(arm):
     device = CpuDevice(compiler.Compiler([GCC, "-march=armv8.2-a+bf16"]))
     assert (device.limits.bfloat16_pairs, arm.limits.bfloat16_pairs) == ("ARM", "")
     with rnnx.use(device), at_precision("medium"):

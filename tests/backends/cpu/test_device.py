@@ -89,7 +89,7 @@ def test_the_same_command_on_another_processor_has_its_own_libraries(device, mon
     command = [str(script(tmp_path / "cc", f'exec {device.compiler} -D"$FEATURE" "$@"'))]
     for feature in ("OLD", "NEW", "OLD"):
         monkeypatch.setenv("FEATURE", feature)
-        compiler.Compiler(command).load("int answer;")
+        compiler.Compiler(command).load("answer", "int answer;")
     assert len({path.parent for path in libraries(tmp_path)}) == 2
 
 
@@ -151,7 +151,7 @@ def test_a_forked_child_computes_on_threads_and_memory_of_its_own(device):
     assert result.stdout == "7 7 7 7 7 True\n", result.stderr
 
 
-def test_python_threads_share_the_helpers_and_the_memory(device):
+def test_python_threads_share_the_workers_and_the_memory(device):
     layer, inputs = nn.LSTM(8, 200), [normal(9, rows, 8) for rows in (1, 2, 7, 30)]
 
     def run(x):

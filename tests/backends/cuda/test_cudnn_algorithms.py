@@ -9,6 +9,7 @@ from rnnx import nn
 from rnnx.backends.cuda.cudnn.algorithms import SMALL, STATIC
 from rnnx.backends.cuda.cudnn.network import STANDARD
 from rnnx.backends.runtime import tuner
+from rnnx.backends.thresholds import host as host_thresholds
 from tests.helpers import assert_close, gradients, normal
 from tests.targets import reopened
 
@@ -91,7 +92,7 @@ def test_the_tuner_takes_the_fastest(double, monkeypatch):
 
     double.calls.clear()
     monkeypatch.setenv("RNNX_TUNE", "1")
-    monkeypatch.setattr(tuner, "PATIENCE", 1e9)
+    monkeypatch.setattr(host_thresholds, "AUTOTUNE_MAX_SECONDS", 1e9)
     monkeypatch.setattr(tuner, "time", types.SimpleNamespace(perf_counter=clock))
     assert algorithm_of_a_right_step(double, nn.LSTM(3, 4)) == STATIC
     assert set(tuner.outcomes[-1].seconds) == {STANDARD, SMALL, STATIC}

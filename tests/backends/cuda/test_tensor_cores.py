@@ -16,6 +16,7 @@ from rnnx.backends.cuda import cublas
 from rnnx.backends.cuda.cudnn import api
 from rnnx.backends.runtime import tuner
 from rnnx.backends.thresholds import gpu as thresholds
+from rnnx.backends.thresholds import host as host_thresholds
 from tests.backends.codegen.gpu import loops
 from tests.backends.codegen.gpu.test_strategies import train
 from tests.backends.cuda import shim
@@ -180,7 +181,7 @@ def test_the_tuner_tries_and_times_tensor_cores(ampere, monkeypatch):
     names = [CANDIDATES[0], "per-step, 8 rows"]
     monkeypatch.setenv("RNNX_TUNE", "1")
     monkeypatch.setattr(tuner.cache, "read", lambda *key: None)
-    monkeypatch.setattr(tuner, "PATIENCE", np.inf)
+    monkeypatch.setattr(host_thresholds, "AUTOTUNE_MAX_SECONDS", np.inf)
     monkeypatch.setattr(gpu_loop, "CANDIDATES", {name: gpu_loop.CANDIDATES[name] for name in names})
     with rnnx.use(with_limits(ampere)), rnnx.no_grad(), at_precision("medium"):
         nn.RNN(3, 40)(normal(2, 3, 3))

@@ -1,4 +1,4 @@
-"""`set_float32_matmul_precision`, and factors in bfloat16 under the CPU schedule."""
+"""`set_float32_matmul_precision`, and operands in bfloat16 under the CPU schedule."""
 
 import functools
 import time
@@ -107,21 +107,21 @@ def test_a_matrix_that_is_kept_exact_is_never_rounded(rounding):
 
 
 def rounding_lstm(torch, x, lengths, weight_ih, weight_hh, bias_ih, bias_hh):
-    class Product(torch.autograd.Function):
+    class Matmul(torch.autograd.Function):
         @staticmethod
         def forward(ctx, a, w):
-            ctx.factors = a, w = a.bfloat16().float(), w.bfloat16().float()
+            ctx.operands = a, w = a.bfloat16().float(), w.bfloat16().float()
             return a @ w.T
 
         @staticmethod
         def backward(ctx, g):
-            (a, w), g = ctx.factors, g.bfloat16().float()
+            (a, w), g = ctx.operands, g.bfloat16().float()
             return g @ w, g.T @ a
 
     h = c = torch.zeros(x.shape[1], weight_hh.shape[1])
     outputs = []
     for t, step in enumerate(x):
-        i, f, g, o = (Product.apply(step, weight_ih) + Product.apply(h, weight_hh) + bias_ih + bias_hh).chunk(4, -1)
+        i, f, g, o = (Matmul.apply(step, weight_ih) + Matmul.apply(h, weight_hh) + bias_ih + bias_hh).chunk(4, -1)
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         h = o.sigmoid() * c.tanh()
         outputs.append(h * torch.tensor(t < lengths)[:, None])

@@ -90,7 +90,7 @@ with rnnx.no_grad():
         print("interrupted", flush=True)
         sys.exit(130)
 """
-PRODUCTS = "[(a @ a).shape for _ in range(100)]; "
+MATMULS = "[(a @ a).shape for _ in range(100)]; "
 
 
 @pytest.mark.on("cpu", "opencl:pocl")
@@ -98,8 +98,8 @@ PRODUCTS = "[(a @ a).shape for _ in range(100)]; "
     "work",
     [
         "layer(np.ones((12_000, 16, 1)))[0].numpy()",
-        pytest.param(PRODUCTS + "rnnx.synchronize()", marks=pytest.mark.exhaustive),
-        pytest.param(PRODUCTS + "rnnx.tensor(np.ones(1 << 20))", marks=pytest.mark.exhaustive),
+        pytest.param(MATMULS + "rnnx.synchronize()", marks=pytest.mark.exhaustive),
+        pytest.param(MATMULS + "rnnx.tensor(np.ones(1 << 20))", marks=pytest.mark.exhaustive),
         "while True: a @ a",
         "while True: a.tanh()",
     ],

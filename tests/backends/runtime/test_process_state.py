@@ -110,7 +110,7 @@ def test_a_thread_that_openmp_has_pinned_still_has_every_core_to_help_it(device,
 
 @on_several_cores
 @pytest.mark.on("cpu")
-def test_helpers_are_not_pinned_where_pytorch_comes_after_the_device(device):
+def test_workers_are_not_pinned_where_pytorch_comes_after_the_device(device):
     library("torch")
     result = python("-c", PINNED.format(first="rnnx.device()"), RNNX_BACKEND="cpu", OMP_PROC_BIND="close")
     assert result.stdout == f"{device.limits.cores} 1 True {CORES}\n", result.stderr

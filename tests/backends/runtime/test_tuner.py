@@ -15,6 +15,7 @@ from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersisten
 from rnnx.backends.codegen.gpu.strategies.strategy import Tile
 from rnnx.backends.runtime import tuner
 from rnnx.backends.thresholds import gpu as thresholds
+from rnnx.backends.thresholds import host as host_thresholds
 from tests.helpers import assert_close, normal
 from tests.targets import CUDA_ALONE, GPU_SCHEDULE, with_limits
 
@@ -31,7 +32,8 @@ def tuning(monkeypatch):
         write = staticmethod(lambda kind, key, data: entries.update({key: data}))
 
     monkeypatch.delenv("RNNX_TUNE")
-    for name, value in {"cache": Cache, "PATIENCE": math.inf, "outcomes": [], "_reported": set()}.items():
+    monkeypatch.setattr(host_thresholds, "AUTOTUNE_MAX_SECONDS", math.inf)
+    for name, value in {"cache": Cache, "outcomes": [], "_reported": set()}.items():
         monkeypatch.setattr(tuner, name, value)
 
 
@@ -138,7 +140,7 @@ def problem(**candidates):
 
 
 def test_when_time_is_up_only_the_simplest_and_the_first_are_tried(monkeypatch):
-    monkeypatch.setattr(tuner, "PATIENCE", 0)
+    monkeypatch.setattr(host_thresholds, "AUTOTUNE_MAX_SECONDS", 0)
     tuner.choose(Host(), problem(first=lambda: [1], other=pytest.fail, simple=lambda: [1]))
     assert set(tuner.outcomes[0].seconds) == {"first", "simple"}
 
