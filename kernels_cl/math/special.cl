@@ -15,8 +15,8 @@ INLINE V rx_log1p(V x) { return log1p(x); }
 INLINE V rx_erf(V x)
 {
     const V size = limit(rx_abs(x), 0.0f, 4.0f), z = size * size, t = 1.0f / size;
-    const V rest = -0.026856054f + z * (0.00519292233f + z * (-0.000805338507f + z * 8.00548049e-5f));
-    const V near = size * (1.12837917f + z * (-0.376126297f + z * (0.112836343f + z * rest)));
+    const V cubic = -0.026856054f + z * (0.00519292233f + z * (-0.000805338507f + z * 8.00548049e-5f));
+    const V near = size * (1.12837917f + z * (-0.376126297f + z * (0.112836343f + z * cubic)));
     const V rest = -0.143283466f + t * (-0.106826736f + t * (0.0992659812f + t * -0.0251284766f));
     const V far = 1.0f - rx_exp(-z) * (-0.0052514792f + t * (0.608807416f + t * rest));
     const V y = SELECT(size < K(1), near, far);
