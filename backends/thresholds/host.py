@@ -28,6 +28,7 @@ COMMAND_BUFFER_MAX_ENTRIES = 16  # that one module keeps, and that it may make b
 COMMAND_BUFFER_MAX_SEEN = 64  # keys of calls that have come once, for one module
 PACKED_WEIGHTS_MAX_COPIES = 4  # a parameter's packed weights may take this many times its own size
 BUFFER_REUSE_MAX_OVERSIZE = 4  # a temporary may take over a buffer of this many times its size
+MAX_ROW_VERDICTS = 64  # sequences of operations for which a PyTorch cell remembers whether it mixes rows
 STEP_REPLAY_MAX_RECORDINGS = 4  # of one call's steps, which differ in the branches that they take
 CHECKPOINT_MIN_INTERVAL = 16  # steps, so that the checkpoints are at most this fraction of all the states
 WINDOW_TARGET_COUNT = 24  # windows, with which one window's working memory is a small part of the output

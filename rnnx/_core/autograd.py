@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rnnx._core import compute, sharing
+from rnnx._core import batch_rows, compute, sharing
 from rnnx._core.context import changes, context, side_effect, watcher
 from rnnx._core.convert import as_tensors
 from rnnx._core.tensor import Own, Tensor
@@ -91,13 +91,9 @@ def record_many(arrays: Sequence[Array], inputs: Sequence[Tensor], backward: Bac
         for index, result in enumerate(results):
             if result._array.dtype.kind == "f":
                 result._origin, result._requires_grad = (node, index), True
-    cell = context.cell
-    if cell is not None and cell in map(_ROWS_OF, inputs):
-        # In a padded step, a result that has the rank and the length of a batch-first input is batch-first too.
-        row_shapes = {(x.ndim, len(x)) for x in inputs if x._rows_of is cell}
+    if context.cell is not None and any(map(_ROWS_OF, inputs)):
         for result in results:
-            if result.ndim and (result.ndim, len(result)) in row_shapes:
-                result._rows_of = cell
+            batch_rows.inherit_by_broadcasting(result, inputs)
     if watching := watcher():
         watching.note_operation(inputs, results)
     return results

@@ -50,6 +50,7 @@ class _Context(threading.local):
     grad_enabled = True
     cell: CellScope | None = None
     before_write: Callable[[Array], None] | None = None  # told of each array that is about to be written in place
+    in_hook = False  # while a forward hook runs
     replays = True  # off while `explain` has to see a call's Python run
 
 

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import os
 import traceback
+import types
 from collections.abc import Sequence
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_our_code(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
 
 
 def is_ours(function: object) -> bool:

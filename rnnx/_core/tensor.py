@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rnnx._core import batch_rows
 from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.device import Device
 
@@ -40,7 +41,7 @@ class Tensor(Methods):
     _lookup: Any  # the `Lookup` in an embedding table that gave it, or None
     _origin: tuple[Any, int] | None  # the autograd `Node` that made it, and which output it is. None for a leaf
     _requires_grad: bool
-    _rows_of: Any  # the `CellScope` of the padded step whose batch is its first axis, or None: see _ops/padding.py
+    _rows_of: Any  # a `batch_rows.RowMark` inside a step that has padding, and otherwise None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a tensor with rnnx.tensor(data), rnnx.zeros, rnnx.ones or rnnx.randn.")
@@ -94,6 +95,8 @@ class Tensor(Methods):
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device."""
+        if self._rows_of is not None:
+            batch_rows.note_read(self)
         return self.device.read(self._array)
 
     def tolist(self) -> Any:

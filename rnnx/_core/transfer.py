@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rnnx._core import compute
+from rnnx._core import batch_rows, compute
 from rnnx._core.autograd import record, wants_gradient
-from rnnx._core.context import side_effect, watcher
+from rnnx._core.context import context, side_effect, watcher
 from rnnx._core.convert import DTYPES, broadcast_shapes, detached, to_dtype, upload
 from rnnx._core.tensor import Own, Tensor
 from rnnx.backends import registry
@@ -84,6 +84,8 @@ def copy_(x: Own, value: TensorLike) -> Own:
         source = upload(detached(value), x.device, x.dtype)
     if broadcast_shapes([x.shape, source.shape], "copy_") != x.shape:
         raise ValueError(f"copy_ needs a value that broadcasts to {x.shape}; got {source.shape}.")
+    if context.cell is not None and isinstance(value, Tensor):
+        batch_rows.note_write(x, value)
     compute.update(COPY, [x.device.copy(source) if source.storage is array.storage else source], [array])
     if watching:
         watching.pass_on_write(array.storage)

@@ -130,8 +130,8 @@ class _CellCall:
             zeros(layout.batch, width, dtype=self._dtype, device=self._device) if state is None else state
             for state, width in zip(states, self._widths, strict=True)
         ]
-        mixer = self._owner if reason.startswith(MIXES_ROWS) else None
-        outputs = stepwise.run(self._step, self._site_key, x, layout, given, options.fuse, mixer)
+        mixes_rows = reason.startswith(MIXES_ROWS)
+        outputs = stepwise.run(self._owner, self._step, self._site_key, x, layout, given, options.fuse, mixes_rows)
         report(self._owner, "stepwise", reason)
         if options.fuse and options.outcomes is None and self._owner not in _warned:
             _warned.add(self._owner)

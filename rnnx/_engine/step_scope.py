@@ -1,4 +1,4 @@
-"""Surrounds one step of a cell that is not fused."""
+"""The context of one step of a cell that is not fused: its noise, and which of its rows are live."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rnnx._core import Tensor, random
+from rnnx._core import Tensor, batch_rows, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
+from rnnx._engine import mixing
 from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index
 from rnnx._ops.creation import tensor
@@ -23,12 +24,29 @@ SiteKey = Callable[[int], random.Key]
 
 
 class CallScope:
-    """What the steps of one call share."""
+    """What the steps of one call share. In a call with padding it is the `batch_rows.PaddedCall`.
+
+    live            in a call with padding, which of the rows that the current step is given are live
+    tracks_rows     whether steps are given masked rows too, and so mark their tensors
+    mixes_rows      a step has let one row see another
+    may_mix_rows    a step may have, unseen: it read all its rows to the host, or summed them and asked for a size
+    """
 
     def __init__(self, site_key: SiteKey, batch: int) -> None:
         self.site_key, self.batch = site_key, batch
-        self.live: Flags | None = None  # in a call with padding: of the rows that the current step is given
+        self.live: Flags | None = None
+        self.tracks_rows = self.mixes_rows = self.may_mix_rows = False
         self._locked: dict[tuple[int, int], random.Key] = {}
+
+    def note_mixing(self) -> None:
+        self.mixes_rows = True
+
+    def note_read(self) -> None:
+        self.may_mix_rows = True
+
+    def note_sum(self) -> None:
+        if not context.in_hook and mixing.caller_reads_sizes(StepScope.run.__code__):
+            self.may_mix_rows = True
 
     def locked_key(self, owner: object, use: int, site: int) -> random.Key:
         """The key that `owner` first had for its n-th use in a step, since a branch may move it to another site."""
@@ -82,6 +100,8 @@ class _LiveRows(NamedTuple):
 
 
 class StepScope:
+    """The `context.CellScope` of one step. `positions` has one for each row that the step is given."""
+
     def __init__(self, call: CallScope, positions: Index, state: Tensor) -> None:
         self.call, self.positions, self._sites = call, positions, 0
         self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
@@ -90,12 +110,16 @@ class StepScope:
 
     def run(self, step: Step, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
         with setting(context, "cell", self):
-            return step(each(self.enter, x), [self.enter(state) for state in states])
+            results = step(each(self.enter, x), [self.enter(state) for state in states])
+            if self.call.tracks_rows:
+                for result in results:
+                    batch_rows.note_result(result)
+        return results
 
     def enter(self, outside: Tensor) -> Tensor:
         inside = record(outside._array, [outside], lambda g: [g])
-        if self.call.live is not None and inside.ndim:
-            inside._rows_of = self
+        if self.call.tracks_rows and inside.ndim:
+            batch_rows.mark_batch_first(inside, self.call)
         return inside
 
     def _next_site(self) -> int:
@@ -113,9 +137,11 @@ class StepScope:
         rows: Index | None = np.arange(self.call.batch) if of.shape[:1] == (self.call.batch,) else None
         if of.shape[:1] == (self.batch,) and not of._is_in_parameter:  # the step may have only the live rows
             rows = self.positions % self.call.batch
-        return self.drawn(
-            lambda: _LockedNoise(self.call.locked_key(owner, use, site), of.device, of.shape, of.dtype, rows)
-        )
+
+        def draw() -> Draw:
+            return _LockedNoise(self.call.locked_key(owner, use, site), of.device, of.shape, of.dtype, rows)
+
+        return self.drawn(draw)
 
     def drawn(self, draw: Callable[[], Draw]) -> Tensor:
         return draw().at(self.positions)

@@ -1,7 +1,8 @@
 """The fallback: a plain loop under eager autograd. It runs any cell.
 
 Padding never reaches the cell. As a rule it is given all the rows, with a copy of a live one in place of each that is
-masked, which statistics over the batch leave out. One that mixes its rows in other ways gets the live rows alone.
+masked, and statistics over the batch leave those out. A cell that is seen to mix its rows in any other way is given the
+live rows alone.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ import numpy as np
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._core.convert import on_host
-from rnnx._engine.batch_sized import needs_every_row
+from rnnx._engine import mixing
+from rnnx._engine.batch_sized import holds_rows, needs_every_row
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
 from rnnx._engine.step_recording import StepRecording
 from rnnx._engine.step_scope import CallScope, SiteKey, StepScope
 from rnnx._engine.step_scope import Step as Step
+from rnnx._observe.rehearsal import Rehearsal
 from rnnx._ops.indexing import take
 from rnnx._ops.pointwise import where
 from rnnx._ops.shapes import cat
@@ -31,7 +34,7 @@ from rnnx.backends.thresholds import host as thresholds
 
 
 class _Steps:
-    """Takes a call's steps. While the cell does nothing but compute, most of them are replays of an earlier one."""
+    """Takes a call's steps. If the cell has no side effects, its second step is recorded, and the rest are replays."""
 
     def __init__(self, step: Step, call: CallScope, may_record: bool) -> None:
         self.step, self._call = step, call
@@ -45,16 +48,16 @@ class _Steps:
             self._is_first = False
             return StepScope(self._call, positions, states[0]).run(self.step, x, states)
         given = [*named(x).values(), *states]
-        learns = [tensor._requires_grad for tensor in given]
+        needs_gradients = [tensor._requires_grad for tensor in given]
         for recorded_with, recorded in self._recordings:
-            if recorded_with == learns and (results := recorded.replay(positions, given)):
+            if recorded_with == needs_gradients and (results := recorded.replay(positions, given)):
                 return results
         recorded = StepRecording(self.step, self._call, positions, x, states)
         self.checked_ids |= recorded.checks_ids
         if not recorded.is_repeatable or len(self._recordings) == thresholds.STEP_REPLAY_MAX_RECORDINGS:
             self._may_record = False
             return recorded.results
-        self._recordings.append((learns, recorded))
+        self._recordings.append((needs_gradients, recorded))
         replayed = recorded.replay(positions, given)  # since its own graph now serves every step
         assert replayed is not None
         return replayed
@@ -88,45 +91,79 @@ def _step_on_joined(step: Any, joined: dict[Any, Tensor], states: Sequence[Tenso
 class _PaddedSteps:
     """Takes the steps of a call that has padding. The context is a part of their input, since its rows change too."""
 
-    def __init__(self, step: Any, call: CallScope, may_record: bool, drops_rows: bool) -> None:
-        self._call, self._drops_rows = call, drops_rows
+    def __init__(self, owner: object, step: Any, call: CallScope, may_record: bool, trace_mixes_rows: bool) -> None:
+        self._owner, self._call = owner, call
         self._context = step.keywords.get("context") if isinstance(step, functools.partial) else None
-        self._steps = _Steps(
-            step if self._context is None else functools.partial(_step_on_joined, step), call, may_record
-        )
+        if self._context is not None:
+            step = functools.partial(_step_on_joined, step)
+        self._steps = _Steps(step, call, may_record)
+        self._is_first = True
+        self._drops_rows = owner in mixing.mixers or (trace_mixes_rows and not needs_every_row(owner, call.batch))
 
     @property
     def checked_ids(self) -> bool:
         return self._steps.checked_ids
 
+    @functools.cached_property
+    def _holds_rows(self) -> bool:
+        return holds_rows(self._owner, self._call.batch)
+
+    def _on_all_rows(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
+        """Each masked row is given a copy of a live one. This finds out whether the cell mixes its rows."""
+        call, context = self._call, self._context
+        call.live, call.tracks_rows = live, call.batch > 1
+        if not live.all():
+            rows = _copied_rows(live)
+            states = [take(state, rows) for state in states]
+            context = None if context is None else _in_rows(context, rows)
+        results = self._steps(positions, _joined(x, context), states)
+        if call.mixes_rows:
+            mixing.mixers.add(self._owner)
+        if call.mixes_rows or (call.may_mix_rows and not self._holds_rows):
+            self._drops_rows = True
+        return results
+
     def _on_live_rows(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
         """The step's results, with zeros in the other rows."""
         rows = np.flatnonzero(live)
-        self._call.live, x = live[rows], _in_rows(_joined(x, self._context), rows)
-        scope = StepScope(self._call, positions[rows], states[0])
+        self._call.live, self._call.tracks_rows = live[rows], False
+        x, states = _in_rows(_joined(x, self._context), rows), [take(state, rows) for state in states]
         try:
-            new = scope.run(self._steps.step, x, [take(state, rows) for state in states])
+            results = StepScope(self._call, positions[rows], states[0]).run(self._steps.step, x, states)
         except (ValueError, IndexError) as error:
             if type(error) not in (ValueError, IndexError, RangeError):
                 raise
-            raise type(error)(
-                f"{error} The cell mixes the rows of its batch, so at this step it was given only the {len(rows)} "
-                f"live ones of {len(live)}. Pass whatever else has a row for each as its context."
-            ) from error
-        return [take(result, np.where(live, np.cumsum(live) - 1, -1)) for result in new]
+            raise type(error)(f"{error} {mixing.LIVE_ROWS_HINT} {len(rows)} of {len(live)} are live.") from error
+        return [take(result, np.where(live, np.cumsum(live) - 1, -1)) for result in results]
+
+    def _masked_step(self, *arguments: Any) -> Sequence[Tensor]:
+        """On all the rows if that is right for this cell, and otherwise on the live ones."""
+        if self._drops_rows:
+            return self._on_live_rows(*arguments)
+        rehearsal, on_all_rows = Rehearsal(), functools.partial(self._on_all_rows, *arguments)
+        results: Sequence[Tensor] = rehearsal.follow(on_all_rows) if self._is_first else on_all_rows()
+        if not self._drops_rows:
+            return results
+
+        mixing.mixers.add(self._owner)
+        recording.refuse("it has only now been found to mix the rows of its batch")
+        if self._is_first:
+            rehearsal.undo()
+            return self._on_live_rows(*arguments)
+        results = rehearsal.follow(functools.partial(self._on_live_rows, *arguments))
+        if rehearsal.had_effects():
+            raise mixing.repeated_effects(type(self._owner).__name__)
+        return results
 
     def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
         """x already has a live row's input in each masked row."""
-        self._call.live = live
         if live.all():
-            return self._steps(positions, _joined(x, self._context), states)
-        if self._drops_rows:
-            new = self._on_live_rows(positions, x, states, live)
+            results = self._on_all_rows(positions, x, states, live)
         else:
-            rows = _copied_rows(live)
-            given = None if self._context is None else _in_rows(self._context, rows)
-            new = self._steps(positions, _joined(x, given), [take(state, rows) for state in states])
-        return [where(live[:, None], a, b) for a, b in zip(new, states, strict=True)]
+            pairs = zip(self._masked_step(positions, x, states, live), states, strict=True)
+            results = [where(live[:, None], new, old) for new, old in pairs]
+        self._is_first = False
+        return results
 
 
 def _copied_rows(live: Flags) -> Index:
@@ -135,34 +172,35 @@ def _copied_rows(live: Flags) -> Index:
 
 
 def run(
+    owner: object,
     step: Step,
     site_key: SiteKey,
     x: Inputs,
     layout: Layout,
     states: Sequence[Tensor],
     replays: bool,
-    mixer: object = None,
+    trace_mixes_rows: bool,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """`mixer` is the module that `step` runs, if that is known to mix its rows other than in statistics."""
+    """`step` is that of the module `owner`. `trace_mixes_rows` says that mixing rows is what stopped its trace."""
     device, call = states[0].device, CallScope(site_key, layout.batch)
-    is_free = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
-    may_record = replays and is_free and layout.length >= thresholds.STEP_REPLAY_MIN_STEPS
+    can_record = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
+    may_record = replays and can_record and layout.length >= thresholds.STEP_REPLAY_MIN_STEPS
     lives = layout.live if layout.step_mask.live is None else layout.live & on_host(layout.step_mask.live)
-    places = layout.packed_rows[layout.step_positions]
+    packed_rows = layout.packed_rows[layout.step_positions]
     steps: _Steps | _PaddedSteps
     if lives.all():
         steps = _Steps(step, call, may_record)
     else:
-        steps = _PaddedSteps(step, call, may_record, mixer is not None and not needs_every_row(mixer, layout.batch))
-        places = np.take_along_axis(places, _copied_rows(lives), 1)
+        steps = _PaddedSteps(owner, step, call, may_record, trace_mixes_rows)
+        packed_rows = np.take_along_axis(packed_rows, _copied_rows(lives), 1)
     if layout.steps.total:
-        x = _in_rows(x, places)
+        x = _in_rows(x, packed_rows)
     outputs = []
     for t, live in enumerate(lives):
         states = _zeroed(states, layout.cuts[t])
         if live.any():
-            given = layout.step_positions[t], each(itemgetter(t), x), states
-            states = steps(*given) if isinstance(steps, _Steps) else steps(*given, live)
+            arguments = layout.step_positions[t], each(itemgetter(t), x), states
+            states = steps(*arguments) if isinstance(steps, _Steps) else steps(*arguments, live)
         outputs.append(states[0])
     if steps.checked_ids:
         device.faults.expect()

@@ -66,12 +66,31 @@ class Rehearsal(Observer):
 
     def run(self, function: Callable[[], object]) -> None:
         try:
-            with setting(context, "before_write", self._note_tensor):
-                observed(self, function)
+            self.follow(function)
+        finally:
+            self.undo()
+
+    def follow(self, function: Callable[[], Any]) -> Any:
+        """Calls it, and notes how to undo its writes. A rehearsal around this one is told of them too."""
+        outer = context.before_write
+
+        def before_write(array: Array) -> None:
+            self._note_tensor(array)
+            if outer is not None:
+                outer(array)
+
+        try:
+            with setting(context, "before_write", before_write):
+                return observed(self, function)
         finally:
             self.settle()
-            for undo in reversed(self._undos):
-                undo()
+
+    def undo(self) -> None:
+        for undo in reversed(self._undos):
+            undo()
+
+    def had_effects(self) -> bool:
+        return bool(self._undos or self.effect)
 
     def guard(self, location: Location, value: Any) -> None: ...
     def read_contents(self, holder: Any, as_data: bool = False) -> None: ...

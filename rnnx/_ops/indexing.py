@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx._core import compute, mirror
+from rnnx._core import batch_rows, compute, mirror
 from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import context, traceable, traced_as
 from rnnx._core.convert import as_tensor, axis_of, broadcast_shapes, integers, on_host
@@ -70,9 +70,10 @@ def take(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None
         return [compute.reshape(total, shape)]
 
     result = record(compute.reshape(output, (*index.shape, *shape[1:])), [x], backward)
-    if context.cell is not None and isinstance(index, Rows):
-        alike = (ids for ids in index.sources if ids.shape == index.shape)
-        result._rows_of = next((ids._rows_of for ids in alike if ids._rows_of is not None), None)
+    if context.cell is not None:
+        rank, sources = len(index.shape), index.sources if isinstance(index, Rows) else ()
+        batch_rows.inherit(result, [(x, rank - 1), *((ids, rank - ids.ndim) for ids in sources)])
+        batch_rows.after_working_along(result, x, 0)
     return result
 
 
@@ -166,7 +167,11 @@ def _entry(entry: Any, x: Tensor) -> Any:
     so the host has to read those."""
     if entry is None or entry is Ellipsis or isinstance(entry, slice) or type(entry) is int:
         return entry
-    return entry if is_on(entry, x.device) and entry.ndim and entry.dtype != BOOL else on_host(entry)
+    if is_on(entry, x.device) and entry.ndim and entry.dtype != BOOL:
+        return entry
+    if isinstance(entry, Tensor):
+        batch_rows.note_read(entry)
+    return on_host(entry)
 
 
 def _entries(key: Any, x: Tensor) -> list[Any]:
@@ -293,12 +298,23 @@ def _flat_index(x: Tensor, chosen: dict[int, Ids]) -> Rows | NDArray[np.int64]:
     return flat
 
 
+def _takes_own_rows(x: Tensor, chosen: dict[int, Ids], rank: int) -> bool:
+    """Whether this is `x[arange(batch), ...]` in a step with padding, which leaves each row where it is."""
+    first, found = chosen.get(0), batch_rows.batch_axis(x)
+    if first is None or found is None or found.axis != 0 or first.shape != (len(x), *[1] * (rank - 1)):
+        return False
+    return getattr(first, "_rows_of", None) is None and np.array_equal(on_host(first).reshape(-1), np.arange(len(x)))
+
+
 def _choose(x: Tensor, chosen: dict[int, Ids]) -> Tensor:
     axes = list(chosen)
     rest = [axis for axis in range(x.ndim) if axis not in chosen]
     rank = len(broadcast_shapes([index.shape for index in chosen.values()], "Indexing"))
     rows = (math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in rest))
     result = take(reshaped(permuted(x, (*axes, *rest)), rows), _flat_index(x, chosen))
+    if x._rows_of is not None and _takes_own_rows(x, chosen, rank):
+        tensors = [ids for ids in chosen.values() if isinstance(ids, Tensor)]
+        batch_rows.inherit(result, [(x, 0), *((ids, rank - ids.ndim) for ids in tensors)])
     if axes[-1] - axes[0] >= len(axes):  # the arrays were apart, so their axes go first
         return result
     before = range(rank, rank + axes[0])
@@ -327,6 +343,11 @@ def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
     for a, indices in enumerate(np.ix_(*map(np.arange, chosen.shape))):
         starts = starts * x.shape[a] + (0 if a == axis else indices)
     if isinstance(chosen, np.ndarray):
-        return take(flat, np.asarray(starts + wrapped(chosen, bounds) * stride))
-    lines = Rows.constant(np.asarray(starts), len(flat), x.device)
-    return take(flat, lines.further(rows_of(chosen, bounds, x.device), stride))
+        result = take(flat, np.asarray(starts + wrapped(chosen, bounds) * stride))
+    else:
+        lines = Rows.constant(np.asarray(starts), len(flat), x.device)
+        result = take(flat, lines.further(rows_of(chosen, bounds, x.device), stride))
+    if x._rows_of is not None:
+        batch_rows.inherit(result, [(source, 0) for source in (x, chosen) if isinstance(source, Tensor)])
+        batch_rows.after_working_along(result, x, axis)
+    return result

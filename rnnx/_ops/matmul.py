@@ -11,7 +11,7 @@ from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_tensors, broadcast_shapes
 from rnnx._core.tensor import Tensor
 from rnnx._ops.indexing import take
-from rnnx._ops.padding import without_padding
+from rnnx._ops.padding import for_matmul
 from rnnx._ops.pointwise import apply
 from rnnx._ops.shapes import expanded, permuted, reshaped
 from rnnx.backends.array import Array
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 @traceable
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """(..., k) @ (k, n) + (n,), as one matmul over all the leading axes."""
+    if x._rows_of is not None or weight._rows_of is not None:
+        x, weight = for_matmul(x, weight)
     found = x._lookup
     if found is not None and x.ndim == len(found.rows.shape) + 1 and found.holds_for(x):
         return take(affine(found.used_table(weight), weight, bias), found.rows)
@@ -47,6 +49,8 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
     """(batch, m, k) @ (batch, k, n)."""
+    if a._rows_of is not None or b._rows_of is not None:
+        a, b = for_matmul(a, b)
     left, right, device = a._array, b._array, a.device
     want_a, want_b = wants_gradient(a), wants_gradient(b)
 
@@ -89,8 +93,6 @@ def matmul(x: TensorLike, other: TensorLike) -> Tensor:
             f"A matrix product needs shapes (..., m, k) and (..., k, n); got {a.shape} and {b.shape}. "
             "Transpose one if it is the other way round."
         )
-    if b._rows_of is not None and b.ndim <= 2:
-        b = without_padding(b, [0])
     if b.ndim == 1:
         return reshaped(affine(a, reshaped(b, (len(b), 1)), None), a.shape[:-1])
     if b.ndim == 2:

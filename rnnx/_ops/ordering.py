@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rnnx._core import batch_rows
 from rnnx._core.convert import as_tensor, axis_of
 from rnnx._core.tensor import Tensor
 from rnnx._ops.indexing import gather
+from rnnx._ops.padding import for_maximum
 from rnnx._ops.pointwise import maximum, minimum
 from rnnx._ops.reductions import Chosen, Dims, amax, argmax, filled_axes, top_indices, topk
 from rnnx.backends.array import BOOL
@@ -39,8 +41,12 @@ def argmin(x: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 def _first_largest(x: Tensor, axis: int) -> Chosen:
-    indices = argmax(x, axis, keepdim=True)
-    return Chosen(gather(x, axis, indices), indices)
+    live = for_maximum(x, axis) if x.ndim else x
+    indices = argmax(live, axis, keepdim=True)
+    values = gather(live, axis, indices)
+    if live is not x:  # they count the masked rows
+        batch_rows.mark_mixed(indices, x)
+    return Chosen(values, indices)
 
 
 def _along(x: Tensor, dim: Any, keepdim: bool, what: str) -> Chosen:

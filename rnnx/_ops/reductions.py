@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from rnnx._core import compute
+from rnnx._core import batch_rows, compute
 from rnnx._core.autograd import record
 from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_floats, as_tensor, axes_of, axis_of
 from rnnx._core.tensor import Tensor
 from rnnx._ops.indexing import gather
-from rnnx._ops.padding import count_along, without_padding
+from rnnx._ops.padding import count_along, for_maximum, for_plain_sum, without_padding
 from rnnx._ops.pointwise import where
 from rnnx._ops.shapes import expanded, narrowed, reshaped, transpose
 from rnnx.backends.array import INT64, Array
@@ -61,20 +61,22 @@ def total(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The sum over `dim`, or over everything. Booleans and integers give int64."""
     x = as_tensor(x)
     axes = axes_of(dim, x.ndim)
-    return _reduce(without_padding(x if x.dtype.kind == "f" else x.to(dtype=INT64), axes), "sum", axes, keepdim)
+    if x._rows_of is not None:
+        x = for_plain_sum(x, axes)
+    return _reduce(x if x.dtype.kind == "f" else x.to(dtype=INT64), "sum", axes, keepdim)
 
 
 def mean(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The mean over `dim`, or over everything. The mean of booleans is the fraction that is true."""
     x = as_floats(x)
     count = count_along(x, axes_of(dim, x.ndim))
-    return total(x, dim, keepdim) / count
+    return total(without_padding(x, dim), dim, keepdim) / count
 
 
 def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest value over `dim`, or over everything. Ties share the gradient equally."""
     x = as_tensor(x)
-    return _reduce(x, "max", filled_axes(x, dim, "amax"), keepdim)
+    return _reduce(for_maximum(x, dim), "max", filled_axes(x, dim, "amax"), keepdim)
 
 
 def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
@@ -103,7 +105,13 @@ def top_indices(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
     *outer, size = moved.shape
     rows = compute.reshape(x.device.dense(moved), (math.prod(outer), size))
     found = x.device.top(rows, k, largest) if rows.size and k else x.device.empty((rows.shape[0], k), INT64)
-    return transpose(record(compute.reshape(found, (*outer, k)), [x], None), axis, -1)
+    indices = record(compute.reshape(found, (*outer, k)), [x], None)
+    indices._rows_of = None  # its axes are not yet in x's order
+    indices = transpose(indices, axis, -1)
+    if x._rows_of is not None:
+        batch_rows.inherit(indices, [(x, 0)])
+        batch_rows.after_working_along(indices, x, axis)
+    return indices
 
 
 def argmax(x: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -137,10 +145,10 @@ def _shifted(x: TensorLike, dim: int) -> Tensor:
 def softmax(x: TensorLike, dim: int = -1) -> Tensor:
     """exp(x) / sum(exp(x)) along `dim`, without overflow."""
     powers = _shifted(x, dim).exp()
-    return powers / total(powers, dim, keepdim=True)
+    return powers / total(without_padding(powers, dim), dim, keepdim=True)
 
 
 def log_softmax(x: TensorLike, dim: int = -1) -> Tensor:
     """The logarithm of `softmax`, without overflow or underflow."""
     shifted = _shifted(x, dim)
-    return shifted - total(shifted.exp(), dim, keepdim=True).log()
+    return shifted - total(without_padding(shifted.exp(), dim), dim, keepdim=True).log()

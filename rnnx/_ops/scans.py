@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
 
+from rnnx._core import batch_rows
 from rnnx._core.autograd import record
 from rnnx._core.context import traced_as
 from rnnx._core.convert import as_tensor, axis_of
@@ -43,7 +44,9 @@ def _accumulated_in_a_cell(x: Tensor, axis: int) -> Tensor:
 
 @traced_as(_accumulated_in_a_cell)
 def _accumulated(x: Tensor, axis: int) -> Tensor:
-    return record(_running_sums(x._array, axis), [x], lambda g: [_running_sums(g, axis, backwards=True)])
+    result = record(_running_sums(x._array, axis), [x], lambda g: [_running_sums(g, axis, backwards=True)])
+    batch_rows.after_working_along(result, x, axis)
+    return result
 
 
 def cumsum(x: TensorLike, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:

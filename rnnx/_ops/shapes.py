@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rnnx._core import compute, mirror
+from rnnx._core import batch_rows, compute, mirror
 from rnnx._core.autograd import Patch, record
 from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_tensor, as_tensors, axes_of, axis_of, promote, sizes_of
@@ -25,8 +25,7 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     if shape == before:
         return x
     result = record(compute.reshape(x._array, shape), [x], lambda g: [compute.reshape(g, before)])
-    if x._rows_of is not None and shape and not shape[0] % x._rows_of.batch:
-        result._rows_of = x._rows_of
+    result._rows_of = x._rows_of
     return result
 
 
@@ -34,8 +33,8 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 def permuted(x: Tensor, axes: Shape) -> Tensor:
     inverse = sorted(range(len(axes)), key=axes.__getitem__)
     result = record(x._array.permute(axes), [x], lambda g: [g.permute(inverse)])
-    if result._rows_of is not None and axes[0]:
-        result._rows_of = None
+    if x._rows_of is not None:
+        batch_rows.after_permuting(result, x, axes)
     return result
 
 
@@ -54,7 +53,10 @@ def narrowed(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Ten
     def locate(array: Array) -> Array:
         return array.narrow(axis, start, count, step)
 
-    return record(locate(x._array), [x], lambda g: [Patch(before, locate, g)])
+    result = record(locate(x._array), [x], lambda g: [Patch(before, locate, g)])
+    if x._rows_of is not None:
+        batch_rows.after_slicing(result, x, axis, start, step)
+    return result
 
 
 @traceable
@@ -70,7 +72,10 @@ def joined(axis: int, *parts: Tensor) -> Tensor:
         pairs = zip(spans, dtypes, strict=True)
         return [compute.cast(g.narrow(axis, *span), dtype) if dtype.kind == "f" else None for span, dtype in pairs]
 
-    return record(output, parts, backward)
+    result = record(output, parts, backward)
+    if result._rows_of is not None:
+        batch_rows.after_joining(result, parts, axis)
+    return result
 
 
 @traced_as(lambda x: expanded(x, x.shape))

@@ -9,7 +9,7 @@ from rnnx._core.convert import as_floats, as_tensor, axes_of
 from rnnx._core.tensor import Tensor
 from rnnx._ops.arithmetic import isfinite
 from rnnx._ops.ordering import amin
-from rnnx._ops.padding import count_along
+from rnnx._ops.padding import count_along, without_padding
 from rnnx._ops.pointwise import where
 from rnnx._ops.reductions import Dims, amax, mean, total
 
@@ -23,7 +23,7 @@ def _count(x: Tensor, dim: Dims) -> int:
 
 def any_true(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element over `dim`, or over everything, is not zero."""
-    return total(as_tensor(x) != 0, dim, keepdim) > 0
+    return total(without_padding(as_tensor(x) != 0, dim), dim, keepdim) > 0
 
 
 def all_true(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -49,7 +49,8 @@ def var(
     x = as_floats(x)
     centred = x - mean(x, dim, keepdim=True)
     freedom = count_along(x, axes_of(dim, x.ndim)) - correction
-    return total(centred * centred, dim, keepdim) / (freedom.relu() if isinstance(freedom, Tensor) else max(freedom, 0))
+    squares = total(without_padding(centred * centred, dim), dim, keepdim)
+    return squares / (freedom.relu() if isinstance(freedom, Tensor) else max(freedom, 0))
 
 
 def _root(x: Tensor, degree: float) -> Tensor:
@@ -89,5 +90,5 @@ def logsumexp(x: TensorLike, dim: Dims, keepdim: bool = False) -> Tensor:
         return total(x, dim, keepdim).log()
     largest = amax(x.detach(), dim, keepdim=True)
     shift = where(isfinite(largest), largest, 0)
-    result = total((x - shift).exp(), dim, keepdim=True).log() + shift
+    result = total(without_padding((x - shift).exp(), dim), dim, keepdim=True).log() + shift
     return result if keepdim else result.squeeze(dim)

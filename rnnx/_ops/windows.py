@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rnnx._core import compute
+from rnnx._core import batch_rows, compute
 from rnnx._core.autograd import record
 from rnnx._core.context import traced_as
 from rnnx._core.tensor import Tensor
@@ -122,4 +122,7 @@ def unfolded(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
             g.device.map(ADD, [part, compute.reshape(g.narrow(taps_at, tap, 1), each)], [part], g.dtype)
         return [total]
 
-    return record(first.view(tuple(shape), tuple(strides)), [x], backward)
+    result = record(first.view(tuple(shape), tuple(strides)), [x], backward)
+    if x._rows_of is not None:
+        batch_rows.after_adding_axis(result, x, taps_at)
+    return result

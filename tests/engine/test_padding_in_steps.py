@@ -5,6 +5,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
+from rnnx._engine import mixing
 from tests.helpers import assert_close, gradients, library, normal, stepwise
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*step by step"), pytest.mark.on("numpy", "cpu")]
@@ -34,6 +35,22 @@ OTHERS = {
     "neighbours": lambda m, v: v.roll(1, 0),
     "its length": lambda m, v: v - v.sum(0) / len(v),
     "a transposed mean": lambda m, v: v - v.T.mean(1),
+    "an index": lambda m, v: v + v[0],
+    "a list of rows": lambda m, v: v + v[[-1]],
+    "a flip": lambda m, v: v.flip(0),
+    "running sums": lambda m, v: v.cumsum(0),
+    "a sort": lambda m, v: v.sort(0)[0],
+    "the largest row's number": lambda m, v: v + v.max(0)[1],
+    "the largest row's value": lambda m, v: v + v.max(0)[0],
+    "a gather": lambda m, v: v.gather(0, v.argsort(0)),
+    "a covariance": lambda m, v: v @ (v.T @ v / len(v)),
+    "a sum over its size": lambda m, v: v - v.sum() / v.numel(),
+    "a reshape": lambda m, v: v.reshape(SIZE, -1).T,
+    "a branch on one row": lambda m, v: v if v[-1, 0] > 0 else -v,
+    "a mean on the host": lambda m, v: v - float(v.detach().numpy().mean()),
+    "neighbours' signs": lambda m, v: v * (v > 0).roll(1, 0),
+    "a mean, and then neighbours": lambda m, v: (v - v.mean(0)).roll(1, 0),
+    "batch norm, and then neighbours": lambda m, v: m.norm(v).roll(1, 0),
 }
 
 
@@ -154,3 +171,115 @@ def test_a_captured_call_follows_its_mask(device, name):
     for seed, rows in enumerate([[0, 1, 2, 3]] * 4 + [[1, 0, 3, 2]] * 4):
         x = normal(STEPS, BATCH, SIZE, seed=seed)
         assert_close(captured(x, LIVE[:, rows]), call(x, LIVE[:, rows]))
+
+
+class Counting(Mixing):
+    steps = 0
+
+    def forward(self, x, h, context):
+        self.steps += 1
+        return super().forward(x, h, context)
+
+
+class Branching(Mixing):
+    def forward(self, x, h, context):
+        return super().forward(x if (x < 99).all() else -x, h, context)
+
+
+def hooked(mix):
+    cell = Mixing(mix)
+    cell.linear.register_forward_hook(lambda *_: None)
+    return cell
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("make", [hooked, Counting, Branching])
+def test_mixing_is_found_whatever_stopped_the_trace(device, make, name):
+    cell = make(OTHERS[name])
+    assert_like_a_packed_loop(cell)
+    assert getattr(cell, "steps", STEPS) == STEPS
+
+
+def test_a_mean_loss_counts_the_live_rows(device):
+    class Penalised(nn.Cell):
+        def forward(self, x, h):
+            return h + nn.mse_loss(x, 0 * x)
+
+    cell = Penalised(1)
+    cell.register_forward_hook(lambda *_: None)
+    y, _ = nn.Sequencer(cell)(np.array([[[np.nan], [2], [4]]]), mask=np.array([[False, True, True]]))
+    assert_close(y[0, :, 0], np.array([0, 10, 10]))
+
+
+def test_a_mixing_step_that_is_taken_again_has_its_effects_once(device):
+    cell, seen = Counting(OTHERS["batch norm, and then neighbours"]), []
+    cell.register_forward_hook(lambda module, args, output: seen.append(len(output)))
+    assert_like_a_packed_loop(cell)
+    assert seen == list(LIVE.sum(1))
+
+
+def test_explain_takes_back_a_step_that_was_taken_again(device):
+    cell = Counting(OTHERS["batch norm, and then neighbours"])
+    rnnx.explain(nn.Sequencer(cell), X, mask=LIVE, context=CONTEXT)
+    assert cell.steps == cell.norm.num_batches_tracked.item() == 0
+
+
+def test_mixing_that_begins_at_a_later_step(device):
+    class Late(nn.Cell):
+        def forward(self, x, h):
+            return h + (x.roll(1, 0) if h.amax() > 2 else x)
+
+    x = np.arange(3.0)[None, :, None].repeat(4, 0)
+    y, _ = nn.Sequencer(Late(1))(x, mask=np.array([[False, True, True]] * 4))
+    assert_close(y[..., 0], np.array([[0, 1, 2], [0, 2, 4], [0, 4, 5], [0, 6, 6]]))
+
+
+def test_late_mixing_with_effects_is_an_error_once(device):
+    cell = Counting(lambda m, v: v.roll(1, 0) if m.steps > 3 else v)
+    with pytest.raises(RuntimeError, match="have happened twice"):
+        nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)
+    cell.steps = 0
+    nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)
+    assert cell.steps == STEPS
+
+
+def test_a_mixing_cell_that_holds_rows_is_told_to_take_a_context(device):
+    cell = Mixing(lambda m, v: v.roll(1, 0) + m.memory)
+    cell.memory = rnnx.ones(BATCH, SIZE)
+    with pytest.raises(ValueError, match="as its context"):
+        nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)
+
+
+def test_a_maximum_leaves_out_the_rows_that_a_cell_holds_for_padding(device):
+    cell = Mixing(None)
+    cell.memory, cell.ids = rnnx.tensor([[-1.0], [9], [-2], [-3]]), rnnx.tensor([0, 9, 0, 0])
+    cell.forward = lambda x, h, context: h + (h + cell.memory).amax(0) + (h.argmax(1) + cell.ids).amax()
+    assert_close(nn.Sequencer(cell)(X[:1], mask=LIVE[:1], context=CONTEXT)[0][0, 0], np.full(SIZE, -1))
+
+
+ROWS_APART = {
+    "two transpositions": lambda v: (rnnx.ones(SIZE, SIZE) @ v.T).T,
+    "time first": lambda v: v[None].softmax(2)[0],
+    "two batches at once": lambda v: sum(rnnx.cat([v, -v]).relu().chunk(2)),
+    "heads": lambda v: (v.reshape(-1, 2, 1) @ v.reshape(-1, 1, 2)).sum(2).reshape(len(v), -1),
+    "einsum": lambda v: rnnx.einsum("bi,bij->bj", v, v[:, None] * v[..., None]),
+    "its own ids": lambda v: v * v[rnnx.arange(len(v)), v.argmax(1)][:, None],
+    "columns": lambda v: v[:, [1, 0, 3, 2]].roll(1, 1).cumsum(1).flip(1),
+    "sorting": lambda v: v.sort(1).values + v.topk(2).values.sum(1, keepdim=True) + v.max(1, keepdim=True).values,
+    "a table": lambda v: rnnx.eye(SIZE)[v.argmax(1)] + nn.functional.one_hot(v.argmin(1), SIZE),
+    "a convolution": lambda v: nn.functional.conv1d(v[:, None], rnnx.ones(2, 1, 3), padding=1).sum(1),
+    "a depthwise one": lambda v: nn.functional.conv1d(v[:, None], rnnx.ones(1, 1, 3), padding=1)[:, 0],
+    "a strided one": lambda v: nn.functional.conv1d(v[:, None], rnnx.ones(2, 1, 2), stride=2).flatten(1),
+    "layer norm and dropout": lambda v: nn.functional.dropout(nn.functional.layer_norm(v, (SIZE,)), 0.5),
+    "sampling": lambda v: v + v.softmax(1).multinomial(1),
+    "a loss for each": lambda v: v + nn.cross_entropy(v, v.argmax(1), reduction="none")[:, None],
+}
+
+
+@pytest.mark.parametrize("name", ROWS_APART)
+def test_a_cell_that_keeps_its_rows_apart_keeps_them_all(device, name):
+    cell, seen = Mixing(lambda m, v: ROWS_APART[name](v)), []
+    cell.register_forward_hook(lambda module, args, output: seen.append((len(output), output[3].numpy())))
+    nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)
+    assert [rows for rows, _ in seen] == [BATCH] * STEPS
+    assert cell not in mixing.mixers

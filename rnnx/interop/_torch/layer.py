@@ -141,15 +141,15 @@ class Fused(Wrapper, HasEffectCache):
                 y, finals = stacks.run(self.module, run_cell, x, states)
             else:
                 function = self.module if context is None else functools.partial(self.module, context=context)
-                name, is_builtin = type(self.module).__name__, type(self.module) in _CELLS
-                recurrence = Recurrence(name, function, self._shapes, single, self.output_size, context, is_builtin)
+                name, users_cell = type(self.module).__name__, None if type(self.module) in _CELLS else self.module
+                recurrence = Recurrence(name, function, self._shapes, single, self.output_size, context, users_cell)
                 y, finals = run_cell(recurrence, x, False, states)
         return y, finals[0] if single else tuple(finals)
 
     def _with_padding_in_mind(self, recurrence: Recurrence, batch: int) -> Recurrence:
         if self not in _mix_rows or padding.needs_every_row(self.module, batch):
             return recurrence
-        return recurrence._replace(drops_dead_rows=True)
+        return recurrence._replace(drops_masked_rows=True)
 
     def _over(
         self, recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, states: States, precision: Precision

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from rnnx._engine import inputs
+from rnnx._engine import inputs, mixing
 from rnnx._engine.layout import Layout
-from rnnx.interop._torch import padding
+from rnnx._observe.rehearsal import Rehearsal
+from rnnx.interop._torch import graphs, padding
 from rnnx.interop._torch.masks import TracedLayout, step_masks
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.interop._torch.row_flow import Verdict
 from rnnx.nn._module.state import describe
 
 _MISFITS = (RuntimeError, ValueError, TypeError, AttributeError, IndexError)  # what a state of another form causes
+# For each cell, the values of `training` under which a step with padding has been rehearsed.
+_rehearsed: weakref.WeakKeyDictionary[torch.nn.Module, set[bool]] = weakref.WeakKeyDictionary()
 
 
 def _where(rows: torch.Tensor, chosen: Any, other: torch.Tensor) -> torch.Tensor:
     return torch.where(rows.view(-1, *[1] * (other.ndim - 1)), chosen, other)
 
 
-def _copied_rows(dead: torch.Tensor) -> torch.Tensor:
-    """A dead row is computed and discarded. It copies a live one, which passes any check and has a finite gradient."""
-    return torch.where(dead, dead.int().argmin(0, keepdim=True), torch.arange(dead.shape[0], device=dead.device))
+def _copied_rows(masked: torch.Tensor) -> torch.Tensor:
+    """A masked row is computed and discarded. It copies a live one, which passes checks and has finite gradients."""
+    return torch.where(
+        masked, masked.int().argmin(0, keepdim=True), torch.arange(masked.shape[0], device=masked.device)
+    )
 
 
-def _without_dead_rows(x: Inputs, dead: torch.Tensor, rows: torch.Tensor) -> Any:
+def _without_masked_rows(x: Inputs, masked: torch.Tensor, rows: torch.Tensor) -> Any:
     """What they hold is never read, even where no row is live."""
-    return inputs.each(lambda part: _where(dead, part.new_zeros(()), part).index_select(0, rows), x)
+    return inputs.each(lambda part: _where(masked, part.new_zeros(()), part).index_select(0, rows), x)
 
 
 def without_idle_rows(context: Inputs, layout: Layout) -> Inputs:
@@ -37,53 +45,121 @@ def without_idle_rows(context: Inputs, layout: Layout) -> Inputs:
     idle = ~layout.live.any(0)
     if not idle.any():
         return context
-    dead = torch.tensor(idle, device=inputs.first(context).device)
-    cleared: Inputs = _without_dead_rows(context, dead, _copied_rows(dead))
+    masked = torch.tensor(idle, device=inputs.first(context).device)
+    cleared: Inputs = _without_masked_rows(context, masked, _copied_rows(masked))
     return cleared
 
 
 def _called(
-    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], dead: torch.Tensor | None = None
-) -> Results:
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor | None = None
+) -> tuple[Results, Verdict]:
+    """One call of the cell. The verdict says whether masked rows may have reached the live ones."""
     batch = states[0].shape[0]  # unlike len, it leaves the size open in torch.export
-    if dead is None:  # a cell may work in place, and otherwise these are copies already
+    if masked is None:  # a cell may work in place, and otherwise these are copies already
         x, states = inputs.each(torch.clone, x), [state.clone() for state in states]
     given = x, recurrence.packed(states)
     options = {} if recurrence.context is None else {"context": recurrence.context}
+    statistics = None
+    if masked is not None and recurrence.module is not None:
+        statistics = padding.LiveStatistics(masked, (given, options), bool(graphs.why_traced(masked.device)))
     try:
-        if dead is None or recurrence.keeps_rows_apart:
-            returned = recurrence.function(*given, **options)
-        else:
-            with padding.LiveStatistics(dead, (given, options)):
-                returned = recurrence.function(*given, **options)
+        returned = recurrence.function(*given, **options) if statistics is None else statistics.run(recurrence.function)
     except _MISFITS as error:
         if type(error) not in _MISFITS:
             raise
         cure = "Check fuse's state_size, and the input's features."
         if "dtype" in str(error):
             cure = f"The layer computes in {states[0].dtype}: convert its input or its parameters with .to()."
-        elif recurrence.drops_dead_rows and dead is not None:
-            cure = "It mixes rows, so it got only the live ones. Pass whatever else has a row for each as its context."
+        elif recurrence.drops_masked_rows and masked is not None:
+            cure = mixing.LIVE_ROWS_HINT
         raise ValueError(
             f"{recurrence.name}.forward(x, state) failed on an input of shape {inputs.each(describe, x)} and a state "
             f"that is {recurrence.state_in_words(batch)}: {error}. {cure}"
         ) from error
-    return recurrence.results(returned, batch, states[0].dtype)
+    results = recurrence.results(returned, batch, states[0].dtype)
+    if statistics is None or recurrence.drops_masked_rows:
+        return results, Verdict.APART
+    return results, statistics.verdict(recurrence.module, results)
 
 
-def _called_with_dead_rows(
-    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], dead: torch.Tensor
-) -> Results:
-    """Takes a step in which some rows are masked. The results may hold anything in those rows."""
-    drops = recurrence.drops_dead_rows and not dead.all()
-    rows = torch.where(~dead)[0] if drops else _copied_rows(dead)
+def _called_on_rows(
+    recurrence: Recurrence,
+    x: Inputs,
+    states: Sequence[torch.Tensor],
+    masked: torch.Tensor,
+    rows: torch.Tensor,
+    masked_among_rows: torch.Tensor,
+) -> tuple[Results, Verdict]:
     if recurrence.context is not None:
-        recurrence = recurrence._replace(context=_without_dead_rows(recurrence.context, dead, rows))
-    x, states = _without_dead_rows(x, dead, rows), [state.index_select(0, rows) for state in states]
-    if not drops:
-        return _called(recurrence, x, states, dead)
-    output, new = _called(recurrence, x, states, dead[~dead])
-    return padding.in_all_rows(output, ~dead), [padding.in_all_rows(state, ~dead) for state in new]
+        recurrence = recurrence._replace(context=_without_masked_rows(recurrence.context, masked, rows))
+    x, states = _without_masked_rows(x, masked, rows), [state.index_select(0, rows) for state in states]
+    return _called(recurrence, x, states, masked_among_rows)
+
+
+def _on_live_rows(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor) -> Results:
+    live, recurrence = ~masked, recurrence._replace(drops_masked_rows=True)
+    (output, new), _ = _called_on_rows(recurrence, x, states, masked, torch.where(live)[0], masked[live])
+    return padding.in_all_rows(output, live), [padding.in_all_rows(state, live) for state in new]
+
+
+class _Undoable(Rehearsal):
+    """Also takes back writes to a cell's buffers."""
+
+    framework = "torch"
+
+    def __init__(self, cell: torch.nn.Module) -> None:
+        super().__init__()
+        buffers = [buffer for buffer in cell.buffers() if not torch.nn.parameter.is_lazy(buffer)]
+        self._buffers = [(buffer, buffer.detach().clone()) for buffer in buffers]
+
+    def _written(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [(buffer, before) for buffer, before in self._buffers if not torch.equal(buffer, before)]
+
+    def undo(self) -> None:
+        super().undo()
+        for buffer, before in self._written():
+            buffer.data.copy_(before)  # `data` leaves the version, which an earlier step's backward pass checks
+
+    def had_effects(self) -> bool:
+        return super().had_effects() or bool(self._written())
+
+
+def _called_with_masked_rows(
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor
+) -> Results:
+    """On all the rows if that is right for this cell, and otherwise on the live ones. Masked rows get anything."""
+    cell, traced = recurrence.module, graphs.why_traced(masked.device)
+    on_live_rows = functools.partial(_on_live_rows, recurrence, x, states, masked)
+    if not traced and (recurrence.drops_masked_rows or cell in mixing.mixers) and not masked.all():
+        return on_live_rows()
+
+    on_all_rows = functools.partial(_called_on_rows, recurrence, x, states, masked, _copied_rows(masked), masked)
+    rehearsal = None
+    if cell is not None and not traced and cell.training not in _rehearsed.setdefault(cell, set()):
+        rehearsal = _Undoable(cell)
+    results: Results
+    results, verdict = on_all_rows() if rehearsal is None else rehearsal.follow(on_all_rows)
+    if rehearsal is not None and len(masked) > 1:
+        _rehearsed[cell].add(cell.training)
+    if traced and verdict is Verdict.MIXED:
+        raise RuntimeError(
+            f"{recurrence.name} mixes the rows of its batch, so it must be given only the live ones, whose number "
+            f"cannot vary because {traced}. Leave out lengths and mask."
+        )
+    if traced or verdict is Verdict.APART or (verdict is Verdict.UNKNOWN and padding.holds_rows(cell, len(masked))):
+        return results
+
+    mixing.mixers.add(cell)
+    if masked.all() or not masked.any():
+        return results
+    if rehearsal is not None:
+        rehearsal.undo()
+        return on_live_rows()
+    rehearsal = _Undoable(cell)
+    again: Results = rehearsal.follow(on_live_rows)
+    if rehearsal.had_effects():
+        raise mixing.repeated_effects(recurrence.name)
+    return again
 
 
 def filled(recurrence: Recurrence, x: Inputs, states: States, batch: int, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -101,14 +177,14 @@ def step(
     recurrence: Recurrence,
     x: Inputs,
     states: Sequence[torch.Tensor],
-    dead: torch.Tensor | None,
+    masked: torch.Tensor | None,
     reset: torch.Tensor | None,
 ) -> Results:
     states = _zeroed(states, reset)
-    if dead is None or dead.shape[0] == 0:
-        return _called(recurrence, x, states)
-    output, new = _called_with_dead_rows(recurrence, x, states, dead)
-    return _where(dead, 0, output), [_where(dead, *pair) for pair in zip(states, new, strict=True)]
+    if masked is None or masked.shape[0] == 0:
+        return _called(recurrence, x, states)[0]
+    output, new = _called_with_masked_rows(recurrence, x, states, masked)
+    return _where(masked, 0, output), [_where(masked, *pair) for pair in zip(states, new, strict=True)]
 
 
 def loop(
@@ -116,7 +192,7 @@ def loop(
 ) -> Results:
     states: Sequence[torch.Tensor] = filled(recurrence, x, given, layout.batch, dtype)
     nothing = states[0].new_zeros(layout.batch, *recurrence.output_shape)
-    dead, cuts, idle, reverse = step_masks(layout, nothing.device)
+    masked, cuts, idle, reverse = step_masks(layout, nothing.device)
     order = slice(None, None, -1 if reverse else 1)
     steps = inputs.each(lambda part: part.unbind()[order], x)
     outputs = []
@@ -124,6 +200,6 @@ def loop(
         if idle[t]:
             output, states = nothing, _zeroed(states, cuts[t])
         else:
-            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, dead[t], cuts[t])
+            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, masked[t], cuts[t])
         outputs.append(output)
     return torch.stack(outputs[order]) if outputs else nothing[None][:0], _zeroed(states, cuts[-1])

@@ -22,8 +22,8 @@ class Recurrence(NamedTuple):
     single: bool  # the state is a tensor, not a tuple
     output_size: int | None = None
     context: Inputs | None = None  # which `function` has been given, and takes another of by that keyword
-    keeps_rows_apart: bool = False  # as PyTorch's own cells are known to
-    drops_dead_rows: bool = False  # PyTorch's own steps give it the live rows alone, since it mixes them
+    module: Any = None  # the user's cell; None for PyTorch's own, which are known to keep their rows apart
+    drops_masked_rows: bool = False  # PyTorch's own steps give it the live rows alone, since it mixes them
 
     @property
     def output_shape(self) -> Shape:

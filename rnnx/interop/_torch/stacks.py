@@ -54,7 +54,7 @@ def _cell(module: torch.nn.RNNBase, suffix: str) -> Recurrence:
     if module.proj_size:
         function = functools.partial(_projected, weights=weights, projection=getattr(module, "weight_hr" + suffix))
     single = module.mode != "LSTM"
-    return Recurrence(type(module).__name__, function, state_shapes(module), single, keeps_rows_apart=True)
+    return Recurrence(type(module).__name__, function, state_shapes(module), single)
 
 
 def run(

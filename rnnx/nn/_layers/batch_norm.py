@@ -14,7 +14,7 @@ from rnnx._core.context import no_grad, side_effect
 from rnnx._core.convert import as_tensors, on_host
 from rnnx._ops.creation import ones, zeros
 from rnnx._ops.indexing import take
-from rnnx._ops.padding import live_rows
+from rnnx._ops.padding import live_rows, unmarked
 from rnnx.backends.array import Array
 from rnnx.backends.device import Operand
 from rnnx.backends.errors import DTypeError
@@ -145,7 +145,7 @@ class BatchNorm1d(Module):
         flags = live_rows(x)
         if flags is None:
             return self._by_own_statistics(x)
-        live = on_host(flags).reshape(-1)
+        live, mark, x = on_host(flags).reshape(-1), x._rows_of, unmarked(x)
         rows = np.flatnonzero(live)
         if len(rows) * math.prod(x.shape[1:-1]) > 1:
             y = self._by_own_statistics(x if live.all() else take(x, rows))
@@ -154,7 +154,7 @@ class BatchNorm1d(Module):
             y = self._by_averages(x)
         else:
             y = 0 * x if self.bias is None else 0 * x + self.bias
-        y._rows_of = x._rows_of
+        y._rows_of = mark
         return y
 
     def _by_own_statistics(self, x: Tensor) -> Tensor:

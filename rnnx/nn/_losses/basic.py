@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._core import Tensor, compute
+from rnnx._core import Tensor, batch_rows, compute
 from rnnx._core.autograd import record
 from rnnx._core.convert import as_tensor, as_tensors, booleans, host_array, upload
 from rnnx._ops import ids
@@ -85,19 +85,20 @@ class _Live:
         """Reduces the losses. A mean is over the sum of `weights`, if given. Both are zero at masked elements."""
         if self.reduction == "none":
             return losses.reshape(self.shape)
+        total = losses.sum()
         if self.reduction == "sum":
-            return losses.sum()
+            return total
+        batch_rows.mark_mixed(total, losses)  # in a cell's padded step, the count would include the masked rows
         if weights is not None:
-            total = weights.sum()
-            return losses.sum() / (total + (total == 0))
+            weight = weights.sum()
+            return total / (weight + (weight == 0))
         if self.flags is None:
-            return losses.sum() / max(math.prod(self.shape), 1)
+            return total / max(math.prod(self.shape), 1)
         count = compute.sum_to(self.flags.broadcast(losses.shape), ())
 
         def over_count(x: Array) -> list[Array]:
             return compute.run(_OVER_COUNT, [x, count], (), x.dtype)
 
-        total = losses.sum()
         return record(over_count(total._array)[0], [total], over_count)
 
 

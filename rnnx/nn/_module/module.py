@@ -127,7 +127,8 @@ class Module(Watched, HasEffectCache):
             recording.refuse(f"a forward hook on {type(self).__name__} must see every call")
         output = forward(*args, **kwargs)
         for hook in hooks:
-            output = hook.applied(self, args, kwargs, output)
+            with setting(context, "in_hook", True):
+                output = hook.applied(self, args, kwargs, output)
         return output
 
     def _has_own_forward(self) -> bool:
