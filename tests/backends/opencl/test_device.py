@@ -14,7 +14,7 @@ from tests.helpers import python
 from tests.targets import SOFTWARE_GPUS, reopened
 
 SUM = "import rnnx; print((rnnx.ones(3) * 2).sum().item())"
-FROM_CACHE_ONLY = "from rnnx.backends import cache; cache.write = None; " + SUM
+FROM_CACHE_ONLY = "from rnnx.backends.runtime import cache; cache.write = None; " + SUM
 
 
 def test_processes_that_start_together_share_a_cache_and_mend_a_damaged_one(opencl, tmp_path):
