@@ -125,18 +125,23 @@ CUDNN_MAX_SMALL_UNITS = {(True, True): 128, (True, False): 192, (False, True): 2
 # OpenCL
 
 # Commands in flight, past which the host waits for the older half. A bound on the memory that queued commands hold.
+# Measured to cost nothing: 2,000 small operations take 49 ms with it and without.
 OPENCL_QUEUE_DEPTH = 256
-# Commands that one blocking call may wait for. A bound on the latency of Ctrl-C.
+# Commands that one blocking call may wait for. A bound on the latency of Ctrl-C. Measured to cost 2% of those 49 ms.
 OPENCL_COMMANDS_PER_WAIT = 4
-# Seconds after which a wait polls instead of blocking. A bound on the latency of Ctrl-C.
+# Seconds after which a wait polls instead of blocking, so that Ctrl-C can end it. Measured: always polling makes a
+# training step of an LSTM 72% slower at 20 steps x 8 rows x 32 units, and 49% slower at 50 x 50 x 128.
 OPENCL_LONG_WAIT_SECONDS = 0.2
 # Queued multiplications past which a wait polls from its start. A bound on the latency of Ctrl-C.
 OPENCL_LONG_WAIT_MULTIPLICATIONS = 1 << 33
-# Rows that a step counts as in that estimate, at least: with fewer it is bound by loading its weights.
+# Rows that a step counts as in that bound, at least, since with fewer its time goes on loading weights. Unmeasured.
 OPENCL_MIN_ROWS_PER_STEP = 8
 # Seconds that an exiting process gives to work whose results nobody will read. A bound on the latency of Ctrl-C.
 OPENCL_EXIT_WAIT_SECONDS = 0.5
-# Bytes up to which an upload is copied on the host and queued, instead of waiting for the queue to drain.
+# Bytes up to which an upload is copied on the host and queued, instead of waiting for the queue to drain. Measured on
+# uploads between small kernels: queueing is 1.6 times as fast at 4 KiB, and 3 times as slow at 512 KiB and at 4 MiB.
+# So PoCL would gain from a lower value. On a GPU, which idles while its queue is drained, it is unmeasured.
 OPENCL_MAX_STAGED_BYTES = 1 << 20
-# Bytes that the pool may hold beyond twice the peak in use, before it frees its spare buffers. A bound on memory.
+# Bytes that the pool may hold beyond twice the peak in use, before it frees its spare buffers. Measured: with none,
+# operations on arrays of changing sizes up to 1 MB are 63% slower.
 OPENCL_POOL_SLACK_BYTES = 32 << 20
