@@ -20,11 +20,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch keeps its threads, since `fuse` computes on them
 
 import rnnx
+from rnnx._compiler.passes import pipeline
 from tests.helpers import REQUIRED
 from tests.targets import DOUBLE, EXHAUSTIVE, KNOWN, found
 
 
 def pytest_configure(config):
+    pipeline.verifies = True
     if DOUBLE:
         from rnnx.backends import cuda
         from tests.backends.cuda import doubles

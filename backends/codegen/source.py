@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from rnnx.backends.ir.expr import Expr, Program, nodes
+from rnnx.backends.ir.expr import Arg, Call, Const, Expr, Program, nodes
 from rnnx.backends.ir.functions import FUNCTIONS
 
 C_TYPES = {BOOL: "uchar", INT32: "int", INT64: "long", FLOAT32: "float", FLOAT64: "double"}
@@ -89,13 +89,15 @@ def statements(program: Program, arguments: Sequence[str], dtype: DType) -> tupl
     names: dict[Expr, str] = {}
     lines: list[str] = []
     for node in nodes(program):
-        if node.op == "const":
-            names[node] = literal(node.attr, dtype)
-            continue
-        if node.op == "arg":
-            value = arguments[node.attr].format(names[node.args[0]]) if node.args else arguments[node.attr]
-        else:
-            value = FUNCTIONS[node.op].source.format(*(names[a] for a in node.args))
+        operands = [names[operand] for operand in node.operands]
+        match node:
+            case Const():
+                names[node] = literal(node.value, dtype)
+                continue
+            case Arg():
+                value = arguments[node.number].format(*operands) if operands else arguments[node.number]
+            case Call():
+                value = FUNCTIONS[node.function].source.format(*operands)
         names[node] = f"v{len(lines)}"
         lines.append(f"const V {names[node]} = {value};")
     return lines, [names[node] for node in program]

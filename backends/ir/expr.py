@@ -1,35 +1,20 @@
-"""Expression graphs: the language of pointwise kernels, gradient rules and traced cells."""
+"""Pointwise programs: the language of kernels' bodies and of the gradient rules in `functions.py`."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
 class Expr:
-    """A node. Equal nodes are one object, so comparing and hashing a whole graph costs nothing.
+    """One number for each element. Equal expressions are one object, so a whole program hashes and compares at once."""
 
-    `op` is a row of `functions.FUNCTIONS`, "const" or "arg" (whose number is in `attr`), or one of the
-    cell compiler's own operations. `width` counts a row's features in a traced cell, and is 1 elsewhere.
-    """
-
-    __slots__ = ("__weakref__", "args", "attr", "op", "width")
-    op: str
-    args: tuple[Expr, ...]
-    attr: Any
-    width: int
-
-    def __new__(cls, op: str, args: tuple[Expr, ...] = (), attr: Hashable = None, width: int = 1) -> Expr:
-        key = (op, args, attr, width)
-        node = _interned.get(key)
-        if node is None:
-            node = _interned[key] = object.__new__(cls)
-            node.op, node.args, node.attr, node.width = key
-        return node
+    __slots__ = ("__weakref__", "operands")
+    operands: tuple[Expr, ...]
 
     def __add__(self, other: Term) -> Expr:
         return call("add", self, other)
@@ -71,30 +56,67 @@ class Expr:
         return call("le", other, self)
 
 
+class Const(Expr):
+    __slots__ = ("value",)
+    value: float
+
+
+class Arg(Expr):
+    """An argument of the program. If it has an operand, the argument is a table, and the operand an index into it."""
+
+    __slots__ = ("number",)
+    number: int
+
+
+class Call(Expr):
+    __slots__ = ("function",)
+    function: str  # a key of FUNCTIONS
+
+
 Term = Expr | float
-Program = tuple[Expr, ...]  # a pointwise kernel: one expression over "arg" leaves for each output
+Program = tuple[Expr, ...]  # an expression for each output
+
+E = TypeVar("E", bound=Expr)
+
+
+def _intern(kind: type[E], field: str, value: Hashable, operands: tuple[Expr, ...] = ()) -> E:
+    key: Any = (kind, value, operands)
+    expr: E | None = _interned.get(key)
+    if expr is None:
+        expr = kind()
+        expr.operands = operands
+        setattr(expr, field, value)
+        _interned[key] = expr
+    return expr
 
 
 def lift(term: Term) -> Expr:
-    return term if isinstance(term, Expr) else Expr("const", attr=float(term))
+    return term if isinstance(term, Expr) else _intern(Const, "value", float(term))
 
 
-def arg(number: int) -> Expr:
-    return Expr("arg", attr=number)
+def arg(number: int, index: Expr | None = None) -> Expr:
+    return _intern(Arg, "number", number, () if index is None else (index,))
 
 
-def call(op: str, *terms: Term) -> Expr:
-    args = tuple(map(lift, terms))
-    return Expr(op, args, width=max(a.width for a in args))
+def call(function: str, *terms: Term) -> Expr:
+    return _intern(Call, "function", function, tuple(map(lift, terms)))
 
 
 def where(condition: Term, a: Term, b: Term) -> Expr:
     return call("where", condition, a, b)
 
 
-def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
-    """Every node under `roots`, arguments first. A node that `stop` accepts is listed but not entered."""
-    order: dict[Expr, None] = {}
+class _HasOperands(Protocol):
+    @property
+    def operands(self) -> tuple[Any, ...]: ...
+
+
+N = TypeVar("N", bound=_HasOperands)
+
+
+def walk(roots: Iterable[N], stop: Callable[[N], bool] | None = None) -> list[N]:
+    """Every node under `roots`, each after its operands. A node that `stop` accepts is listed but not entered."""
+    order: dict[N, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, entered = stack.pop()
@@ -104,16 +126,8 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> l
             order[node] = None
         else:
             stack.append((node, True))
-            stack.extend((a, False) for a in reversed(node.args))
+            stack.extend((operand, False) for operand in reversed(node.operands))
     return list(order)
-
-
-def rewritten(roots: Iterable[Expr], replace: Callable[[Expr], Expr]) -> dict[Expr, Expr]:
-    """What each node under `roots` becomes. `replace` gets it with its arguments replaced already."""
-    new: dict[Expr, Expr] = {}
-    for node in walk(roots):
-        new[node] = replace(Expr(node.op, tuple([new[a] for a in node.args]), node.attr, node.width))
-    return new
 
 
 def program(function: Callable[..., Term | tuple[Term, ...]]) -> Program:
@@ -124,8 +138,12 @@ def program(function: Callable[..., Term | tuple[Term, ...]]) -> Program:
 
 @functools.lru_cache(maxsize=4096)
 def nodes(outputs: Program) -> list[Expr]:
-    """A program's nodes in an order in which they can be computed."""
+    """A program's expressions, in an order in which they can be computed."""
     return walk(outputs)
+
+
+def arguments_read(outputs: Program) -> set[int]:
+    return {expr.number for expr in nodes(outputs) if isinstance(expr, Arg)}
 
 
 COPY = program(lambda x: x)

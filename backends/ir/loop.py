@@ -123,6 +123,11 @@ class Steps:
     def __len__(self) -> int:
         return len(self.counts)
 
+    @property
+    def started(self) -> int:
+        """How many rows have any step."""
+        return int(self.counts[0]) if len(self) else 0
+
     def lengths(self) -> NDArray[np.integer]:
         """How many steps each row is live for."""
         return np.searchsorted(-self.counts, -np.arange(self.rows))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import DType, Shape
-from rnnx.backends.ir.expr import Expr, Program, nodes
+from rnnx.backends.ir.expr import Arg, Call, Const, Expr, Program, nodes
 from rnnx.backends.ir.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Steps, Store
 
@@ -18,16 +18,17 @@ from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Steps, Store
 def evaluate(program: Program, inputs: Sequence[Any], dtype: DType) -> list[Any]:
     values: dict[Expr, Any] = {}
     for node in nodes(program):
-        if node.op == "arg":
-            values[node] = inputs[node.attr](values[node.args[0]]) if node.args else inputs[node.attr]
-        elif node.op == "const":
-            values[node] = dtype.type(node.attr)
-        else:
-            values[node] = np.asarray(FUNCTIONS[node.op].numpy(*[values[a] for a in node.args]), dtype)
+        if type(node) is Call:
+            operands = [values[operand] for operand in node.operands]
+            values[node] = np.asarray(FUNCTIONS[node.function].numpy(*operands), dtype)
+        elif type(node) is Arg:
+            values[node] = inputs[node.number](values[node.operands[0]]) if node.operands else inputs[node.number]
+        elif type(node) is Const:
+            values[node] = dtype.type(node.value)
     if len(program) == 1:
         return [values[program[0]]]
     # An input passed straight through must survive a write of an earlier output over it.
-    return [np.array(values[node]) if node.op == "arg" else values[node] for node in program]
+    return [np.array(values[node]) if type(node) is Arg else values[node] for node in program]
 
 
 def _fetch(table: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rnnx._compiler.frontend.tracing import Traced
-from rnnx._compiler.passes import hoist
+from rnnx._compiler.ir import ops
+from rnnx._compiler.passes import pipeline
 from rnnx._core import Tensor
 from rnnx._core.autograd import detach, gradients_of, record_many
 from rnnx._core.context import context, setting
@@ -15,7 +15,6 @@ from rnnx._engine import inputs
 from rnnx._engine.layout import Layout
 from rnnx._engine.stacked import Results, States
 from rnnx.backends.array import Array
-from rnnx.backends.ir.expr import Program
 
 # Runs the cells over all of a layout at once. The rows of a state are on its last axis but one.
 Body = Callable[[Any, Layout, States], Results]
@@ -24,9 +23,10 @@ Arrays = Sequence[Array | None]  # None is zeros
 Backward = Callable[[Arrays], Arrays]  # from the gradients of the output and the final states to the sources'
 
 
-@functools.lru_cache(maxsize=512)
-def _numbers_to_a_position(graph: Program) -> int:
-    return graph[0].width + sum(leaf.width for leaf in hoist.split(graph)[0] if leaf.op == "sequence")
+def _numbers_per_position(cell: Traced) -> int:
+    graph = pipeline.prepared(cell.graph, cell.trace.dtype, len(cell.trace.tensors), 0)
+    per_step = [node.width for leaf, node in graph.prologue.items() if isinstance(leaf, ops.PerStep)]
+    return graph.outputs[0].width + sum(per_step)
 
 
 class Bound:
@@ -42,7 +42,7 @@ class Bound:
 
     def position_bytes(self) -> list[int]:
         """What each cell holds for a position, in inference: what is computed before its loop, and its output."""
-        return [_numbers_to_a_position(cell.graph) * cell.trace.dtype.itemsize for cell in self.cells]
+        return [_numbers_per_position(cell) * cell.trace.dtype.itemsize for cell in self.cells]
 
     def __call__(self, parts: Sources, layout: Layout, states: States) -> Results:
         return self.body(parts[0] if self.names is None else dict(zip(self.names, parts, strict=True)), layout, states)

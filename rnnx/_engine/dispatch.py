@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from rnnx._compiler.frontend.captures import MIXES_ROWS
 from rnnx._compiler.frontend.symbolic import Untraceable
-from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.frontend.tracing import Traced
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting, side_effect
@@ -91,8 +91,8 @@ class _CellCall:
         return trace
 
     def _first_step(self, trace: Trace) -> Sequence[Tensor]:
-        x = {name: trace.leaf("input", name, *spec) for name, spec in inputs.named(self._one_step).items()}
-        results = self._step(x if isinstance(self._one_step, dict) else x[None], state_leaves(trace, self._widths))
+        x = {name: trace.input(name, *spec) for name, spec in inputs.named(self._one_step).items()}
+        results = self._step(x if isinstance(self._one_step, dict) else x[None], trace.states(self._widths))
         return trace.with_checks(results)
 
     def traced(self) -> Traced | str:

@@ -2,63 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from string import ascii_lowercase
 
-from rnnx._compiler.schedule.buffers import Place
-from rnnx._compiler.schedule.plan import SUMS, Outer, Plan
+from rnnx._compiler.ir import ops
+from rnnx._compiler.ir.node import Node
+from rnnx._compiler.schedule.buffers import SUMS, BufferRef, SlotName
+from rnnx._compiler.schedule.plan import OuterGradient, Plan
 from rnnx._core import Tensor, compute
 from rnnx._ops.einsum import einsum
 from rnnx.backends.array import INT32, Array
-from rnnx.backends.ir.expr import COPY, Expr, call, program, where
+from rnnx.backends.ir.expr import ADD, COPY, call, program, where
 
 # The forward pass has reported any id that is out of range.
-_ROW = program(lambda ids, entries: where(call("and", ids >= 0, ids < entries), ids, -1))
+_ROW_OR_NONE = program(lambda ids, entries: where(call("and", ids >= 0, ids < entries), ids, -1))
 
 
-def _of_table(embed: Expr, ids: Array, g: Array) -> Array:
-    device, (_, entries, frozen, _) = g.device, embed.attr
-    index = compute.reshape(compute.run(_ROW, [ids, entries], ids.shape, ids.dtype, INT32)[0], (ids.size,))
-    rows = device.dense(compute.reshape(g, (index.size, g.shape[1] // ids.shape[1])))
-    total: Array = device.sum_groups(rows, device.group(index, entries))
-    if frozen is not None:
-        device.map(COPY, [0], [total.narrow(0, frozen, 1)], total.dtype)
+def _of_table(embed: ops.Embed, ids: Array, g: Array) -> Array:
+    device = g.device
+    (index,) = compute.run(_ROW_OR_NONE, [ids, embed.entries], ids.shape, ids.dtype, INT32)
+    rows = device.dense(compute.reshape(g, (ids.size, g.shape[1] // ids.shape[1])))
+    total: Array = device.sum_groups(rows, device.group(compute.reshape(index, (ids.size,)), embed.entries))
+    if embed.frozen is not None:
+        device.map(COPY, [0], [total.narrow(0, embed.frozen, 1)], total.dtype)
     return total
 
 
-def _of_outer(outer: Outer, slots: Mapping[Hashable, Array]) -> Array:
-    sizes, letters = outer.into.sizes, ascii_lowercase
+def _of_outer_products(outer: OuterGradient, slots: Mapping[SlotName, Array]) -> Array:
+    """One einsum, in which N counts the positions."""
 
-    def subscripts(strides: Sequence[int]) -> str:
-        return "".join(letter for letter, stride in zip(letters, strides, strict=False) if stride)
+    def subscripts(axes: Sequence[int]) -> str:
+        return "".join(ascii_lowercase[axis] for axis in axes)
 
-    def factor(place: Place) -> Tensor:
-        slot, axes = slots[place.slot], [axis for axis, stride in enumerate(place.strides) if stride]
-        shape, strides = ([of[axis] for axis in axes] for of in (sizes, place.strides))
-        return Tensor._wrap(slot.view((slot.shape[0], *shape), (slot.strides[0], *strides), place.column))
+    terms, factors = [], []
+    for buffer in outer.factors:
+        slot, axes = slots[buffer.slot], [axis for axis, stride in enumerate(buffer.strides) if stride]
+        shape = (slot.shape[0], *(outer.into.sizes[axis] for axis in axes))
+        strides = (slot.strides[0], *(buffer.strides[axis] for axis in axes))
+        terms.append("N" + subscripts(axes))
+        factors.append(Tensor._wrap(slot.view(shape, strides, buffer.column)))
+    kept = [axis for axis in outer.into.axes_by_stride() if outer.into.strides[axis]]
+    return einsum(f"{','.join(terms)}->{subscripts(kept)}", *factors)._array
 
-    left = ",".join("N" + subscripts(place.strides) for place in outer.factors)
-    kept = sorted(subscripts(outer.into.strides), key=lambda letter: -outer.into.strides[letters.index(letter)])
-    return einsum(f"{left}->{''.join(kept)}", *map(factor, outer.factors))._array
 
-
-def parts(
+def captured_gradients(
     plan: Plan,
-    used: Collection[Expr],
-    slots: Mapping[Hashable, Array],
-    matrix: Callable[[Place], Array],
+    used: Collection[Node],
+    slots: Mapping[SlotName, Array],
+    by_position: Callable[[BufferRef], Array],
     captured: Sequence[Array],
-) -> Iterator[tuple[int, Array]]:
-    """Captured tensors by number, each time with a part of the gradient. `matrix` has a row for each position."""
-    for node, left, g in plan.weight_gradients:
-        if node in used and node.op == "embed":
-            yield node.attr.tensor, _of_table(node, matrix(left), matrix(g))
-        elif node in used:
-            yield node.attr.tensor, compute.weight_gradient(matrix(left), matrix(g), captured[node.attr.tensor])
+) -> dict[int, Array]:
+    """By the tensors' numbers. `by_position` gives a buffer with a row for each position."""
+    totals: dict[int, Array] = {}
+
+    def add(tensor: int, part: Array) -> None:
+        part = compute.reshape(part, captured[tensor].shape)
+        earlier = totals.get(tensor)
+        totals[tensor] = compute.run(ADD, [earlier, part], part.shape, part.dtype)[0] if earlier else part
+
+    for node, operand, g in plan.weight_gradients:
+        if node in used and isinstance(node.op, ops.Embed):
+            add(node.op.tensor, _of_table(node.op, by_position(operand), by_position(g)))
+        elif node in used and (weight := ops.weight_of(node)):
+            add(weight.tensor, compute.weight_gradient(by_position(operand), by_position(g), captured[weight.tensor]))
     for outer in plan.outer_gradients:
-        if outer.vector in used:
-            yield outer.vector.attr, _of_outer(outer, slots)
-    if vectors := {n.attr: place for n, place in plan.summed_gradients.items() if n.op == "vector" and n in used}:
+        if outer.of in used and isinstance(outer.of.op, ops.Shared):
+            add(outer.of.op.tensor, _of_outer_products(outer, slots))
+
+    summed = [(leaf.op, buffer) for leaf, buffer in plan.summed_gradients.items() if leaf in used]
+    if shared := {op.tensor: buffer for op, buffer in summed if isinstance(op, ops.Shared)}:
         sums = compute.reduce("sum", slots[SUMS], [0])
-        for number, place in vectors.items():
-            yield number, sums.narrow(1, place.column, place.width)
+        for tensor, buffer in shared.items():
+            add(tensor, sums.narrow(1, buffer.column, buffer.width))
+    return totals

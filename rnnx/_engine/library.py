@@ -72,7 +72,7 @@ def find(cells: Iterable[Traced | str], layout: Layout, directions: int = 1) -> 
 def _fused(cell: StandardCell, weights: dict[str, Tensor], x: Tensor, layout: Layout, states: States) -> Results:
     trace = Trace(layout.batch, x.dtype, x.device)
     trace.tensors = list(weights.values())
-    return fused.run(graph_of(cell), trace, x, layout, states)
+    return fused.run(graph_of(cell, x.dtype), trace, x, layout, states)
 
 
 def _trial(stack: Stack, lengths: Sequence[int], device: Device, dtype: DType) -> float:

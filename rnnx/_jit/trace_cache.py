@@ -9,13 +9,12 @@ from rnnx._compiler.frontend import tracing
 from rnnx._compiler.frontend.effects import signature
 from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.frontend.tracing import Traced
+from rnnx._compiler.ir.node import Outputs
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._ops.shapes import permuted
-from rnnx.backends.ir.expr import Program
 from rnnx.backends.runtime import recording
-
-_MOST_KEPT = 256
+from rnnx.backends.thresholds import compiler as thresholds
 
 
 class Declared(NamedTuple):
@@ -31,7 +30,7 @@ class _Capture(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    graph: Program
+    graph: Outputs
     scalars: tuple[float, ...]
     captures: Sequence[_Capture]
 
@@ -47,7 +46,7 @@ def _keep(key: Hashable, found: Traced, weights: Sequence[Tensor]) -> None:
     are_tied = len({w._array.storage for w in weights}) < len(weights)  # then a capture could be of either
     if None in captures or are_tied or found.trace.noises:
         return
-    if len(_kept) >= _MOST_KEPT:
+    if len(_kept) >= thresholds.MAX_CACHED_TRACES:
         _kept.clear()
     _kept[key] = _Kept(found.graph, tuple(found.trace.scalars), captures)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rnnx._core.convert import as_tensors, promote
 from rnnx._core.tensor import Tensor
-from rnnx._ops.matmul import matmul
+from rnnx._ops.matmul import matmul, summed_product
 from rnnx._ops.reductions import total
 from rnnx._ops.shapes import narrowed, permuted, reshaped
 
@@ -108,7 +108,10 @@ def _contracted(a: _Term, b: _Term, needed: Sequence[Label]) -> _Term:
     if not inner or a.tensor.dtype.kind != "f" or (traced and stacked):
         order = [*a.labels[:1], *max(a.labels, b.labels, key=len), *a.labels, *b.labels] if inner else needed
         labels = _unique(label for label in order if label in (*a.labels, *b.labels))
-        return _Term(a.aligned(labels) * b.aligned(labels), labels).summed_to(needed)
+        summed = [axis for axis, label in enumerate(labels) if label not in needed]
+        operands = a.aligned(labels), b.aligned(labels)
+        product = summed_product(*operands, summed) if summed else operands[0] * operands[1]
+        return _Term(product, [label for label in labels if label in needed])
     if stacked:
         product = matmul(a.merged(stacked, rows, inner), b.merged(stacked, inner, columns))
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rnnx._core import compute
@@ -47,6 +48,12 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return record(compute.reshape(output, (*shape[:-1], flat[1])), inputs, backward)
 
 
+@traceable
+def summed_product(a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
+    """The sum of `a * b` over these axes of their common shape. In a cell it is one contraction."""
+    return (a * b).sum(list(axes))
+
+
 def _batched(a: Tensor, b: Tensor) -> Tensor:
     """(batch, m, k) @ (batch, k, n)."""
     if a._rows_of is not None or b._rows_of is not None:
@@ -63,7 +70,7 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
 def _stacked_by_summing(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 2 and a._trace is None:  # a shared matrix on the left
         return affine(b.transpose(-1, -2), a.T, None).transpose(-1, -2)
-    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+    return summed_product(a.unsqueeze(-1), b.unsqueeze(-3), [max(a.ndim, b.ndim) - 1])
 
 
 @traced_as(_stacked_by_summing)

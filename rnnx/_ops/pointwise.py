@@ -16,7 +16,7 @@ from rnnx._core.convert import NUMBERS, as_tensor, as_tensors, broadcast_shapes,
 from rnnx._core.tensor import Tensor
 from rnnx.backends.array import BOOL, FLOAT32, INT32, INT64, Array, DType, Shape
 from rnnx.backends.device import Operand
-from rnnx.backends.ir.expr import Program, arg, call, nodes
+from rnnx.backends.ir.expr import Program, arg, arguments_read, call
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.backends.thresholds import host as thresholds
 
@@ -55,8 +55,7 @@ def _gradients(op: str, wanted: tuple[bool, ...]) -> tuple[list[int | None], Pro
     kept = [part if want else None for part, want in zip(parts, wanted, strict=True)]
     distinct = list(dict.fromkeys([arg(0), *(part for part in kept if part is not None)]))
     program = tuple(distinct[1:])
-    read = {node.attr for node in nodes(program) if node.op == "arg"}
-    return [None if part is None else distinct.index(part) for part in kept], program, read
+    return [None if part is None else distinct.index(part) for part in kept], program, arguments_read(program)
 
 
 class _Plan(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rnnx._compiler.frontend.symbolic import Untraceable
-from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.frontend.tracing import traced
 from rnnx._compiler.match.standard import recognise
 from rnnx._core import Tensor, random
@@ -45,7 +45,7 @@ def _is_standard(cell: BuiltInCell) -> bool:
     like = cell.weight_ih
 
     def step(trace: Trace) -> Sequence[Tensor]:
-        return cell._step(trace.leaf("input", None, (2, like.shape[1]), like.dtype), state_leaves(trace, cell._widths))
+        return cell._step(trace.input(None, (2, like.shape[1]), like.dtype), trace.states(cell._widths))
 
     try:
         graph, trace, _ = traced(cell, None, lambda: Trace(2, like.dtype, like.device), step)

@@ -4,7 +4,7 @@ import pytest
 
 import rnnx
 from rnnx import nn, sigmoid, tanh
-from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.match.standard import recognise
 from rnnx._core.context import context, setting
 from rnnx.backends.array import FLOAT32
@@ -112,7 +112,7 @@ OTHERS = {
 def match_of(cell):
     trace = Trace(2, FLOAT32, rnnx.device(), int)
     with setting(context, "cell", trace):
-        new = cell._step(trace.leaf("input", None, (2, INPUTS), FLOAT32), state_leaves(trace, cell._widths))
+        new = cell._step(trace.input(None, (2, INPUTS), FLOAT32), trace.states(cell._widths))
     return recognise(tuple(map(trace.row, new)), trace), trace
 
 

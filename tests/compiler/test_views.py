@@ -30,7 +30,7 @@ def test_a_view_of_a_view_has_the_same_elements_or_is_refused():
     for _ in range(2000):
         inner = random_view(rng, 48).simplest()
         outer = random_view(rng, inner.size)
-        want = inner.places()[outer.places()]
+        want = inner.offsets()[outer.offsets()]
         while True:
             try:
                 both = outer.through(inner)
@@ -39,7 +39,7 @@ def test_a_view_of_a_view_has_the_same_elements_or_is_refused():
                 outer = outer.split(split.axis, split.size)
         if both is not None:
             composed += 1
-            assert both.places().tolist() == want.tolist()
+            assert both.offsets().tolist() == want.tolist()
     assert 1000 < composed < 2000
 
 

@@ -59,7 +59,8 @@ call, seconds = {
 for _ in range(3):
     call(), update(x)
 
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+for number in (signal.SIGINT, signal.SIGALRM):  # a shell has its background jobs ignore the first
+    signal.signal(number, signal.default_int_handler)
 sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.05)  # Python drops one that lands in a finalizer
 rng = random.Random(0)
 for _ in range(count):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rnnx.backends.codegen.launch import LOOP_CAP, Limits
-from rnnx.backends.ir.expr import Program, nodes
+from rnnx.backends.ir.expr import Call, Program, nodes
 from rnnx.backends.thresholds import gpu as thresholds
 
 COUNTER_INTS = 32  # each grid barrier's counter has a cache line to itself
@@ -13,7 +13,8 @@ _FMOD_ITERATIONS = {4: 258, 8: 4202}  # of rx_fmod's loops at the worst, by the 
 
 def iterations_per_element(program: Program, itemsize: int) -> int:
     """A bound on the loop iterations that one element takes, including one of the loop over the elements."""
-    divisions = sum(node.op in ("fmod", "remainder", "floor_divide") for node in nodes(program))
+    functions = [node.function for node in nodes(program) if isinstance(node, Call)]
+    divisions = sum(function in ("fmod", "remainder", "floor_divide") for function in functions)
     return 1 + divisions * _FMOD_ITERATIONS[itemsize]
 
 

@@ -9,7 +9,7 @@ from rnnx.backends.codegen import source
 from rnnx.backends.codegen.gpu.launch import iterations_per_element
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.codegen.loop_source import START, LoopSource
-from rnnx.backends.ir.expr import nodes
+from rnnx.backends.ir.expr import arguments_read, nodes
 from rnnx.backends.ir.loop import Ref, Stage
 from rnnx.backends.thresholds import gpu as thresholds
 
@@ -81,7 +81,7 @@ class NestPass:
     def _loads(self, emitter: LoopSource) -> tuple[list[str], list[str]]:
         """C that declares a pointer for each load that the program uses, and the expression for each of the stage's."""
         pointers, values = [], [""] * len(self.stage.loads)
-        for i in sorted({node.attr for node in nodes(self.program) if node.op == "arg"}):
+        for i in sorted(arguments_read(self.program)):
             ref = self.stage.loads[i]
             pointers.append(f"GLOBAL const real *const in{i} = {self._output_address(ref, emitter)};")
             address = f"in{i}{self._offset(ref, self.reduced, emitter)}"

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from rnnx._compiler.frontend.symbolic import Symbolic, Untraceable
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import View
 from rnnx._core import Tensor, random
 from rnnx._core.context import context
 from rnnx._core.convert import NUMBERS
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.device import Device
-from rnnx.backends.ir.expr import Expr, call
 
 MIXES_ROWS = "it reduces, indexes or splits the batch axis"
 _ANY_KEY = random.Key()  # for a trace that is only looked at
@@ -53,18 +53,23 @@ class Captures:
                 "values. Make it a part of the cell's state, or keep it by setting an attribute of the cell."
             )
 
-    def symbolic(self, node: Expr, shape: Shape, dtype: DType, axis: int = 0) -> Symbolic:
+    def symbolic(self, node: Node, shape: Shape, dtype: DType, axis: int = 0) -> Symbolic:
         self.check_open()
         if dtype.kind == "f" and dtype != self.dtype:
             raise Untraceable(f"it mixes {dtype} with {self.dtype}")
         if not node.width:
             raise Untraceable(f"a tensor of shape {shape} is empty")
         if self.records and not context.grad_enabled and dtype.kind == "f":  # the cell has its own no_grad
-            node = call("detach", node)
+            node = build.pointwise("detach", node)
         return Symbolic(self, node, shape, dtype, axis)
 
-    def leaf(self, op: str, name: Hashable, shape: Shape, dtype: DType) -> Symbolic:
-        return self.symbolic(Expr(op, attr=name, width=math.prod(shape[1:])), shape, dtype)
+    def input(self, name: Hashable, shape: Shape, dtype: DType) -> Symbolic:
+        """One step of the input, or of the one with that name in a dict."""
+        return self.symbolic(Node(ops.Input(name), (), shape[1:], dtype), shape, dtype)
+
+    def states(self, widths: Sequence[int]) -> list[Tensor]:
+        leaves = [Node(ops.State(index), (), (width,), self.dtype) for index, width in enumerate(widths)]
+        return [self.symbolic(leaf, (self.batch, leaf.width), self.dtype) for leaf in leaves]
 
     def sizes(self, shape: Shape, axis: int) -> Shape:
         """The shape of one row's part, if the batch is on that axis."""
@@ -88,28 +93,31 @@ class Captures:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
-    def scalar(self, number: Any) -> Expr:
+    def scalar(self, number: Any) -> Node:
         self.scalars.append(number.item() if isinstance(number, np.generic) else number)
-        return Expr("scalar", attr=len(self.scalars) - 1)
+        return Node(ops.Scalar(len(self.scalars) - 1), (), (), self.dtype)
 
-    def _captured(self, value: Tensor, shape: Shape, axis: int) -> tuple[Expr, Shape]:
-        """A plain tensor, taken to have this shape. Returns a row's sizes too."""
+    def shared(self, tensor: Tensor) -> Node:
+        """The leaf of a tensor that is the same for every row."""
+        return Node(ops.Shared(self.capture(tensor)), (), tensor.shape, tensor.dtype)
+
+    def unbroadcast(self, value: Tensor, rank: int, axis: int) -> tuple[Node, Shape]:
+        """The node of a tensor that is taken to have this many axes, with the batch on `axis`, and a row's sizes."""
+        shape = (*(1,) * (rank - value.ndim), *value.shape)
+        if isinstance(value, Symbolic):
+            return value._node, self.sizes(shape, axis)
         if self.batch == 1 or shape[axis] == 1:
-            return Expr("vector", attr=self.capture(value), width=math.prod(shape)), shape
+            return self.shared(value), shape
         sizes, before = self.sizes(shape, axis), math.prod(shape[:axis])
         if before > 1:
             value = value.reshape(before, self.batch, math.prod(sizes[axis:])).transpose(0, 1)
-        return Expr("rows", attr=self.capture(value), width=math.prod(sizes)), sizes
+        return Node(ops.PerRow(self.capture(value)), (), sizes, value.dtype), sizes
 
-    def operand(self, value: Any, shape: Shape, axis: int) -> Expr:
+    def operand(self, value: Any, shape: Shape, axis: int) -> Node:
         """The node of a tensor or a number, broadcast to `shape` with the batch on `axis`. Its width may stay 1."""
         if isinstance(value, NUMBERS):
             return self.scalar(value)
-        own = (*(1,) * (len(shape) - value.ndim), *value.shape)
-        if isinstance(value, Symbolic):
-            node, sizes = value._node, self.sizes(own, axis)
-        else:
-            node, sizes = self._captured(value, own, axis)
+        node, sizes = self.unbroadcast(value, len(shape), axis)
         wanted = self.sizes(shape, axis)
         if 0 in wanted:
             raise Untraceable(f"a tensor of shape {shape} is empty")
@@ -117,11 +125,11 @@ class Captures:
             return node
         return build.view(node, View.repeating(wanted, [a for a, size in enumerate(sizes) if size == 1]))
 
-    def whole(self, value: Any, shape: Shape, axis: int) -> Expr:
+    def whole(self, value: Any, shape: Shape, axis: int) -> Node:
         """`operand`, with its full width."""
         return build.broadcast(self.operand(value, shape, axis), math.prod(self.sizes(shape, axis)))
 
-    def row(self, value: Tensor) -> Expr:
+    def row(self, value: Tensor) -> Node:
         """The node of a tensor that has the batch first, symbolic or not."""
         if value.shape[0] != self.batch or (isinstance(value, Symbolic) and value._axis and self.batch != 1):
             moves_rows()
@@ -138,7 +146,7 @@ class Captures:
                 "(nn.LockedDropout draws one for the whole call, and fuses)"
             )
         self.noises.append(self._site_key(next(self._sites)))
-        node = Expr("noise", attr=len(self.noises) - 1, width=math.prod(self.sizes(shape, 0)))
+        node = Node(ops.Noise(len(self.noises) - 1), (), self.sizes(shape, 0), dtype)
         return self.symbolic(node, shape, dtype)
 
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:

@@ -9,23 +9,25 @@ from typing import Any
 from rnnx._compiler.frontend.captures import Captures
 from rnnx._compiler.frontend.row_sums import RowSum
 from rnnx._compiler.frontend.symbolic import Symbolic, Untraceable
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.node import Node
 from rnnx._core import Tensor
 from rnnx._core.context import context, no_grad, setting
 from rnnx._ops.function import FunctionContext
-from rnnx.backends.ir.expr import Expr, call
 
 
-def _parts(whole: Expr, likes: Sequence[Symbolic]) -> list[Symbolic]:
+def _parts(whole: Node, likes: Sequence[Symbolic]) -> list[Symbolic]:
     starts = itertools.accumulate((like._node.width for like in likes), initial=0)
     return [x._like(build.columns(whole, start, x._node.width)) for x, start in zip(likes, starts, strict=False)]
 
 
-def traced_backward(trace: Captures, function: Any, ctx: FunctionContext, seeds: Sequence[Tensor]) -> Sequence[Any]:
+def traced_backward(
+    trace: Captures, function: Any, ctx: FunctionContext, cotangents: Sequence[Tensor]
+) -> Sequence[Any]:
     """Whatever else is wrong with it shows step by step, in a backward pass."""
     try:
         with no_grad(), setting(trace, "in_backward", True):
-            returned = function.backward(ctx, *seeds)
+            returned = function.backward(ctx, *cotangents)
     except Untraceable:
         raise
     except Exception as error:
@@ -36,7 +38,7 @@ def traced_backward(trace: Captures, function: Any, ctx: FunctionContext, seeds:
     return returned
 
 
-def _with_gradient(trace: Captures, name: str, x: Tensor, g: Any) -> tuple[Expr, Expr]:
+def _with_gradient(trace: Captures, name: str, x: Tensor, g: Any) -> tuple[Node, Node]:
     """The nodes of an argument and of its gradient, or of one row's term in that."""
     is_shared = not isinstance(x, Symbolic)
     fits = isinstance(g, Tensor) and g.shape == x.shape
@@ -50,7 +52,7 @@ def _with_gradient(trace: Captures, name: str, x: Tensor, g: Any) -> tuple[Expr,
 
 
 def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> Any:
-    """`number` tells its seed from those of the other calls."""
+    """`number` tells its cotangent from those of the other calls."""
     name, records = function.__name__, trace.records and context.grad_enabled
     floats = [isinstance(x, Tensor) and x.dtype.kind == "f" and records for x in args]
     ctx = FunctionContext(
@@ -61,11 +63,13 @@ def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> A
     outputs = list(result) if isinstance(result, tuple) else [result]
     if not all(isinstance(y, Symbolic) for y in outputs):
         raise Untraceable(f"{name}.forward returns something that does not depend on the step")
-    node = call("detach", build.concat([y._node for y in outputs]))
+    node = build.pointwise("detach", build.concat([y._node for y in outputs]))
     if any(ctx.needs_input_grad):
-        returned = traced_backward(trace, function, ctx, _parts(Expr("seed", attr=number, width=node.width), outputs))
+        cotangent = Node(ops.Cotangent(number), (), node.shape, trace.dtype)
+        returned = traced_backward(trace, function, ctx, _parts(cotangent, outputs))
         given = zip(args, returned, ctx.needs_input_grad, strict=True)
         pairs = [_with_gradient(trace, name, x, g) for x, g, needed in given if needed and g is not None]
-        node = Expr("custom", (node, *(x for x, _ in pairs), *(g for _, g in pairs)), number, node.width)
+        operands = (node, *(x for x, _ in pairs), *(g for _, g in pairs))
+        node = Node(ops.CustomGradient(number), operands, node.shape, node.dtype)
     results = [new if y.dtype.kind == "f" else y for y, new in zip(outputs, _parts(node, outputs), strict=True)]
     return tuple(results) if isinstance(result, tuple) else results[0]

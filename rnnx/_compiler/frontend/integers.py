@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from rnnx._compiler.frontend.symbolic import Untraceable
-from rnnx._compiler.ir import build
-from rnnx._compiler.passes.hoist import stays
+from rnnx._compiler.ir import ops
+from rnnx._compiler.ir.node import Node
+from rnnx._compiler.passes.hoist import needs_loop
 from rnnx._core import Tensor, mirror
 from rnnx._core.convert import NUMBERS
 from rnnx.backends.array import BOOL, DType
-from rnnx.backends.ir.expr import Expr, call, walk
+from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.backends.runtime import recording
 
@@ -22,7 +23,7 @@ _SMALL = 1 << 22  # exact in float32, and far from cancelling one that is not
 _CURE = "may be too large for a float (clamp them, or keep them as floats)"
 
 _WITHIN_ONE = ("sign", "sigmoid", "tanh", "sin", "cos")
-_WITHIN_FIRST = ("slice", "view", "gather", "reduce", "detach", "neg", "abs", "relu")
+_WITHIN_OPERAND = ("detach", "neg", "abs", "relu")
 
 
 def is_integer(operand: Any) -> bool:
@@ -44,55 +45,67 @@ def _bound_of(tensor: Tensor) -> float:
 class Integers:
     def __init__(self, scalars: Sequence[float], tensors: Sequence[Tensor]) -> None:
         self._scalars, self._tensors = scalars, tensors
-        self.bounds: dict[Expr, float] = {}  # of the magnitude of a node's elements
+        self.bounds: dict[Node, float] = {}  # of the magnitude of a node's elements
 
-    def _bound(self, node: Expr, of_arguments: Sequence[float]) -> float:
-        op = node.attr.function if node.op == "integer" else node.op
-        match op, of_arguments:
-            case "scalar", _:
-                return math.fabs(self._scalars[node.attr])
-            case "vector" | "rows", _:
-                return _bound_of(self._tensors[node.attr])
-            case "embed", _:
-                return _bound_of(self._tensors[node.attr.tensor])
+    def _bound(self, node: Node, of_operands: Sequence[float]) -> float:
+        match node.op:
+            case ops.Scalar(index):
+                return math.fabs(self._scalars[index])
+            case ops.Shared(tensor) | ops.PerRow(tensor) | ops.Embed(tensor):
+                return _bound_of(self._tensors[tensor])
+            case ops.Pointwise(function) | ops.ExactPointwise(function):
+                return self._bound_of_function(function, node, of_operands)
+            case ops.Reduce("sum"):
+                return of_operands[0] * (node.operands[0].width // node.width)
+            case ops.Contract(sizes):
+                return self._bound_of_function("mul", node, of_operands) * (math.prod(sizes) // node.width)
+            case ops.Reduce() | ops.Slice() | ops.Strided() | ops.Gather():
+                return of_operands[0]
+            case ops.Concat():
+                return max(of_operands)
+        return math.inf
+
+    def _bound_of_function(self, function: str, node: Node, of_operands: Sequence[float]) -> float:
+        last = node.operands[-1].op
+        number = self._scalars[last.index] if isinstance(last, ops.Scalar) else None
+        match function, of_operands:
             case "add" | "sub", [a, b]:
                 return a + b
             case "mul", [a, b]:
                 return a * b if a and b else 0
-            case "div" | "floor_divide", [a, b] if node.args[1].op == "scalar" and b:
+            case "div" | "floor_divide", [a, b] if number:
                 return a / b + 1
-            case "pow", [a, _] if node.args[1].op == "scalar" and self._scalars[node.args[1].attr] == 2:
+            case "pow", [a, _] if number == 2:
                 return a * a
             case "floor" | "round", [a]:
                 return a + 1
-            case "reduce", [a] if node.attr.kind == "sum":
-                return a * (node.args[0].width // node.width)
             case "where" | "clip" | "remainder" | "fmod", _:
-                return max(of_arguments[1:])
-            case "concat" | "maximum" | "minimum", _:
-                return max(of_arguments)
-        if op in _WITHIN_ONE or (op in FUNCTIONS and FUNCTIONS[op].result == "bool"):
+                return max(of_operands[1:])
+            case "maximum" | "minimum", _:
+                return max(of_operands)
+        if function in _WITHIN_ONE or FUNCTIONS[function].result == "bool":
             return 1
-        return of_arguments[0] if op in _WITHIN_FIRST else math.inf
+        return of_operands[0] if function in _WITHIN_OPERAND else math.inf
 
-    def _may_be_large(self, integer: Expr) -> bool:
+    def _may_be_large(self, integer: Node) -> bool:
         for node in walk([integer], self.bounds.__contains__):
             if node not in self.bounds:
-                self.bounds[node] = self._bound(node, [self.bounds[a] for a in node.args])
+                self.bounds[node] = self._bound(node, [self.bounds[a] for a in node.operands])
         return not self.bounds[integer] <= _SMALL
 
-    def check_ranks(self, integer: Expr) -> None:
+    def check_ranks(self, integer: Node) -> None:
         if self._may_be_large(integer):
             raise Untraceable(f"it ranks integers that {_CURE}")
 
-    def call(self, op: str, dtype: DType, args: Sequence[Expr], integers: Collection[Expr]) -> Expr:
-        """Exact, before the loop, if it can be hoisted. `integers` are the arguments that are no booleans."""
-        node = call(op, *args)
-        if not stays(node):
-            return Expr("integer", node.args, build.Integer(op, dtype), node.width)
-        large = [a for a in integers if self._may_be_large(a)]
-        if op != "where" and len(large) > (0 if op in ("floor_divide", "remainder", "fmod") else 1):
+    def exact(self, node: Node, function: str, dtype: DType, integers: Collection[Node]) -> Node:
+        """A pointwise node on integers, in a form that gives exact results: in the prologue if it can be, and otherwise
+        in floats if those are large enough. `integers` are its operands that are no booleans."""
+        if not needs_loop(node):
+            return Node(ops.ExactPointwise(function, dtype), node.operands, node.shape, node.dtype)
+        large = [operand for operand in integers if self._may_be_large(operand)]
+        tolerated = 0 if function in ("floor_divide", "remainder", "fmod") else 1
+        if function != "where" and len(large) > tolerated:
             raise Untraceable(f"it combines integers that depend on its state and {_CURE}")
-        if op == "floor_divide":  # which, unlike that of floats, never grows
-            self.bounds[node] = self.bounds.get(args[0], 1)
+        if function == "floor_divide":  # which, unlike that of floats, never grows
+            self.bounds[node] = self.bounds.get(node.operands[0], 1)
         return node

@@ -54,6 +54,9 @@ class _Linear:
     def count_along(self, x: RowSum, axes: Sequence[int]) -> int:
         return math.prod(x.shape[axis] for axis in axes)
 
+    def summed_product(self, a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
+        return (a * b).sum(list(axes))
+
     def __getattr__(self, primitive: str) -> NoReturn:
         moves_rows()
 

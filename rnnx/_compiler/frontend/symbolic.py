@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import DTypeLike
 
+from rnnx._compiler.ir.node import Node
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._core.transfer import destination
 from rnnx.backends.array import BOOL, DType, Shape
 from rnnx.backends.device import Device
-from rnnx.backends.ir.expr import Expr
 from rnnx.backends.registry import DeviceSpec
 
 if TYPE_CHECKING:
@@ -37,12 +37,12 @@ class Symbolic(Tensor):
     __slots__ = ("_axis", "_dtype", "_node", "_shape", "_trace")
     _trace: Any
 
-    def __init__(self, trace: Captures, node: Expr, shape: Shape, dtype: DType, axis: int = 0) -> None:
+    def __init__(self, trace: Captures, node: Node, shape: Shape, dtype: DType, axis: int = 0) -> None:
         self._trace, self._node, self._shape, self._dtype, self._axis = trace, node, shape, dtype, axis
         self._grad = self._lookup = self._origin = self._rows_of = None
         self._requires_grad = False
 
-    def _like(self, node: Expr, dtype: DType | None = None) -> Symbolic:
+    def _like(self, node: Node, dtype: DType | None = None) -> Symbolic:
         result: Symbolic = self._trace.symbolic(node, self._shape, self._dtype if dtype is None else dtype, self._axis)
         return result
 

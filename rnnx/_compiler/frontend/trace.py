@@ -10,15 +10,16 @@ from typing import Any
 
 from rnnx._compiler.frontend import custom
 from rnnx._compiler.frontend.captures import Captures, moves_rows
-from rnnx._compiler.frontend.contractions import product
+from rnnx._compiler.frontend.contractions import times_matrix
 from rnnx._compiler.frontend.integers import Integers, is_integer
 from rnnx._compiler.frontend.linearity import has_linear_backward
 from rnnx._compiler.frontend.row_sums import RowSum
 from rnnx._compiler.frontend.symbolic import Symbolic, Untraceable
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.composites import BadId
+from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import View
-from rnnx._compiler.passes import checks
-from rnnx._compiler.passes.hoist import stays
+from rnnx._compiler.passes.hoist import needs_loop
 from rnnx._core import Tensor
 from rnnx._core.context import context
 from rnnx._core.convert import NUMBERS, broadcast_shapes, promote
@@ -28,12 +29,13 @@ from rnnx._ops.indexing import TOKEN_RULE, either_end
 from rnnx._ops.pointwise import dtypes
 from rnnx._ops.pointwise import where as choose
 from rnnx.backends.array import BOOL, INT64, Array, Shape
-from rnnx.backends.ir.expr import Expr, call, walk
+from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.backends.ir.loop import Table
 from rnnx.backends.runtime.ids import Bounds
 
-_MOST_PLACES = 1 << 24  # that float32 tells apart
+_MAX_EXACT_INDEX = 1 << 24  # in float32
+_POINTWISE = {function: ops.Pointwise(function) for function in FUNCTIONS}
 
 
 class Trace(Captures):
@@ -42,11 +44,11 @@ class Trace(Captures):
     can_raise = False  # in the engine's loops, and not in an exported graph
 
     @functools.cached_property
-    def _checks(self) -> dict[Expr, Bounds]:
+    def _checks(self) -> dict[Node, Bounds]:
         return {}
 
     @functools.cached_property
-    def _axis_sizes(self) -> dict[Expr, int]:
+    def _axis_sizes(self) -> dict[Node, int]:
         """Of the nodes that are known to be indices along an axis."""
         return {}
 
@@ -55,7 +57,7 @@ class Trace(Captures):
         return Integers(self.scalars, self.tensors)
 
     @functools.cached_property
-    def _seeds(self) -> itertools.count[int]:
+    def _function_numbers(self) -> itertools.count[int]:
         return itertools.count()
 
     def plain_pointwise(self, op: str, operands: Sequence[Any]) -> Symbolic | None:
@@ -84,31 +86,55 @@ class Trace(Captures):
             or self.records != context.grad_enabled
         ):
             return None
-        args = tuple([x._node if type(x) is Symbolic else self._plain(x, shape[1]) for x in operands])
-        return Symbolic(self, Expr(op, args, None, shape[1]), shape, dtype)
+        nodes = tuple([x._node if type(x) is Symbolic else self._leaf_of(x) for x in operands])
+        return Symbolic(self, Node(_POINTWISE[op], nodes, shape[1:], dtype), shape, dtype)
 
-    def _plain(self, value: Any, width: int) -> Expr:
-        return (
-            Expr("vector", attr=self.capture(value), width=width) if isinstance(value, Tensor) else self.scalar(value)
-        )
+    def _leaf_of(self, value: Any) -> Node:
+        return self.shared(value) if isinstance(value, Tensor) else self.scalar(value)
 
     def pointwise(self, op: str, *operands: Any) -> Symbolic:
         shape = broadcast_shapes([x.shape for x in operands if not isinstance(x, NUMBERS)], op)
         axis = self.batch_axis(len(shape), *operands)
         dtype, result = dtypes(op, operands)
         op = "or" if op == "add" and dtype == BOOL else op
-        args = [self.operand(x, shape, axis) for x in operands]
-        if dtype.kind != "i":
-            return self.symbolic(call(op, *args), shape, result, axis)
-        integers = [node for node, x in zip(args, operands, strict=True) if is_integer(x)]
-        return self.symbolic(self._integers.call(op, dtype, args, integers), shape, result, axis)
+        nodes = tuple([self.operand(x, shape, axis) for x in operands])
+        is_one_number = all(node.width == 1 for node in nodes)
+        node = Node(_POINTWISE[op], nodes, () if is_one_number else self.sizes(shape, axis), result)
+        if dtype.kind == "i":
+            integers = [node for node, x in zip(nodes, operands, strict=True) if is_integer(x)]
+            node = self._integers.exact(node, op, dtype, integers)
+        return self.symbolic(node, shape, result, axis)
+
+    def summed_product(self, a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
+        """`(a * b).sum(axes)`, as one contraction if it is of floats within each row."""
+        if isinstance(b, RowSum):
+            return (a * b).sum(list(axes))
+        shape = broadcast_shapes([a.shape, b.shape], "A contraction")
+        batch_axis = self.batch_axis(len(shape), a, b)
+        sizes = self.sizes(shape, batch_axis)
+        is_within_rows = self.batch == 1 or batch_axis not in axes
+        are_floats = a.dtype == b.dtype == self.dtype
+        if not (is_within_rows and are_floats and all(sizes) and any(sizes[axis] > 1 for axis in axes)):
+            return (a * b).sum(list(axes))
+        (left, left_sizes), (right, right_sizes) = (self.unbroadcast(x, len(shape), batch_axis) for x in (a, b))
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        op = ops.Contract(
+            sizes,
+            left=tuple(axis for axis, size in enumerate(left_sizes) if size > 1),
+            right=tuple(axis for axis, size in enumerate(right_sizes) if size > 1),
+            result=tuple(axis for axis in kept if sizes[axis] > 1),
+        )
+        node = build.contract(op, left, right, self.dtype)
+        result_axis = kept.index(batch_axis) if batch_axis in kept else 0
+        return self.symbolic(node, tuple(shape[axis] for axis in kept), self.dtype, result_axis)
 
     def places(self, like: Symbolic, axis: int) -> Symbolic:
         """Each element's index along an axis, as a float."""
         self.within_rows(axis, like._axis)
         sizes = like._sizes
         view = View.repeating(sizes, [a for a in range(len(sizes)) if a != axis])
-        return self.symbolic(build.view(Expr("count", width=sizes[axis]), view), like.shape, self.dtype, like._axis)
+        iota = Node(ops.Iota(), (), (sizes[axis],), self.dtype)
+        return self.symbolic(build.view(iota, view), like.shape, self.dtype, like._axis)
 
     def as_places(self, whole: Symbolic, size: int) -> Symbolic:
         """Floats that are known to be indices along an axis of this size."""
@@ -116,35 +142,38 @@ class Trace(Captures):
         self._axis_sizes[whole._node] = size
         return self.symbolic(whole._node, whole.shape, INT64, whole._axis)
 
-    def _are_places(self, ids: Expr, size: int) -> bool:
+    def _are_indices(self, ids: Node, size: int) -> bool:
         """Whether they cannot leave an axis of this size, as those of `argmax` and `topk` cannot."""
-        while ids not in self._axis_sizes and ids.op in ("slice", "view"):
-            ids = ids.args[0]
+        while ids not in self._axis_sizes and build.view_of(ids) is not None:
+            ids = ids.operands[0]
         return self._axis_sizes.get(ids, math.inf) <= size
 
-    def _check(self, ids: Expr, bounds: Bounds) -> None:
-        if not self.can_raise or self._are_places(ids, bounds.size):
+    def _check(self, ids: Node, bounds: Bounds) -> None:
+        if not self.can_raise or self._are_indices(ids, bounds.size):
             return
-        if self.in_backward and any(node.op == "seed" for node in walk([ids])):
+        if self.in_backward and any(isinstance(node.op, ops.Cotangent) for node in walk([ids])):
             raise Untraceable("a Function's backward computes ids or chances from a gradient")
-        self._checks[checks.bad_id(ids, self.scalar(bounds.low), self.scalar(bounds.size))] = bounds
+        operands = (ids, self.scalar(bounds.low), self.scalar(bounds.size))
+        self._checks[Node(BadId(), operands, (), ids.dtype)] = bounds
 
     def check_ids(self, ids: Symbolic, bounds: Bounds) -> None:
         self._check(ids._node, bounds)
 
     def require(self, holds: Symbolic, rule: str) -> None:
-        self._check(build.reduce("sum", call("eq", holds._node, 0)), Bounds(rule, 1))
+        self._check(build.reduce("sum", build.pointwise("eq", holds._node, 0)), Bounds(rule, 1))
 
     def with_checks(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
         """A step's results, of which the first now carries the checks that the step has made."""
         if not self._checks:
             return results
         first, *others = results
-        return [Symbolic(self, checks.attached(self.row(first), self._checks), first.shape, first.dtype), *others]
+        output = self.row(first)
+        node = Node(ops.Checked(tuple(self._checks.values())), (output, *self._checks), output.shape, output.dtype)
+        return [Symbolic(self, node, first.shape, first.dtype), *others]
 
     def from_the_start(self, ids: Symbolic, size: int) -> Tensor:
         """Indices along an axis, checked, with the negative ones counted from its end."""
-        if self._are_places(ids._node, size):
+        if self._are_indices(ids._node, size):
             return ids
         self.check_ids(ids, either_end(size))
         return choose(ids < 0, ids + size, ids)
@@ -157,7 +186,7 @@ class Trace(Captures):
 
     def computes(self, x: Symbolic) -> bool:
         """Whether it is known only inside the loop."""
-        return stays(x._node)
+        return needs_loop(x._node)
 
     def reshaped(self, x: Symbolic, shape: Shape) -> Symbolic:
         if shape == x.shape:
@@ -222,7 +251,9 @@ class Trace(Captures):
             self.within_rows(axis, x._axis)
         node = build.reduce(reduction, x._node, View.repeating(x._sizes, axes))
         if x.dtype.kind == "i":
-            node = self._integers.call("maximum", x.dtype, [node, node], [node] * (1 + (reduction == "sum")))
+            # max(node, node) is the node, and makes it exact. A sum combines integers, and a maximum copies one.
+            combined = [node, node] if reduction == "sum" else [node]
+            node = self._integers.exact(build.pointwise("maximum", node, node), "maximum", x.dtype, combined)
         return self.symbolic(node, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype, x._axis)
 
     def _multiplied(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -233,11 +264,11 @@ class Trace(Captures):
             return self._multiplied(weight.T, x.reshape(-1, len(weight)).T).T.reshape(shape)
         self.within_rows(x.ndim - 1, x._axis)
         if isinstance(weight, Symbolic):
-            return (x.unsqueeze(-1) * weight).sum(-2)
-        return self.symbolic(product(self, x._node, weight), shape, x.dtype, x._axis)
+            return self.summed_product(x.unsqueeze(-1), weight, [x.ndim - 1])
+        return self.symbolic(times_matrix(self, x._node, weight), shape, x.dtype, x._axis)
 
     def affine(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if isinstance(x, Symbolic) and x.shape == (self.batch,) and x._node.op == "input":
+        if isinstance(x, Symbolic) and x.shape == (self.batch,) and isinstance(x._node.op, ops.Input):
             raise ValueError(
                 "This cell multiplies its input by a matrix, but gets one number to a step and row. The input must be "
                 "(steps, batch, features): for a single sequence, add a batch axis with x[:, None]."
@@ -246,15 +277,15 @@ class Trace(Captures):
         return result if bias is None else result + bias
 
     def lookup(self, table: Tensor, ids: Any, frozen: int | None, is_index: bool = False) -> Symbolic:
-        if isinstance(table, Symbolic) or len(table) > _MOST_PLACES:
+        if isinstance(table, Symbolic) or len(table) > _MAX_EXACT_INDEX:
             raise Untraceable("it looks up ids in a table that changes from step to step, or is very long")
         as_ids(ids, self.device, "Token ids")
-        if stays(ids._node) and is_index:  # the others are checked as they are looked up, before the loop
+        if needs_loop(ids._node) and is_index:  # the others are checked as they are looked up, before the loop
             ids = self.from_the_start(ids, len(table))
-        elif stays(ids._node):
+        elif needs_loop(ids._node):
             self.check_ids(ids, Bounds(TOKEN_RULE, len(table)))
-        how = build.Embedding(self.capture(table), len(table), frozen, is_index)
-        node = Expr("embed", (ids._node,), how, ids._node.width * math.prod(table.shape[1:]))
+        op = ops.Embed(self.capture(table), len(table), frozen, is_index)
+        node = Node(op, (ids._node,), (*ids._node.shape, *table.shape[1:]), table.dtype)
         return self.symbolic(node, (*ids.shape, *table.shape[1:]), table.dtype, ids._axis)
 
     def gathered(self, x: Tensor, axis: int, index: Tensor, shape: Shape) -> Symbolic:
@@ -265,12 +296,12 @@ class Trace(Captures):
             moves_rows()
         source = View.dense(self.sizes(x.shape, batch_axis))
         firsts = source.narrowed(axis, 0, 1, 0)._replace(sizes=self.sizes(shape, batch_axis))
-        how = build.Gather(firsts.simplest(), Table(x.shape[axis], source.strides[axis]))
-        args = (self.whole(x, x.shape, batch_axis), self.whole(index, shape, batch_axis))
-        return self.symbolic(Expr("gather", args, how, firsts.size), shape, x.dtype, batch_axis)
+        op = ops.Gather(firsts.simplest(), Table(x.shape[axis], source.strides[axis]))
+        operands = (self.whole(x, x.shape, batch_axis), self.whole(index, shape, batch_axis))
+        return self.symbolic(Node(op, operands, firsts.sizes, x.dtype), shape, x.dtype, batch_axis)
 
     def function(self, function: Any, args: Sequence[Any]) -> Any:
-        return custom.apply(self, function, args, next(self._seeds))
+        return custom.apply(self, function, args, next(self._function_numbers))
 
     def note_function(self, function: Any, ctx: FunctionContext, outputs: Sequence[Array]) -> None:
         if not has_linear_backward(Trace(1, self.dtype, self.device), function, ctx, outputs):
@@ -278,7 +309,3 @@ class Trace(Captures):
                 f"{function.__name__} is applied to a parameter or to something else that no step changes, and its "
                 "backward is not linear in the gradient, so it must see each step's own"
             )
-
-
-def state_leaves(trace: Trace, widths: Sequence[int]) -> list[Tensor]:
-    return [trace.leaf("state", k, (trace.batch, width), trace.dtype) for k, width in enumerate(widths)]

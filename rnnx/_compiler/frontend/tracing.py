@@ -11,16 +11,16 @@ import numpy as np
 from rnnx._compiler.frontend.effects import HasEffectCache, StepObserver, Stopped, effect_cache
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._compiler.frontend.trace import Trace
+from rnnx._compiler.ir.node import Outputs
 from rnnx._core import Tensor
 from rnnx._core.context import context, setting
 from rnnx._core.frames import with_users_line
 from rnnx._observe.tracer import observed
-from rnnx.backends.ir.expr import Program
 from rnnx.backends.runtime.recording import Refusal
 
 
 class Traced(NamedTuple):
-    graph: Program
+    graph: Outputs
     trace: Trace
     results: Sequence[Tensor]
 

@@ -1,124 +1,122 @@
-"""The graph of a traced cell. A node is `width` numbers for each row of the batch, and rows never mix.
-
-Beside the pointwise functions, which broadcast a node of width 1, its operations and their attributes are:
-
-    input     name       the step's input, or the one of that name in a dict
-    state     k          the k-th state tensor
-    vector    i          captured tensor i, the same for all rows
-    rows      i          captured tensor i, with a row for each row of the batch
-    scalar    i          the i-th Python number, which is passed at run time
-    count                0, 1, 2 and so on
-    noise     i          uniform noise under the i-th key, of which dropout and the random functions are made
-    product   Weight     its argument times a captured matrix
-    embed     Embedding  the rows of a captured table that its argument names
-    slice     start      a run of its argument
-    view      View       any other strided elements of its argument: transposed, broadcast, reversed
-    reduce    Reduction  the opposite of a broadcast
-    concat    lines      its arguments side by side, each as a matrix of so many lines
-    gather    Gather     elements of its first argument, at places that its second gives
-    custom    seed       its first argument. Then come its inputs, and then their gradients, in terms of that seed
-    checked   Bounds     its first argument, the output. Each of the others is a bad id, or zero: see checks.py
-    seed      i          the gradient of a custom node
-    integer   Integer    a pointwise function in exact integers, of arguments that can be hoisted
-
-Hoisting replaces whatever is computed before the loop by `sequence j`, or by `memory j` if all steps share it. The
-backward graph adds `output_gradient` and `carry k`, the gradient of the k-th new state.
-"""
+"""Makes nodes, each in its simplest form, so that equal values are more often one node."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from rnnx._compiler.ir import ops
+from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import View
-from rnnx.backends.array import DType
-from rnnx.backends.ir.expr import Expr, rewritten
-from rnnx.backends.ir.loop import Table
+from rnnx.backends.array import BOOL, INT64, DType, Shape
+from rnnx.backends.ir.expr import Arg, Call, Const, Expr, Program, nodes
+from rnnx.backends.ir.functions import FUNCTIONS
 
 
-class Weight(NamedTuple):
-    tensor: int  # a captured (inputs, outputs) matrix
-    transposed: bool = False  # as the backward pass uses it
+def constant(value: float, dtype: DType) -> Node:
+    return Node(ops.Constant(float(value)), (), (), dtype)
 
 
-class Embedding(NamedTuple):
-    tensor: int
-    entries: int
-    frozen: int | None  # the one that gets no gradient
-    is_index: bool = False  # as in `table[ids]`, where a negative id counts from the end
+def zeros(width: int, dtype: DType) -> Node:
+    return broadcast(constant(0, dtype), width)
 
 
-class Reduction(NamedTuple):
-    kind: str  # a key of REDUCTIONS
-    into: View  # the place in the result of each element of the argument
+def _widest_dtype(parts: Sequence[Node]) -> DType:
+    return max((part.dtype for part in parts), key=lambda dtype: ("bif".index(dtype.kind), dtype.itemsize))
 
 
-class Gather(NamedTuple):
-    firsts: View  # for each element of the result, where it would come from if its place were 0
-    table: Table
+def pointwise(function: str, *operands: Node | float, dtype: DType | None = None) -> Node:
+    """A comparison gives booleans. Otherwise the dtype is by default the widest of the operands'."""
+    given = [operand for operand in operands if isinstance(operand, Node)]
+    dtype = _widest_dtype(given) if dtype is None else dtype
+    lifted = tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+    shape = max(lifted, key=lambda operand: (operand.width, len(operand.shape))).shape
+    return Node(ops.Pointwise(function), lifted, shape, BOOL if FUNCTIONS[function].result == "bool" else dtype)
 
 
-class Integer(NamedTuple):
-    function: str
-    dtype: DType
+def add(a: Node, b: Node) -> Node:
+    return pointwise("add", a, b)
 
 
-def columns(x: Expr, start: int, width: int) -> Expr:
+def inline(program: Program, arguments: Sequence[Node], dtype: DType) -> list[Node]:
+    """The outputs of a pointwise program, such as a gradient's rule, on these nodes."""
+    values: dict[Expr, Node] = {}
+    for expr in nodes(program):
+        match expr:
+            case Arg():
+                values[expr] = arguments[expr.number]
+            case Const():
+                values[expr] = constant(expr.value, dtype)
+            case Call():
+                values[expr] = pointwise(expr.function, *(values[x] for x in expr.operands), dtype=dtype)
+    return [values[output] for output in program]
+
+
+def columns(x: Node, start: int, width: int) -> Node:
+    """Consecutive elements."""
     if width == x.width:
         return x
-    if x.op == "slice":
-        return columns(x.args[0], x.attr + start, width)
-    if x.op == "concat" and x.attr == 1:
+    if isinstance(x.op, ops.Slice):
+        return columns(x.operands[0], x.op.start + start, width)
+    if isinstance(x.op, ops.Concat) and x.op.lines == 1:
         before = 0
-        for part in x.args:
+        for part in x.operands:
             if before <= start and start + width <= before + part.width:
                 return columns(part, start - before, width)
             before += part.width
-    return Expr("slice", (x,), start, width)
+    return Node(ops.Slice(start), (x,), (width,), x.dtype)
 
 
-def view(x: Expr, elements: View) -> Expr:
-    elements = elements.simplest()
-    if elements.strides == (1,):
-        return columns(x, elements.start, elements.size)
-    return Expr("view", (x,), elements, elements.size)
+def view(x: Node, elements: View) -> Node:
+    simplest = elements.simplest()
+    if simplest.strides == (1,):
+        return columns(x, simplest.start, simplest.size)
+    return Node(ops.Strided(simplest), (x,), elements.sizes, x.dtype)
 
 
-def view_of(node: Expr) -> View:
-    """Of a slice or a view."""
-    return View((node.width,), (1,), node.attr) if node.op == "slice" else node.attr
+def view_of(node: Node) -> View | None:
+    """Which elements of its operand a slice or a strided view has."""
+    if isinstance(node.op, ops.Slice):
+        return View((node.width,), (1,), node.op.start)
+    return node.op.view if isinstance(node.op, ops.Strided) else None
 
 
-def broadcast(x: Expr, width: int) -> Expr:
+def broadcast(x: Node, width: int) -> Node:
+    """Of one element."""
     return x if x.width == width else view(x, View((width,), (0,)))
 
 
-def concat(parts: Sequence[Expr], lines: int = 1) -> Expr:
-    flat = tuple(
-        inner for part in parts for inner in (part.args if part.op == "concat" and part.attr == lines else (part,))
-    )
-    return flat[0] if len(flat) == 1 else Expr("concat", flat, lines, sum(part.width for part in flat))
+def concat(parts: Sequence[Node], lines: int = 1) -> Node:
+    op = ops.Concat(lines)
+    flat = tuple(inner for part in parts for inner in (part.operands if part.op == op else (part,)))
+    if len(flat) == 1:
+        return flat[0]
+    return Node(op, flat, (lines, sum(part.width for part in flat) // lines), _widest_dtype(flat))
 
 
-def parts_of(node: Expr) -> list[View]:
-    """Where each argument of a concat lies in it."""
-    lines, start, views = node.attr, 0, []
-    for part in node.args:
+def concatenated_views(node: Node, lines: int) -> list[View]:
+    """Where each operand of a concatenation lies in it."""
+    start, views = 0, []
+    for part in node.operands:
         views.append(View((lines, part.width // lines), (node.width // lines, 1), start))
         start += part.width // lines
     return views
 
 
-def reduce(kind: str, x: Expr, into: View | None = None) -> Expr:
+def reduce(kind: str, x: Node, into: View | None = None) -> Node:
     """By default, into one number."""
-    into = into.simplest() if into else View((x.width,), (0,))
-    return Expr("reduce", (x,), Reduction(kind, into), into.distinct) if into.repeated else x
+    into = into or View((x.width,), (0,))
+    if not into.repeated:
+        return x
+    shape = tuple(size for size, stride in zip(into.sizes, into.strides, strict=True) if stride)
+    return Node(ops.Reduce(kind, into.simplest()), (x,), shape, INT64 if (kind, x.dtype) == ("sum", BOOL) else x.dtype)
 
 
-def product(left: Expr, weight: Weight, width: int) -> Expr:
-    return Expr("product", (left,), weight, width)
+def contract(op: ops.Contract, left: Node, right: Node, dtype: DType) -> Node:
+    return Node(op, (left, right), tuple(op.sizes[axis] for axis in op.result), dtype)
 
 
-def for_values(roots: Sequence[Expr]) -> dict[Expr, Expr]:
-    """Each node under these, without what only matters to gradients."""
-    return rewritten(roots, lambda node: node.args[0] if node.op in ("detach", "custom") else node)
+def matmul(left: Node, right: Node, matrix: Shape) -> Node:
+    """`left`, as lines of the matrix's height, times `right`, which has the shape `matrix`."""
+    depth, width = matrix
+    op = ops.Contract((left.width // depth, depth, width), left=(0, 1), right=(1, 2), result=(0, 2))
+    return contract(op, left, right, right.dtype)

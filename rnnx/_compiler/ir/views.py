@@ -1,4 +1,4 @@
-"""Axes. A node of a graph is a run of numbers, and a view says where an index into some axes lies in that run."""
+"""Axes. A node's elements lie in a row, and a view says where an index into some axes lies in that row."""
 
 from __future__ import annotations
 
@@ -32,9 +32,14 @@ class View(NamedTuple):
 
     @staticmethod
     def repeating(sizes: Sequence[int], axes: Collection[int]) -> View:
-        """Of a dense run that has size 1 along these axes."""
-        strides = dense_strides(tuple(1 if axis in axes else size for axis, size in enumerate(sizes)))
-        return View(tuple(sizes), tuple(0 if axis in axes else stride for axis, stride in enumerate(strides)))
+        """The broadcast of a dense array that has size 1 along these axes."""
+        return View.over(sizes, [axis for axis in range(len(sizes)) if axis not in axes])
+
+    @staticmethod
+    def over(sizes: Sequence[int], axes: Sequence[int]) -> View:
+        """The broadcast of a dense array that has only these axes, in this order."""
+        strides = dict(zip(axes, dense_strides(tuple(sizes[axis] for axis in axes)), strict=True))
+        return View(tuple(sizes), tuple(strides.get(axis, 0) for axis in range(len(sizes))))
 
     @property
     def size(self) -> int:
@@ -42,6 +47,7 @@ class View(NamedTuple):
 
     @property
     def repeated(self) -> list[int]:
+        """The axes along which it is broadcast."""
         return [axis for axis, stride in enumerate(self.strides) if not stride and self.sizes[axis] > 1]
 
     @property
@@ -49,17 +55,28 @@ class View(NamedTuple):
         """How many different elements it has."""
         return math.prod(size for size, stride in zip(self.sizes, self.strides, strict=True) if stride)
 
-    def places(self) -> NDArray[np.int64]:
+    def lies_within(self, width: int) -> bool:
+        spans = [(size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True)]
+        lowest = self.start + sum(span for span in spans if span < 0)
+        highest = self.start + sum(span for span in spans if span > 0)
+        return lowest >= 0 and highest < width
+
+    def offsets(self) -> NDArray[np.int64]:
         """The number of each of its elements, in their order."""
-        return np.asarray(self.start + np.dot(self.strides, np.indices(self.sizes).reshape(len(self.sizes), -1)))
+        indices = np.indices(self.sizes).reshape(len(self.sizes), -1)
+        return np.asarray(self.start + np.dot(self.strides, indices))
 
     def simplest(self) -> View:
-        """With as few axes as can be, but one."""
+        """With as few axes as can be, but at least one."""
         sizes, (strides,) = collapse(self.sizes, [self.strides])
         return View(tuple(sizes or [1]), tuple(strides or [1]), self.start)
 
     def permuted(self, axes: Sequence[int]) -> View:
         return View(tuple(self.sizes[a] for a in axes), tuple(self.strides[a] for a in axes), self.start)
+
+    def axes_by_stride(self) -> list[int]:
+        """The outermost in memory first."""
+        return sorted(range(len(self.sizes)), key=self.strides.__getitem__, reverse=True)
 
     def narrowed(self, axis: int, start: int, count: int, step: int = 1) -> View:
         sizes, strides = list(self.sizes), list(self.strides)
@@ -96,5 +113,5 @@ class View(NamedTuple):
             strides.append(step * inner.strides[along])
         if min(lowest) < 0 or any(high >= size for high, size in zip(highest, inner.sizes, strict=True)):
             return None
-        start = inner.start + sum(place * stride for place, stride in zip(origin, inner.strides, strict=True))
+        start = inner.start + sum(index * stride for index, stride in zip(origin, inner.strides, strict=True))
         return View(self.sizes, tuple(strides), start)

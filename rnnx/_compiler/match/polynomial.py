@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnnx._compiler.ir import build
-from rnnx.backends.ir.expr import Expr
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.node import Node
+from rnnx.backends.thresholds import compiler as thresholds
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu")
 _ARITHMETIC: dict[str, Callable[..., Polynomial]] = {
@@ -22,7 +23,6 @@ _ARITHMETIC: dict[str, Callable[..., Polynomial]] = {
     "mul": operator.mul,
     "neg": operator.neg,
 }
-_MOST_TERMS = 64  # multiplying out could otherwise take exponential time
 
 
 class NoPolynomialError(Exception):
@@ -30,7 +30,7 @@ class NoPolynomialError(Exception):
 
 
 class Factor(NamedTuple):
-    op: str  # "input", "state", "vector" or "product", as in a graph, or one of ACTIVATIONS
+    kind: str  # "input", "state", "bias" or "matmul", or one of ACTIVATIONS
     number: int = 0  # of the state, or of the captured tensor
     column: int = 0  # the first that is read of that tensor
     argument: Polynomial | None = None
@@ -48,7 +48,7 @@ class Polynomial:
         totals: collections.Counter[frozenset[Factor]] = collections.Counter()
         for factors, coefficient in terms:
             totals[factors] += coefficient
-        if len(totals) > _MOST_TERMS:
+        if len(totals) > thresholds.MAX_POLYNOMIAL_TERMS:
             raise NoPolynomialError
         return Polynomial(frozenset((factors, total) for factors, total in totals.items() if total))
 
@@ -90,25 +90,33 @@ def activate(op: str, x: Polynomial) -> Polynomial:
     return Polynomial.of(Factor(op, argument=x))
 
 
-def polynomial(root: Expr, ones: frozenset[int]) -> Polynomial:
+def polynomial(root: Node, ones: frozenset[int]) -> Polynomial:
     """`ones` numbers the trace's scalars that are 1. Raises NoPolynomialError."""
 
     @functools.cache
-    def convert(node: Expr) -> Polynomial:
-        start, whole = (node.attr, node.args[0]) if node.op == "slice" else (0, node)
-        if whole.op == "scalar" and whole.attr in ones:
-            return ONE
-        if node.op in ("input", "state"):
-            return Polynomial.of(Factor(node.op, node.attr or 0))
-        if whole.op == "vector":
-            return Polynomial.of(Factor("vector", whole.attr, start))
-        if whole.op == "product":
-            return Polynomial.of(Factor("product", whole.attr.tensor, start, convert(whole.args[0])))
-        if whole.op not in (*_ARITHMETIC, *ACTIVATIONS):
+    def convert(node: Node) -> Polynomial:
+        start, whole = (node.op.start, node.operands[0]) if isinstance(node.op, ops.Slice) else (0, node)
+        match whole.op:
+            case ops.Scalar(index) if index in ones:
+                return ONE
+            case ops.Input() if node is whole:
+                return Polynomial.of(Factor("input"))
+            case ops.State(index) if node is whole:
+                return Polynomial.of(Factor("state", index))
+            case ops.Shared(tensor):
+                return Polynomial.of(Factor("bias", tensor, start))
+            case ops.Contract() if weight := ops.weight_of(whole):
+                return Polynomial.of(Factor("matmul", weight.tensor, start, convert(whole.operands[0])))
+            case ops.Pointwise(function) if function in (*_ARITHMETIC, *ACTIVATIONS):
+                operands = [convert(columns_of(x, whole, start, node.width)) for x in whole.operands]
+                return activate(function, *operands) if function in ACTIVATIONS else _ARITHMETIC[function](*operands)
+        raise NoPolynomialError
+
+    def columns_of(operand: Node, result: Node, start: int, width: int) -> Node:
+        if isinstance(operand.op, ops.Scalar):
+            return operand
+        if operand.width != result.width:  # it is broadcast
             raise NoPolynomialError
-        if any(x.width != whole.width and x.op != "scalar" for x in whole.args):  # it is broadcast
-            raise NoPolynomialError
-        operands = [convert(x if x.op == "scalar" else build.columns(x, start, node.width)) for x in whole.args]
-        return activate(whole.op, *operands) if whole.op in ACTIVATIONS else _ARITHMETIC[whole.op](*operands)
+        return build.columns(operand, start, width)
 
     return convert(root)

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from rnnx._compiler.frontend.trace import Trace
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.node import Node, Outputs
 from rnnx._compiler.match.polynomial import (
     ACTIVATIONS,
     Factor,
@@ -25,10 +26,11 @@ from rnnx._compiler.match.polynomial import (
 from rnnx._core import Tensor
 from rnnx._ops.creation import zeros
 from rnnx._ops.shapes import cat, narrowed, reshaped
-from rnnx.backends.ir.expr import Expr, Program, call, nodes
+from rnnx.backends.array import DType
+from rnnx.backends.ir.expr import Expr, arg, call, walk
 from rnnx.backends.ir.layer import ACTIVATIONS_OF, GATES, Kind, StandardCell
+from rnnx.backends.thresholds import compiler as thresholds
 
-_MOST_NODES = 100  # twice what the longest spelling has
 _INPUT, _H, _C = (Polynomial.of(factor) for factor in (Factor("input"), Factor("state", 0), Factor("state", 1)))
 
 Value = TypeVar("Value", Expr, Polynomial)
@@ -37,7 +39,7 @@ Value = TypeVar("Value", Expr, Polynomial)
 def _equations(
     kind: Kind, gates: Sequence[tuple[Value, Value]], states: Sequence[Value], apply: Callable[[str, Value], Value]
 ) -> list[Value]:
-    """The new states, before any projection. A gate is the input's product and the state's, each with its bias."""
+    """The new states, before any projection. A gate is the input's matmul and the state's, each with its bias."""
     totals = [of_input + of_state for of_input, of_state in gates]
     if kind == "lstm":
         i, f, g, o = map(apply, ACTIVATIONS_OF[kind], totals)
@@ -50,21 +52,26 @@ def _equations(
     return [apply(kind, totals[0])]
 
 
-def graph_of(cell: StandardCell) -> Program:
+def graph_of(cell: StandardCell, dtype: DType) -> Outputs:
     """The new states, for a trace that has captured the weights in the order of `cell.shapes`."""
     roles, hidden = list(cell.shapes), cell.hidden
 
-    def project(value: Expr, role: str) -> Expr:
-        return build.product(value, build.Weight(roles.index(role)), cell.shapes[role][1])
+    def project(value: Node, role: str) -> Node:
+        weight = Node(ops.Weight(roles.index(role)), (), cell.shapes[role], dtype)
+        return build.matmul(value, weight, cell.shapes[role])
 
-    def gates(value: Expr, role: str) -> list[Expr]:
-        product = project(value, role)
-        total = product + Expr("vector", attr=roles.index(f"bias_{role}"), width=product.width)
+    def gates(value: Node, role: str) -> list[Node]:
+        bias = Node(ops.Shared(roles.index(f"bias_{role}")), (), cell.shapes[f"bias_{role}"], dtype)
+        total = build.add(project(value, role), bias)
         return [build.columns(total, start, hidden) for start in range(0, total.width, hidden)]
 
-    states = [Expr("state", attr=k, width=width) for k, width in enumerate(cell.widths)]
-    sides = zip(gates(Expr("input", width=cell.inputs), "ih"), gates(states[0], "hh"), strict=True)
-    h, *rest = _equations(cell.kind, list(sides), states, call)
+    x = Node(ops.Input(), (), (cell.inputs,), dtype)
+    states = [Node(ops.State(index), (), (width,), dtype) for index, width in enumerate(cell.widths)]
+    arguments = [*gates(x, "ih"), *gates(states[0], "hh"), *states]
+    count = GATES[cell.kind]
+    sides = [(arg(gate), arg(count + gate)) for gate in range(count)]
+    equations = _equations(cell.kind, sides, [arg(2 * count + index) for index in range(len(states))], call)
+    h, *rest = build.inline(tuple(equations), arguments, dtype)
     return (project(h, "hr") if cell.projection else h, *rest)
 
 
@@ -106,15 +113,15 @@ def _assembled(trace: Trace, shape: tuple[int, ...], gates: list[list[Block]]) -
 
 
 def _role(factor: Factor) -> str | None:
-    if factor.op == "product":
+    if factor.kind == "matmul":
         return "ih" if factor.argument == _INPUT else "hh" if factor.argument == _H else None
-    return "bias" if factor.op == "vector" else None
+    return "bias" if factor.kind == "bias" else None
 
 
 class _Gate(NamedTuple):
     """What an activation is applied to, less any factor that is itself an activation."""
 
-    op: str
+    activation: str
     terms: dict[str, list[tuple[Factor, int]]]  # by role
 
     def side(self, role: str) -> Polynomial:
@@ -122,13 +129,13 @@ class _Gate(NamedTuple):
         return Polynomial.sum((frozenset([factor]), coefficient) for factor, coefficient in both)
 
     def negated(self) -> _Gate:
-        return _Gate(self.op, {role: [(f, -c) for f, c in terms] for role, terms in self.terms.items()})
+        return _Gate(self.activation, {role: [(f, -c) for f, c in terms] for role, terms in self.terms.items()})
 
 
 def _gate(op: str, terms: frozenset[Term], state_biases: set[int]) -> _Gate | None:
     found: dict[str, list[tuple[Factor, int]]] = {"ih": [], "bias_ih": [], "hh": [], "bias_hh": []}
     for factors, coefficient in terms:
-        plain = [factor for factor in factors if factor.op not in ACTIVATIONS]
+        plain = [factor for factor in factors if factor.kind not in ACTIVATIONS]
         role = _role(plain[0]) if len(plain) == 1 else None
         if role is None:
             return None
@@ -140,11 +147,13 @@ def _gate(op: str, terms: frozenset[Term], state_biases: set[int]) -> _Gate | No
 
 def _gates(new: Sequence[Polynomial]) -> list[_Gate]:
     factors = {factor for state in new for factor in state.nested_factors()}
-    applied = [(factor.op, factor.argument.terms) for factor in factors if factor.op in ACTIVATIONS and factor.argument]
+    applied = [
+        (factor.kind, factor.argument.terms) for factor in factors if factor.kind in ACTIVATIONS and factor.argument
+    ]
     # Only under a GRU's reset gate does a bias's side matter. Elsewhere, two biases are kept apart to save their sum.
     products = [product for _, terms in applied for product, _ in terms if len(product) > 1]
-    state_biases = {factor.number for product in products for factor in product if factor.op == "vector"}
-    biases = sorted({factor.number for factor in factors if factor.op == "vector"})
+    state_biases = {factor.number for product in products for factor in product if factor.kind == "bias"}
+    biases = sorted({factor.number for factor in factors if factor.kind == "bias"})
     if len(new) > 1 or len(applied) == 1:
         state_biases = set(biases[1::2])
     return [gate for op, terms in applied if (gate := _gate(op, terms, state_biases))]
@@ -153,9 +162,9 @@ def _gates(new: Sequence[Polynomial]) -> list[_Gate]:
 def _guesses(kind: Kind, gates: Sequence[_Gate]) -> Iterator[tuple[_Gate, ...]]:
     """Every order that suits the activations. A sigmoid may stand for one minus itself."""
     for order in itertools.permutations(gates) if len(gates) == GATES[kind] else ():
-        if tuple(gate.op for gate in order) == ACTIVATIONS_OF[kind]:
+        if tuple(gate.activation for gate in order) == ACTIVATIONS_OF[kind]:
             yield from itertools.product(
-                *([gate, gate.negated()] if gate.op == "sigmoid" else [gate] for gate in order)
+                *([gate, gate.negated()] if gate.activation == "sigmoid" else [gate] for gate in order)
             )
 
 
@@ -167,10 +176,10 @@ def _blocks(gates: Sequence[_Gate]) -> dict[str, list[list[Block]]]:
     return {role: each for role, each in blocks.items() if any(each)}
 
 
-def _match(outputs: Program, ones: frozenset[int]) -> Match | None:
+def _match(outputs: Outputs, ones: frozenset[int]) -> Match | None:
     h, *rest = outputs
-    projects = h.op == "product" and len(outputs) == 2
-    unprojected = h.args[0] if projects else h
+    projection = ops.weight_of(h) if len(outputs) == 2 else None
+    unprojected = h.operands[0] if projection else h
     if unprojected.width != outputs[-1].width:
         return None
     new = [polynomial(node, ones) for node in (unprojected, *rest)]
@@ -178,21 +187,21 @@ def _match(outputs: Program, ones: frozenset[int]) -> Match | None:
     for kind in GATES:
         for guess in _guesses(kind, gates):
             if _equations(kind, [(gate.side("ih"), gate.side("hh")) for gate in guess], [_H, _C], activate) == new:
-                inputs = next(node.width for node in nodes(outputs) if node.op == "input")
-                cell = StandardCell(kind, inputs, unprojected.width, h.width if projects else 0)
-                return Match(cell, _blocks(guess) | ({"hr": [[Block(h.attr.tensor, 0)]]} if projects else {}))
+                inputs = next(node.width for node in walk(outputs) if isinstance(node.op, ops.Input))
+                cell = StandardCell(kind, inputs, unprojected.width, h.width if projection else 0)
+                return Match(cell, _blocks(guess) | ({"hr": [[Block(projection.tensor, 0)]]} if projection else {}))
     return None
 
 
 @functools.lru_cache(maxsize=512)
-def _recognise(outputs: Program, ones: frozenset[int]) -> Match | None:
+def _recognise(outputs: Outputs, ones: frozenset[int]) -> Match | None:
     try:
-        return _match(outputs, ones) if len(nodes(outputs)) <= _MOST_NODES else None
+        return _match(outputs, ones) if len(walk(outputs)) <= thresholds.MAX_STANDARD_CELL_NODES else None
     except NoPolynomialError:
         return None
 
 
-def recognise(outputs: Program, trace: Trace) -> Match | None:
+def recognise(outputs: Outputs, trace: Trace) -> Match | None:
     """The standard cell whose new states are `outputs`, if there is one."""
     if any(tensor.dtype != trace.dtype for tensor in trace.tensors):
         return None

@@ -1,125 +1,137 @@
-"""Turns the parts of a graph that have axes into nests of loops, and leaves the flat parts as they are.
-
-A `nest` is a node that is computed into memory as a whole. Its arguments are what it reads from there, and its
-attribute is its `Part`s. All the pointwise work and the views that lead to it become one term, whose leaves are:
-
-    read  Read  elements of a node. With a table, its argument is the place in that
-"""
+"""Fuses the parts of a graph that have axes into nests of loops."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.graph import Graph
+from rnnx._compiler.ir.lowered_ops import Matmul, Nest, Read, Statement
+from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import Split, View
-from rnnx._compiler.passes.unroll import unrolled
-from rnnx._compiler.schedule.segments import is_shredded
-from rnnx.backends.ir.expr import Expr, walk
-from rnnx.backends.ir.functions import FUNCTIONS
+from rnnx._compiler.passes.cuts import has_too_many_blocks
+from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.loop import Table
 
 
-class Read(NamedTuple):
-    node: Expr
-    view: View
-    table: Table | None = None
+def _as_gather(node: Node) -> tuple[ops.Gather, Node, Node] | None:
+    """With its source and its indices. An embedding is a gather from its table."""
+    op = node.op
+    if isinstance(op, ops.Gather):
+        return op, node.operands[0], node.operands[1]
+    if not isinstance(op, ops.Embed):
+        return None
+    (ids,) = node.operands
+    length = node.width // ids.width
+    sizes = (ids.width, length)
+    table = Node(ops.Shared(op.tensor), (), (op.entries * length,), node.dtype)
+    gather = ops.Gather(View.repeating(sizes, [0]).simplest(), Table(op.entries, length))
+    return gather, table, build.view(ids, View.repeating(sizes, [1]))
 
 
-class Part(NamedTuple):
-    term: Expr
-    into: View  # its sizes are the loops
-    reduction: str | None = None
+def _without_views(node: Node) -> Node:
+    while build.view_of(node) is not None:
+        node = node.operands[0]
+    return node
 
 
-def _as_gather(embed: Expr) -> Expr:
-    (ids,), (tensor, entries, *_) = embed.args, embed.attr
-    sizes = (ids.width, embed.width // ids.width)
-    table = Expr("vector", attr=tensor, width=entries * sizes[1])
-    how = build.Gather(View.repeating(sizes, [0]).simplest(), Table(entries, sizes[1]))
-    return Expr("gather", (table, build.view(ids, View.repeating(sizes, [1]))), how, embed.width)
+def _is_transposition(node: Node, view: View) -> bool:
+    return node.width == node.operands[0].width == view.distinct and min(view.strides) > 0
 
 
-def _unviewed(node: Expr) -> Expr:
-    return _unviewed(node.args[0]) if node.op in ("view", "slice") else node
-
-
-class Lowering:
-    """Called with a node under `roots`, it gives the same values as a graph of flat operations and nests."""
-
-    def __init__(self, roots: Sequence[Expr]) -> None:
-        plain = build.for_values(roots)
-        flat = unrolled([plain[root] for root in roots])
-        self._plain = {node: flat.get(value, value) for node, value in plain.items()}
-        order = walk(self._plain[root] for root in roots)
-        # Slices that are shifted against each other, as by `roll`, would cut everything into many small pieces.
-        self._cuts_nothing = is_shredded(order)
-        self._strided: set[Expr] = set()  # views, gathers, and pointwise work on those
-        self._by_pieces: set[Expr] = set()  # products, joins, and pointwise work on those alone
+class _NestBuilder:
+    def __init__(self, roots: Sequence[Node]) -> None:
+        order = walk(roots)
+        self._slices_are_nests = has_too_many_blocks(order)  # and concatenations too
+        self._strided: set[Node] = set()  # views, gathers, and pointwise work on those
+        self._in_blocks: set[Node] = set()  # matmuls, concatenations, and pointwise work on those alone
         for node in order:
-            alike = [a for a in node.args if a.width == node.width or node.op == "slice"]
-            is_view = node.op == "view" or (node.op == "slice" and self._cuts_nothing and node.width > 1)
-            if node.op in ("gather", "embed") or (is_view and node.args[0].width > 1):
-                self._strided.add(node)
-            if node.op in ("product", "concat"):
-                self._by_pieces.add(node)
-            if node.op in FUNCTIONS and not self._strided.isdisjoint(alike):
-                self._strided.add(node)
-            if node.op in (*FUNCTIONS, "slice") and node not in self._strided and not self._by_pieces.isdisjoint(alike):
-                self._by_pieces.add(node)
+            self._classify(node)
+
         # A maximum is compared with its candidates, so all must see the same bits: those are computed only once.
-        maxima = [node for node in order if node.op == "reduce" and node.attr.kind == "max"]
-        self._once = {_unviewed(node.args[0]) for node in maxima}
-        self._lowered, self._terms = functools.cache(self._lower), functools.cache(self._term)
-        for node in order:  # in this order, which keeps the recursion shallow
+        maxima = [node for node in order if isinstance(node.op, ops.Reduce) and node.op.kind == "max"]
+        self._computed_once = {_without_views(node.operands[0]) for node in maxima}
+
+        self.lowered, self._term = functools.cache(self._lower), functools.cache(self._make_term)
+        for node in order:  # operands first, which keeps the recursion shallow
             if node not in self._strided:
-                self._lowered(node)
+                self.lowered(node)
 
-    def __call__(self, node: Expr) -> Expr:
-        return self._lowered(self._plain[node])
+    def _classify(self, node: Node) -> None:
+        op = node.op
+        is_slice = isinstance(op, ops.Slice)
+        is_view = isinstance(op, ops.Strided) or (is_slice and self._slices_are_nests and node.width > 1)
+        aligned = [operand for operand in node.operands if operand.width == node.width or is_slice]
+        is_pointwise = isinstance(op, ops.Pointwise)
+        reads_with_strides = isinstance(op, (ops.Gather, ops.Embed)) or (is_view and node.operands[0].width > 1)
+        follows_blocks = (is_pointwise or is_slice) and not self._in_blocks.isdisjoint(aligned)
+        if reads_with_strides or (is_pointwise and not self._strided.isdisjoint(aligned)):
+            self._strided.add(node)
+        elif isinstance(op, (Matmul, ops.Concat)) or follows_blocks:
+            self._in_blocks.add(node)
 
-    def _lower(self, node: Expr) -> Expr:
-        if node.op == "view" and node.width == node.args[0].width == node.attr.distinct and min(node.attr.strides) > 0:
-            # A transposition keeps the loops of its argument, with whose other readers it may then share them.
-            order = sorted(range(len(node.attr.sizes)), key=node.attr.strides.__getitem__, reverse=True)
-            parts = [self._part(node.args[0], node.attr.permuted(order), View.dense(node.attr.sizes).permuted(order))]
-        elif node in self._strided:
+    def _statements(self, node: Node) -> list[Statement]:
+        """There are none if the node stays as it is."""
+        op = node.op
+        if isinstance(op, ops.Strided) and _is_transposition(node, op.view):
+            # It keeps the loops of its operand, and so may share them with that one's other readers.
+            order = op.view.axes_by_stride()
+            into = View.dense(op.view.sizes).permuted(order)
+            return [self._statement(node.operands[0], op.view.permuted(order), into)]
+        if node in self._strided:
             whole = View.dense([node.width])
-            parts = [self._part(node, whole, whole, inline=True)]
-        elif node.op == "reduce" and (node.width > 1 or node.args[0] in self._strided):
-            kind, into = node.attr
-            parts = [self._part(node.args[0], View.dense(into.sizes), into)._replace(reduction=kind)]
-        elif node.op == "concat" and (node.attr > 1 or self._cuts_nothing):
-            places = [into.simplest() for into in build.parts_of(node)]
-            parts = [self._part(x, View.dense(into.sizes), into) for x, into in zip(node.args, places, strict=True)]
-        else:
-            return Expr(node.op, tuple(map(self._lowered, node.args)), node.attr, node.width)
-        reads = [leaf.attr.node for leaf in walk(part.term for part in parts) if leaf.op == "read"]
-        return Expr("nest", tuple(dict.fromkeys(reads)), tuple(parts), node.width)
+            return [self._statement(node, whole, whole, inline=True)]
+        if isinstance(op, ops.Reduce) and (node.width > 1 or node.operands[0] in self._strided):
+            statement = self._statement(node.operands[0], View.dense(op.into.sizes), op.into)
+            return [statement._replace(reduction=op.kind)]
+        if isinstance(op, ops.Concat) and (op.lines > 1 or self._slices_are_nests):
+            targets = [view.simplest() for view in build.concatenated_views(node, op.lines)]
+            pairs = zip(node.operands, targets, strict=True)
+            return [self._statement(operand, View.dense(into.sizes), into) for operand, into in pairs]
+        return []
 
-    def _part(self, node: Expr, view: View, into: View, inline: bool = False) -> Part:
+    def _lower(self, node: Node) -> Node:
+        statements = self._statements(node)
+        if not statements:
+            return node.with_operands(map(self.lowered, node.operands))
+        sources = dict.fromkeys(read.source for statement in statements for read in statement.reads)
+        return Node(Nest(tuple(statements)), tuple(sources), node.shape, node.dtype)
+
+    def _statement(self, node: Node, view: View, into: View, inline: bool = False) -> Statement:
         while True:  # which ends, since sizes only get smaller
             try:
-                return Part(self._terms(node, view, inline), into)
+                return Statement(self._term(node, view, inline), into)
             except Split as split:
                 view, into = view.split(split.axis, split.size), into.split(split.axis, split.size)
 
-    def _term(self, node: Expr, view: View, inline: bool = False) -> Expr:
-        """A node's elements `view`. What would be computed more than once is read from memory instead."""
-        inline = inline or not (view.repeated or node in self._once or node in self._by_pieces)
-        if node.op == "const":
+    def _make_term(self, node: Node, view: View, inline: bool = False) -> Node:
+        """The elements `view` of a node. What would be computed more than once is read from memory instead."""
+        inline = inline or not (view.repeated or node in self._computed_once or node in self._in_blocks)
+        shape = (view.size,)
+        if isinstance(node.op, ops.Constant):
             return node
-        if node.op in ("view", "slice") and (inner := view.through(build.view_of(node))):
-            return self._terms(node.args[0], inner)
-        if node.op in ("gather", "embed") and inline:
-            gather = node if node.op == "gather" else _as_gather(node)
-            if firsts := view.through(gather.attr.firsts):
-                source, places = gather.args
-                read = Read(self._lowered(source), firsts, gather.attr.table)
-                return Expr("read", (self._terms(places, view),), read, view.size)
-        if node.op in FUNCTIONS and inline:
+        if (own := build.view_of(node)) and (composed := view.through(own)):
+            return self._term(node.operands[0], composed)
+        if inline and (found := _as_gather(node)):
+            gather, source, indices = found
+            if firsts := view.through(gather.firsts):
+                read = Read(self.lowered(source), firsts, gather.table)
+                return Node(read, (self._term(indices, view),), shape, node.dtype)
+        if inline and isinstance(node.op, ops.Pointwise):
             single = View(view.sizes, (0,) * len(view.sizes))
-            terms = [self._terms(a, view if a.width == node.width else single) for a in node.args]
-            return Expr(node.op, tuple(terms), width=view.size)
-        return Expr("read", attr=Read(self._lowered(node), view), width=view.size)
+            terms = [self._term(x, view if x.width == node.width else single) for x in node.operands]
+            return Node(node.op, tuple(terms), shape, node.dtype)
+        return Node(Read(self.lowered(node), view), (), shape, node.dtype)
+
+
+def form_nests(graph: Graph) -> Graph:
+    """Folds each chain of views and pointwise work into one nest. Work on whole vectors is left as it is.
+
+    Before:  a:f32[32] = strided[view=(4:0,8:1)] per_step0
+             b:f32[32] = mul state1 a
+             c:f32[4] = reduce[kind=sum into=(4:1,8:0)] b
+    After:   a:f32[4] = nest state1 per_step0
+                 (4:1,8:0) sum= mul(state1(4:8,8:1), per_step0(4:0,8:1))
+    """
+    return graph.with_roots(_NestBuilder(graph.roots).lowered)

@@ -1,78 +1,84 @@
-"""Transposes a state of many short lines, such as (channels, 8), for a loop whose vectors those would not fill.
-
-The captured tensors of that shape are transposed with it. Both happen outside the loop, under eager autograd.
-"""
+"""A layout transform, for devices with explicit vectors."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.graph import Graph
+from rnnx._compiler.ir.lowered_ops import Nest
+from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import View
-from rnnx._compiler.passes.nests import Lowering
-from rnnx._core import Tensor
+from rnnx._compiler.passes.decompose import lower_contractions
+from rnnx._compiler.passes.flatten import flatten
+from rnnx._compiler.passes.nests import form_nests
+from rnnx._compiler.passes.unroll import unroll_short_axes
 from rnnx.backends.array import Shape
-from rnnx.backends.ir.expr import Expr, Program, rewritten, walk
+from rnnx.backends.ir.expr import walk
 
 
-def _transposed(x: Tensor, lines: int, length: int) -> Tensor:
-    return x.reshape(-1, lines, length).transpose(1, 2).reshape(x.shape)
+def _transposed(matrix: Node, lines: int, length: int) -> Node:
+    return build.view(matrix, View.dense([lines, length]).permuted([1, 0]))
 
 
-def _view(node: Expr, lines: int, length: int) -> Expr:
-    return build.view(node, View.dense([lines, length]).permuted([1, 0]))
-
-
-class Turned(NamedTuple):
-    outputs: Program
-    shapes: dict[int, Shape]  # of the states that are transposed, as the cell has them
-    vectors: dict[int, Shape]  # likewise of captured tensors, whose transposes are captured after all the others
-
-    def captured(self, tensors: list[Tensor]) -> list[Tensor]:
-        return tensors + [_transposed(tensors[i], *shape) for i, shape in self.vectors.items()]
-
-    def states(self, states: Sequence[Tensor | None]) -> list[Tensor | None]:
-        return [
-            x if x is None or k not in self.shapes else _transposed(x, *self.shapes[k]) for k, x in enumerate(states)
-        ]
-
-    def finals(self, states: Sequence[Tensor]) -> list[Tensor]:
-        return [_transposed(x, *self.shapes[k][::-1]) if k in self.shapes else x for k, x in enumerate(states)]
-
-
-def _short_lines(new: Expr, lanes: int) -> Shape | None:
-    """The shape of a lowered state, if it is one pointwise nest over many short lines."""
-    if new.op != "nest" or len(new.attr) > 1 or new.attr[0].reduction or len(sizes := new.attr[0].into.sizes) != 2:
+def _shape_if_lines_are_short(new_state: Node, lanes: int) -> Shape | None:
+    """Of a lowered state that is one pointwise nest over many short lines."""
+    if not isinstance(new_state.op, Nest) or len(new_state.op.statements) > 1:
         return None
-    from_steps = [node for node in new.args if node.width == new.width and node.op not in ("state", "vector")]
-    return sizes if sizes[1] <= lanes and sizes[0] >= 2 * sizes[1] and not from_steps else None
+    (statement,) = new_state.op.statements
+    if statement.reduction or len(statement.into.sizes) != 2:
+        return None
+    for operand in new_state.operands:
+        if operand.width == new_state.width and not isinstance(operand.op, (ops.State, ops.Shared)):
+            return None  # it would have to be transposed at every step
+    lines, length = statement.into.sizes
+    return (lines, length) if length <= lanes and lines >= 2 * length else None
 
 
-@functools.lru_cache(maxsize=512)
-def turned(outputs: Program, lanes: int, captured: int) -> Turned:
-    """For vectors of so many lanes, and a trace that has captured so many tensors."""
-    has_axes = lanes and len(outputs) > 1 and any(node.op == "view" for node in walk(outputs))
+def _states_to_transpose(graph: Graph) -> dict[int, Shape]:
+    """Never the first, which is the output."""
+    if not graph.vector_lanes or len(graph.outputs) == 1:
+        return {}
     try:
-        lowered = list(map(Lowering(outputs), outputs)) if has_axes else []
+        lowered = form_nests(unroll_short_axes(flatten(lower_contractions(graph))))
     except RecursionError:  # of which the planner will say more
-        lowered = []
-    shapes = {k: shape for k, new in enumerate(lowered) if k and (shape := _short_lines(new, lanes))}
-    by_width: dict[int, Shape] = {lines * length: (lines, length) for lines, length in shapes.values()}
-    vectors = {
-        node.attr: by_width[node.width] for node in walk(outputs) if node.op == "vector" and node.width in by_width
-    }
+        return {}
+    shapes = {index: _shape_if_lines_are_short(new, graph.vector_lanes) for index, new in enumerate(lowered.outputs)}
+    return {index: shape for index, shape in shapes.items() if index and shape}
 
-    def turn(node: Expr) -> Expr:
-        if node.op == "state" and node.attr in shapes:
-            return _view(node, *shapes[node.attr][::-1])
-        if node.op == "vector" and node.attr in vectors:
-            copy = Expr("vector", attr=captured + list(vectors).index(node.attr), width=node.width)
-            return _view(copy, *vectors[node.attr][::-1])
+
+def transpose_states(graph: Graph) -> Graph:
+    """Stores a state of many short lines, such as Mamba's (channels, 8), transposed, so that it fills whole vectors.
+
+    The captured tensors of that size are transposed with it. The engine does both outside the loop. Inside it, the
+    views fold into the nests that read them.
+
+    Before:  a:f32[64,8] = mul state1 shared0                       in (y, a)
+    After:   a:f32[64,8] = strided[view=(64:1,8:64)] state1
+             b:f32[64,8] = strided[view=(64:1,8:64)] shared1
+             c:f32[64,8] = mul a b
+             d:f32[8,64] = strided[view=(8:1,64:8)] c               in (y, d)
+    """
+    states = _states_to_transpose(graph)
+    if not states:
+        return graph
+    by_width = {lines * length: (lines, length) for lines, length in states.values()}
+    tensors: dict[int, Shape] = {}
+    for node in walk(graph.outputs):
+        if isinstance(node.op, ops.Shared) and node.width in by_width:
+            tensors[node.op.tensor] = by_width[node.width]
+
+    def as_the_cell_sees_it(node: Node) -> Node:
+        if isinstance(node.op, ops.State) and node.op.index in states:
+            lines, length = states[node.op.index]
+            return _transposed(node, length, lines)
+        if isinstance(node.op, ops.Shared) and node.op.tensor in tensors:
+            lines, length = tensors[node.op.tensor]
+            copy = ops.Shared(graph.captured + list(tensors).index(node.op.tensor))
+            return _transposed(Node(copy, (), (length, lines), node.dtype), length, lines)
         return node
 
-    new = rewritten(outputs, turn)
-    return Turned(
-        tuple(_view(new[x], *shapes[k]) if k in shapes else new[x] for k, x in enumerate(outputs)), shapes, vectors
-    )
+    outputs = list(graph.rewritten(as_the_cell_sees_it).outputs)
+    for index, shape in states.items():
+        outputs[index] = _transposed(outputs[index], *shape)
+    return replace(graph, outputs=tuple(outputs), transposed_states=states, transposed_tensors=tensors)

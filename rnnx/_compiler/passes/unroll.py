@@ -1,68 +1,82 @@
-"""Keeps a cell flat if its only axes are a few long lines, as from `stack` and a sum over that.
-
-A flat loop has the tail of a product in the same stage, and on a GPU its weights stay on the chip.
-"""
+"""Loop unrolling over a row's short axes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
-from rnnx._compiler.ir import build
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.graph import Graph
+from rnnx._compiler.ir.lowered_ops import Matmul
+from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import View
-from rnnx._compiler.schedule.segments import is_shredded
-from rnnx.backends.ir.expr import Expr, call, rewritten, walk
+from rnnx._compiler.passes.cuts import has_too_many_blocks
+from rnnx._compiler.passes.flatten import flatten
+from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import REDUCTIONS
+from rnnx.backends.thresholds import compiler as thresholds
 
-_FEW_LINES = 8
 
-
-def _lines(view: View) -> list[int]:
-    """Where each begins."""
-    starts: list[int] = view.narrowed(len(view.sizes) - 1, 0, 1).places().tolist()
+def _line_starts(view: View) -> list[int]:
+    """A line is the elements along its last axis."""
+    starts: list[int] = view.narrowed(len(view.sizes) - 1, 0, 1).offsets().tolist()
     return starts
 
 
-def _has_few_lines(node: Expr) -> bool:
-    if node.op in ("view", "reduce"):
-        view = node.attr if node.op == "view" else node.attr.into
-        return view.strides[-1] in (0, 1) and view.size <= _FEW_LINES * view.sizes[-1]
-    return node.attr <= _FEW_LINES if node.op == "concat" else node.op not in ("gather", "embed")
-
-
-def _reduced(x: Expr, kind: str, into: View) -> Expr:
-    length, together = into.sizes[-1], dict[int, list[Expr]]()
-    for number, start in enumerate(_lines(into)):
-        line = build.columns(x, number * length, length)
-        together.setdefault(start, []).append(line if into.strides[-1] else build.reduce(kind, line))
-    combine = functools.partial(call, REDUCTIONS[kind][0])
-    return build.concat([functools.reduce(combine, together[start]) for start in sorted(together)])
-
-
-def _line_by_line(node: Expr) -> Expr:
+def _has_few_lines(node: Node) -> bool:
     match node.op:
-        case "view":
-            length, stride = node.attr.sizes[-1], node.attr.strides[-1]
-            lines = [build.columns(node.args[0], start, length if stride else 1) for start in _lines(node.attr)]
+        case ops.Strided(view) | ops.Reduce(into=view):
+            return view.strides[-1] in (0, 1) and view.size <= thresholds.MAX_UNROLLED_LINES * view.sizes[-1]
+        case ops.Concat(lines):
+            return lines <= thresholds.MAX_UNROLLED_LINES
+    return not isinstance(node.op, (ops.Gather, ops.Embed))
+
+
+def _compares_with_maxima(node: Node) -> bool:
+    """As `argmax` does. Only a nest is sure to compute the candidates once, so that one of them equals the maximum."""
+    if not ops.is_call(node, "eq"):
+        return False
+    broadcast = [operand.operands[0] for operand in node.operands if isinstance(operand.op, ops.Strided)]
+    return any(isinstance(x.op, ops.Reduce) and x.op.kind == "max" and x.width > 1 for x in broadcast)
+
+
+def _reduced_line_by_line(x: Node, kind: str, into: View) -> Node:
+    length = into.sizes[-1]
+    by_target: dict[int, list[Node]] = {}
+    for number, target in enumerate(_line_starts(into)):
+        line = build.columns(x, number * length, length)
+        by_target.setdefault(target, []).append(line if into.strides[-1] else build.reduce(kind, line))
+    combine = functools.partial(build.pointwise, REDUCTIONS[kind][0])
+    return build.concat([functools.reduce(combine, by_target[target]) for target in sorted(by_target)])
+
+
+def _line_by_line(node: Node) -> Node:
+    match node.op:
+        case ops.Strided(view):
+            length = view.sizes[-1]
+            distinct = length if view.strides[-1] else 1
+            lines = [build.columns(node.operands[0], start, distinct) for start in _line_starts(view)]
             return build.concat([build.broadcast(line, length) for line in lines])
-        case "reduce":
-            return _reduced(node.args[0], *node.attr)
-        case "concat" if node.attr > 1:
-            parts = [(part, part.width // node.attr) for part in node.args]
-            return build.concat([build.columns(x, line * n, n) for line in range(node.attr) for x, n in parts])
+        case ops.Reduce(kind, into):
+            return _reduced_line_by_line(node.operands[0], kind, into)
+        case ops.Concat(count) if count > 1:
+            lengths = [(part, part.width // count) for part in node.operands]
+            return build.concat([build.columns(x, line * n, n) for line in range(count) for x, n in lengths])
     return node
 
 
-def _seeks_a_maximum(node: Expr) -> bool:
-    """Only a nest is sure to compute the candidates once, so that one of them equals it."""
-    repeated = [a.args[0] for a in node.args if a.op == "view"] if node.op == "eq" else []
-    return any(x.op == "reduce" and x.attr.kind == "max" and x.width > 1 for x in repeated)
+def unroll_short_axes(graph: Graph) -> Graph:
+    """Keeps a cell with recurrent weights free of nests if its only axes are a few long lines, as from `stack`.
 
+    Then a matmul's epilogue is in the same stage as the matmul, and on a GPU its weights stay on the chip.
 
-def unrolled(roots: Sequence[Expr]) -> dict[Expr, Expr]:
-    """The nodes under these as flat ones, if that pays. Otherwise nothing."""
-    order = walk(roots)
-    if not any(node.op == "product" for node in order) or any(map(_seeks_a_maximum, order)):
-        return {}
-    flat = rewritten(roots, _line_by_line) if all(map(_has_few_lines, order)) else {}
-    return {} if is_shredded(walk(flat[root] for root in roots if flat)) else flat
+    Before:  b:f32[64] = reduce[kind=sum into=(2:0,64:1)] a
+    After:   b:f32[64] = slice[start=0] a
+             c:f32[64] = slice[start=64] a
+             d:f32[64] = add b c
+    """
+    order = walk(graph.roots)
+    has_matmul = any(isinstance(node.op, Matmul) for node in order)
+    if not has_matmul or not all(map(_has_few_lines, order)) or any(map(_compares_with_maxima, order)):
+        return graph
+    unrolled = flatten(graph.rewritten(_line_by_line))
+    return graph if has_too_many_blocks(walk(unrolled.roots)) else unrolled

@@ -5,24 +5,36 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._compiler.frontend.trace import Trace
-from rnnx._compiler.ir import build as graph
+from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.graph import Graph as CellGraph
+from rnnx._compiler.ir.lowered_ops import Matmul
+from rnnx._compiler.ir.node import Node, Operation, Outputs
+from rnnx._compiler.passes.decompose import decompose_composites, lower_contractions
+from rnnx._compiler.passes.flatten import flatten
 from rnnx.backends.array import FLOAT32, DType
-from rnnx.backends.ir.expr import Expr, Program, walk
+from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.interop._onnx.layers import onnx_module
 
 OPSET = 17
 
-_SAME = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Softplus", "Relu")
-_PLAIN = {name.lower(): name for name in (*_SAME, "Sin", "Cos", "Atan", "Erf", "Floor", "Round", "Sign")}
-_PLAIN |= {"maximum": "Max", "minimum": "Min"}
 _COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
+
+Leaves = dict[Operation, str]  # the values that stand for a traced graph's inputs and states
+
+
+@dataclass(frozen=True, slots=True)
+class IntegerInput(ops.Leaf):
+    """Names an input as it was given, before it was cast to floats."""
+
+    name: Any
 
 
 class Graph:
@@ -123,50 +135,58 @@ class Graph:
         """With the leading axes of `like`, which has one more."""
         return self("Reshape", x, self("Concat", self("Shape", like, end=-1), self.ints(*sizes), axis=0))
 
-    def _reduced(self, x: str, how: graph.Reduction) -> str:
+    def _reduced(self, x: str, how: ops.Reduce) -> str:
         terms, axes = self._reshaped(x, x, *how.into.sizes), [a - len(how.into.sizes) for a in how.into.repeated]
         total = self("ReduceSum", terms, self.ints(*axes)) if how.kind == "sum" else self("ReduceMax", terms, axes=axes)
         return self._reshaped(total, x, how.into.distinct)
 
-    def _on_rows(self, node: Expr, args: list[str], trace: Trace) -> str:
-        """An operation that is no pointwise function."""
+    def _leaf(self, node: Node, trace: Trace) -> str:
         match node.op:
-            case "scalar":
-                return self.constant([trace.scalars[node.attr]])
-            case "count":
+            case ops.Scalar(index):
+                return self.constant([trace.scalars[index]])
+            case ops.Constant(value):
+                return self.constant([value])
+            case ops.Iota():
                 return self.constant(np.arange(node.width))
-            case "vector":
-                return self.constant(trace.tensors[node.attr].numpy().reshape(-1))
-            case "rows":
-                rows = trace.tensors[node.attr].numpy().reshape(trace.batch, -1)
+            case ops.Shared(tensor):
+                return self.constant(trace.tensors[tensor].numpy().reshape(-1))
+            case ops.PerRow(tensor):
+                rows = trace.tensors[tensor].numpy().reshape(trace.batch, -1)
                 if (rows != rows[0]).any():
                     raise Untraceable("it reads a tensor from outside that has a row for each row of the batch")
                 return self.constant(rows[0])
-            case "product":
-                weight = trace.tensors[node.attr.tensor].numpy()
-                if (lines := node.args[0].width // len(weight)) == 1:
-                    return self("MatMul", args[0], self.constant(weight))
-                product = self("MatMul", self._reshaped(args[0], args[0], lines, len(weight)), self.constant(weight))
-                return self._reshaped(product, args[0], node.width)
-            case "embed":
-                table = trace.tensors[node.attr.tensor].numpy()
-                rows = self("Gather", self.constant(table.reshape(len(table), -1)), args[0])
-                return self._reshaped(rows, args[0], node.width)
-            case "slice":
-                return self.slice(args[0], -1, node.attr, node.width)
-            case "view":
-                return self("Gather", args[0], self.constant(node.attr.places(), np.int64), axis=-1)
-            case "concat":
+        raise Untraceable(f"ONNX has no {type(node.op).__name__}")
+
+    def _operation(self, node: Node, args: list[str], trace: Trace) -> str:
+        first = args[0]
+        match node.op:
+            case ops.Pointwise(function):
+                return self._pointwise(function, args)
+            case Matmul(tensor):
+                weight = trace.tensors[tensor].numpy()
+                if (lines := node.operands[0].width // len(weight)) == 1:
+                    return self("MatMul", first, self.constant(weight))
+                result = self("MatMul", self._reshaped(first, first, lines, len(weight)), self.constant(weight))
+                return self._reshaped(result, first, node.width)
+            case ops.Embed(tensor):
+                table = trace.tensors[tensor].numpy()
+                rows = self("Gather", self.constant(table.reshape(len(table), -1)), first)
+                return self._reshaped(rows, first, node.width)
+            case ops.Slice(start):
+                return self.slice(first, -1, start, node.width)
+            case ops.Strided(view):
+                return self("Gather", first, self.constant(view.offsets(), np.int64), axis=-1)
+            case ops.Concat(lines):
                 whole = self("Concat", *args, axis=-1)
-                order = np.argsort(np.concatenate([part.places() for part in graph.parts_of(node)]))
-                return whole if node.attr == 1 else self("Gather", whole, self.constant(order, np.int64), axis=-1)
-            case "reduce":
-                return self._reduced(args[0], node.attr)
-            case "gather":
-                moved = self("Mul", self.cast(args[1], np.int64), self.ints(node.attr.table.stride))
-                places = self("Add", moved, self.constant(node.attr.firsts.places(), np.int64))
-                return self("GatherElements", args[0], places, axis=-1)
-        raise Untraceable(f"ONNX has no {node.op}")
+                order = np.argsort(np.concatenate([part.offsets() for part in build.concatenated_views(node, lines)]))
+                return whole if lines == 1 else self("Gather", whole, self.constant(order, np.int64), axis=-1)
+            case ops.Reduce():
+                return self._reduced(first, node.op)
+            case ops.Gather(firsts, axis):
+                moved = self("Mul", self.cast(args[1], np.int64), self.ints(axis.stride))
+                offsets = self("Add", moved, self.constant(firsts.offsets(), np.int64))
+                return self("GatherElements", first, offsets, axis=-1)
+        raise Untraceable(f"ONNX has no {type(node.op).__name__}")
 
     def _pointwise(self, op: str, args: list[str]) -> str:
         match op:
@@ -194,41 +214,42 @@ class Graph:
                 return self.cast(self(op.capitalize(), *(self.cast(a, bool) for a in args)))
         if op in _COMPARISONS:
             return self.cast(self(_COMPARISONS[op], *args))
-        if op not in _PLAIN:
+        if (operator := FUNCTIONS[op].onnx) is None:
             raise Untraceable(f"ONNX has no {op}")
-        return self(_PLAIN[op], *args)
+        return self(operator, *args)
 
-    def write(self, outputs: Program, trace: Trace, leaves: dict[Expr, str], like: str) -> list[str]:
+    def write(self, outputs: Outputs, trace: Trace, leaves: Leaves, like: str) -> list[str]:
         """Each node is (..., width), with the leading axes of `like`."""
-        values, full = dict(leaves), set(leaves)  # those that have the leading axes already
+        values: dict[Node, str] = {}
+        exact: dict[Node, str] = {}  # of integers, which `values` has as floats
+        full: set[Node] = set()  # those that have the leading axes already
 
-        ids = {node.attr: value for node, value in leaves.items() if node.op == "ids"}
-        exact = {node: ids[node.attr] for node in leaves if node.op == "input" and node.attr in ids}
-
-        def as_integer(node: Expr) -> str:
-            if node.op == "scalar":
-                return self.constant([trace.scalars[node.attr]], np.int64)
+        def as_integer(node: Node) -> str:
+            if isinstance(node.op, ops.Scalar):
+                return self.constant([trace.scalars[node.op.index]], np.int64)
             return exact.get(node) or self.cast(values[node], np.int64)
 
-        def widened(node: Expr) -> str:
+        def widened(node: Node) -> str:
             if node in full:
                 return values[node]
             shape = self("Concat", self("Shape", like, end=-1), self.ints(node.width), axis=0)
             return self("Expand", values[node], shape)
 
-        outputs = tuple(map(graph.for_values(outputs).__getitem__, outputs))
-        for node in walk(outputs, leaves.__contains__):
-            if node in values:
-                continue
-            joins = node.op in ("concat", "gather")  # which broadcast nothing
-            if node.op == "integer":
-                result = self._on_integers(node.attr.function, list(map(as_integer, node.args)))
+        outputs = flatten(lower_contractions(decompose_composites(CellGraph(outputs, trace.dtype)))).outputs
+        for node in walk(outputs):
+            op, joins = node.op, isinstance(node.op, (ops.Concat, ops.Gather))  # which broadcast nothing
+            if op in leaves:
+                values[node] = leaves[op]
+                if isinstance(op, ops.Input) and IntegerInput(op.name) in leaves:
+                    exact[node] = leaves[IntegerInput(op.name)]
+            elif isinstance(op, ops.Leaf):
+                values[node] = self._leaf(node, trace)
+            elif isinstance(op, ops.ExactPointwise):
+                result = self._on_integers(op.function, list(map(as_integer, node.operands)))
                 exact[node], values[node] = self.cast(result, np.int64), self.cast(result)
-            elif node.op in FUNCTIONS:
-                values[node] = self._pointwise(node.op, [values[a] for a in node.args])
             else:
-                spelled = widened if joins else as_integer if node.op == "embed" else values.__getitem__
-                values[node] = self._on_rows(node, list(map(spelled, node.args)), trace)
-            if joins or not full.isdisjoint(node.args):
+                spelled = widened if joins else as_integer if isinstance(op, ops.Embed) else values.__getitem__
+                values[node] = self._operation(node, list(map(spelled, node.operands)), trace)
+            if op in leaves or joins or not full.isdisjoint(node.operands):
                 full.add(node)
         return [widened(node) for node in outputs]

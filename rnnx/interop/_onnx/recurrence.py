@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from rnnx import nn
 from rnnx._compiler.frontend.trace import Trace
+from rnnx._compiler.ir import ops
+from rnnx._compiler.ir.graph import Graph as CellGraph
+from rnnx._compiler.ir.node import Outputs
 from rnnx._compiler.match.standard import Match, recognise
-from rnnx._compiler.passes import hoist
-from rnnx.backends.ir.expr import Expr, Program
+from rnnx._compiler.passes.decompose import decompose_composites
+from rnnx._compiler.passes.hoist import hoist
 from rnnx.interop._common import reordered
-from rnnx.interop._onnx.graph import Graph
+from rnnx.interop._onnx.graph import Graph, Leaves
 from rnnx.interop._onnx.layers import NAMED, OPERATORS, Function, OnnxLSTMCell, onnx_module
 from rnnx.nn._layers.activations import BY_NAME, resolve
 
@@ -74,7 +77,7 @@ def _extended(cell: Any) -> Side | None:
     return Side(op, shared, [dataclasses.replace(f, clip=None) for f in functions], weights)
 
 
-def native_side(cell: Any, graph: Program, trace: Trace) -> Side | None:
+def native_side(cell: Any, graph: Outputs, trace: Trace) -> Side | None:
     """None if only a Scan can say what the cell computes."""
     match = recognise(graph, trace)
     return _standard(match, trace) if match and not match.cell.projection else _extended(cell)
@@ -114,18 +117,19 @@ def native(
 
 
 def scan(
-    g: Graph, graph: Program, trace: Trace, leaves: dict[Expr, str], reverse: bool, starts: Sequence[str], flags: Flags
+    g: Graph, graph: Outputs, trace: Trace, leaves: Leaves, reverse: bool, starts: Sequence[str], flags: Flags
 ) -> tuple[str, list[str]]:
     """Returns the outputs and the final states. What needs no state is computed before the Scan, for all steps."""
-    hoisted, inside = hoist.split(graph)
+    cell = hoist(decompose_composites(CellGraph(graph, trace.dtype)))
+    hoisted = cell.prologue
     sequences = [*g.write(tuple(hoisted.values()), trace, leaves, flags.live), flags.live, *filter(None, [flags.zero])]
     body, zero = Graph(g.dtype, g), g.constant(0)
     olds, steps = ([body.name(stem) for _ in outer] for stem, outer in (("state", starts), ("step", sequences)))
-    known = {Expr("state", attr=k, width=node.width): olds[k] for k, node in enumerate(graph)}
-    known |= {node: value for node, value in leaves.items() if node.op == "state"}  # the context's, from outside
+    known: Leaves = {op: value for op, value in leaves.items() if isinstance(op, ops.State)}  # made of the context
+    known |= {ops.State(index): old for index, old in enumerate(olds)}
     known |= dict(zip(hoisted, steps, strict=False))
     live, *cleared = steps[len(hoisted) :]
-    news = body.write(inside, trace, known, olds[0])
+    news = body.write(cell.outputs, trace, known, olds[0])
     news = [body("Where", cleared[0], zero, new) for new in news] if cleared else news
     outputs = [*(body("Where", live, new, old) for new, old in zip(news, olds, strict=True))]
     outputs.append(body("Where", live, news[0], zero))

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.frontend.tracing import traced
+from rnnx._compiler.ir import ops
+from rnnx._compiler.ir.node import Node, Outputs
 from rnnx._core import Tensor
 from rnnx._engine import inputs
 from rnnx.backends.array import BOOL, INT64, DType, Shape
 from rnnx.backends.device import Device
-from rnnx.backends.ir.expr import Expr, Program, walk
-from rnnx.interop._onnx.graph import Graph
+from rnnx.backends.ir.expr import walk
+from rnnx.interop._onnx.graph import Graph, IntegerInput, Leaves
 
 _TRACED_BATCH = 3
-
-Leaves = dict[Expr, str]
 
 
 class Value(NamedTuple):
@@ -45,48 +44,51 @@ def _named(x: Values, context: Values | None) -> dict[Any, Value]:
 
 
 class Step(NamedTuple):
-    graph: Program
+    graph: Outputs
     trace: Trace
     results: Sequence[Tensor]
     given: dict[Any, Value]  # by the names of their leaves
 
     def leaves(self, g: Graph) -> Leaves:
-        leaves = {}
+        leaves: Leaves = {}
         for key, value in self.given.items():
-            leaf = Expr("input", attr=key, width=math.prod(value.shape))
-            leaves[leaf] = value.name
+            leaves[ops.Input(key)] = g.cast(value.name) if value.kind == "i" else value.name
             if value.kind == "i":
-                leaves[leaf], leaves[Expr("ids", attr=key)] = g.cast(value.name), value.name
+                leaves[IntegerInput(key)] = value.name
         return leaves
 
-    def passed_on(self, place: int) -> Value | None:
+    def passed_on(self, index: int) -> Value | None:
         """The input that a result merely is."""
-        node, result = self.graph[place], self.results[place]
-        if node.op == "input" and self.given[node.attr].kind == result.dtype.kind:
-            return self.given[node.attr]._replace(shape=result.shape[1:])
+        op, result = self.graph[index].op, self.results[index]
+        if isinstance(op, ops.Input) and self.given[op.name].kind == result.dtype.kind:
+            return self.given[op.name]._replace(shape=result.shape[1:])
         return None
 
-    def with_context_written(self, g: Graph, like: str) -> tuple[Program, Leaves]:
+    def with_context_written(self, g: Graph, like: str) -> tuple[Outputs, Leaves]:
         """Writes once what depends only on the context. To the rest, each such node is a state that never changes.
 
         `like` is any value of (batch, width).
         """
-        sources: dict[Expr, frozenset[bool]] = {}  # of the leaves under a node: whether each is the context's
+        of_context: set[Node] = set()  # the nodes that read it
+        varying: set[Node] = set()  # and those that read the input or a state
         for node in walk(self.graph):
-            own = [isinstance(node.attr, _OfContext)] if node.op in ("input", "state") else []
-            sources[node] = frozenset(own).union(*(sources[arg] for arg in node.args))
+            if isinstance(node.op, ops.Input) and isinstance(node.op.name, _OfContext):
+                of_context.add(node)
+            elif isinstance(node.op, (ops.Input, ops.State)) or not varying.isdisjoint(node.operands):
+                varying.add(node)
+            elif not of_context.isdisjoint(node.operands):
+                of_context.add(node)
 
-        def is_fixed(node: Expr) -> bool:
-            return sources[node] == {True}
-
-        leaves, rest = self.leaves(g), dict[Expr, Expr]()
-        fixed = tuple(filter(is_fixed, walk(self.graph, is_fixed)))
-        for node, value in zip(fixed, g.write(fixed, self.trace, leaves, like), strict=True):
-            rest[node] = Expr("state", attr=value, width=node.width)
-            leaves[rest[node]] = value
-        for node in walk(self.graph, is_fixed):
+        leaves, rest = self.leaves(g), dict[Node, Node]()
+        order = walk(self.graph, of_context.__contains__)
+        fixed = tuple(node for node in order if node in of_context)
+        values = g.write(fixed, self.trace, leaves, like)
+        for index, (node, value) in enumerate(zip(fixed, values, strict=True), len(self.graph)):
+            rest[node] = Node(ops.State(index), (), node.shape, node.dtype)
+            leaves[ops.State(index)] = value
+        for node in order:
             if node not in rest:
-                rest[node] = Expr(node.op, tuple(rest[arg] for arg in node.args), node.attr, node.width)
+                rest[node] = node.with_operands(rest[operand] for operand in node.operands)
         return tuple(rest[node] for node in self.graph), leaves
 
 
@@ -104,7 +106,7 @@ def trace_step(
     def step(trace: Trace) -> Sequence[Tensor]:
         def symbolic(values: Values, name: Callable[[Any], Any]) -> Any:
             named = inputs.named(values).items()
-            made = {k: trace.leaf("input", name(k), (trace.batch, *v.shape), v.dtype(dtype)) for k, v in named}
+            made = {k: trace.input(name(k), (trace.batch, *v.shape), v.dtype(dtype)) for k, v in named}
             return made if isinstance(values, dict) else made[None]
 
         results = call(trace, symbolic(x, lambda key: key), context and symbolic(context, _OfContext))

@@ -12,7 +12,7 @@ import numpy as np
 
 from rnnx import nn
 from rnnx._compiler.frontend.symbolic import Untraceable
-from rnnx._compiler.frontend.trace import Trace, state_leaves
+from rnnx._compiler.frontend.trace import Trace
 from rnnx._core import Tensor
 from rnnx._core.frames import is_ours
 from rnnx._engine import inputs
@@ -97,7 +97,7 @@ class OnnxWriter:
     def _traced_cell(self, cell: nn.Cell, x: Values) -> Step:
         def call(trace: Trace, x: Any, context: Any) -> Sequence[Tensor]:
             options = {} if context is None else {"context": context}
-            return cell._step_as_called(x, state_leaves(trace, cell._loop_widths), **options)
+            return cell._step_as_called(x, trace.states(cell._loop_widths), **options)
 
         return self._traced(cell, x, call)
 
@@ -152,7 +152,7 @@ class OnnxWriter:
             step = self._traced(conv, x, lambda trace, x, _: conv._row_by_row(x, x)[:1])
             return self.g.write(step.graph, step.trace, step.leaves(self.g), x.name)[0], start
         widths = (conv.output_size, conv.state_size)
-        step = self._traced(conv, x, lambda trace, x, _: conv._row_by_row(x, state_leaves(trace, widths)[1]))
+        step = self._traced(conv, x, lambda trace, x, _: conv._row_by_row(x, trace.states(widths)[1]))
         y, (_, final) = self._scan(step, [self._filled(("batch", conv.output_size)), start], self.reverse)
         return y, final
 
