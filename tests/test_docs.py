@@ -1,12 +1,10 @@
 import re
-from unittest import mock
 
 import pytest
 
 import rnnx
-from rnnx._compiler.ir import printing
-from rnnx._engine import fused
-from tests.helpers import ROOT, library
+from tests.helpers import ROOT, library, need, python
+from tests.targets import found
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -40,10 +38,19 @@ def test_every_public_name_is_in_the_reference():
     assert [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 
-def test_the_architecture_shows_the_graph_and_the_plan_that_an_lstm_has():
-    with mock.patch.object(fused, "plan", wraps=fused.plan) as spy:
-        rnnx.nn.LSTM(3, 8)(rnnx.ones(2, 2, 3))
-    graph, wanted = spy.call_args.args
-    text = (ROOT / "docs" / "architecture.md").read_text()
-    for shown in (printing.graph_text(graph), *map(printing.loop_text, fused.plan(graph, wanted).loops)):
-        assert f"```text\n{shown}\n```" in text
+def test_the_architecture_shows_what_rnnx_debug_prints():
+    page = ROOT / "docs" / "architecture.md"
+    need("cpu", "cpu" in found())
+    printed = python("-c", snippets(page)[0], RNNX_DEBUG="graph,plan,source", RNNX_BACKEND="cpu").stderr
+    shown = re.findall(r"^```(text|c)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    assert len(shown) >= 4
+    unindented = re.sub(r"(?m)^ +", "", printed)
+    for language, text in shown:
+        assert text in (printed if language == "text" else unindented)
+
+
+def test_the_files_that_the_contributors_pages_name_exist():
+    files = [str(file) for top in ("rnnx", "backends", "kernels_cl", "tests") for file in (ROOT / top).rglob("*.*")]
+    for page in ("architecture.md", "internals.md"):
+        for name in re.findall(r"`([\w/]+\.(?:py|cl|c|h))`", (ROOT / "docs" / page).read_text()):
+            assert any(file.endswith(f"/{name}") for file in files), name

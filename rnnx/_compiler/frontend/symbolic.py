@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from numpy.typing import DTypeLike
 
@@ -14,9 +14,6 @@ from rnnx._core.transfer import destination
 from rnnx.backends.array import BOOL, DType, Shape
 from rnnx.backends.device import Device
 from rnnx.backends.registry import DeviceSpec
-
-if TYPE_CHECKING:
-    from rnnx._compiler.frontend.captures import Captures
 
 _OUR_NAMES = {"double": "to", "int": "to", "type": "to"}
 
@@ -37,7 +34,7 @@ class Symbolic(Tensor):
     __slots__ = ("_axis", "_dtype", "_node", "_shape", "_trace")
     _trace: Any
 
-    def __init__(self, trace: Captures, node: Node, shape: Shape, dtype: DType, axis: int = 0) -> None:
+    def __init__(self, trace: Any, node: Node, shape: Shape, dtype: DType, axis: int = 0) -> None:
         self._trace, self._node, self._shape, self._dtype, self._axis = trace, node, shape, dtype, axis
         self._grad = self._lookup = self._origin = self._rows_of = None
         self._requires_grad = False

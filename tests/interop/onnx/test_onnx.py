@@ -12,7 +12,7 @@ import rnnx
 from examples.cells import CELLS
 from rnnx import interop, nn, optim
 from rnnx.nn._layers.activations import BY_NAME
-from tests.compiler.test_standard import STANDARD, Spelled
+from tests.compiler.match.test_standard import STANDARD, Spelled
 from tests.engine.test_masks import Draw
 from tests.engine.test_users_cells import Equation, RandomCell, branching
 from tests.helpers import assert_close, fast_paths, flatten, library, normal, paths
