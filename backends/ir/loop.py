@@ -34,7 +34,7 @@ class At(enum.IntEnum):
 
 
 class Table(NamedTuple):
-    """An axis along which the program itself chooses a place."""
+    """An axis along which the program itself computes an index."""
 
     size: int
     stride: int
@@ -72,13 +72,13 @@ class Store(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Products, then a pointwise tail over `units` columns.
+    """Matmuls, then a pointwise epilogue over `units` columns.
 
-    The program's arguments are the gates of all the products, then the loads. A load of
-    width 1 is broadcast over the units. A stage never reads what it writes, but to add to it.
+    The program's arguments are the gates of all the matmuls, then the loads. A load of width 1 is broadcast over the
+    units. A stage never reads what it writes, but to add to it.
 
-    A stage with `axes` is a nest of loops over them, and has no products. There, the argument of a load with a table
-    has an argument itself: the place in that table. A place outside it gives zero.
+    A stage with `axes` is a nest of loops over them, and has no matmuls. There, the argument of a load with a table
+    has an operand: the index into that table. An index outside it gives zero.
     """
 
     units: int
@@ -106,8 +106,8 @@ class Loop:
     @property
     def is_flat(self) -> bool:
         """Whether it has only vectors, and the whole history of those that it keeps."""
-        thinned = any(ref.at in (At.BEFORE, At.AFTER) for stage in self.stages for ref in stage.refs)
-        return not thinned and not any(stage.axes for stage in self.stages)
+        is_checkpointed = any(ref.at in (At.BEFORE, At.AFTER) for stage in self.stages for ref in stage.refs)
+        return not is_checkpointed and not any(stage.axes for stage in self.stages)
 
 
 class Steps:
@@ -133,7 +133,7 @@ class Steps:
         return np.searchsorted(-self.counts, -np.arange(self.rows))
 
     def first_rows(self, at: At) -> NDArray[np.integer]:
-        """The place of row 0 in a slot, for each step."""
+        """The index of row 0 in a slot, for each step."""
         if at is At.STEP:
             return self.starts
         if at in (At.NEW, At.AFTER):

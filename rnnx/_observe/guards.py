@@ -10,13 +10,10 @@ from typing import Any
 import numpy as np
 
 from rnnx._observe.locations import Location, is_same, same_items
+from rnnx.backends.thresholds import compiler as thresholds
 
 CONTAINERS = (list, dict, set, collections.deque)
 BUFFERS = (np.ndarray, bytearray, memoryview)
-
-# Comparing more than this takes about as long as the Python that a replay saves.
-_MOST_ITEMS = 20_000
-_MOST_BYTES = 4 << 20
 
 
 def items_of(container: Any) -> list[Any]:
@@ -55,7 +52,7 @@ class Guards:
         is_container = isinstance(holder, CONTAINERS)
         items = self._items + (len(holder) if is_container else 0)
         size_bytes = self._bytes + (0 if is_container else np.asarray(holder).nbytes)
-        if items > _MOST_ITEMS or size_bytes > _MOST_BYTES:
+        if items > thresholds.MAX_GUARDED_ITEMS or size_bytes > thresholds.MAX_GUARDED_BYTES:
             return False
         self._items, self._bytes = items, size_bytes
         get = functools.partial(items_of if is_container else _bytes_of, holder)

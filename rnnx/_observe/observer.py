@@ -20,7 +20,7 @@ from rnnx.backends.runtime.recording import Refusal
 
 ATOMS = (type(None), int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype)
 _ONLY_REFERRER = 3  # an object's count, with `get_referents`'s list and `map`, if one other object refers to it
-_MOST_PARTS = 10_000  # of a new object that are looked at
+_MAX_PARTS = 10_000  # of a new object that are looked at
 
 
 class Observer:
@@ -38,7 +38,7 @@ class Observer:
         self.guards, self.journal = Guards(), Journal()
         self.effect: Refusal | None = None
         self.unguarded: Refusal | None = None
-        self.place: tuple[types.CodeType, int] | None = None  # the user's latest line
+        self.line: tuple[types.CodeType, int] | None = None  # the user's latest line
         self.after_instruction: list[Callable[[], None]] = []  # each is called once, before the next one
         self._new: set[int] = set()  # an id that is used again is a newer object's, so they need not be kept alive
         self._names: dict[int, str] = {}
@@ -46,7 +46,7 @@ class Observer:
     def note_new(self, value: Any) -> None:
         """And whatever only it refers to, such as the lists in a deep copy."""
         self._new.add(id(value))
-        waiting, budget = [value], _MOST_PARTS
+        waiting, budget = [value], _MAX_PARTS
         while waiting and budget > 0:
             holder = waiting.pop()
             if isinstance(holder, ATOMS) or is_tensor(holder) or isinstance(holder, (type, types.FunctionType)):
@@ -75,9 +75,9 @@ class Observer:
         self._names[id(part)] = self.name_of(whole)
 
     def here(self, reason: str) -> Refusal:
-        if self.place is None:
+        if self.line is None:
             return Refusal(reason, ())
-        code, line = self.place
+        code, line = self.line
         return Refusal(reason, [traceback.FrameSummary(code.co_filename, line, code.co_name, lookup_line=False)])
 
     def read(self, location: Location) -> Any:

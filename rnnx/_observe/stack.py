@@ -31,7 +31,7 @@ def _word(address: int) -> int:
 
 @functools.lru_cache(maxsize=2048)
 def _count_variables(code: types.CodeType) -> int:
-    """Since Python 3.11, an argument that is also a cell takes one place."""
+    """Since Python 3.11, an argument that is also a cell is one variable."""
     cells = code.co_cellvars if sys.version_info < (3, 11) else set(code.co_cellvars) - set(code.co_varnames)
     return code.co_nlocals + len(cells) + len(code.co_freevars)
 
@@ -40,22 +40,22 @@ def _count_variables(code: types.CodeType) -> int:
 def _depths(code: types.CodeType) -> dict[int, int]:
     """How many values are on the stack before each instruction, for Python 3.12 and 3.13, whose frames do not say."""
     instructions = list(dis.get_instructions(code))
-    places = {instruction.offset: place for place, instruction in enumerate(instructions)}
+    indices = {instruction.offset: index for index, instruction in enumerate(instructions)}
     handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    waiting = [(0, 0), *((places[handler.target], handler.depth + 1 + handler.lasti) for handler in handlers)]
+    waiting = [(0, 0), *((indices[handler.target], handler.depth + 1 + handler.lasti) for handler in handlers)]
     depths: dict[int, int] = {}
     while waiting:
-        place, depth = waiting.pop()
-        while instructions[place].offset not in depths:
-            instruction = instructions[place]
+        index, depth = waiting.pop()
+        while instructions[index].offset not in depths:
+            instruction = instructions[index]
             depths[instruction.offset] = depth
             effect = functools.partial(dis.stack_effect, instruction.opcode, instruction.arg)
             if instruction.opcode in dis.hasjrel:
-                waiting.append((places[instruction.argval], depth + effect(jump=True)))
+                waiting.append((indices[instruction.argval], depth + effect(jump=True)))
             if instruction.opname in _ENDS_OF_BLOCKS:
                 break
             # A generator is sent a value when it starts, which Python 3.12 leaves out of the count.
-            place, depth = place + 1, depth + (1 if instruction.opname == "RETURN_GENERATOR" else effect(jump=False))
+            index, depth = index + 1, depth + (1 if instruction.opname == "RETURN_GENERATOR" else effect(jump=False))
     return depths
 
 
@@ -83,9 +83,9 @@ class Stack:
         return self._variables + (_count_variables(self._code) + depth) * _WORD
 
     def operands(self, count: int) -> list[Any]:
-        """The top values, deepest first, without the empty places that a call leaves for `self`."""
+        """The top values, deepest first, without the NULL that a call leaves for `self`."""
         top = self._top()
-        words = [_word(top - place * _WORD) for place in range(count, 0, -1)]
+        words = [_word(top - index * _WORD) for index in range(count, 0, -1)]
         return [_object_at(word & ~_TAG_BITS) for word in words if word & ~_TAG_BITS and word & _TAG_BITS != _TAG_BITS]
 
     def unshared_top(self) -> list[Any]:

@@ -86,7 +86,7 @@ class _Frame:
             observer.settle()
             if found.act is not None:
                 if self._is_users:
-                    observer.place = frame.f_code, frame.f_lineno
+                    observer.line = frame.f_code, frame.f_lineno
                 try:
                     found.act(observer, frame, stack)
                 except Exception as error:  # most likely the instruction is about to raise it too

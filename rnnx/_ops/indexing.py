@@ -141,14 +141,14 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     device, count = classes.device, int(classes.amax()) + 1 if num_classes == -1 else num_classes
     if count < 1:
         raise ValueError(f"one_hot needs at least one class; got {count}.")
-    if (trace := classes._trace) is not None and trace.computes(classes):
+    if (trace := classes._trace) is not None and trace.needs_loop(classes):
         as_ids(classes, device, "one_hot's classes")
         check_ids(classes, Bounds(_CLASS_RULE, count))
         wide = classes.to(dtype=trace.dtype).unsqueeze(-1).expand(*classes.shape, count)
-        hits = (wide == trace.places(wide, classes.ndim)).to(dtype=trace.dtype)
+        hits = (wide == trace.indices_along(wide, classes.ndim)).to(dtype=trace.dtype)
         if not trace.can_raise:
             hits = where((wide >= 0) & (wide < count), hits, math.nan)
-        result: Tensor = trace.as_places(hits, 2)
+        result: Tensor = trace.as_indices(hits, 2)
         return result
     # Each row of the identity is a window onto one line, which has a 1 in its middle.
     line = device.upload((np.arange(1 - count, count) == 0).astype(np.int64))
@@ -200,7 +200,7 @@ def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
     if ids._trace is None:
         indices = Tensor._wrap(rows_of(ids, either_end(x.shape[1]), x.device).index)
     else:
-        indices = ids._trace.from_the_start(ids, x.shape[1])
+        indices = ids._trace.wrapped_indices(ids, x.shape[1])
     shape = (len(x), math.prod(ids.shape[1:]), *x.shape[2:])
     result = (x._trace or ids._trace).gathered(x, 1, indices.reshape(*shape[:2], *[1] * (x.ndim - 2)), shape)
     return reshaped(result, (*ids.shape, *x.shape[2:]))

@@ -81,21 +81,23 @@ def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 def _top_by_comparing(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
     trace, size = x._trace, x.shape[axis]
-    x = trace.to_be_ranked(x)
+    x = trace.as_sort_keys(x)
     if k == 1 and largest:
         wins = (x == amax(x, axis, keepdim=True)) | (x != x)
-        negated = amax(where(wins, -trace.places(x, axis), -math.inf), axis, keepdim=True)
-        first: Tensor = trace.as_places(-negated, size)
+        negated = amax(where(wins, -trace.indices_along(x, axis), -math.inf), axis, keepdim=True)
+        first: Tensor = trace.as_indices(-negated, size)
         return first
     # Each value's rank is the number of those that come before it.
     square = (*x.shape[: axis + 1], *x.shape[axis:])
     own, other = (expanded(x.unsqueeze(new), square) for new in (axis + 1, axis))
     high, low = (other, own) if largest else (own, other)
     ties = (own == other) | ((own != own) & (other != other))
-    before = where(ties, trace.places(own, axis + 1) < trace.places(own, axis), (high > low) | (high != high))
+    before = where(
+        ties, trace.indices_along(own, axis + 1) < trace.indices_along(own, axis), (high > low) | (high != high)
+    )
     ranks = narrowed(expanded(before.to(dtype=x.dtype).sum(axis + 1, keepdim=True), square), axis + 1, 0, k)
-    chosen = where(ranks == trace.places(ranks, axis + 1), trace.places(ranks, axis), 0)
-    ranked: Tensor = trace.as_places(chosen.sum(axis), size)
+    chosen = where(ranks == trace.indices_along(ranks, axis + 1), trace.indices_along(ranks, axis), 0)
+    ranked: Tensor = trace.as_indices(chosen.sum(axis), size)
     return ranked
 
 

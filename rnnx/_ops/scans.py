@@ -38,7 +38,7 @@ def _running_sums(x: Array, axis: int, backwards: bool = False) -> Array:
 def _accumulated_in_a_cell(x: Tensor, axis: int) -> Tensor:
     """Each sum on its own, over a triangle."""
     terms = expanded(x.unsqueeze(axis + 1), (*x.shape[: axis + 1], *x.shape[axis:]))
-    earlier = x._trace.places(terms, axis) <= x._trace.places(terms, axis + 1)
+    earlier = x._trace.indices_along(terms, axis) <= x._trace.indices_along(terms, axis + 1)
     return where(earlier, terms, 0).sum(axis)
 
 

@@ -26,7 +26,7 @@ MIXES_ROWS = "it reduces, indexes or splits the batch axis"
 _ANY_KEY = random.Key()  # for a trace that is only looked at
 
 
-def moves_rows() -> NoReturn:
+def refuse_mixing_rows() -> NoReturn:
     raise Untraceable(MIXES_ROWS)
 
 
@@ -41,7 +41,7 @@ class Captures:
         self.scalars: list[float] = []
         self.noises: list[random.Key] = []
         self.failure: Untraceable | None = None  # which the cell's own code may have caught
-        self.records = context.grad_enabled
+        self.records_gradients = context.grad_enabled
         self.in_backward = False  # of a Function
         self._site_key, self._sites = site_key, itertools.count()
 
@@ -59,7 +59,7 @@ class Captures:
             raise Untraceable(f"it mixes {dtype} with {self.dtype}")
         if not node.width:
             raise Untraceable(f"a tensor of shape {shape} is empty")
-        if self.records and not context.grad_enabled and dtype.kind == "f":  # the cell has its own no_grad
+        if self.records_gradients and not context.grad_enabled and dtype.kind == "f":  # the cell has its own no_grad
             node = build.pointwise("detach", node)
         return Symbolic(self, node, shape, dtype, axis)
 
@@ -79,12 +79,14 @@ class Captures:
 
     def batch_axis(self, rank: int, *operands: Any) -> int:
         """Of tensors that are aligned at their last axes."""
+        if self.batch == 1:
+            return 0
         axes = {x._axis + rank - x.ndim for x in operands if isinstance(x, Symbolic)}
-        return 0 if self.batch == 1 else axes.pop() if len(axes) == 1 else moves_rows()
+        return axes.pop() if len(axes) == 1 else refuse_mixing_rows()
 
-    def within_rows(self, axis: int, batch_axis: int) -> None:
+    def check_not_batch_axis(self, axis: int, batch_axis: int) -> None:
         if axis == batch_axis and self.batch != 1:
-            moves_rows()
+            refuse_mixing_rows()
 
     def capture(self, tensor: Tensor) -> int:
         for number, known in enumerate(self.tensors):
@@ -125,15 +127,15 @@ class Captures:
             return node
         return build.view(node, View.repeating(wanted, [a for a, size in enumerate(sizes) if size == 1]))
 
-    def whole(self, value: Any, shape: Shape, axis: int) -> Node:
-        """`operand`, with its full width."""
+    def broadcast(self, value: Any, shape: Shape, axis: int) -> Node:
+        """Like `operand`, but one number too is broadcast to the full width."""
         return build.broadcast(self.operand(value, shape, axis), math.prod(self.sizes(shape, axis)))
 
     def row(self, value: Tensor) -> Node:
         """The node of a tensor that has the batch first, symbolic or not."""
         if value.shape[0] != self.batch or (isinstance(value, Symbolic) and value._axis and self.batch != 1):
-            moves_rows()
-        return value._node if isinstance(value, Symbolic) else self.whole(value, value.shape, 0)
+            refuse_mixing_rows()
+        return value._node if isinstance(value, Symbolic) else self.broadcast(value, value.shape, 0)
 
     def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
         if isinstance(of, Symbolic):

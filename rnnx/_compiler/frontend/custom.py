@@ -48,12 +48,12 @@ def _with_gradient(trace: Captures, name: str, x: Tensor, g: Any) -> tuple[Node,
         )
     g = g.terms if isinstance(g, RowSum) else g
     axis = trace.batch_axis(g.ndim, x, g)
-    return trace.whole(x, g.shape, axis), trace.whole(g, g.shape, axis)
+    return trace.broadcast(x, g.shape, axis), trace.broadcast(g, g.shape, axis)
 
 
 def apply(trace: Captures, function: Any, args: Sequence[Any], number: int) -> Any:
     """`number` tells its cotangent from those of the other calls."""
-    name, records = function.__name__, trace.records and context.grad_enabled
+    name, records = function.__name__, trace.records_gradients and context.grad_enabled
     floats = [isinstance(x, Tensor) and x.dtype.kind == "f" and records for x in args]
     ctx = FunctionContext(
         tuple(f and (isinstance(x, Symbolic) or x.requires_grad) for f, x in zip(floats, args, strict=True))

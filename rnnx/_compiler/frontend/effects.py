@@ -21,9 +21,9 @@ from rnnx._observe.libraries import is_tensor
 from rnnx._observe.locations import Location, Reporting, own_attributes
 from rnnx._observe.observer import Observer
 from rnnx.backends.runtime.recording import Refusal
+from rnnx.backends.thresholds import compiler as thresholds
 
 SYMBOLIC_TYPES: list[type] = [Symbolic]  # another framework's tracer adds its own
-_MOST_FORMS = 256  # of a cell's input, for each of which there are guards
 
 
 class Stopped(BaseException):
@@ -44,9 +44,12 @@ class EffectCache:
         self._guards = {}  # the others would fail too, and hold on to what was replaced
         return False
 
-    def keep(self, form: Hashable, guards: Guards) -> None:
-        kept = {} if len(self._guards) >= _MOST_FORMS else self._guards
-        self._guards = {**kept, form: guards}
+    def keep(self, form: Hashable, observer: StepObserver) -> None:
+        """Its guards, if it saw no effect and could guard all that was read."""
+        if observer.first_effect() or observer.unguarded:
+            return
+        kept = {} if len(self._guards) >= thresholds.MAX_GUARDED_INPUT_SHAPES else self._guards
+        self._guards = {**kept, form: observer.finished_guards()}
 
 
 class HasEffectCache:

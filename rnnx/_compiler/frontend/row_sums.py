@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from rnnx._compiler.frontend.captures import moves_rows
+from rnnx._compiler.frontend.captures import refuse_mixing_rows
 from rnnx._compiler.frontend.symbolic import Symbolic
 from rnnx._core import Tensor
 from rnnx._ops.pointwise import apply
@@ -38,7 +38,7 @@ class _Linear:
     def pointwise(self, op: str, *operands: Any) -> RowSum:
         kinds = tuple("sum" if type(x) is RowSum else "row" if isinstance(x, Symbolic) else "fixed" for x in operands)
         if kinds not in _LINEAR_IN.get(op, []):
-            moves_rows()
+            refuse_mixing_rows()
         rank = max(getattr(x, "ndim", 0) for x in operands)
         return RowSum(apply(op, *(x.terms_of_rank(rank) if type(x) is RowSum else x for x in operands)))
 
@@ -49,7 +49,9 @@ class _Linear:
         return RowSum(x.terms.permute(0, *(axis + 1 for axis in axes)))
 
     def reduced(self, x: RowSum, reduction: str, axes: list[int]) -> RowSum:
-        return RowSum(reduced(x.terms, "sum", [axis + 1 for axis in axes])) if reduction == "sum" else moves_rows()
+        if reduction != "sum":
+            refuse_mixing_rows()
+        return RowSum(reduced(x.terms, "sum", [axis + 1 for axis in axes]))
 
     def count_along(self, x: RowSum, axes: Sequence[int]) -> int:
         return math.prod(x.shape[axis] for axis in axes)
@@ -58,7 +60,7 @@ class _Linear:
         return (a * b).sum(list(axes))
 
     def __getattr__(self, primitive: str) -> NoReturn:
-        moves_rows()
+        refuse_mixing_rows()
 
 
 class RowSum(Symbolic):
@@ -74,7 +76,7 @@ class RowSum(Symbolic):
 
     @property
     def _node(self) -> NoReturn:  # type: ignore[override]
-        moves_rows()
+        refuse_mixing_rows()
 
     def terms_of_rank(self, rank: int) -> Tensor:
         """With that many axes after the batch."""

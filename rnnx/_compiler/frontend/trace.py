@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rnnx._compiler.frontend import custom
-from rnnx._compiler.frontend.captures import Captures, moves_rows
+from rnnx._compiler.frontend.captures import Captures, refuse_mixing_rows
 from rnnx._compiler.frontend.contractions import times_matrix
 from rnnx._compiler.frontend.integers import Integers, is_integer
 from rnnx._compiler.frontend.linearity import has_linear_backward
@@ -61,7 +61,7 @@ class Trace(Captures):
         return itertools.count()
 
     def plain_pointwise(self, op: str, operands: Sequence[Any]) -> Symbolic | None:
-        """A short way for most of what cells do, since they are traced at every call: arithmetic on (batch, width)
+        """The fast path for most of what cells do, since they are traced at every call: arithmetic on (batch, width)
         floats, vectors of that width and Python numbers. None for anything else."""
         dtype, shape = self.dtype, None
         for x in operands:
@@ -83,7 +83,7 @@ class Trace(Captures):
             shape is None
             or FUNCTIONS[op].result == "bool"
             or context.cell is not self
-            or self.records != context.grad_enabled
+            or self.records_gradients != context.grad_enabled
         ):
             return None
         nodes = tuple([x._node if type(x) is Symbolic else self._leaf_of(x) for x in operands])
@@ -128,19 +128,19 @@ class Trace(Captures):
         result_axis = kept.index(batch_axis) if batch_axis in kept else 0
         return self.symbolic(node, tuple(shape[axis] for axis in kept), self.dtype, result_axis)
 
-    def places(self, like: Symbolic, axis: int) -> Symbolic:
+    def indices_along(self, like: Symbolic, axis: int) -> Symbolic:
         """Each element's index along an axis, as a float."""
-        self.within_rows(axis, like._axis)
+        self.check_not_batch_axis(axis, like._axis)
         sizes = like._sizes
         view = View.repeating(sizes, [a for a in range(len(sizes)) if a != axis])
         iota = Node(ops.Iota(), (), (sizes[axis],), self.dtype)
         return self.symbolic(build.view(iota, view), like.shape, self.dtype, like._axis)
 
-    def as_places(self, whole: Symbolic, size: int) -> Symbolic:
+    def as_indices(self, x: Symbolic, size: int) -> Symbolic:
         """Floats that are known to be indices along an axis of this size."""
-        self._integers.bounds[whole._node] = size - 1
-        self._axis_sizes[whole._node] = size
-        return self.symbolic(whole._node, whole.shape, INT64, whole._axis)
+        self._integers.bounds[x._node] = size - 1
+        self._axis_sizes[x._node] = size
+        return self.symbolic(x._node, x.shape, INT64, x._axis)
 
     def _are_indices(self, ids: Node, size: int) -> bool:
         """Whether they cannot leave an axis of this size, as those of `argmax` and `topk` cannot."""
@@ -171,20 +171,20 @@ class Trace(Captures):
         node = Node(ops.Checked(tuple(self._checks.values())), (output, *self._checks), output.shape, output.dtype)
         return [Symbolic(self, node, first.shape, first.dtype), *others]
 
-    def from_the_start(self, ids: Symbolic, size: int) -> Tensor:
+    def wrapped_indices(self, ids: Symbolic, size: int) -> Tensor:
         """Indices along an axis, checked, with the negative ones counted from its end."""
         if self._are_indices(ids._node, size):
             return ids
         self.check_ids(ids, either_end(size))
         return choose(ids < 0, ids + size, ids)
 
-    def to_be_ranked(self, x: Symbolic) -> Tensor:
+    def as_sort_keys(self, x: Symbolic) -> Tensor:
         """As floats in the same order."""
         if x.dtype.kind == "i":
             self._integers.check_ranks(x._node)
         return x.detach().to(dtype=self.dtype)
 
-    def computes(self, x: Symbolic) -> bool:
+    def needs_loop(self, x: Symbolic) -> bool:
         """Whether it is known only inside the loop."""
         return needs_loop(x._node)
 
@@ -201,7 +201,7 @@ class Trace(Captures):
                 if not self.batch and (width := math.prod(self.sizes(shape, axis))) != node.width:
                     node = build.broadcast(build.reduce("max", node), width)
                 return self.symbolic(node, shape, x.dtype, axis)
-        moves_rows()
+        refuse_mixing_rows()
 
     def permuted(self, x: Symbolic, axes: Shape) -> Symbolic:
         node = build.view(x._node, View.dense(x._sizes).permuted(axes))
@@ -209,13 +209,13 @@ class Trace(Captures):
 
     def expanded(self, x: Symbolic, shape: Shape) -> Symbolic:
         axis = self.batch_axis(len(shape), x)
-        return self.symbolic(self.whole(x, shape, axis), shape, x.dtype, axis)
+        return self.symbolic(self.broadcast(x, shape, axis), shape, x.dtype, axis)
 
     def narrowed(self, x: Symbolic, axis: int, start: int, count: int, step: int = 1) -> Symbolic:
         shape = (*x._shape[:axis], count, *x._shape[axis + 1 :])
         if (count, step) == (x._shape[axis], 1):
             return x
-        self.within_rows(axis, x._axis)
+        self.check_not_batch_axis(axis, x._axis)
         if not count:
             raise Untraceable(f"a tensor of shape {shape} is empty")
         if step == 1 and x._node.width == x._shape[axis]:
@@ -226,8 +226,8 @@ class Trace(Captures):
     def joined(self, axis: int, *tensors: Tensor) -> Symbolic:
         first = tensors[0].shape
         batch_axis = self.batch_axis(len(first), *tensors)
-        self.within_rows(axis, batch_axis)
-        parts = [self.whole(tensor, tensor.shape, batch_axis) for tensor in tensors if tensor.shape[axis]]
+        self.check_not_batch_axis(axis, batch_axis)
+        parts = [self.broadcast(tensor, tensor.shape, batch_axis) for tensor in tensors if tensor.shape[axis]]
         shape = (*first[:axis], sum(tensor.shape[axis] for tensor in tensors), *first[axis + 1 :])
         node = build.concat(parts, math.prod(self.sizes(first, batch_axis)[:axis]))
         return self.symbolic(node, shape, promote([tensor.dtype for tensor in tensors]), batch_axis)
@@ -248,7 +248,7 @@ class Trace(Captures):
         if reduction == "max" or x.dtype.kind == "i" or len(axes) == x.ndim:
             self._refuse_statistic(x, axes)
         for axis in axes:
-            self.within_rows(axis, x._axis)
+            self.check_not_batch_axis(axis, x._axis)
         node = build.reduce(reduction, x._node, View.repeating(x._sizes, axes))
         if x.dtype.kind == "i":
             # max(node, node) is the node, and makes it exact. A sum combines integers, and a maximum copies one.
@@ -262,7 +262,7 @@ class Trace(Captures):
             if not isinstance(weight, Symbolic):
                 return x @ weight
             return self._multiplied(weight.T, x.reshape(-1, len(weight)).T).T.reshape(shape)
-        self.within_rows(x.ndim - 1, x._axis)
+        self.check_not_batch_axis(x.ndim - 1, x._axis)
         if isinstance(weight, Symbolic):
             return self.summed_product(x.unsqueeze(-1), weight, [x.ndim - 1])
         return self.symbolic(times_matrix(self, x._node, weight), shape, x.dtype, x._axis)
@@ -281,7 +281,7 @@ class Trace(Captures):
             raise Untraceable("it looks up ids in a table that changes from step to step, or is very long")
         as_ids(ids, self.device, "Token ids")
         if needs_loop(ids._node) and is_index:  # the others are checked as they are looked up, before the loop
-            ids = self.from_the_start(ids, len(table))
+            ids = self.wrapped_indices(ids, len(table))
         elif needs_loop(ids._node):
             self.check_ids(ids, Bounds(TOKEN_RULE, len(table)))
         op = ops.Embed(self.capture(table), len(table), frozen, is_index)
@@ -291,13 +291,13 @@ class Trace(Captures):
     def gathered(self, x: Tensor, axis: int, index: Tensor, shape: Shape) -> Symbolic:
         """`gather`, with an index that is broadcast to `shape`."""
         batch_axis = self.batch_axis(len(shape), x, index)
-        self.within_rows(axis, batch_axis)
+        self.check_not_batch_axis(axis, batch_axis)
         if self.batch != 1 and x.shape[batch_axis] != shape[batch_axis]:
-            moves_rows()
+            refuse_mixing_rows()
         source = View.dense(self.sizes(x.shape, batch_axis))
         firsts = source.narrowed(axis, 0, 1, 0)._replace(sizes=self.sizes(shape, batch_axis))
         op = ops.Gather(firsts.simplest(), Table(x.shape[axis], source.strides[axis]))
-        operands = (self.whole(x, x.shape, batch_axis), self.whole(index, shape, batch_axis))
+        operands = (self.broadcast(x, x.shape, batch_axis), self.broadcast(index, shape, batch_axis))
         return self.symbolic(Node(op, operands, firsts.sizes, x.dtype), shape, x.dtype, batch_axis)
 
     def function(self, function: Any, args: Sequence[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -62,12 +61,16 @@ def traced(
 
     def followed(allows_stores: bool) -> Traced:
         observers.append(observer := StepObserver(module, allows_stores))
-        with contextlib.suppress(Stopped):
+        try:
             found = observed(observer, _trace, (new_trace(), step))
+        except Stopped:
+            pass
+        except Untraceable:  # as it will be the next time, for which it need not be followed either
+            cache.keep(form, observer)
+            raise
         if effect := observer.effect or observer.leaked():
             raise _refusing(effect)
-        if not (observer.journal.changes() or observer.unguarded):
-            cache.keep(form, observer.finished_guards())
+        cache.keep(form, observer)
         return found
 
     try:

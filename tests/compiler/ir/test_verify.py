@@ -82,7 +82,5 @@ def test_a_pass_that_breaks_a_graph_is_named(monkeypatch):
         return graph.rewritten(lambda node: node.with_operands(node.operands[:1]))
 
     monkeypatch.setattr(pipeline, "LOWERING", (*pipeline.LOWERING, drop_operands))
-    with pytest.raises(
-        InvalidGraphError, match=r"after drop_operands: a function has all .* f32\[31\] = add f32\[31\]"
-    ):
+    with pytest.raises(InvalidGraphError, match=r"after drop_operands: a function .* f32\[31\] = add f32\[31\]"):
         nn.RNN(29, 31)(rnnx.ones(2, 2, 29))
