@@ -17,7 +17,7 @@ from rnnx._compiler.frontend.captures import MIXES_ROWS
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.frontend.tracing import Traced
-from rnnx._core import Tensor, random
+from rnnx._core import Tensor, batch_rows, random
 from rnnx._core.context import context, setting, side_effect
 from rnnx._core.frames import users_level, with_users_line
 from rnnx._engine import command_buffers, fused, inputs, library, stacked, stepwise, windows
@@ -186,6 +186,24 @@ def _reason(error: Untraceable) -> str:
     return with_users_line(str(error), traceback.extract_tb(error.__traceback__)[1:])
 
 
+def _pass_on_outer_rows(x: Inputs, layout: Layout, starts: States, y: Tensor, finals: Sequence[Tensor]) -> None:
+    """For a sequence that runs inside another cell's padded step: where that step's rows lie in the results."""
+    parts = [part for part in inputs.named(x).values() if batch_rows.mark_of(part)]
+    states = [state for state in starts if state is not None and batch_rows.mark_of(state)]
+    if not layout.is_dense:  # which has sorted the rows, so that they cannot be followed
+        for result in (y, *finals):
+            result._rows_of = None
+        for source in (*parts, *states):
+            source._rows_of.call.note_read()
+        return
+    first_steps = [part[: layout.batch] for part in parts]
+    for final in finals:
+        of_inputs = [(part, final.ndim - 2) for part in first_steps]
+        batch_rows.inherit(final, [*of_inputs, *((state, 0) for state in states)])
+    if (mark := finals[0]._rows_of) is not None:  # each step of y has its rows as a final state has
+        y._rows_of = mark._replace(stride=mark.stride // finals[0].shape[-1] * y.shape[-1])
+
+
 def run(
     owner: object, step: stepwise.Step, x: Inputs, layout: Layout, states: States, widths: Sequence[int], dtype: DType
 ) -> Results:
@@ -197,6 +215,8 @@ def run(
     starts = layout.step_mask.starts(states)
     one_step = inputs.each(lambda part: _ArraySpec((layout.batch, *part.shape[1:]), part.dtype), x)
     y, finals = _CellCall(owner, step, one_step, inputs.first(x).device, widths, dtype)(x, layout, starts)
+    if context.cell is not None:
+        _pass_on_outer_rows(x, layout, starts, y, finals)
     return y, layout.step_mask.finals(finals, starts)
 
 
@@ -219,6 +239,8 @@ def run_stack(
     ]
     starts = layout.step_mask.starts(states)
     y, finals = _run_cells(owner, calls, directions, x, layout, starts)
+    if context.cell is not None:
+        _pass_on_outer_rows(x, layout, starts, y, finals)
     return y, layout.step_mask.finals(finals, starts)
 
 

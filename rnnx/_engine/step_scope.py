@@ -129,7 +129,8 @@ class StepScope:
     def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
         site, device = self._next_site(), self.device if of is None else of.device
         noise = self.drawn(lambda: _Noise(self.call.site_key(site), device, shape, dtype, self.call.batch))
-        return self.enter(noise) if random.has_rows(shape, self.batch) else noise
+        # Dropout's noise gets its rows from the tensor that it multiplies, on whichever axis those are.
+        return self.enter(noise) if of is None and shape[:1] == (self.batch,) else noise
 
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
         site, use = self._next_site(), self._uses[id(owner)]

@@ -9,6 +9,7 @@ from __future__ import annotations
 from rnnx._core.context import traceable
 from rnnx._core.tensor import Tensor
 from rnnx._ops.ids import locate
+from rnnx._ops.padding import without_padding
 from rnnx.backends.runtime.ids import Bounds
 
 
@@ -21,4 +22,4 @@ def check_ids(ids: Tensor, bounds: Bounds) -> None:
 @traceable
 def require(holds: Tensor, rule: str) -> None:
     """Every one of these booleans must be true. `rule` is a format string, in which {id} counts the false ones."""
-    check_ids((~holds).sum(), Bounds(rule, 1))
+    check_ids(without_padding(~holds, None).sum(), Bounds(rule, 1))

@@ -211,6 +211,13 @@ def test_a_mean_loss_counts_the_live_rows(device):
     assert_close(y[0, :, 0], np.array([0, 10, 10]))
 
 
+def test_a_sequence_that_runs_along_the_batch_mixes_its_rows(device):
+    inner = nn.GRU(SIZE, SIZE)
+    cell = Mixing(lambda m, v: inner(v[:, None])[0][:, 0])
+    y, _ = nn.Sequencer(cell)(X[:2], mask=LIVE[:2], context=CONTEXT)
+    assert_close(y[0][LIVE[0]], cell(X[0, LIVE[0]], None, context=rnnx.tensor(CONTEXT[LIVE[0]])))
+
+
 def test_a_mixing_step_that_is_taken_again_has_its_effects_once(device):
     cell, seen = Counting(OTHERS["batch norm, and then neighbours"]), []
     cell.register_forward_hook(lambda module, args, output: seen.append(len(output)))
@@ -271,7 +278,10 @@ ROWS_APART = {
     "a depthwise one": lambda v: nn.functional.conv1d(v[:, None], rnnx.ones(1, 1, 3), padding=1)[:, 0],
     "a strided one": lambda v: nn.functional.conv1d(v[:, None], rnnx.ones(2, 1, 2), stride=2).flatten(1),
     "layer norm and dropout": lambda v: nn.functional.dropout(nn.functional.layer_norm(v, (SIZE,)), 0.5),
-    "sampling": lambda v: v + v.softmax(1).multinomial(1),
+    "sampling": lambda v: v + v.softmax(1).multinomial(1).reshape(len(v), 1),
+    "dropout, time first": lambda v: nn.functional.dropout(v.expand(BATCH, -1, -1), 0.5).sum(0),
+    "an inner sequence's output": lambda v: nn.GRU(1, 2, bidirectional=True)(v.T[..., None])[0].mean(0),
+    "an inner sequence's state": lambda v: nn.Sequencer(nn.GRUCell(1, SIZE))(v.T[..., None])[1][0],
     "a loss for each": lambda v: v + nn.cross_entropy(v, v.argmax(1), reduction="none")[:, None],
 }
 
