@@ -1,19 +1,40 @@
 """Thresholds that hold on every device: of operations, replay and the engine."""
 
-# Eager operations
+# Eager operations. The times are of a forward and a backward pass on `cpu`, with two cores of an AMD EPYC (Zen 5).
+# None was measured on a GPU. Conv1d(inputs, outputs, kernel) runs on batch x steps.
 
+# Ids for each row of an embedding, from which a matmul after it is done on the table, and then looked up. With 128 to
+# 1,024 features: at 4, 11.9 ms, not 28.2; at 1/4 it would take 18.7 ms, not 5.0. At 2 it would still gain, 6.3, not
+# 8.9.
 LOOKUP_MIN_REPEATS = 4
-CONV_SPLIT_K_MAX_RESULT = 1 << 14
-CONV_SPLIT_K_MIN_INNER = 1 << 12
+
+# A convolution's weight gradient is a split-K matmul of at most so many splits. Conv1d(8, 8, 3) on 64 x 4,000 takes
+# 11.9 ms, not 14.0.
 CONV_MAX_SPLITS = 64
+# Elements of the weight, up to which it is split. Conv1d(512, 512, 3) on 64 x 70 would take 122 ms, not 95.
+CONV_SPLIT_K_MAX_RESULT = 1 << 14
+# Output positions of the whole batch, above which it is split. Conv1d(32, 32, 5) on 32 x 16 would take 0.60 ms, not
+# 0.55.
+CONV_SPLIT_K_MIN_INNER = 1 << 12
+
+# A convolution that meets all of the next three copies its windows out (im2col), and transposes nothing.
+# Conv2d(1, 32, 3) on 16 x 64 x 64 then takes 3.3 ms, not 4.5.
+# Input channels. Conv1d(32, 64, 3) on 32 x 500 would take 6.0 ms, not 4.3.
 IM2COL_MAX_CHANNELS = 4
+# Elements of a window for each output channel. Conv1d(1, 16, 251) on 8 x 8,000 would take 18.3 ms, not 9.4.
 IM2COL_MAX_WINDOW_PER_OUTPUT = 2
+# Output positions of one row, which are the matmul's columns. Conv1d(3, 64, 3) on 1,024 x 8 would take 3.0 ms, not 1.1.
 IM2COL_MIN_POSITIONS = 64
+
+# Windows that an implicit GEMM may compute and drop, for each that it keeps. With more, the windows are copied out.
+# Conv1d(64, 64, 9): never to copy takes 2.9 ms, not 1.0 on 512 x 10, and always to copy 8.7 ms, not 7.6 on 16 x 500.
 CONV_MAX_DROPPED_SHARE = 0.5
-CONV_MAX_WINDOW_ELEMENTS = 1 << 27
-CLIP_MAX_JOINED_ELEMENTS = 1 << 22
-MPI_MAX_MESSAGE_ELEMENTS = 1 << 24
-MAX_POINTWISE_PLANS = 4096
+
+# Bounds on memory.
+CONV_MAX_WINDOW_ELEMENTS = 1 << 27  # in all the windows of one matmul, which a library may need copied out
+CLIP_MAX_JOINED_ELEMENTS = 1 << 22  # of gradients whose squares are joined for one reduction
+MPI_MAX_MESSAGE_ELEMENTS = 1 << 24  # of the tensors that are joined into one message, unless one alone has more
+MAX_POINTWISE_PLANS = 4096  # cached combinations of an operation and its operands' shapes and dtypes
 
 # Replay and the engine
 
