@@ -53,7 +53,7 @@ MAX_ROW_VERDICTS = 64  # sequences of operations for which a PyTorch cell rememb
 STEP_REPLAY_MAX_RECORDINGS = 4  # of one call's steps, which differ in the branches that they take
 CHECKPOINT_MIN_INTERVAL = 16  # steps, so that the checkpoints are at most this fraction of all the states
 WINDOW_TARGET_COUNT = 24  # windows, with which one window's working memory is a small part of the output
-WINDOWS_PER_KEPT_GRAPH = 12  # one window in so many keeps its graph; together those take about half an output
+WINDOWS_PER_KEPT_GRAPH = 12  # one window in so many keeps its graph; about half an output in all. Not timed
 
 # Bounds on the time that is spent in looking for a captured function's model.
 MODEL_SEARCH_MAX_OBJECTS = 4096
@@ -64,14 +64,34 @@ CAPTURE_MAX_MISSES = 8  # recordings in a row without a replay, after which a ca
 MISSES_PER_RETRY = 64  # calls that run plainly before one more is recorded
 REPLAYS_PER_RECORDING = 4  # replays, or runs of a command buffer, that earn one more recording
 
-AUTO_REPLAY_MAX_ELEMENTS = 1 << 17  # of an input. Unmeasured.
-COMMAND_BUFFER_MAX_CALL_BYTES = 24 << 20  # of a call's per-position arrays. Unmeasured.
-STEP_REPLAY_MIN_STEPS = 6  # of a call. Unmeasured.
-STEP_REPLAY_MAX_BYTES_PER_LAUNCH = 512 << 10  # Unmeasured.
-WINDOW_MIN_POSITIONS = 2048  # Unmeasured.
-WINDOW_MIN_POSITIONS_TRAINING = 512  # Unmeasured.
-WINDOW_MAX_SHRINK = 4  # Unmeasured.
-WINDOW_MAX_SHRINK_TRAINING = 8  # Unmeasured.
+# The timings below are of `cpu`, on two cores of an AMD EPYC (Zen 5).
+
+# Elements of an input, above which a call gets no automatic replay. A bound on memory: a recording starts by copying
+# its input. Replay made a GRU 2.6 times as fast at 32 Ki elements, 1.5 times at 128 Ki, 1.2 at 512 Ki, and no faster at
+# 4 Mi.
+AUTO_REPLAY_MAX_ELEMENTS = 1 << 17
+
+# Bytes of a call's per-position arrays, above which it gets no command buffer. A bound on memory: recording a pass
+# keeps all its temporaries. A command buffer saved 6% of an LSTM's training step at 15 MiB, and 0 to 6% at 62 MiB.
+COMMAND_BUFFER_MAX_CALL_BYTES = 24 << 20
+
+# Steps of a call, from which a cell that is not fused is recorded and replayed. In training with 8 rows of 64 units,
+# recording took 2.3 times as long as a plain loop at 2 steps, 1.27 times at 6, 1.04 at 8 and 0.79 at 12.
+STEP_REPLAY_MIN_STEPS = 8
+
+# Bytes that a step touches for each launch, above which it is not replayed, since a replay's backward pass computes the
+# step again. The limit saved 14 to 19% with 256 rows of 512 or 1024 units. With 64 rows of 256, replay saved 32%.
+STEP_REPLAY_MAX_BYTES_PER_LAUNCH = 512 << 10
+
+# Positions of a window, so that it pays for its Python and for reading the weights. Without these floors, an LSTM of
+# 512 or 1024 units took 1 to 7% longer in inference, and 6 to 16% longer in training with `recompute`.
+WINDOW_MIN_POSITIONS = 2048
+WINDOW_MIN_POSITIONS_TRAINING = 512
+
+# Factors by which a window may be smaller than the device prefers, to reach WINDOW_TARGET_COUNT and so save memory.
+# Without these limits, an LSTM of 16 to 64 units took 1 to 17% longer in inference, and 44 to 82% longer in training.
+WINDOW_MAX_SHRINK = 4
+WINDOW_MAX_SHRINK_TRAINING = 8
 
 # Kernels of every device
 

@@ -145,12 +145,17 @@ def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, lay
     cells = Bound(body, traces, x, states)
     if windows.are_needed(cells, layout, options.recompute):
         return windows.run(owner, cells, layout)
-    if len(traces) == 1 and _is_replayed(traces[0], x, layout):  # which is quicker still
+    if len(traces) == 1 and _is_replayed(traces[0], x, layout):
         return body(x, layout, states)
     return command_buffers.run(owner, cells, layout)
 
 
 def _is_replayed(traced: Traced, x: Inputs, layout: Layout) -> bool:
+    """Whether a short call of a user's cell gets automatic replay once it has been traced.
+
+    On `cpu`, a call without it takes 10% longer for 10 steps of one row, and no longer for a single step. After an
+    `Embedding`, where no command buffer can be used, it takes 60% longer.
+    """
     if context.grad_enabled or not layout.is_dense or isinstance(layout, Window) or traced.trace.noises:
         return False
     # Weights that are no parameters, such as another library's, would be copied in at every replay.
@@ -164,18 +169,18 @@ def _run_fused(owner: object, traced: Traced, x: Inputs, layout: Layout, states:
     if not _is_replayed(traced, x, layout):
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
-    places = [
+    view_keys = [
         array.view_key if array.dtype.kind == "f" and array.storage.cache is not None else None for array in arrays
     ]
-    # Parameters stay where they are, with their packed forms. Whatever else the cell read is data.
-    others = {i: trace.tensors[i] for i, place in enumerate(places) if place is None}
+    # Parameters stay where they are, with their packed weights. Whatever else the cell read is data.
+    others = {i: trace.tensors[i] for i, key in enumerate(view_keys) if key is None}
 
-    def run(x: Inputs, states: States, others: dict[int, Tensor]) -> Results:
+    def traced_cell(x: Inputs, states: States, others: dict[int, Tensor]) -> Results:
         trace.tensors = [others.get(i, tensor) for i, tensor in enumerate(trace.tensors)]
         return fused.run(graph, trace, x, layout, states)
 
-    name = (graph, trace.scalars, places, layout.length, layout.batch)
-    results: Results = replayer_of(owner).call(name, run, (x, states, others))
+    name = (graph, trace.scalars, view_keys, layout.length, layout.batch)
+    results: Results = replayer_of(owner).call(name, traced_cell, (x, states, others))
     return results
 
 
