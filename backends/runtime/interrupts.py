@@ -20,12 +20,21 @@ R = TypeVar("R")
 _SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 
 
+class _Holder:
+    """Keeps the dictionary out of sight of `capture`, which would take it for data that the user's function reads."""
+
+    __slots__ = ("results",)
+    results: dict[str, object]
+
+
 def compiled_exit(undo: Callable[[], object]) -> Callable[..., Any]:
     """An `__exit__` that calls `undo` once, and runs no Python of its own.
 
     `str.format` takes and ignores the three arguments, the missing key calls `undo`, and the empty result is false.
     """
-    return functools.partial("{0[undo]!s:.0}".format, collections.defaultdict(undo))
+    holder = _Holder()
+    holder.results = collections.defaultdict(undo)
+    return functools.partial("{0.results[undo]!s:.0}".format, holder)
 
 
 class _Deferral:

@@ -332,3 +332,18 @@ def test_a_change_to_an_argument_spares_what_another_thread_adds(device):
         rnnx.capture(add)(held)
     assert held["x"] is held["items"][0] is x and "theirs" in held
     assert (held["items"][1], held["items"][2].item(), held["sum"].item()) == (None, 1, 2)
+
+
+@pytest.mark.parametrize("scope", [rnnx.no_grad, lambda: rnnx.use("cpu")], ids=["no_grad", "use"])
+def test_a_function_with_one_of_our_scopes_is_replayed(device, scope):
+    runs = Runs()
+
+    @rnnx.capture
+    def step(x):
+        runs.add()
+        with scope():
+            return x + 1
+
+    for shift in range(12):
+        assert_close(step(X + shift), X + shift + 1)
+    assert len(runs) <= 2
