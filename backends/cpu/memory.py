@@ -18,7 +18,6 @@ from rnnx.backends.runtime.foreign import borrowed, bytes_at
 from rnnx.backends.thresholds import cpu as thresholds
 
 ALIGNMENT = 64  # of the widest vector, and of a cache line
-_PAGE_BYTES = 4096
 
 
 class Buffer:
@@ -98,16 +97,14 @@ class Pool:
         self._peak_bytes = max(self._peak_bytes, self.held_bytes - idle_bytes + size)
         if self.held_bytes + size > 2 * self._peak_bytes + thresholds.POOL_SPARE_BYTES:
             self._release_idle()
-        # Large blocks would all start at one offset in a page, and compete for the same lines of the cache.
-        stagger = len(self._blocks) * 5 * ALIGNMENT % _PAGE_BYTES if size > thresholds.MIN_STAGGERED_BYTES else 0
         try:
-            raw = np.empty(size + stagger + ALIGNMENT, np.uint8)
+            raw = np.empty(size + ALIGNMENT, np.uint8)
         except MemoryError:
             self._release_idle()
-            raw = np.empty(size + stagger + ALIGNMENT, np.uint8)
+            raw = np.empty(size + ALIGNMENT, np.uint8)
         self.held_bytes += size
         base = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
-        start = -base % ALIGNMENT + stagger
+        start = -base % ALIGNMENT
         return base + start, raw.data[start : start + size]
 
     def _release_idle(self) -> None:

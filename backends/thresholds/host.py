@@ -101,6 +101,8 @@ AUTOTUNE_MAX_SECONDS = 3.0
 WAIT_SPIN_SECONDS = 0.005
 # Seconds of one such sleep. A bound on how late the end of a long wait is seen.
 WAIT_MAX_SLEEP_SECONDS = 0.02
+# Columns in a run that the first pass of `topk` sorts, and the largest k that takes the long one. On `cpu` (Zen 5),
+# argmax of 256 x 4096 takes 2.3 times as long in short runs, and the top 100 of 64 x 4096 1.5 times in long ones.
 TOP_LONG_RUN = 256
 TOP_SHORT_RUN = 16
 TOP_MAX_K_FOR_LONG_RUN = 8

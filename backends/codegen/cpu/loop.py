@@ -82,8 +82,6 @@ class CpuLoop:
         if self.packing > 1:
             widest_left = max((matmul.left.width for _, matmul in self.stage_matmuls), default=0)
             width += ceil_div(widest_left, 2 * lanes) * lanes
-        if width * self.dtype.itemsize % thresholds.CONFLICT_STRIDE_BYTES == 0:
-            width += lanes
         return pairs_column, width
 
     def _compile(self, text: LoopSource) -> Kernel:
