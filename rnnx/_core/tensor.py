@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rnnx._core import batch_rows
 from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.device import Device
 
@@ -96,7 +95,7 @@ class Tensor(Methods):
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device."""
         if self._rows_of is not None:
-            batch_rows.note_read(self)
+            self._rows_of.note_read()
         return self.device.read(self._array)
 
     def tolist(self) -> Any:

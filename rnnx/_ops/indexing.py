@@ -169,8 +169,8 @@ def _entry(entry: Any, x: Tensor) -> Any:
         return entry
     if is_on(entry, x.device) and entry.ndim and entry.dtype != BOOL:
         return entry
-    if isinstance(entry, Tensor):
-        batch_rows.note_read(entry)
+    if isinstance(entry, Tensor) and entry._rows_of is not None:
+        entry._rows_of.note_read()
     return on_host(entry)
 
 
