@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rnnx._core import Tensor, mirror
 from rnnx._core.autograd import record
-from rnnx._core.context import context
+from rnnx._core.context import context, watcher
 from rnnx._core.convert import as_tensor, on_host
 from rnnx._core.mirror import Origin
 from rnnx._jit import trees
@@ -50,6 +50,10 @@ class _PythonObserver(Observer):
 
     def read_module_attribute(self, location: Location) -> None:
         self.reading = location.identity
+
+    def inspect_tensor(self, tensor: Tensor) -> None:
+        if tensor._trace is None and (watching := watcher()):
+            watching.note_use(tensor)
 
     def write_module_attribute(self, location: Location, value: Any) -> None:
         pass

@@ -73,6 +73,18 @@ def _read_class(observer: Observer, kind: type, name: str, all_bases: bool = Fal
     return ABSENT
 
 
+def _read_shape(observer: Observer, array: Any) -> None:
+    if not observer.is_new(array):
+        identity, name = (id(array), "shape"), observer.name_of(array)
+        observer.read(locations.computed(identity, name, lambda: (array.shape, array.dtype)))
+
+
+def _read_view(observer: Observer, view: Any) -> None:
+    """Of a dict's keys, values or items. Making one guards its dict, so only one that is older needs this."""
+    if not observer.is_new(view):
+        observer.read(locations.computed(id(view), observer.name_of(view), functools.partial(tuple, view)))
+
+
 def get_attribute(observer: Observer, owner: Any, name: str) -> None:
     owner = _unproxied(owner)
     kind = type(owner)
@@ -82,10 +94,13 @@ def get_attribute(observer: Observer, owner: Any, name: str) -> None:
     if isinstance(owner, type):
         _read_class(observer, owner, name)
         return
+    if isinstance(owner, Tensor) and name in ("requires_grad", "dtype", "device"):
+        observer.inspect_tensor(owner)
     if (is_tensor(owner) and hasattr(kind, name)) or (isinstance(owner, ATOMS) and not kind.__dictoffset__):
         return
     if isinstance(owner, np.ndarray) and not kind.__dictoffset__:
-        return  # a view's memory is guarded where it is used
+        _read_shape(observer, owner)  # a view's memory is guarded where it is used
+        return
     location = None if observer.is_new(owner) else locations.attribute(owner, name)
     if name == "__dict__" and observer.is_new(owner):
         observer.note_new(locations.own_attributes(owner))
@@ -138,11 +153,15 @@ def use(observer: Observer, value: Any, as_data: bool = False, seen: set[int] | 
             observer.read_contents(value, as_data)
         parts = items_of(value)
     elif isinstance(value, (tuple, frozenset, *_VIEWS, types.MappingProxyType)):
+        if isinstance(value, _VIEWS):
+            _read_view(observer, value)
         held: Any = value.values() if isinstance(value, types.MappingProxyType) else value
         parts = list(held)
     elif isinstance(value, _BUFFERS):
         if not observer.is_new(value):
             observer.read_contents(value, as_data)
+    elif isinstance(value, types.SimpleNamespace):  # which is compared and printed by compiled code
+        parts = [] if observer.is_new(value) else [vars(value)]
     elif isinstance(value, (types.FunctionType, Reporting)):
         observer.find(value)
     elif isinstance(value, Iterator):
@@ -163,7 +182,7 @@ def iterate(observer: Observer, value: Any) -> None:
         observer.act(f"it takes the next item of {observer.name_of(value)}")
     elif isinstance(value, CONTAINERS):
         observer.read_contents(value)
-    elif isinstance(value, (*_BUFFERS, types.MappingProxyType)):
+    elif isinstance(value, (*_BUFFERS, *_VIEWS, types.MappingProxyType)):
         use(observer, value)
 
 
@@ -174,7 +193,7 @@ def measure(observer: Observer, value: Any) -> None:
             base: Any = next(kind for kind in CONTAINERS if isinstance(value, kind))
             length = functools.partial(base.__len__, value)
             observer.read(locations.computed((id(value), len), observer.name_of(value), length))
-    elif isinstance(value, (float, np.floating, *_BUFFERS)):
+    elif isinstance(value, (float, np.floating, *_BUFFERS, *_VIEWS)):
         use(observer, value)
 
 
@@ -223,6 +242,8 @@ def call(observer: Observer, function: Any, args: Sequence[Any], kwargs: Keyword
         _call_method(observer, function.__self__, function.__name__, args, kwargs)
     elif isinstance(function, _UNBOUND) and args:
         _call_method(observer, args[0], function.__name__, args[1:], kwargs)
+    elif kind.__name__ in ("ScriptFunction", "ScriptMethod"):
+        observer.act("it calls TorchScript")
     elif isinstance(function, type):
         _construct(observer, function, args, kwargs)
     elif isinstance(python_call := on_class(kind, "__call__"), types.FunctionType):
@@ -280,7 +301,7 @@ def _call_function(observer: Observer, function: Any, module: str, args: Sequenc
         if function is vars:
             return get_attribute(observer, args[0], "__dict__")
         if function is len:
-            return None if isinstance(args[0], np.ndarray) else measure(observer, args[0])
+            return (_read_shape if isinstance(args[0], np.ndarray) else measure)(observer, args[0])
         if function in _SPECIAL:
             return call_special(observer, args[0], _SPECIAL[function], *args[1:])
         if package == "_operator" and f"__{name}__" in vars(np.ndarray) and name.startswith("i") and len(args) == 2:

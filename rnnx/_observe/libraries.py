@@ -50,7 +50,7 @@ _PURE_MODULES = frozenset({
 })  # fmt: skip
 _IMPURE_NAMES = frozenset({
     "print", "input", "open", "breakpoint", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savez",
-    "savez_compressed", "savetxt", "tofile", "dump",
+    "savez_compressed", "savetxt", "tofile", "dump", "get_printoptions", "set_printoptions", "seterr",
 })  # fmt: skip
 _PURE_NAMES = frozenset({
     "sys._getframe", "sys.exc_info", "sys.intern", "sys.is_finalizing", "_thread.get_ident", "_thread.allocate_lock",

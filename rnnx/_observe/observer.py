@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rnnx._core import Tensor
 from rnnx._observe import locations
 from rnnx._observe.guards import CONTAINERS, Guards
 from rnnx._observe.journal import Journal
@@ -120,6 +121,9 @@ class Observer:
     def read_module_attribute(self, location: Location) -> None:
         """Of one of rnnx's modules, or of the user's subclass."""
         self.read(location)
+
+    def inspect_tensor(self, tensor: Tensor) -> None:
+        """The code asks for its dtype, its device or whether it learns, all of which a parameter may change."""
 
     def inspect_number(self) -> None:
         """A float is used in some other way than in arithmetic with a tensor, so it may decide a branch."""

@@ -185,6 +185,36 @@ def test_state_that_is_read_by_any_route_may_change_between_calls(device, seed):
         rng.choice(routes).change(rng)
 
 
+def _unusual_reads():
+    array, table, weight, settings = np.ones(4), {"a": 1}, nn.Parameter([1.0], False), types.SimpleNamespace(a=1)
+    values = table.values()
+    return {
+        "an array's shape": (lambda: len(array), lambda: array.resize(2, 2)),
+        "a dict's view": (lambda: sum(values), lambda: table.update(a=2)),
+        "a comparison": (lambda: settings == types.SimpleNamespace(a=1), lambda: setattr(settings, "a", 2)),
+        "requires_grad": (lambda: weight.requires_grad, weight.requires_grad_),
+    }
+
+
+@pytest.mark.parametrize("kind", _unusual_reads())
+def test_what_compiled_code_reads_for_it_is_guarded(device, kind):
+    read, change = _unusual_reads()[kind]
+    scaled = rnnx.capture(lambda x: x * read())
+    scaled(X), scaled(X), change()
+    assert_close(scaled(X), X * read())
+
+
+def test_rnnxs_own_scopes_do_not_stop_a_replay(device):
+    def doubled(x):
+        runs.add()
+        with rnnx.no_grad(), rnnx.use(device):
+            return x * 2
+
+    captured, runs = rnnx.capture(doubled), Runs()
+    assert_close([captured(X) for _ in range(3)], [2 * X] * 3)
+    assert len(runs) == 1
+
+
 def test_what_a_function_does_not_read_may_change_freely(device):
     run, module, runs = {"temperature": 2, "episodes": []}, nn.Module(), Runs()
     module.settings = types.SimpleNamespace(beta=3, step=0, run=run)

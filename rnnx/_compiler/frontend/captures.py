@@ -54,6 +54,7 @@ class Captures:
             )
 
     def symbolic(self, node: Node, shape: Shape, dtype: DType, axis: int = 0) -> Symbolic:
+        """The tensor that the cell's code gets for a node. `shape` includes the batch, which is on `axis`."""
         self.check_open()
         if dtype.kind == "f" and dtype != self.dtype:
             raise Untraceable(f"it mixes {dtype} with {self.dtype}")
