@@ -19,7 +19,6 @@ from rnnx._engine.executor import Executor
 from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout
 from rnnx.backends.array import Array
-from rnnx.backends.thresholds import compiler as thresholds
 
 
 def _transposed(x: Tensor, lines: int, length: int) -> Tensor:
@@ -41,8 +40,7 @@ def run(
     outputs: Outputs, trace: Trace, x: Inputs, layout: Layout, states: Sequence[Tensor | None]
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the output at every position, and the final states. A state of None is zeros."""
-    may_transpose = len(layout.steps) >= thresholds.MIN_STEPS_TO_TRANSPOSE
-    lanes = trace.device.vector_bytes // trace.dtype.itemsize if may_transpose else 0
+    lanes = trace.device.vector_bytes // trace.dtype.itemsize
     graph = pipeline.prepared(outputs, trace.dtype, len(trace.tensors), lanes)
 
     hoisted = prologue.compute(graph, trace, x, layout)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rnnx._compiler.ir import ops
 from rnnx._compiler.ir.graph import Graph
 from rnnx._compiler.ir.node import Node
-from rnnx._compiler.passes.decompose import expanded, lower_contractions
+from rnnx._compiler.passes.decompose import as_lowered, lower_contractions
 from rnnx.backends.ir.expr import walk
 from rnnx.backends.thresholds import compiler as thresholds
 
@@ -19,7 +19,7 @@ _ONLY_IN_A_LOOP = (ops.State, ops.Gather, ops.CustomGradient, ops.Cotangent)
 
 def _pins_to_loop(node: Node) -> bool:
     """Whether whatever reads it has to be in the loop. A large broadcast would be written out for every step."""
-    if (definition := expanded(node)) is not node:
+    if (definition := as_lowered(node)) is not node:
         parts = walk([definition], node.operands.__contains__)
         return any(_pins_to_loop(part) for part in parts if part not in node.operands)
     is_broadcast = isinstance(node.op, ops.Strided) and node.width > node.operands[0].width > 1

@@ -116,7 +116,7 @@ class _TrainingPlanner(_Planner):
 
     def is_bulky(self, node: Node) -> bool:
         """Whether it is better computed again than kept for every step."""
-        floors = [thresholds.MIN_BULKY_ELEMENTS, thresholds.MIN_BULKY_OUTPUTS * self.graph.outputs[0].width]
+        floors = [thresholds.MIN_BULKY_OUTPUTS * self.graph.outputs[0].width]
         if not isinstance(node.op, ops.State):
             floors.append(self.largest_leaf // thresholds.MAX_LEAF_TO_BULKY_RATIO)
         return self.has_axes and node.width > max(floors)
