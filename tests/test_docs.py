@@ -35,7 +35,8 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_is_in_the_reference():
     text = (ROOT / "docs" / "interface.md").read_text()
     modules = (rnnx, rnnx.nn, rnnx.optim, rnnx.data, rnnx.interop, rnnx.distributed)
-    assert [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+    missing = [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)]
+    assert not missing, "docs/interface.md must list every public name"
 
 
 def test_the_architecture_shows_what_rnnx_debug_prints():

@@ -1,6 +1,6 @@
 """The table of pointwise functions. One row gives eager mode, fused mode, the gradient and the public names.
 
-To add `rnnx.sinh`, for example, add this row and nothing else:
+To add `rnnx.sinh`, for example, add this row:
 
     "sinh": Function(
         np.sinh,
@@ -10,6 +10,9 @@ To add `rnnx.sinh`, for example, add this row and nothing else:
         onnx="Sinh",
         doc="The hyperbolic sine.",
     ),
+
+It then runs everywhere. Type checkers know of a new name once it is declared, in `rnnx/__init__.py` and
+`rnnx/_core/declarations.py`. Without an `onnx` operator, its export is spelled out in `rnnx/interop/_onnx/graph.py`.
 """
 
 from __future__ import annotations

@@ -29,7 +29,10 @@ class Untraceable(Exception):  # noqa: N818 (not an error: the cell runs step by
 
 
 class Symbolic(Tensor):
-    """The batch is the outermost part of `axis`, and `node` is what is left of the tensor for one row."""
+    """`shape` is what the cell's code sees, with the batch. `_sizes` is one row's part of it, which `_node` computes.
+
+    `_axis` is the axis that has the batch. That may be merged with an inner axis, as after `view(batch * heads, -1)`.
+    """
 
     __slots__ = ("_axis", "_dtype", "_node", "_shape", "_trace")
     _trace: Any

@@ -39,7 +39,11 @@ _POINTWISE = {function: ops.Pointwise(function) for function in FUNCTIONS}
 
 
 class Trace(Captures):
-    """Has a method for each `@traceable` primitive. In a loop, booleans and integers are floats."""
+    """Has a method for each `@traceable` function of `rnnx._ops`, under the same name.
+
+    A method gets the node of a symbolic tensor as `x._node`. For one that may be a plain tensor or a number, it takes
+    `operand`, which may stay one element, or `broadcast`, which never does. It wraps its result with `symbolic`.
+    """
 
     can_raise = False  # in the engine's loops, and not in an exported graph
 

@@ -1,6 +1,31 @@
 """Operations that are defined by primitive ones.
 
 The first pass replaces each by its definition, so it gets its gradient, its kernels and its export to ONNX from those.
+For example, `y[..., i] = x[..., i + 1] - x[..., i]` takes this record:
+
+    @dataclass(frozen=True, slots=True)
+    class Difference(Composite):
+        length: int  # of the last axis
+
+        def decomposed(self, node: Node) -> Node:
+            (x,) = node.operands
+            lines = View.dense([x.width // self.length, self.length])
+            later, earlier = (build.view(x, lines.narrowed(1, start, self.length - 1)) for start in (1, 0))
+            return build.pointwise("sub", later, earlier)
+
+an eager function in `rnnx/_ops`:
+
+    @traceable
+    def difference(x: Tensor) -> Tensor:
+        return x[..., 1:] - x[..., :-1]
+
+and, in `frontend/trace.py`, the method to which `traceable` hands symbolic tensors, which has that function's name:
+
+    def difference(self, x: Symbolic) -> Symbolic:
+        self.check_not_batch_axis(x.ndim - 1, x._axis)
+        shape = (*x.shape[:-1], x.shape[-1] - 1)
+        node = Node(Difference(x.shape[-1]), (x._node,), self.sizes(shape, x._axis), x.dtype)
+        return self.symbolic(node, shape, x.dtype, x._axis)
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ class Graph:
 
     # What the passes are told.
     captured: int = 0  # how many tensors the trace has captured
-    vector_lanes: int = 0  # of the device, or 0 if the layout of states should stay as it is
+    vector_lanes: int = 0  # of the device's explicit vectors, or 0 if it has none
     wanted: frozenset[Source] | None = None  # those that need a gradient, or None for no backward pass at all
 
     # What they find.
@@ -72,5 +72,9 @@ class Graph:
         )
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
-        """With `rule` applied to every node of the loops, from the leaves up. It returns the node or an equal one."""
+        """With `rule` applied to every node of the loops, from the leaves up.
+
+        It returns the node, or another with the same elements. That one's shape may differ, and so may its dtype if
+        no value is rounded, since whatever reads a node reshapes and converts it.
+        """
         return self.with_roots(rewritten(self.roots, rule).__getitem__)

@@ -58,7 +58,7 @@ def lower_contractions(graph: Graph) -> Graph:
     return graph.rewritten(_lowered)
 
 
-def expanded(node: Node) -> Node:
+def as_lowered(node: Node) -> Node:
     """What both passes would make of one node, over the same operands."""
     definition = _decomposed(node)
     return _lowered(node) if definition is node else rewritten([definition], _lowered)[definition]

@@ -22,14 +22,16 @@ from rnnx.backends.array import DType
 
 Pass = Callable[[Graph], Graph]
 
-# These decide what the loop takes from outside. The engine then computes that, and so learns what needs a gradient.
+# These see the forward step alone, and decide what the loop takes from outside. The engine then computes that, and so
+# learns what needs a gradient. A pass that should also simplify the prologue goes here, before `hoist`.
 PREPARING: tuple[Pass, ...] = (
     decompose_composites,
     keep_checks_in_a_state,
     hoist,
     transpose_states,
 )
-# These make of the loop's own graph one that the scheduler can cut into stages.
+# These turn the loop's graph into one that the scheduler can cut into stages. A pass that should also simplify the
+# backward step goes here, after `flatten`.
 LOWERING: tuple[Pass, ...] = (
     differentiate,
     lower_contractions,

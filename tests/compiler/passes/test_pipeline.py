@@ -44,7 +44,7 @@ SPELLINGS = {
     "@ within a row": lambda x, h: h.view(2, 3, 4)[:, :, :3] @ x,
     "einsum with a weight": lambda x, h: rnnx.einsum("bi,ij->bj", h, rnnx.ones(12, 12)),
     "einsum by heads": lambda x, h: rnnx.einsum("bhi,hij->bhj", h.view(2, 3, 4), rnnx.ones(3, 4, 4)),
-    "convolution": lambda x, h: F.conv1d(h.view(2, 3, 4), rnnx.ones(4, 3, 2)),
+    "convolution": lambda x, h: F.conv1d(h.view(2, 3, 4), rnnx.ones(3, 3, 1)),
 }
 
 
