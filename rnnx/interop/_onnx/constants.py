@@ -154,6 +154,22 @@ class Scope:
                 values[needed] = self._evaluator.computed(needed, definition, inputs)
         return values[name]
 
+    def value_in_any_order(self, name: str, free: int, axis: int) -> NDArray[Any]:
+        """Like `value`, but sees through a reordering of equal slices along an axis, as when a batch is sorted."""
+        if self.origin(name) <= Origin.SIZES:
+            return self.value(name, free)
+        node = self._definitions.get(name)
+        if node is None or node.domain not in STANDARD or node.op_type not in _MOVING:
+            raise ValueError(f"{name} is computed from the model's inputs")
+        if node.op_type == "Gather" and self.origin(node.input[1]) > Origin.SIZES:
+            data = self.value_in_any_order(node.input[0], free, axis)
+            along = next((a.i for a in node.attribute if a.name == "axis"), 0) % data.ndim
+            if along != axis or (data != data.take([0], axis)).any():
+                raise ValueError(f"{name} is chosen by the model's inputs")
+            return data
+        inputs = {source: self.value_in_any_order(source, free, axis) for source in node.input if source}
+        return self._evaluator.computed(name, node, inputs)
+
     def nodes(self) -> Iterator[tuple[Any, Scope]]:
         for node in self._graph.node:
             yield node, self

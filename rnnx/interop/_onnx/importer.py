@@ -116,16 +116,15 @@ def _default_state(name: str, role: str, scope: Scope, batch_first: bool) -> NDA
     """(directions, 1 or batch, size), or None if only running the model can tell it."""
 
     def at(free: int) -> NDArray[Any]:
-        start = _floats(scope.value(name, free), role).astype(np.float64)
+        start = _floats(scope.value_in_any_order(name, free, axis=0 if batch_first else 1), role).astype(np.float64)
         start = start.swapaxes(0, 1) if batch_first else start
         return start[:, :1] if (start == start[:, :1]).all() else start
 
     if scope.origin(name) is Origin.CONSTANT:
         return at(1)
-    if scope.origin(name) is Origin.SIZES:
-        with contextlib.suppress(ValueError), _reading(name):  # the model may not run at these sizes
-            first, second = map(at, _TRIAL_SIZES)
-            return first if np.array_equal(first, second) else None
+    with contextlib.suppress(ValueError), _reading(name):  # it may need the data, or not run at these sizes
+        first, second = map(at, _TRIAL_SIZES)
+        return first if np.array_equal(first, second) else None
     return None
 
 

@@ -142,6 +142,35 @@ def test_pytorchs_export_with_a_learnt_state_is_read_at_every_opset(name, opset,
     assert_close([y, y], [*serve(path, {"x": x}), source(torch.tensor(x))], 1e-5)
 
 
+class Unsorted(Started):
+    def forward(self, x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return torch.nn.utils.rnn.pad_packed_sequence(self.layer(packed, self.start(self.h0, x))[0])[0]
+
+    def imported(self, path):
+        example, axes = (torch.zeros(5, 2, 3), torch.tensor([3, 5])), {"x": {0: "steps", 1: "batch"}, "n": {0: "batch"}}
+        torch.onnx.export(self, example, path, dynamo=False, input_names=["x", "n"], dynamic_axes=axes)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            return nn.Sequencer(*interop.from_onnx(path).values())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_learnt_state_survives_the_sorting_of_a_packed_batch(layers, tmp_path):
+    source = Unsorted(torch.nn.GRU(3, 4, layers), lambda h0, x: h0.repeat(1, x.size(1), 1))
+    x, lengths = normal(6, 3, 3), [2, 6, 4]
+    y, _ = source.imported(tmp_path / "m.onnx")(x, lengths=lengths)
+    assert_close(y, source(torch.tensor(x), torch.tensor(lengths)), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_state_for_each_row_is_not_taken_for_its_sorted_self(tmp_path):
+    source = Unsorted(torch.nn.GRU(3, 4), lambda h0, x: torch.cat([h0, -h0], 1))
+    with pytest.raises(UserWarning, match="computes initial_h"):
+        source.imported(tmp_path / "m.onnx")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("opset", [7, 8])
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
