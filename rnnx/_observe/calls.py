@@ -53,6 +53,7 @@ _ARRAY_WRITERS = frozenset({
 _NUMPY_WRITERS = frozenset({"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at", "shuffle"})
 _KEEP_REFERENCES = frozenset({"append", "appendleft", "insert", "add", "setdefault", "__setitem__", "__setattr__"})
 _LOOK_AT_TYPES = (isinstance, issubclass, type, id, callable, super, functools.partial, weakref.ref)
+_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")  # as "{0.beta}"
 # Functions that only call the special method of their first argument.
 _SPECIAL: dict[Any, str] = {
     setattr: "__setattr__", delattr: "__delattr__", next: "__next__", operator.getitem: "__getitem__",
@@ -338,6 +339,8 @@ def _call_method(observer: Observer, owner: Any, name: str, args: Sequence[Any],
         return set_attribute(observer, owner, *args)
     if name == "seed" and isinstance(owner, GENERATORS) and all(seed is None for seed in (*args, *kwargs.values())):
         observer.act("it makes a random generator without a seed")
+    if name in ("format", "format_map") and isinstance(owner, str) and _FIELD_WITH_ATTRIBUTE.search(owner):
+        observer.read_unguarded("it reads an attribute through str.format")
     _write_arrays(observer, [kwargs.get("out"), *args[: name in ("at", "shuffle")]])
 
     if is_tensor(owner):

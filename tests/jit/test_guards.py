@@ -377,3 +377,11 @@ def test_a_function_with_one_of_our_scopes_is_replayed(device, scope):
     for shift in range(12):
         assert_close(step(X + shift), X + shift + 1)
     assert len(runs) <= 2
+
+
+def test_an_attribute_that_a_format_string_reads_is_never_stale(device):
+    settings = Plain()
+    step = rnnx.capture(lambda x: x * float("{.beta:.1f}".format(settings)))  # noqa: UP032
+    with pytest.warns(Warning, match="str.format"):
+        for settings.beta in (1, 1, 1, 1, 2):
+            assert_close(step(X), X * settings.beta)
