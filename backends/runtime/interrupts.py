@@ -20,11 +20,8 @@ R = TypeVar("R")
 _SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 
 
-class _Holder:
-    """Keeps the dictionary out of sight of `capture`, which would take it for data that the user's function reads."""
-
-    __slots__ = ("results",)
-    results: dict[str, object]
+class CompiledExit(functools.partial[str]):
+    """A type of its own, so that `capture` does not take what it holds for data that the user's function reads."""
 
 
 def compiled_exit(undo: Callable[[], object]) -> Callable[..., Any]:
@@ -32,9 +29,7 @@ def compiled_exit(undo: Callable[[], object]) -> Callable[..., Any]:
 
     `str.format` takes and ignores the three arguments, the missing key calls `undo`, and the empty result is false.
     """
-    holder = _Holder()
-    holder.results = collections.defaultdict(undo)
-    return functools.partial("{0.results[undo]!s:.0}".format, holder)
+    return CompiledExit("{0[undo]!s:.0}".format, collections.defaultdict(undo))
 
 
 class _Deferral:

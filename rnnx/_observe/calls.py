@@ -27,6 +27,7 @@ from rnnx._observe.guards import BUFFERS, CONTAINERS, items_of
 from rnnx._observe.libraries import Origin, is_pure, is_tensor, origin_of
 from rnnx._observe.locations import ABSENT, Reporting, on_class
 from rnnx._observe.observer import ATOMS, Observer
+from rnnx.backends.runtime.interrupts import CompiledExit
 
 Keywords = dict[str, Any]
 
@@ -226,6 +227,8 @@ def call_special(observer: Observer, owner: Any, name: str, *args: Any) -> None:
 
 def call(observer: Observer, function: Any, args: Sequence[Any], kwargs: Keywords) -> None:
     kind = type(function)
+    if kind is CompiledExit:
+        return
     if isinstance(function, (types.FunctionType, Reporting)):
         observer.find(function)
     if kind is types.FunctionType:
