@@ -389,7 +389,12 @@ def test_memory_is_flat_over_many_replays(cpu, count):
 def test_memory_is_flat_over_many_shapes(cpu, count):
     layer, x = nn.Linear(64, 512).requires_grad_(False), np.zeros((40, 64), "f")
     run, each = rnnx.capture(lambda x, other: (layer(x), other + 1)), 512 * 4 * len(x)
-    (grown,) = _growth(lambda n: run(x, np.zeros((1 + n // 50, 1 + n % 50), "f")), 100, count)
+
+    def twice(n):  # a function that is never replayed stops recording, and so evicts next to nothing
+        for _ in range(2):
+            run(x, np.zeros((1 + n // 50, 1 + n % 50), "f"))
+
+    (grown,) = _growth(twice, 100, count)
     assert grown < 40 * each
 
 

@@ -138,7 +138,7 @@ def with_preamble(device, monkeypatch, tmp_path, preamble):
     """The device as if its compiler began every source with `preamble`."""
     program = OpenCLDevice._program
     monkeypatch.setenv("RNNX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(OpenCLDevice, "_program", lambda self, text: program(self, preamble + text))
+    monkeypatch.setattr(OpenCLDevice, "_program", lambda self, name, text: program(self, name, preamble + text))
     return reopened(device, schedule=device.schedule.name)
 
 
