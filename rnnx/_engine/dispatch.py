@@ -20,7 +20,7 @@ from rnnx._compiler.frontend.tracing import Traced
 from rnnx._core import Tensor, batch_rows, random
 from rnnx._core.context import context, setting, side_effect
 from rnnx._core.frames import users_level, with_users_line
-from rnnx._engine import command_buffers, fused, inputs, library, stacked, stepwise, windows
+from rnnx._engine import command_buffers, fused, inputs, library, row_count, stacked, stepwise, windows
 from rnnx._engine.bound import Body, Bound
 from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout, Window
@@ -106,11 +106,22 @@ class _CellCall:
                 self._traced = _reason(error)
         return self._traced
 
+    def _trace_on(self, rows: int) -> object:
+        """Traces the cell for a batch of another size."""
+        one_step = inputs.each(lambda spec: spec._replace(shape=(rows, *spec.shape[1:])), self._one_step)
+        step = row_count.on_copies(self._step, 0, rows)
+        call = _CellCall(self._owner, step, one_step, self._device, self._widths, self._dtype)
+        call._key = random.Key()
+        with setting(context, "cell", trace := call._new_trace()):
+            return call._first_step(trace)
+
     def __call__(self, x: Any, layout: Layout, states: States) -> Results:
         traced = self.traced()
         if isinstance(traced, str):
             return self._stepwise(traced, x, layout, states)
         try:
+            if layout.batch > 1 and (layout.steps.total < layout.live.size or layout.step_mask.live is not None):
+                row_count.refuse_if_counting(self._owner, traced.graph, self._trace_on, layout.batch)
             return _run_traced(self._owner, functools.partial(self.run_compiled, traced), [traced], x, layout, states)
         except Untraceable as error:
             return self._stepwise(_reason(error), x, layout, states)

@@ -1,8 +1,8 @@
 """The fallback: a plain loop under eager autograd. It runs any cell.
 
 Padding never reaches the cell. As a rule it is given all the rows, with a copy of a live one in place of each that is
-masked, and statistics over the batch leave those out. A cell that is seen to mix its rows in any other way is given the
-live rows alone.
+masked, and statistics over the batch leave those out. A cell that is seen to mix its rows in any other way, or to count
+them, is given the live rows alone.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from rnnx._core import Tensor
+from rnnx._core import Tensor, random
 from rnnx._core.context import context
 from rnnx._core.convert import on_host
-from rnnx._engine import mixing
+from rnnx._engine import mixing, row_count
 from rnnx._engine.batch_sized import holds_rows, needs_every_row
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
@@ -97,7 +97,7 @@ class _PaddedSteps:
         if self._context is not None:
             step = functools.partial(_step_on_joined, step)
         self._steps = _Steps(step, call, may_record)
-        self._is_first = True
+        self._is_first = self._may_count_rows = self._may_leak = True
         self._drops_rows = owner in mixing.mixers or (trace_mixes_rows and not needs_every_row(owner, call.batch))
 
     @property
@@ -136,13 +136,48 @@ class _PaddedSteps:
             raise type(error)(f"{error} {mixing.LIVE_ROWS_HINT} {len(rows)} of {len(live)} are live.") from error
         return [take(result, np.where(live, np.cumsum(live) - 1, -1)) for result in results]
 
+    def _trial(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
+        """A step that leaves the call as it was. x includes the context."""
+        call = CallScope(random.Key().under, len(positions))
+        call.live, call.tracks_rows = live, not live.all()
+        return StepScope(call, positions, states[0]).run(self._steps.step, x, states)
+
+    def _counts_rows(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> bool:
+        def step_on(count: int) -> object:
+            rows = np.full(count, live.argmax())
+            given = _in_rows(_joined(x, self._context), rows), [take(state, rows) for state in states]
+            return self._trial(np.arange(count), *given, live[rows])
+
+        with recording.unrecorded():
+            counts = row_count.counts_rows(step_on, len(live))
+        return counts is row_count.Counts.YES or (counts is row_count.Counts.MAYBE and not self._holds_rows)
+
+    def _check_rows_stay_apart(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> None:
+        def live_results(is_disturbed: bool) -> list[Any]:
+            def given(part: Tensor) -> Tensor:
+                part = take(part, _copied_rows(live))
+                if not is_disturbed or part.dtype.kind != "f":
+                    return part
+                return where(live.reshape(-1, *[1] * (part.ndim - 1)), part, mixing.disturbed(part))
+
+            results = self._trial(positions, each(given, _joined(x, self._context)), [*map(given, states)], live)
+            return [result.numpy()[live] for result in results]
+
+        with recording.unrecorded():
+            mixing.check_rows_stay_apart(type(self._owner).__name__, live_results, None)
+
     def _masked_step(self, *arguments: Any) -> Sequence[Tensor]:
         """On all the rows if that is right for this cell, and otherwise on the live ones."""
+        if self._may_count_rows and not self._drops_rows:
+            self._may_count_rows, self._drops_rows = False, self._counts_rows(*arguments)
         if self._drops_rows:
             return self._on_live_rows(*arguments)
         rehearsal, on_all_rows = Rehearsal(), functools.partial(self._on_all_rows, *arguments)
         results: Sequence[Tensor] = rehearsal.follow(on_all_rows) if self._is_first else on_all_rows()
         if not self._drops_rows:
+            if self._call.may_mix_rows and self._may_leak:
+                self._may_leak = False
+                self._check_rows_stay_apart(*arguments)
             return results
 
         mixing.mixers.add(self._owner)

@@ -181,7 +181,7 @@ def iterate(observer: Observer, value: Any) -> None:
     if observer.is_new(value):
         return
     if isinstance(value, Iterator):
-        observer.act(f"it takes the next item of {observer.name_of(value)}")
+        observer.advance(value)
     elif isinstance(value, CONTAINERS):
         observer.read_contents(value)
     elif isinstance(value, (*_BUFFERS, *_VIEWS, types.MappingProxyType)):
@@ -201,6 +201,7 @@ def measure(observer: Observer, value: Any) -> None:
 
 def combine(observer: Observer, *operands: Any) -> None:
     """Arithmetic, a comparison or formatting."""
+    observer.note_operator(operands)
     as_data = any(map(is_tensor, operands))
     for operand in operands:
         if not isinstance(operand, Iterator):
@@ -209,6 +210,7 @@ def combine(observer: Observer, *operands: Any) -> None:
 
 def update(observer: Observer, name: str, target: Any, other: Any) -> None:
     """An operator such as `+=`, which makes a new value unless its target can change."""
+    observer.note_operator((target, other))
     if isinstance(target, (*CONTAINERS, *_BUFFERS)) and hasattr(type(target), name) and not observer.is_new(target):
         observer.mutate(target, "writes to" if isinstance(target, _BUFFERS) else "changes")
     else:
@@ -229,6 +231,7 @@ def call(observer: Observer, function: Any, args: Sequence[Any], kwargs: Keyword
     kind = type(function)
     if kind is CompiledExit:
         return
+    observer.note_call(function, args, kwargs)
     if isinstance(function, (types.FunctionType, Reporting)):
         observer.find(function)
     if kind is types.FunctionType:

@@ -6,7 +6,7 @@ import gc
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,12 @@ class Observer:
     def inspect_number(self) -> None:
         """A float is used in some other way than in arithmetic with a tensor, so it may decide a branch."""
 
+    def note_operator(self, operands: Sequence[Any]) -> None:
+        """Arithmetic or a comparison."""
+
+    def note_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Of any callable. One that only passes the call on, as a method or a partial does, is followed by the next."""
+
     def write(self, location: Location, value: Any, deed: str) -> None:
         self.guard(location, location.get())  # the write may be no change only because of what is there
         self.journal.add(location, value, self.here(f"it {deed} {location.name}"))
@@ -138,6 +144,9 @@ class Observer:
     def mutate(self, target: Any, deed: str, appended: tuple[Any, ...] = ()) -> None:
         """A compiled function changes a container, an array or a random generator."""
         self.act(f"it {deed} {self.name_of(target)}")
+
+    def advance(self, iterator: Any) -> None:
+        self.act(f"it takes the next item of {self.name_of(iterator)}")
 
     def act(self, reason: str) -> None:
         """Anything else that must happen each time that the code runs, or that may give another answer."""

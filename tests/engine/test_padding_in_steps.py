@@ -6,7 +6,7 @@ import pytest
 import rnnx
 from rnnx import nn
 from rnnx._engine import mixing
-from tests.helpers import assert_close, gradients, library, normal, stepwise
+from tests.helpers import assert_close, gradients, library, normal, paths, stepwise
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*step by step"), pytest.mark.on("numpy", "cpu")]
 
@@ -15,6 +15,11 @@ LIVE = np.arange(STEPS)[:, None] < [9, 0, 9, 6]
 LIVE[1, 0] = False
 X = np.where(LIVE[..., None], normal(STEPS, BATCH, SIZE), np.nan)
 CONTEXT = np.where(LIVE.any(0)[:, None], normal(BATCH, SIZE), np.nan)
+
+
+def rows_of(v):
+    return v.shape[0]
+
 
 # Each is the same text for rnnx and for PyTorch.
 STATISTICS = {
@@ -44,6 +49,13 @@ OTHERS = {
     "the largest row's value": lambda m, v: v + v.max(0)[0],
     "a gather": lambda m, v: v.gather(0, v.argsort(0)),
     "a covariance": lambda m, v: v @ (v.T @ v / len(v)),
+    "a share of the batch": lambda m, v: v / v.shape[0],
+    "a root of its length": lambda m, v: v.view(n := len(v), -1) * n**-0.5,
+    "a length from a helper": lambda m, v: v - v.sum(0).div(rows_of(v)),
+    "a weight over its length": lambda m, v: v + m.linear.bias / v.size(0),
+    "its length as a tensor": lambda m, v: v + v.new_full((SIZE,), len(v)),
+    "a branch on its length": lambda m, v: v.sin() if len(v) > 2 else v.cos(),
+    "its length in a later branch": lambda m, v: v / len(v) if (v > 2).any() else v,
     "a sum over its size": lambda m, v: v - v.sum() / v.numel(),
     "a reshape": lambda m, v: v.reshape(SIZE, -1).T,
     "a branch on one row": lambda m, v: v if v[-1, 0] > 0 else -v,
@@ -106,7 +118,7 @@ def test_a_cell_that_holds_a_row_for_each_keeps_them_all(device, name):
     assert_close(got, np.tanh(np.arctanh(want) + holding.memory.numpy()) * LIVE[0, :, None])
 
 
-@pytest.mark.parametrize("name", ["batch norm", "mean", "attention"])
+@pytest.mark.parametrize("name", ["batch norm", "mean", "attention", "a share of the batch"])
 def test_a_single_step_leaves_its_masked_rows_out(device, name):
     model = nn.Sequencer(Mixing((STATISTICS | OTHERS)[name]))
     with rnnx.no_grad():
@@ -160,7 +172,7 @@ def test_a_function_makes_no_gradient_of_a_masked_row(device):
         assert_close(found(), fused)
 
 
-@pytest.mark.parametrize("name", ["batch norm", "mean", "attention"])
+@pytest.mark.parametrize("name", ["batch norm", "mean", "attention", "a share of the batch"])
 def test_a_captured_call_follows_its_mask(device, name):
     model = nn.Sequencer(Mixing((STATISTICS | OTHERS)[name]))
 
@@ -255,6 +267,59 @@ def test_a_mixing_cell_that_holds_rows_is_told_to_take_a_context(device):
     cell.memory = rnnx.ones(BATCH, SIZE)
     with pytest.raises(ValueError, match="as its context"):
         nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)
+
+
+def through_numpy(function, v):
+    return rnnx.tensor(function(v.detach().numpy()))
+
+
+@pytest.mark.parametrize("make", [Mixing, Counting])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda m, v: (v + m.memory) / len(v),
+        lambda m, v: (v + m.memory).sum(0) / v.shape[0] + v,
+        lambda m, v: v + through_numpy(lambda a: a.mean(0), v + m.memory),
+        lambda m, v: m.memory + through_numpy(lambda a: a[::-1].copy(), v),
+    ],
+)
+def test_so_is_one_that_counts_them_or_mixes_them_in_numpy(device, make, mix):
+    cell = make(mix)
+    cell.memory = rnnx.ones(BATCH, SIZE)
+    with pytest.raises(ValueError, match="as its context"):
+        nn.Sequencer(cell)(X, mask=LIVE, context=CONTEXT)
+
+
+@pytest.mark.parametrize("count", [lambda v: v / rows_of(v), lambda v: v * len(v) ** -0.5])
+def test_a_count_is_found_behind_held_rows_that_do_not_broadcast(device, count):
+    cell = Mixing(lambda m, v: count(rnnx.cat([v, m.memory], 1)[:, :SIZE]))
+    cell.memory = rnnx.ones(3, SIZE)
+    with pytest.raises(ValueError, match="as its context"):
+        nn.Sequencer(cell)(X[:, :3], mask=LIVE[:, :3], context=CONTEXT[:3])
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda m, v: m.memory + through_numpy(np.sin, v),
+        lambda m, v: m.memory + v.view(len(v), -1).sin() * (v.shape[1] / SIZE),
+    ],
+)
+def test_a_cell_that_holds_rows_may_use_numpy_on_each_and_read_sizes(device, mix):
+    cell, plain = Counting(mix), Mixing(lambda m, v: 1 + v.sin())
+    plain.load_state_dict(cell.state_dict())
+    cell.memory = rnnx.ones(BATCH, SIZE)
+    assert_close(*(nn.Sequencer(each)(X, mask=LIVE, context=CONTEXT) for each in (cell, plain)))
+    assert cell.steps == STEPS
+
+
+def test_a_cell_that_counts_rows_is_fused_only_without_padding(device):
+    counting, shaping = (
+        nn.Sequencer(Mixing(mix)) for mix in (lambda m, v: v / len(v), lambda m, v: v.view(len(v), -1) / v.shape[1])
+    )
+    assert paths(counting, X, context=CONTEXT) == paths(counting, X, reset=LIVE, context=CONTEXT) == ["fused"]
+    assert "size of its batch" in rnnx.explain(counting, X, mask=LIVE, context=CONTEXT)[0].reason
+    assert paths(shaping, X, mask=LIVE, context=CONTEXT) == ["fused"]
 
 
 def test_a_maximum_leaves_out_the_rows_that_a_cell_holds_for_padding(device):

@@ -41,7 +41,7 @@ def needs_every_row(cell: torch.nn.Module, batch: int) -> bool:
     return has_hook or holds_rows(cell, batch)
 
 
-def _is_in_hook() -> bool:
+def is_in_hook() -> bool:
     """A module that has hooks calls them, and its `forward`, from a function of PyTorch's named `inner`."""
     frame = sys._getframe(1)
     while (caller := frame.f_back) is not None:
@@ -132,11 +132,11 @@ class LiveStatistics(TorchFunctionMode):
             live = self._live(args[0])
             result = func(args[0][live], *args[1:], **kwargs)
             result = in_all_rows(result, live) if "softmax" in name else result
-            if name in ("sum", "norm") and not _is_in_hook():
+            if name in ("sum", "norm") and not is_in_hook():
                 self._may_count_rows |= mixing.caller_reads_sizes(LiveStatistics.run.__code__, _TORCH_FOLDER)
         else:
             result, is_masked = func(*args, **kwargs), False
-        if not (name in row_flow.READS and _is_in_hook()):  # a hook may look at whatever it likes
+        if not (name in row_flow.READS and is_in_hook()):  # a hook may look at whatever it likes
             self._operations.append(Operation(name, func, args, kwargs, result, is_masked))
         return result
 

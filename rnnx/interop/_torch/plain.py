@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from rnnx._engine import inputs, mixing
 from rnnx._engine.layout import Layout
 from rnnx._observe.rehearsal import Rehearsal
-from rnnx.interop._torch import graphs, padding
+from rnnx.interop._torch import graphs, padding, trials
 from rnnx.interop._torch.masks import TracedLayout, step_masks
 from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.interop._torch.row_flow import Verdict
@@ -89,10 +89,13 @@ def _called_on_rows(
     masked: torch.Tensor,
     rows: torch.Tensor,
     masked_among_rows: torch.Tensor,
+    change: Callable[[torch.Tensor], torch.Tensor] = lambda part: part,
 ) -> tuple[Results, Verdict]:
     if recurrence.context is not None:
-        recurrence = recurrence._replace(context=_without_masked_rows(recurrence.context, masked, rows))
-    x, states = _without_masked_rows(x, masked, rows), [state.index_select(0, rows) for state in states]
+        context = inputs.each(change, _without_masked_rows(recurrence.context, masked, rows))
+        recurrence = recurrence._replace(context=context)
+    x = inputs.each(change, _without_masked_rows(x, masked, rows))
+    states = [change(state.index_select(0, rows)) for state in states]
     return _called(recurrence, x, states, masked_among_rows)
 
 
@@ -125,12 +128,15 @@ class _Undoable(Rehearsal):
 
 
 def _called_with_masked_rows(
-    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor, tried: trials.Trials
 ) -> Results:
     """On all the rows if that is right for this cell, and otherwise on the live ones. Masked rows get anything."""
     cell, traced = recurrence.module, graphs.why_traced(masked.device)
     on_live_rows = functools.partial(_on_live_rows, recurrence, x, states, masked)
     if not traced and (recurrence.drops_masked_rows or cell in mixing.mixers) and not masked.all():
+        return on_live_rows()
+    has_padding = not traced and cell is not None and masked.any() and not masked.all()
+    if has_padding and tried.counts_rows(recurrence, x, states, masked):
         return on_live_rows()
 
     on_all_rows = functools.partial(_called_on_rows, recurrence, x, states, masked, _copied_rows(masked), masked)
@@ -146,7 +152,11 @@ def _called_with_masked_rows(
             f"{recurrence.name} mixes the rows of its batch, so it must be given only the live ones, whose number "
             f"cannot vary because {traced}. Leave out lengths and mask."
         )
-    if traced or verdict is Verdict.APART or (verdict is Verdict.UNKNOWN and padding.holds_rows(cell, len(masked))):
+    if traced or verdict is Verdict.APART:
+        return results
+    if verdict is Verdict.UNKNOWN and padding.holds_rows(cell, len(masked)):
+        if has_padding:
+            tried.check_rows_stay_apart(recurrence, masked, lambda change: on_all_rows(change)[0])
         return results
 
     mixing.mixers.add(cell)
@@ -179,11 +189,13 @@ def step(
     states: Sequence[torch.Tensor],
     masked: torch.Tensor | None,
     reset: torch.Tensor | None,
+    tried: trials.Trials | None = None,
 ) -> Results:
     states = _zeroed(states, reset)
     if masked is None or masked.shape[0] == 0:
         return _called(recurrence, x, states)[0]
-    output, new = _called_with_masked_rows(recurrence, x, states, masked)
+    tried = tried or trials.Trials.of_single_steps(recurrence.module)
+    output, new = _called_with_masked_rows(recurrence, x, states, masked, tried)
     return _where(masked, 0, output), [_where(masked, *pair) for pair in zip(states, new, strict=True)]
 
 
@@ -195,11 +207,11 @@ def loop(
     masked, cuts, idle, reverse = step_masks(layout, nothing.device)
     order = slice(None, None, -1 if reverse else 1)
     steps = inputs.each(lambda part: part.unbind()[order], x)
-    outputs = []
+    outputs, tried = [], trials.Trials()
     for t in range(layout.length):
         if idle[t]:
             output, states = nothing, _zeroed(states, cuts[t])
         else:
-            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, masked[t], cuts[t])
+            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, masked[t], cuts[t], tried)
         outputs.append(output)
     return torch.stack(outputs[order]) if outputs else nothing[None][:0], _zeroed(states, cuts[-1])

@@ -35,6 +35,10 @@ MIXERS = {
     "the largest row's number": lambda m, a: a + a.argmax(0),
     "a covariance": lambda m, a: a @ (a.T @ a / len(a)),
     "a sum over its size": lambda m, a: a - a.sum(0) / len(a),
+    "a share of the batch": lambda m, a: a / a.shape[0],
+    "a root of its length": lambda m, a: a.view(n := len(a), -1).mul(n**-0.5),
+    "a shut gate over its length": lambda m, a: a + m.gate / a.size(0),
+    "its length as a tensor": lambda m, a: a + torch.tensor([len(a)]),
     "a mean loss": lambda m, a: a + F.mse_loss(a, 0 * a),
     "a branch on one row": lambda m, a: a if a[-1, 0] > 0 else -a,
     "a mean on the host": lambda m, a: a - float(a.detach().numpy().mean()),
@@ -101,7 +105,7 @@ def test_a_cell_that_keeps_its_rows_apart_keeps_them_all(name):
     assert cell not in mixing.mixers
 
 
-@pytest.mark.parametrize("name", ["attention", "neighbours"])
+@pytest.mark.parametrize("name", ["attention", "neighbours", "a share of the batch"])
 def test_a_first_single_step(name):
     layer, x = fuse(Written(lambda m, a, h: MIXERS[name](m, a)), HIDDEN), leaf(BATCH, INPUTS)
     assert_same(layer.step(x, mask=LIVE[0])[0][LIVE[0]], layer.step(x[LIVE[0]])[0], [x])
@@ -117,8 +121,32 @@ def test_late_mixing_with_effects_is_an_error_once():
     assert cell.steps == STEPS
 
 
-def test_a_mixing_cell_that_holds_rows_is_told_to_take_a_context():
-    cell = Written(lambda m, a, h: a.roll(1, 0) + m.memory, memory=torch.ones(BATCH, HIDDEN))
+@pytest.mark.parametrize("name", ["a share of the batch", "a root of its length", "its length as a tensor"])
+def test_a_cell_that_would_fuse_does_not_count_the_padding(name):
+    cell, x = Written(lambda m, a, h: MIXERS[name](m, a).tanh()), leaf(STEPS, BATCH, INPUTS)
+    live = torch.arange(BATCH) != 2
+    y, _ = fuse(cell, HIDDEN)(x, lengths=STEPS * live)
+    assert_same(y[:, live], fuse(cell, HIDDEN)(x[:, live])[0], [x, *cell.parameters()])
+
+
+def test_a_trial_leaves_the_random_state_and_the_cells_tensors():
+    total = torch.zeros(())
+
+    def function(m, a, h):
+        total.add_(1)
+        return m.memory + torch.rand(len(a), 1) + torch.from_numpy(a.detach().numpy() * 0)
+
+    layer, x = fuse(Written(function, memory=torch.ones(BATCH, HIDDEN)), HIDDEN), leaf(STEPS, BATCH, INPUTS)
+    torch.manual_seed(1)
+    y, _ = layer(x, mask=LIVE)
+    torch.manual_seed(1)
+    assert_close(y[..., 0], (1 + torch.stack([torch.rand(BATCH) for _ in x])) * LIVE)
+    assert total == STEPS
+
+
+@pytest.mark.parametrize("name", ["neighbours", "a share of the batch", "a sum over its size", "a mean on the host"])
+def test_a_mixing_cell_that_holds_rows_is_told_to_take_a_context(name):
+    cell = Written(lambda m, a, h: MIXERS[name](m, a + m.memory), memory=torch.ones(BATCH, HIDDEN))
     with pytest.raises(ValueError, match="as its context"):
         fuse(cell, HIDDEN)(leaf(STEPS, BATCH, INPUTS), mask=LIVE)
 
