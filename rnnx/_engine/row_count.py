@@ -35,8 +35,8 @@ _LIBRARIES = ("rnnx", "torch", "numpy")
 _TAKE_NUMBERS = frozenset({
     "add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "truediv", "floor_divide",
     "pow", "power", "fmod", "remainder", "clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum", "where",
-    "lerp", "eq", "ne", "lt", "le", "gt", "ge", "masked_fill", "fill", "full_like", "tensor", "as_tensor", "scalar_tensor",
-    "array", "asarray", "addcmul", "addcdiv", "addmm", "setitem",
+    "lerp", "eq", "ne", "lt", "le", "gt", "ge", "masked_fill", "fill", "full_like", "tensor", "as_tensor",
+    "scalar_tensor", "array", "asarray", "addcmul", "addcdiv", "addmm", "setitem",
 })  # fmt: skip
 _OPERATOR = "an operator"
 _FILL = ("full", "new_full")  # whose first argument is a shape
