@@ -14,6 +14,7 @@ from rnnx._ops.arithmetic import (
     allclose,
     ceil,
     floor,
+    fmod,
     isfinite,
     isnan,
     lerp,
@@ -24,7 +25,7 @@ from rnnx._ops.arithmetic import (
     rsqrt,
     square,
 )
-from rnnx._ops.arranging import diag, flatten, repeat, repeat_interleave, roll, split, t, tril, triu, unbind
+from rnnx._ops.arranging import diag, diagonal, flatten, repeat, repeat_interleave, roll, split, t, tril, triu, unbind
 from rnnx._ops.creation import arange, eye, full, full_like, linspace, ones, ones_like, tensor, zeros, zeros_like
 from rnnx._ops.einsum import einsum
 from rnnx._ops.exchange import from_dlpack, from_numpy
@@ -43,6 +44,7 @@ from rnnx._ops.pointwise import (
     lgamma,
     log,
     log1p,
+    log2,
     maximum,
     minimum,
     relu,
@@ -57,7 +59,8 @@ from rnnx._ops.pointwise import (
 from rnnx._ops.reductions import amax, argmax, log_softmax, mean, softmax, topk
 from rnnx._ops.reductions import total as sum
 from rnnx._ops.sampling import bernoulli, multinomial, rand, rand_like, randint, randn, randn_like, randperm
-from rnnx._ops.scans import cumsum
+from rnnx._ops.scans import cumsum, logcumsumexp
+from rnnx._ops.scatter import index_add
 from rnnx._ops.shapes import (
     cat,
     chunk,
@@ -92,17 +95,17 @@ bool, pow, round = _array.BOOL, _pointwise.power, _arithmetic.rounded
 __all__ = [
     "DeviceError", "Function", "Tensor", "abs", "add", "allclose", "amax", "amin", "arange", "argmax", "argmin",
     "argsort", "atan", "autograd", "bernoulli", "bmm", "capture", "cat", "ceil", "chunk", "clamp", "clip", "clone",
-    "contiguous", "cos", "cumsum", "data", "device", "devices", "diag", "distributed", "div", "einsum", "enable_grad",
-    "erf", "exp", "expand", "explain", "expm1", "eye", "flatten", "flip", "float32", "float64", "floor", "from_dlpack",
-    "from_numpy", "full", "full_like", "gather", "get_float32_matmul_precision", "get_rng_state", "index_select",
-    "int32", "int64", "interop", "isfinite", "isnan", "lerp", "lgamma", "linspace", "load", "log", "log1p",
-    "log_softmax", "logaddexp", "logsumexp", "long", "manual_seed", "masked_fill", "matmul", "maximum", "mean",
-    "minimum", "mm", "mul", "multinomial", "nan_to_num", "nn", "no_grad", "norm", "ones", "ones_like", "optim", "outer",
-    "permute", "rand", "rand_like", "randint", "randn", "randn_like", "randperm", "reciprocal", "relu", "repeat",
-    "repeat_interleave", "reshape", "roll", "rsqrt", "save", "set_float32_matmul_precision", "set_rng_state", "sigmoid",
-    "sign", "sin", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum",
-    "synchronize", "t", "tanh", "tensor", "topk", "transpose", "tril", "triu", "unbind", "unsqueeze", "use", "var",
-    "view", "where", "zeros", "zeros_like",
+    "contiguous", "cos", "cumsum", "data", "device", "devices", "diag", "diagonal", "distributed", "div", "einsum",
+    "enable_grad", "erf", "exp", "expand", "explain", "expm1", "eye", "flatten", "flip", "float32", "float64", "floor",
+    "fmod", "from_dlpack", "from_numpy", "full", "full_like", "gather", "get_float32_matmul_precision", "get_rng_state",
+    "index_add", "index_select", "int32", "int64", "interop", "isfinite", "isnan", "lerp", "lgamma", "linspace", "load",
+    "log", "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logsumexp", "long", "manual_seed",
+    "masked_fill", "matmul", "maximum", "mean", "minimum", "mm", "mul", "multinomial", "nan_to_num", "nn", "no_grad",
+    "norm", "ones", "ones_like", "optim", "outer", "permute", "rand", "rand_like", "randint", "randn", "randn_like",
+    "randperm", "reciprocal", "relu", "repeat", "repeat_interleave", "reshape", "roll", "rsqrt", "save",
+    "set_float32_matmul_precision", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "softplus", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "synchronize", "t", "tanh", "tensor", "topk",
+    "transpose", "tril", "triu", "unbind", "unsqueeze", "use", "var", "view", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # A public row of the table of pointwise functions needs no line above, which only gives it a type.

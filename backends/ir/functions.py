@@ -137,6 +137,13 @@ FUNCTIONS: dict[str, Function] = {
     "log1p": Function(
         np.log1p, "rx_log1p({0})", lambda g, y, x: (g / (x + 1),), "float", doc="log(1 + x), accurate near zero."
     ),
+    "log2": Function(
+        np.log2,
+        "rx_log2({0})",
+        lambda g, y, x: (g / (x * math.log(2)),),
+        "float",
+        doc="The logarithm to base 2, which is whole at a power of two.",
+    ),
     "sin": Function(np.sin, "rx_sin({0})", lambda g, y, x: (g * call("cos", x),), "float", onnx="Sin", doc="The sine."),
     "cos": Function(
         np.cos, "rx_cos({0})", lambda g, y, x: (-g * call("sin", x),), "float", onnx="Cos", doc="The cosine."

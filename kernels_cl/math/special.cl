@@ -1,4 +1,4 @@
-// log(1 + x), the error function, and the logarithm of the gamma function. The polynomials are least-squares fits.
+// log(1 + x), log2, the error function and the gamma function's logarithm. The polynomials are least-squares fits.
 
 #if BITS == 32 && defined(OWN_LOG1P)
 INLINE V rx_log1p(V x)
@@ -11,6 +11,14 @@ INLINE V rx_log1p(V x) { return log1p(x); }
 #endif
 
 #if BITS == 32
+
+INLINE V rx_log2(V x)
+{
+    V e;
+    const V m = split_log(x, &e), s = (m - 1.0f) / (m + 1.0f);
+    const V y = e + (log_ratio_rest(s) + (s + s)) * 1.44269504f;
+    return SELECT(x > K(0), SELECT(x < K(INFINITY), y, x), SELECT(x == K(0), K(-INFINITY), K(NAN)));
+}
 
 INLINE V rx_erf(V x)
 {
@@ -48,6 +56,7 @@ INLINE V rx_lgamma(V x)
 }
 
 #else
+INLINE V rx_log2(V x) { return log2(x); }
 INLINE V rx_erf(V x) { return erf(x); }
 INLINE V rx_lgamma(V x) { return lgamma(x); }
 #endif

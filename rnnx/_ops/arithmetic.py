@@ -9,7 +9,7 @@ import numpy as np
 
 from rnnx._core.convert import NUMBERS, as_floats, as_tensor, as_tensors
 from rnnx._core.tensor import Tensor
-from rnnx._ops.pointwise import apply, maximum, power, softplus, sqrt, where
+from rnnx._ops.pointwise import apply, divided, maximum, power, softplus, sqrt, where
 from rnnx._ops.shapes import clone
 from rnnx.backends.array import BOOL
 from rnnx.backends.errors import DTypeError
@@ -55,6 +55,11 @@ def rounded(x: TensorLike, decimals: int = 0) -> Tensor:
     if decimals < 0:
         return apply("round", x / scale) * scale
     return apply("round", x * scale) / scale if decimals else apply("round", x)
+
+
+def fmod(x: TensorLike, other: TensorLike) -> Tensor:
+    """The remainder of x / other with the sign of x, as in C: `fmod(-7, 3)` is -1, where `-7 % 3` is 2."""
+    return divided("fmod", x, other)
 
 
 def lerp(x: TensorLike, end: TensorLike, weight: TensorLike) -> Tensor:

@@ -131,6 +131,23 @@ def triu(x: TensorLike, diagonal: int = 0) -> Tensor:
     return where(_diagonals(x.shape[-2], x.shape[-1], x) >= diagonal, x, False)
 
 
+def diagonal(x: TensorLike, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The elements whose index along `dim2` exceeds that along `dim1` by `offset`, along a last axis in place of both.
+
+    rnnx.diagonal(covariances, dim1=-2, dim2=-1)  # (batch, n, n) -> (batch, n)
+    """
+    x = _matrices(x, "diagonal")
+    pair = [axis_of(dim1, x.ndim), axis_of(dim2, x.ndim)]
+    if pair[0] == pair[1]:
+        raise ValueError(f"diagonal needs two different axes; got dim1={dim1} and dim2={dim2} for shape {x.shape}.")
+    if pair[0] > pair[1]:  # in their own order, the two may merge without a copy
+        pair, offset = pair[::-1], -offset
+    x = x.permute([axis for axis in range(x.ndim) if axis not in pair] + pair)
+    (rows, columns), row, column = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    count = max(0, min(rows - row, columns - column))
+    return narrowed(flatten(x, -2), x.ndim - 2, row * columns + column if count else 0, count, columns + 1)
+
+
 def diag(x: TensorLike, diagonal: int = 0) -> Tensor:
     """That diagonal of a matrix; or, of a vector, the square matrix that has it there."""
     x, row, column = as_tensor(x), max(-diagonal, 0), max(diagonal, 0)

@@ -21,6 +21,7 @@ from rnnx._ops import (
     reductions,
     sampling,
     scans,
+    scatter,
     shapes,
     spellings,
     statistics,
@@ -169,6 +170,7 @@ class Methods:
     allclose = arithmetic.allclose
     ceil = arithmetic.ceil
     floor = arithmetic.floor
+    fmod = arithmetic.fmod
     isfinite = arithmetic.isfinite
     isnan = arithmetic.isnan
     lerp = arithmetic.lerp
@@ -188,6 +190,7 @@ class Methods:
     sum = reductions.total
     topk = reductions.topk
     cumsum = scans.cumsum
+    logcumsumexp = scans.logcumsumexp
 
     amin = ordering.amin
     argmin = ordering.argmin
@@ -218,8 +221,10 @@ class Methods:
     transpose = shapes.transpose
     unsqueeze = shapes.unsqueeze
     gather = indexing.gather
+    index_add = scatter.index_add
 
     diag = arranging.diag
+    diagonal = arranging.diagonal
     flatten = arranging.flatten
     repeat = arranging.repeat
     repeat_interleave = arranging.repeat_interleave

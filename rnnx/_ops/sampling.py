@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rnnx._core import random
-from rnnx._core.context import CellScope, context, side_effect
+from rnnx._core.context import context, side_effect
 from rnnx._core.convert import as_floats, as_tensor, to_dtype
 from rnnx._core.tensor import Tensor
 from rnnx._ops.checks import require
@@ -49,18 +49,29 @@ def _float_dtype(dtype: DTypeLike | None, what: str) -> DType:
     return kind
 
 
-def _cell_with_rows(shape: Shape, device: DeviceSpec) -> CellScope | None:
-    """The running cell, if a tensor of this shape has a row for each of its rows, or several, as for heads."""
+def _batch_axis(shape: Shape, device: DeviceSpec) -> int | None:
+    """In a cell, the axis of this shape that can be the batch, alone or merged with heads.
+
+    Any will do for noise, whose elements are independent. Samples of a distribution come before its batch.
+    """
     cell = context.cell
-    if cell is None or not random.has_rows(shape, cell.batch):
+    if cell is None or not (device is None or registry.device(device) is cell.device):
         return None
-    return cell if device is None or registry.device(device) is cell.device else None
+    if cell.batch > 1 and shape[:1] != (cell.batch,) and cell.batch in shape[1:-1]:
+        return shape.index(cell.batch)
+    if random.has_rows(shape, cell.batch):
+        return 0
+    return shape.index(cell.batch) if cell.batch > 1 and cell.batch in shape else None
 
 
 def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpec) -> Tensor:
-    if cell := _cell_with_rows(shape, device):
-        return cell.uniform(shape, cell.dtype if dtype is None else _float_dtype(dtype, what))
-    side_effect(f"it draws from {what} a tensor whose first axis is not the batch")
+    cell, axis = context.cell, _batch_axis(shape, device)
+    if cell is not None and axis is not None:
+        rows_first = list(shape)
+        rows_first[0], rows_first[axis] = shape[axis], shape[0]
+        noise = cell.uniform(tuple(rows_first), cell.dtype if dtype is None else _float_dtype(dtype, what))
+        return noise.transpose(0, axis) if axis else noise
+    side_effect(f"it draws from {what} a tensor without a batch axis")
     kind, key = _float_dtype(dtype, what), random.noise_key(by_rank=False)  # they may be initial weights
     return random.noise(registry.device(device), key, (math.prod(shape),), kind).reshape(shape)
 
@@ -70,11 +81,11 @@ def randn(
 ) -> Tensor:
     """A tensor of standard normal numbers, which `manual_seed` makes repeatable."""
     shape = shape_of(size)
-    if _cell_with_rows(shape, device):  # by Box and Muller's transform
+    if _batch_axis(shape, device) is not None:  # by Box and Muller's transform
         radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
         normal = radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
     else:
-        what, kind = "randn a tensor whose first axis is not the batch", _float_dtype(dtype, "randn")
+        what, kind = "randn a tensor without a batch axis", _float_dtype(dtype, "randn")
         normal = _drawn(what, lambda source: source.standard_normal(shape), kind, device)
     return normal.requires_grad_() if requires_grad else normal
 
@@ -122,8 +133,8 @@ def randint(
     if first >= stop:
         raise ValueError(f"randint needs low < high; got {first} and {stop}.")
     kind = to_dtype(dtype, INT64)
-    if not _cell_with_rows(shape, device) or stop - first > _WIDEST_RANGE:
-        what = "randint a tensor whose first axis is not the batch, or from a range of over 2**32"
+    if _batch_axis(shape, device) is None or stop - first > _WIDEST_RANGE:
+        what = "randint a tensor without a batch axis, or from a range of over 2**32"
         return _drawn(what, lambda source: source.integers(first, stop, shape), kind, device)
     upper, lower = ((_uniform("randint", shape, None, device) * _NOISE_VALUES).long() for _ in range(2))
     return ((upper * _NOISE_VALUES + lower) % (stop - first) + first).to(dtype=kind)

@@ -9,10 +9,11 @@ from numpy.typing import DTypeLike
 from rnnx._core import batch_rows
 from rnnx._core.autograd import record
 from rnnx._core.context import traced_as
-from rnnx._core.convert import as_tensor, axis_of
+from rnnx._core.convert import as_floats, as_tensor, axis_of
 from rnnx._core.tensor import Tensor
+from rnnx._ops.arithmetic import logaddexp
 from rnnx._ops.pointwise import where
-from rnnx._ops.shapes import clone, expanded
+from rnnx._ops.shapes import cat, clone, expanded, narrowed
 from rnnx.backends.array import INT64, Array
 from rnnx.backends.ir.expr import ADD
 
@@ -54,3 +55,20 @@ def cumsum(x: TensorLike, dim: int, *, dtype: DTypeLike | None = None) -> Tensor
     x = as_tensor(x).to(dtype=dtype)
     terms, axis = x if x.dtype.kind == "f" else x.to(dtype=INT64), axis_of(dim, x.ndim)
     return (_accumulated(terms, axis) if x.ndim else clone(terms)).to(dtype=dtype)
+
+
+def logcumsumexp(x: TensorLike, dim: int) -> Tensor:
+    """`log(cumsum(exp(x), dim))`, without overflow or underflow. The result has the shape of x.
+
+    rnnx.logcumsumexp(rnnx.tensor([-1000.0, 0.0, 0.0]), 0)  # [-1000, 0, log(2)]
+    """
+    x = as_floats(x)
+    axis = axis_of(dim, x.ndim)
+    size = x.shape[axis] if x.ndim else 1
+    if size < 2:
+        return clone(x)
+    # Hillis and Steele's scan. Each round doubles the number of terms that an element covers.
+    for gap in (1 << level for level in range((size - 1).bit_length())):
+        sums = logaddexp(narrowed(x, axis, gap, size - gap), narrowed(x, axis, 0, size - gap))
+        x = cat([narrowed(x, axis, 0, gap), sums], axis)
+    return x

@@ -52,6 +52,8 @@ POINTWISE = {
     "atan": lambda m, x: (m.atan(x), x.atan()),
     "erf": lambda m, x: (m.erf(x), x.erf()),
     "log1p": lambda m, x: (m.log1p(x.abs()), x.sigmoid().log1p()),
+    "log2": lambda m, x: (m.log2(x.abs()), x.sigmoid().log2(), (2 ** (x * 9).round()).log2().floor().detach()),
+    "fmod": lambda m, x: (m.fmod(x, 0.3), x.fmod(other=-2), (x * 0 + 3).fmod(x)),
     "expm1": lambda m, x: (m.expm1(x), x.expm1()),
     "rsqrt": lambda m, x: (m.rsqrt(x.abs()), x.exp().rsqrt()),
     "square": lambda m, x: (m.square(x), x.square()),
@@ -95,6 +97,18 @@ FUSED = {
     "norm": lambda m, x: (m.norm(x, dim=1), (x * 0).norm(dim=1), *(x.norm(p, 1, True) for p in (0, 1, 3, INF, -INF))),
     "logsumexp": lambda m, x: (m.logsumexp(x * 100, 1), heads(x).logsumexp(dim=1, keepdim=True)),
     "cumsum": lambda m, x: (m.cumsum(x, 1), x[:, :7].cumsum(dim=-1), columns(x).cumsum(1)),
+    "logcumsumexp": lambda m, x: (m.logcumsumexp(x * 100, 1), x[:, :7].logcumsumexp(-1), columns(x).logcumsumexp(1)),
+    "diagonal": lambda m, x: (
+        m.diagonal(heads(x), 1, 1, 2),
+        columns(x).diagonal(dim1=-2, dim2=-1),
+        heads(x).diagonal(-1, 2, 1),
+        x.view(-1, 2, 2, 2).diagonal(0, 1, 3),
+    ),
+    "index_add": lambda m, x: (
+        m.index_add(x, 1, m.tensor([5, 0, 5]), x[:, :3].sin(), alpha=2),
+        m.zeros(len(x), 3, 2).index_add(1, m.tensor([2, 2, 0, 2]), columns(x)),
+        heads(x).index_add(dim=-1, index=m.tensor([3]), source=m.ones(len(x), 2, 1)),
+    ),
     "matmul": lambda m, x: (m.matmul(x, fixed(m, 8, 2)), heads(x).matmul(other=columns(x)), fixed(m, 3, 2) @ heads(x)),
     "bmm": lambda m, x: (m.bmm(x[:, :3, None], x[:, None]), heads(x).bmm(mat2=x[:, :4, None])),
     "einsum": lambda m, x: (
@@ -183,6 +197,7 @@ STEPWISE = {
     "more shapes": lambda m, x: (x.repeat(2, 1, 1), x.roll(5), x.repeat_interleave(2), *x.split(2), *x.unbind()),
     "counts": lambda m, x: x.repeat_interleave(m.tensor([2, 0, 1]), dim=0),
     "diag": lambda m, x: (m.diag(x), x.diag(6), x.diag(-1), x[0].diag(), m.diag(x[1], diagonal=-2), x[2].diag(1)),
+    "along the rows": lambda m, x: (x.logcumsumexp(0), x.diagonal(6), x.index_add(0, m.tensor([2, 2]), x[:2])),
     "mT": lambda m, x: (x.mT, heads(x).mT),
     "index_select": lambda m, x: (m.index_select(x, 0, m.tensor([2, 2])), x.index_select(dim=-1, index=m.tensor(5))),
     "long": lambda m, x: ((x * 5).long() // 2, (x * 5).long() % -3),
@@ -193,9 +208,11 @@ STEPWISE = {
 # These take integers and booleans too.
 INTEGERS = ["sin", "erf", "square", "reciprocal", "sign", "floor", "ceil", "masked_fill", "isfinite", "nan_to_num"]
 INTEGERS += ["amin", "any", "cumsum", "sort", "argmin", "roll", "tril", "diag", "outer", "repeat", "casts", "clone"]
+INTEGERS += ["diagonal"]
 BOOLEANS = ["isnan", "sign", "masked_fill", "amin", "cumsum", "sort", "triu", "diag", "roll", "split", "clone"]
 # These are tried on ties, infinities and NaN, for their values alone.
 ALONG_EDGES = ["max", "min", "amin", "argmin", "logsumexp", "cumsum", "sort", "tril", "diag", "extremes of all"]
+ALONG_EDGES += ["logcumsumexp", "diagonal", "index_add"]
 
 MADE = {
     "full": lambda m: (m.full((2, 3), 1.5), m.full([2], 7), m.full((), True), m.full((1,), 2.7, dtype=m.int32)),
@@ -206,5 +223,7 @@ MADE = {
     "from_dlpack": lambda m: (m.from_dlpack(np.arange(6.0).reshape(2, 3).T), m.from_dlpack(m.ones(2, dtype=m.float32))),
     "writes": lambda m: (m.ones(2).zero_(), m.ones(2).fill_(3).add_(m.ones(2), alpha=2).mul_(0.5), m.arange(2).add_(1)),
     "empty": lambda m: (m.ones(0, 2).cumsum(0), m.ones(0, 2).logsumexp(0), m.ones(0).all(), *m.ones(2, 0).sort()),
+    "integers": lambda m: (m.tensor([-7, 7]).fmod(3), m.arange(2).index_add(0, m.tensor([1, 1]), m.tensor([2**60, 3]))),
+    "nothing chosen": lambda m: (m.ones(2, 3).diagonal(5), m.ones(2).index_add(0, m.arange(0), m.ones(0))),
     "large integers": lambda m: (m.tensor([2**60 + 1, -(2**63)]).amin(), m.tensor([2**60 + 1, -5]) % 7),
 }

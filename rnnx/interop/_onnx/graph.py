@@ -84,6 +84,13 @@ class Graph:
         scale = self("Where", self("Equal", kept, x), one, self("Div", x, kept))
         return self("Where", self("Equal", rounded, one), x, self("Mul", self("Log", rounded), scale))
 
+    def _log2(self, x: str) -> str:
+        """Counted from the nearest power of two, so that there it is whole."""
+        scale = self.constant(1 / math.log(2))
+        whole = self._clipped(self("Round", self("Mul", self("Log", x), scale)), np.finfo(self.dtype).maxexp - 2)
+        rest = self("Div", x, self("Pow", self.constant(2), whole))
+        return self("Add", whole, self("Mul", self("Log", rest), scale))
+
     def _expm1(self, x: str) -> str:
         """tanh(x / 2) * (exp(x) + 1), in which nothing cancels near 0."""
         half = self("Mul", x, self.constant(0.5))
@@ -200,6 +207,10 @@ class Graph:
                 return self._erf(*args)
             case "log1p":
                 return self._log1p(*args)
+            case "log2":
+                return self._log2(*args)
+            case "fmod":
+                return self("Mod", *args, fmod=1)
             case "remainder":
                 return self._remainder(*args)
             case "floor_divide":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,22 @@ def _exponential(x: Tensor, lambd: float = 1.0) -> Any:
     return -(-rand_like(x)).log1p() / lambd
 
 
+def _cauchy(x: Tensor, median: float = 0.0, sigma: float = 1.0) -> Any:
+    _check(sigma > 0, "cauchy_ needs a positive sigma.")
+    angle = math.pi * (rand_like(x) - 0.5)
+    return median + sigma * angle.sin() / angle.cos()
+
+
+def _log_normal(x: Tensor, mean: float = 1.0, std: float = 2.0) -> Any:
+    _check(std > 0, "log_normal_ needs a positive std.")
+    return fill_normal(x, mean, std).exp()
+
+
+def _sized(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch also takes the sizes by name."""
+    return lambda *sizes, size=None, **options: draw(*(sizes if size is None else [size]), **options)
+
+
 def _randint_like(x: Tensor, *ends: Any, dtype: Any = None, **named_ends: Any) -> Tensor:
     options: dict[str, Any] = {**named_ends, "size": x.shape}
     return randint(*ends, **options).to(dtype=x.dtype if dtype is None else dtype)
@@ -52,6 +69,11 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "normal": _normal,
     "uniform": _uniform,
     "exponential": _exponential,
+    "cauchy": _cauchy,
+    "log_normal": _log_normal,
+    "rand": _sized(rand),
+    "randn": _sized(randn),
+    "random": _randint_like,
     "randint": randint,
     "randint_like": _randint_like,
 }

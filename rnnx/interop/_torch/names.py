@@ -16,7 +16,7 @@ from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._ops.arranging import split
 from rnnx._ops.pointwise import PUBLIC, where
-from rnnx._ops.sampling import rand, rand_like, randn, randn_like
+from rnnx._ops.sampling import rand_like, randn_like
 from rnnx._ops.shapes import cat, stack
 from rnnx._ops.statistics import norm
 from rnnx.interop._torch import attention, draws, layers, recurrent, spellings, statistics, writes
@@ -51,8 +51,8 @@ _SAME_METHODS = """all amax amin any argmax argmin argsort bmm ceil chunk clamp 
     nan_to_num norm outer permute pow reciprocal repeat repeat_interleave reshape roll round rsqrt sort square squeeze
     std sum t topk transpose tril triu unbind unsqueeze var view bernoulli multinomial add sub mul mm neg eq ne lt le
     gt ge clamp_min clamp_max logical_not unflatten view_as expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rpow__
-    __rmatmul__"""
-_SAME_FUNCTIONS = (cat, rand, rand_like, randn, randn_like, split, stack, where)
+    __rmatmul__ diagonal index_add logcumsumexp"""
+_SAME_FUNCTIONS = (cat, rand_like, randn_like, split, stack, where)
 _SAME_FUNCTIONAL = """conv1d cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
     one_hot selu silu softplus"""
 _SYNONYMS = {

@@ -95,12 +95,12 @@ def _asinh(x: Tensor) -> Tensor:
     return where(x < 0, -value, value)
 
 
-def _log(base: float, x: Tensor) -> Tensor:
-    """Counted from the nearest power of the base, so that at a power it is whole, and `floor` may follow."""
+def _log10(x: Tensor) -> Tensor:
+    """Counted from the nearest power of ten, so that at a power it is whole, and `floor` may follow."""
     x = as_floats(x)
-    max_exponent = math.floor(math.log(1e307 if x.dtype == FLOAT64 else 1e37, base))
-    whole = (x.detach().log() / math.log(base)).round().clamp(-max_exponent, max_exponent)
-    return whole + (x / base**whole).log() / math.log(base)
+    max_exponent = 307 if x.dtype == FLOAT64 else 37
+    whole = (x.detach().log() / math.log(10)).round().clamp(-max_exponent, max_exponent)
+    return whole + (x / 10.0**whole).log() / math.log(10)
 
 
 def _logit(x: Tensor, eps: float | None = None) -> Tensor:
@@ -172,14 +172,6 @@ def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def _einsum(equation: str, *operands: Any) -> Tensor:
     return einsum(equation, *(operands[0] if isinstance(operands[0], Sequence) else operands))
-
-
-def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    pair = [dim1 % x.ndim, dim2 % x.ndim]
-    x = x.permute([axis for axis in range(x.ndim) if axis not in pair] + pair)
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    size = min(x.shape[-2:])
-    return where(eye(size, device=x.device) != 0, x[..., :size, :size], 0).sum(-1)
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
@@ -271,8 +263,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "atan2": _atan2,
     "hypot": _hypot,
     "exp2": lambda x: 2.0**x,
-    "log2": functools.partial(_log, 2.0),
-    "log10": functools.partial(_log, 10.0),
+    "log10": _log10,
     "logit": _logit,
     "erfc": _erfc,
     **{
@@ -292,7 +283,6 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "diag_embed": _diag_embed,
     "hstack": lambda tensors: cat(tensors, int(tensors[0].ndim > 1)),
     "vstack": lambda tensors: cat([part if part.ndim > 1 else part[None] for part in tensors]),
-    "diagonal": _diagonal,
     "take_along_dim": _take_along_dim,
     "index_select": _index_select,
     "cdist": _cdist,

@@ -32,6 +32,7 @@ RARER = {
     "cos": np.cos,
     "atan": np.arctan,
     "log1p": np.log1p,
+    "log2": np.log2,
     "erf": np.vectorize(math.erf),
     "lgamma": np.vectorize(lambda x: math.inf if x <= 0 and x == np.floor(x) else math.lgamma(x)),
     "floor": np.floor,

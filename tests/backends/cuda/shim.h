@@ -22,7 +22,7 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
     namespace shim { inline float name(float x) { return __builtin_##name##f(x); } \
                      inline double name(double x) { return __builtin_##name(x); } } \
     using shim::name;
-OVERLOAD(exp) OVERLOAD(expm1) OVERLOAD(log) OVERLOAD(log1p) OVERLOAD(tanh) OVERLOAD(sqrt)
+OVERLOAD(exp) OVERLOAD(expm1) OVERLOAD(log) OVERLOAD(log1p) OVERLOAD(log2) OVERLOAD(tanh) OVERLOAD(sqrt)
 #define __expf(x) __builtin_exp2f((x) * 1.44269504f)
 OVERLOAD(floor) OVERLOAD(rint) OVERLOAD(sin) OVERLOAD(cos) OVERLOAD(atan) OVERLOAD(erf) OVERLOAD(lgamma)
 inline float pow(float x, float y) { return __builtin_powf(x, y); }

@@ -16,6 +16,7 @@ from tests.interop.torch.common import (
     Written,
     check,
     flags,
+    gradients,
     leaf,
     nn,
     own_loop,
@@ -62,6 +63,7 @@ F.conv1d(a[:, None], v[:3].view(1, 1, 3), None, 1, 1)[:, 0]
 F.conv2d(a.view(-1, 1, 2, 3), w[None, None, :1, :1]).flatten(1)
 torch.zeros_like(a).scatter_(1, a.argmax(1, True), 1.0) + a.scatter(1, a.topk(2)[1], h[:, :2]) + a.take_along_dim(j, 1)
 a.scatter_add(1, j, h) + (a[:, None] * w).diagonal(0, 1, 2) + (a[:, None] * w).diagonal(-2, 2, 1).sum(1, keepdim=True)
+a.logcumsumexp(1) + a.index_add(1, i, h, alpha=2) + torch.zeros_like(a).index_add_(1, i[:2], a[:, 4:])
 torch.cdist(a, w) + torch.linalg.cross(*a.chunk(2, 1)).repeat(1, 2) + F.pad(a[:, None, 2:], (1, 1), "circular")[:, 0]
 torch.zeros(a.size(0), 6, device=a.device, dtype=a.dtype) + a.new_ones(len(a), 6) * torch.full_like(h, 2) + a
 a + a.new_tensor([2.0]) + torch.tensor(0.5, dtype=torch.float64) * h + v.type_as(a).expand_as(a) + float(v[0].detach())
@@ -251,6 +253,12 @@ def test_an_autograd_function_keeps_its_own_gradient(function):
         (lambda a: torch.randn_like(a), 0, 1),
         (lambda a: torch.rand(len(a), HIDDEN, device=a.device), 0.5, 12**-0.5),
         (lambda a: torch.randn(len(a), HIDDEN), 0, 1),
+        (lambda a: torch.randn(size=a.shape), 0, 1),
+        (lambda a: torch.randn_like(a.T).T, 0, 1),
+        (lambda a: torch.distributions.Normal(0 * a, 2.0).rsample((40,)).sum(0), 0, 2 * 40**0.5),
+        (lambda a: torch.empty_like(a).random_(1, 4), 2, (2 / 3) ** 0.5),
+        (lambda a: torch.empty_like(a).log_normal_(1, 0.5).log(), 1, 0.5),
+        (lambda a: (torch.empty_like(a).cauchy_(1, 2) / 2 - 0.5).atan(), 0, math.pi / 12**0.5),
         (lambda a: torch.randint(1, 4, a.shape), 2, (2 / 3) ** 0.5),
         (lambda a: torch.randint_like(a, 2), 0.5, 0.5),
         (lambda a: torch.normal(torch.ones_like(a), 2.0), 1, 2),
@@ -270,6 +278,24 @@ def test_an_autograd_function_keeps_its_own_gradient(function):
 def test_each_step_draws_anew(draw, mean, deviation):
     y = written(lambda self, a, h: draw(a) + 0 * h)(torch.zeros(500, 20, INPUTS))[0].detach()
     assert abs(y.mean() - mean) < 0.03 * deviation and abs(y.std(0).mean() - deviation) < 0.03 * deviation
+
+
+def test_a_world_models_posterior_is_sampled_with_its_straight_through_gradient():
+    def function(self, a, h):
+        classes = torch.distributions.OneHotCategoricalStraightThrough(logits=a.unflatten(1, (2, 3)))
+        return torch.distributions.Independent(classes, 1).rsample().flatten(1)
+
+    layer, x = written(function), leaf(50, 40, INPUTS)
+    assert rnnx.explain(layer, x)[0].path == "fused"
+    drawn = layer(x)[0]
+    h, chances = torch.zeros(40, HIDDEN), []
+    for frame, sample in zip(x, drawn.detach(), strict=True):
+        chances.append((layer.wx(frame) + layer.wh(h)).unflatten(1, (2, 3)).softmax(-1).flatten(1))
+        h = sample + (chances[-1] - chances[-1].detach())
+    chances = torch.stack(chances)
+    assert_close(gradients(drawn, [x]), gradients(chances, [x]))
+    likely = chances > 0.4
+    assert abs(drawn[likely].mean() - chances[likely].mean()) < 0.03
 
 
 def test_a_plain_draw_passes_no_gradient():
