@@ -71,16 +71,20 @@ def name_publicly() -> None:
     for path, value in _UNEXPORTED.items():
         value.__module__, _, value.__qualname__ = path.rpartition(".")
         setattr(sys.modules[value.__module__], value.__qualname__, value)
-    vars(sys.modules["rnnx.interop"])["__getattr__"] = _import_fused
+    vars(sys.modules["rnnx.interop"])["__getattr__"] = _import_for_torch
 
 
-def _import_fused(name: str) -> Any:
-    """It imports PyTorch, so it waits until a pickle asks."""
-    if name != "_Fused":
-        raise AttributeError(f"module 'rnnx.interop' has no attribute {name!r}")
-    from rnnx.interop._torch.layer import Fused
+def _import_for_torch(name: str) -> Any:
+    """These import PyTorch, so they wait until a pickle asks."""
+    if name == "_Fused":
+        from rnnx.interop._torch.layer import Fused
 
-    return Fused
+        return Fused
+    if name in ("_ConvertedForward", "_converted_layer", "_converted_reduce", "_converted_replica"):
+        from rnnx.interop._torch.converted import PICKLED
+
+        return PICKLED[name]
+    raise AttributeError(f"module 'rnnx.interop' has no attribute {name!r}")
 
 
 def _old_tensor(kind: Any, values: Any, device: Device, requires_grad: bool, grad: Tensor | None) -> Any:

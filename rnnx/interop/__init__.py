@@ -1,9 +1,10 @@
 """Models from and to other frameworks. What cannot be represented is refused by name."""
 
+from rnnx.interop._convert import convert, revert
 from rnnx.interop._from_torch import from_torch
 from rnnx.interop._fuse import fuse
 from rnnx.interop._keras import from_keras
 from rnnx.interop._onnx.exporter import to_onnx
 from rnnx.interop._onnx.importer import from_onnx
 
-__all__ = ["from_keras", "from_onnx", "from_torch", "fuse", "to_onnx"]
+__all__ = ["convert", "from_keras", "from_onnx", "from_torch", "fuse", "revert", "to_onnx"]

@@ -9,6 +9,7 @@ from rnnx import nn
 from rnnx._core import Tensor, random
 from rnnx._core.frames import users_level
 from rnnx._ops.creation import tensor
+from rnnx.interop._convert import is_converted
 from rnnx.nn._module.containers import Numbered
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
@@ -59,7 +60,8 @@ def _kind(module: Any) -> str:
     for base in bases:
         if base.__module__.startswith("torch.nn.modules.") and base.__name__ in _ARGUMENTS:
             for method in _COMPUTING:
-                if getattr(type(module), method, None) is not getattr(base, method, None) or method in vars(module):
+                is_replaced = method in vars(module) and not (method == "forward" and is_converted(module))
+                if getattr(type(module), method, None) is not getattr(base, method, None) or is_replaced:
                     raise ValueError(
                         f"{name} has its own {method}, which from_torch cannot follow. Write it as an nn.Cell."
                     )

@@ -19,7 +19,7 @@ from rnnx.nn._module.module import Module
 from rnnx.nn._recurrent.cells import BuiltInCell
 from rnnx.nn._recurrent.layers import RecurrentLayer
 
-_FASTEST_FIRST = ("cudnn", "fused", "stepwise")
+_FASTEST_FIRST = ("cudnn", "fused", "pytorch", "stepwise")
 # For another framework's class of modules, what `_rehearse` is for ours.
 FOREIGN_MODULES: dict[type, Callable[[Any, Callable[[], object]], dict[int, str]]] = {}
 
@@ -89,6 +89,7 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
     """Calls `model(*args, **kwargs)`, changing nothing, and returns a record for each recurrent module that ran.
 
     A record has `.name`, `.path` ("cudnn", "fused" or "stepwise") and `.reason`: why no faster path was taken.
+    The path of a converted PyTorch layer is "pytorch" where the call is PyTorch's own.
     """
     kinds = {Module: _rehearse, **FOREIGN_MODULES}
     rehearse = next((function for kind, function in kinds.items() if isinstance(model, kind)), None)

@@ -30,7 +30,7 @@ def tensors(name: str, what: str, given: Any, leading: Sequence[str]) -> Shape:
     parts, axes = list(inputs.named(given).values()), ", ".join(leading)
     if not parts or not all(isinstance(part, torch.Tensor) for part in parts):
         packed = isinstance(given, torch.nn.utils.rnn.PackedSequence)
-        cure = "Pass the padded tensor, and lengths=." if packed else "Convert arrays with torch.as_tensor."
+        cure = "Only a whole input may be packed: pad this one." if packed else "Convert arrays with torch.as_tensor."
         raise TypeError(
             f"{name} expects {what} that is a PyTorch tensor or a dict of them; got {type(given).__name__}. {cure}"
         )

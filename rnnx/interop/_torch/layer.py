@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from rnnx._compiler.frontend.captures import MIXES_ROWS
 from rnnx._compiler.frontend.effects import HasEffectCache
@@ -21,7 +22,19 @@ from rnnx._engine.layout import Layout
 from rnnx.backends import registry
 from rnnx.backends.array import Shape
 from rnnx.backends.registry import DeviceSpec
-from rnnx.interop._torch import checks, explanation, fused, graphs, hooks, masks, padding, plain, stacks
+from rnnx.interop._torch import (
+    checks,
+    explanation,
+    fused,
+    graphs,
+    hooks,
+    masks,
+    packed,
+    padding,
+    plain,
+    stacks,
+    whole_layer,
+)
 from rnnx.interop._torch.checks import Precision
 from rnnx.interop._torch.crossing import Crossing
 from rnnx.interop._torch.masks import TracedLayout
@@ -189,22 +202,64 @@ class Fused(Wrapper, HasEffectCache):
         mask: Any = None,
         reset: Any = None,
         context: Any = None,
-    ) -> tuple[torch.Tensor, Any]:
+        hx: Any = None,
+    ) -> tuple[Any, Any]:
         """x (steps, batch, ...), or a dict of such tensors -> the outputs (steps, batch, ...) and the final state.
+
+        x may be a PackedSequence, and the outputs then are one too. `hx` is PyTorch's name for `state`.
 
         lengths  (batch,): right padding, in any order; 0 is allowed
         mask     (steps, batch): at a False step the output is zero, the state passes through, and x is never read
         reset    (steps, batch): at a True step a new sequence starts, from a zero state
         context  (batch, ...), or a dict of such tensors, for a `forward` that has a parameter of that name
         """
+        state = self._state_or_hx(state, hx)
+        if isinstance(x, PackedSequence):
+            return self._packed(x, state, lengths, {"mask": mask, "reset": reset, "context": context})
         if self._is_stack and getattr(x, "ndim", None) == 2:
             self._context(context, 1)  # which such a layer refuses
             return self._unbatched(x, state, lengths, mask, reset)
         checks.tensors(self._name, "an input", x, ["batch", "steps"] if self.batch_first else ["steps", "batch"])
         if self.batch_first:
             x = inputs.each(lambda part: part.transpose(0, 1), x)
-        y, state = self._sequence(x, self._layout(inputs.first(x), lengths, mask, reset), state, context)
+        is_unmasked = lengths is None and mask is None and reset is None
+        if self._is_modules_own_call(x, is_unmasked):
+            self._context(context, x.shape[1])  # which such a layer refuses
+            flags = (
+                None if is_unmasked else Grid(self._name, self.batch_first, *x.shape[:2]).masks(lengths, mask, reset)
+            )
+            y, state = whole_layer.run(self.module, x, state, flags, self.reverse)
+        else:
+            y, state = self._sequence(x, self._layout(inputs.first(x), lengths, mask, reset), state, context)
         return y.transpose(0, 1) if self.batch_first else y, state
+
+    def _state_or_hx(self, state: Any, hx: Any) -> Any:
+        if state is not None and hx is not None:
+            raise TypeError(f"{self._name} got both a state and hx, which are two names for one argument. Pass one.")
+        return state if hx is None else hx
+
+    def _is_modules_own_call(self, x: Any, is_unmasked: bool) -> bool:
+        """A graph then has the layer's own operator, for any number of steps. A quantised layer has no cells."""
+        if not (self._is_stack and isinstance(x, torch.Tensor)):
+            return False
+        if whole_layer.is_quantised(self.module):
+            reason: str | None = "it is quantised"
+        else:
+            reason = graphs.why_traced(x.device) if is_unmasked else None
+        if reason:
+            dispatch.report(self, "pytorch", reason)
+        return bool(reason)
+
+    def _packed(self, x: PackedSequence, state: Any, lengths: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        """The state, the masks and the context have the rows in the caller's order, as before packing."""
+        if lengths is not None:
+            raise ValueError(f"{self._name} got lengths and a PackedSequence, which has its own. Leave out lengths.")
+        if not self.reverse and self._is_modules_own_call(x.data, True) and all(v is None for v in options.values()):
+            results: tuple[Any, Any] = self.module(x, state)
+            return results
+        padded, lengths = pad_packed_sequence(x, self.batch_first)
+        y, state = self.forward(padded, state, lengths=lengths, **options)
+        return packed.packed_like(x, y.transpose(0, 1) if self.batch_first else y, lengths), state
 
     def _layout(self, x: torch.Tensor, lengths: Any, mask: Any, reset: Any) -> Layout | TracedLayout:
         grid = Grid(self._name, self.batch_first, *x.shape[:2])
@@ -246,7 +301,7 @@ class Fused(Wrapper, HasEffectCache):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
-        self, x: Any, state: Any = None, mask: Any = None, reset: Any = None, *, context: Any = None
+        self, x: Any, state: Any = None, mask: Any = None, reset: Any = None, *, context: Any = None, hx: Any = None
     ) -> tuple[torch.Tensor, Any]:
         """One step: x (batch, ...) -> its output and the next state. There is no loop to fuse, so PyTorch takes it.
 
@@ -263,6 +318,10 @@ class Fused(Wrapper, HasEffectCache):
         fresh = checks.step_flags(self._name, "reset", reset, inputs.first(x))
         if self._is_stack:
             self._check_features(inputs.each(lambda part: part[None], x))
+        state = self._state_or_hx(state, hx)
+        if self._is_stack and whole_layer.is_quantised(self.module):
+            self._context(context, batch)
+            return whole_layer.step(self.module, x, state, live, fresh)
         states, precision = self._checked(x, state, context, batch)
 
         def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:

@@ -1,4 +1,4 @@
-"""What PyTorch's own cells and recurrent layers compute, for a cell that calls one."""
+"""What PyTorch's own cells and recurrent layers compute: for a cell that calls one, and for a converted layer."""
 
 from __future__ import annotations
 
@@ -6,9 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rnnx._compiler.frontend.effects import HasEffectCache
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
+from rnnx._engine import dispatch
+from rnnx._engine.layout import Layout
+from rnnx._jit.trace_cache import Declared
 from rnnx._ops.shapes import stack
+from rnnx.interop._torch.layer_call import Options
 from rnnx.nn import functional
 
 Weight = Tensor | None
@@ -73,3 +78,34 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     **{f"{name}_cell": cell for name, cell in _CELLS.items()},
     **{name: functools.partial(_layers, cell) for name, cell in _CELLS.items()},
 }
+
+
+class _LayerCell(HasEffectCache):
+    """One layer and direction of a converted layer, with one call's weights."""
+
+    def __init__(self, options: Options, weights: Sequence[Tensor]) -> None:
+        self._settings, self._weights = (_LayerCell, options.mode, options.bias, options.proj_size), weights
+        self._function, self._projects = _CELLS[options.mode.lower()], bool(options.proj_size)
+
+    def _declared(self) -> Declared:
+        return Declared(self._settings, self._weights)
+
+    def step(self, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(states) == 1:
+            return [self._function(x, states[0], *self._weights)]
+        if not self._projects:
+            return list(self._function(x, states, *self._weights))
+        h, c = self._function(x, states, *self._weights[:-1])
+        return [functional.linear(h, self._weights[-1]), c]
+
+
+def run_layers(
+    owner: object, options: Options, layout: Layout, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
+) -> list[Tensor]:
+    """The output and the final states of a whole layer, without dropout. x has the steps first, or is packed."""
+    count, sides = len(options.weight_names), options.directions
+    steps = [_LayerCell(options, weights[first : first + count]).step for first in range(0, len(weights), count)]
+    layers = [steps[first : first + sides] for first in range(0, len(steps), sides)]
+    starts: Sequence[Tensor | None] = states or [None] * len(options.widths)
+    y, finals = dispatch.run_stack(owner, layers, x if x.ndim == 2 else layout.pack(x), layout, starts, options.widths)
+    return [y if x.ndim == 2 else layout.unpack(y), *finals]

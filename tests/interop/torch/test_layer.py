@@ -563,7 +563,7 @@ def hooked(register):
         (lambda x: peephole().step(x[0], reset=[True]), "each row"),
         (lambda x: peephole(reverse=True).step(x[0]), "whole sequences"),
         (lambda x: fuse(nn.GRU(3, 2))(x), "last axis"),
-        (lambda x: fuse(nn.GRU(INPUTS, 2))(nn.utils.rnn.pack_sequence([x[0]])), "lengths="),
+        (lambda x: fuse(nn.GRU(INPUTS, 2))(nn.utils.rnn.pack_sequence([x[0]]), lengths=[1]), "Leave out lengths"),
     ],
 )
 def test_bad_input_is_named(action, message):

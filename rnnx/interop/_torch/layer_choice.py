@@ -1,0 +1,72 @@
+"""Whether a call of a converted layer is rnnx's or PyTorch's. No clock is read, so the choice repeats exactly."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from rnnx._engine import dispatch
+from rnnx.backends import registry
+from rnnx.backends.device import Device
+from rnnx.backends.errors import DeviceError
+from rnnx.backends.runtime.foreign import HOST_MEMORY
+from rnnx.interop._torch import crossing, graphs, hooks
+from rnnx.interop._torch.layer_call import LayerCall, weight_shapes
+
+PYTORCH = "pytorch"  # the path, as `explain` names it
+
+_HOST = torch.device("cpu")
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+_FORM = operator.attrgetter("dtype", "device", "layout")
+
+
+def why_not_now() -> str | None:
+    """Why any call is PyTorch's, whatever its arguments."""
+    if reason := graphs.why_traced(_HOST):
+        return reason
+    if torch._C._is_any_autocast_enabled():
+        return "it is called under autocast"
+    if forward_ad._current_level >= 0:
+        return "it is called under forward-mode differentiation"
+    if torch.is_grad_enabled() and hooks.saves_through_hooks():
+        return "it is called under checkpoint or other saved-tensor hooks, which must see what it saves"
+    if torch._C._len_torch_dispatch_stack() > (dispatch.options.outcomes is not None):  # `explain` has one
+        return "it is called under a dispatch mode, which must see each operation"
+    if torch._C._len_torch_function_stack():
+        modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        if not all(isinstance(mode, DeviceContext) for mode in modes):
+            return "it is called under a function mode, which must see each operation"
+    return None
+
+
+@functools.cache
+def _device_at(kind: int, number: int) -> Device | str:
+    try:
+        return registry.device("cpu" if kind == HOST_MEMORY else f"cuda:{number}")
+    except DeviceError as error:
+        return f"rnnx cannot run there. {error}"
+
+
+def device_for(call: LayerCall) -> Device | str:
+    """The device that runs it, or why PyTorch does."""
+    x, tensors = call.x, [call.x, *call.states, *call.weights]
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)) or x.is_nested:
+        return "it has a tensor of a subclass"
+    if x.dtype not in (torch.float32, torch.float64):
+        return f"it computes in {x.dtype}"
+    if set(map(_FORM, tensors)) != {(x.dtype, x.device, torch.strided)}:
+        return "its tensors differ in dtype, device or layout"
+    if [weight.shape for weight in call.weights] != weight_shapes(call.options):
+        return "its weights do not have the layer's sizes"
+    if torch.backends.cudnn.is_acceptable(x):  # type: ignore[no-untyped-call]
+        return "PyTorch calls cuDNN, with less Python around it"
+    memory = crossing.dlpack_device(x.device)
+    if memory is None:
+        return f"rnnx cannot work in the memory of {x.device}"
+    if graphs.captures(x.device):
+        return "it is called while a CUDA graph is captured"
+    return _device_at(*memory)
