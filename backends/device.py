@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides
 from rnnx.backends.errors import DeviceError
+from rnnx.backends.ir.contraction import COLUMNS, GROUPS, ROWS, Axis
 from rnnx.backends.ir.ctc import Transcripts
 from rnnx.backends.ir.expr import COPY, Program
 from rnnx.backends.ir.layer import Layer, Stack
@@ -109,6 +110,28 @@ class Device(abc.ABC):
         The two have one shape, of up to three summed axes and four others. They may have any strides but on the last,
         which is dense.
         """
+
+    def contract(self, a: Array, b: Array, summed: int) -> Array:
+        """The sums of a * b over the first `summed` axes, as matmuls. The result's axes may lie in any order.
+
+        The two have one shape and any strides: 0 along the axes that only the other has, and windows may overlap.
+        This version copies an operand unless its axes merge into those of a stack of matrices.
+        """
+        kept = range(summed, len(a.shape))
+        groups, rows, columns = (
+            [axis for axis in kept if Axis(0, a.strides[axis], b.strides[axis], 1).dimension == dimension]
+            for dimension in (GROUPS, ROWS, COLUMNS)
+        )
+
+        def matrices(x: Array, *dimensions: Sequence[int]) -> Array:
+            ordered = x.permute([axis for axes in dimensions for axis in axes])
+            shape = tuple(math.prod(x.shape[axis] for axis in axes) for axes in dimensions)
+            return ordered.reshaped(shape) or self.copy(ordered).view(shape, dense_strides(shape))
+
+        result = self.matmul(matrices(a, groups, rows, range(summed)), matrices(b, groups, range(summed), columns))
+        order = [*groups, *rows, *columns]
+        shape = tuple(a.shape[axis] for axis in order)
+        return result.view(shape, dense_strides(shape)).permute([order.index(axis) for axis in kept])
 
     @abc.abstractmethod
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:

@@ -7,10 +7,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rnnx.backends.ir.expr import program
+from rnnx.backends.ir.expr import MULTIPLY
 from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Store
-
-_MULTIPLY = program(lambda a, b: a * b)
 
 
 def _along_units(ref: Ref) -> Ref:
@@ -30,7 +28,7 @@ def as_nests(loop: Loop) -> Loop:
             weight = Ref(len(widths), At.SHARED, 0, left.width * columns, (columns, 1))
             results = Ref(gates_slot, At.ROW, len(gates) * units, columns, (0, 1))
             loads, store = (left._replace(strides=(1, 0)), weight), Store(results, reduce="sum")
-            stages.append(Stage(weight.width, (), loads, _MULTIPLY, (store,), (left.width, columns)))
+            stages.append(Stage(weight.width, (), loads, MULTIPLY, (store,), (left.width, columns)))
             widths.append(weight.width)
             gates += [Ref(gates_slot, At.ROW, results.column + gate * units, units) for gate in range(count)]
         widths[gates_slot] = max(widths[gates_slot], len(gates) * units)

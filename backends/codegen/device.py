@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rnnx.backends.array import FLOAT32, Array, DType, Shape
 from rnnx.backends.codegen import oversized
+from rnnx.backends.codegen.contraction import fills_tiles
 from rnnx.backends.codegen.launch import MAX_ELEMENTS, beyond_32_bits, ceil_div, index_type
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.codegen.ops import ctc, indices, sum_products
@@ -116,6 +117,13 @@ class KernelDevice(Launcher):
             raise beyond_32_bits(f"a sum of {terms:,} products")
         return sum_products.run(self, indexable(a), indexable(b), summed, bias and indexable(bias))
 
+    def contract(self, a: Array, b: Array, summed: int) -> Array:
+        if not a.size or math.prod(a.shape[1:summed]) == 1:  # plain matrices
+            return super().contract(a, b, summed)
+        if (terms := math.prod(a.shape[:summed])) > MAX_ELEMENTS:
+            raise beyond_32_bits(f"a sum of {terms:,} products")
+        return self.schedule.contract(a, b, summed)
+
     def locate(self, ids: Array, bounds: Bounds, live: Array | None) -> Array:
         if bounds.size > MAX_ELEMENTS:
             raise beyond_32_bits(f"an index into {bounds.size:,} rows")
@@ -150,7 +158,7 @@ class KernelDevice(Launcher):
         return ctc.gradient(self, indexable(x), transcripts, lattice, scales)
 
     def declines(self, loop: Loop, dtype: DType) -> str | None:
-        buffers = len(loop.widths) + sum(len(stage.matmuls) for stage in loop.stages)
+        buffers = len(loop.widths) + sum(len(stage.matmuls) + 2 * fills_tiles(stage) for stage in loop.stages)
         max_buffers = self.limits.parameter_bytes // 8 - 16  # the kernels have parameters of their own too
         if buffers > max_buffers:
             return f"the cell needs {buffers} buffers in one kernel, and this device allows {max_buffers}"

@@ -32,5 +32,7 @@ class Schedule(Protocol):
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array: ...
 
+    def contract(self, a: Array, b: Array, summed: int) -> Array: ...
+
     def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
         """What runs the loop on (steps, slots, weights), at that precision. Raises DeviceError if the device cannot."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Protocol, cast
 
 from rnnx.backends.array import DType
 from rnnx.backends.codegen import source
+from rnnx.backends.codegen.cpu.contraction import CpuContractions
 from rnnx.backends.codegen.cpu.matmul import CpuMatmul
 from rnnx.backends.codegen.cpu.schedule import CpuSchedule
 from rnnx.backends.codegen.launch import Kernel
@@ -15,6 +17,13 @@ from rnnx.backends.cpu.compiler import Library
 from rnnx.backends.cpu.launches import NativeKernel
 
 _EXPORT = "void shared_tile(const Tile *t, int rows, int vectors) { tile(t, rows, vectors); }\n"
+_EXPORT_CONTRACTION = """
+void shared_contract(CONTRACTION_PARAMETERS)
+{
+    contract(table, batch, left, right, packed, result, add, part, parts, scratch);
+}
+void shared_pack_panel(PACK_PARAMETERS) { pack_panel(right, across, columns, down, depth, panel); }
+"""
 
 
 class _Loader(Protocol):
@@ -44,5 +53,27 @@ class _LinkedMatmul(CpuMatmul):
         return kernel
 
 
+class _LinkedContractions(CpuContractions):
+    """The same for `contract` and `pack_panel`."""
+
+    def __init__(self, matmuls: CpuMatmul) -> None:
+        super().__init__(matmuls)
+        self._library = functools.cache(self._build)
+
+    def _build(self, dtype: DType) -> Library:
+        defines = {"LANES": self.matmuls.lanes(dtype), **self.matmuls.defines(1), **self.defines(), "TILE_IS_LINKED": 1}
+        body = source.read("cpu/tile") + self.source() + _EXPORT_CONTRACTION
+        text = source.assemble("cpu", body, dtype, defines, libraries=["dialects/vector"])
+        return cast(_Loader, self.device).load("contraction", text)
+
+    def compile(self, name: str, body: str, dtype: DType, packing: int = 1, **defines: object) -> Kernel:
+        kernel = super().compile(name, body, dtype, packing, CONTRACTION_IS_LINKED=1, **defines)
+        native: NativeKernel = inspect.unwrap(kernel)
+        for function in ("contract", "pack_panel"):
+            native.library.set_pointer(f"rnnx_{function}", self._library(dtype).address_of(f"shared_{function}"))
+        return kernel
+
+
 class NativeSchedule(CpuSchedule):
     matmul_type = _LinkedMatmul
+    contractions_type = _LinkedContractions

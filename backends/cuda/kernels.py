@@ -14,6 +14,7 @@ from rnnx.backends.codegen.launch import Kernel
 from rnnx.backends.cuda import driver
 from rnnx.backends.cuda.card import Card
 from rnnx.backends.errors import DeviceError
+from rnnx.backends.runtime.waiting import showing_progress
 
 
 def _defined(text: str, name: str) -> int:
@@ -31,7 +32,8 @@ def build(card: Card, name: str, text: str, types: Sequence[type[Any] | None], b
         kernel = cupy.RawKernel(text, name)
         start = time.perf_counter()
         try:
-            kernel.compile()
+            with showing_progress(card.title):
+                kernel.compile()
         except (cupy.cuda.compiler.CompileException, RuntimeError, ImportError, OSError) as error:
             raise DeviceError(
                 f"{card.title} could not build the kernel '{name}'. If NVRTC is missing, {driver.install_advice()}. "

@@ -148,3 +148,4 @@ def arguments_read(outputs: Program) -> set[int]:
 
 COPY = program(lambda x: x)
 ADD = program(lambda a, b: a + b)
+MULTIPLY = program(lambda a, b: a * b)

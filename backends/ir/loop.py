@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Shape
-from rnnx.backends.ir.expr import Program
+from rnnx.backends.ir.contraction import Contraction
+from rnnx.backends.ir.expr import MULTIPLY, Program
 
 
 class At(enum.IntEnum):
@@ -87,6 +88,13 @@ class Stage(NamedTuple):
     program: Program
     stores: tuple[Store, ...]
     axes: Shape = ()
+
+    @property
+    def contraction(self) -> Contraction | None:
+        """If it is a nest that only sums the products of its two loads. A device may then run it as a matmul."""
+        if not self.axes or self.program != MULTIPLY or self.stores[0].reduce != "sum":
+            return None
+        return Contraction.of(self.axes, *(ref.strides for ref in self.refs))
 
     @property
     def refs(self) -> list[Ref]:

@@ -61,6 +61,23 @@ def _store(value: Any, store: Store, target: NDArray[Any], stage: Stage) -> None
         target[...] = value
 
 
+def _contract(arrays: Sequence[NDArray[Any]], add: bool) -> None:
+    """Of two operands and a target, which have one shape. Unlike a nest's program, it never holds all the products."""
+    left, right, target = arrays
+
+    def axes_of(x: NDArray[Any]) -> list[int]:
+        return [axis for axis, stride in enumerate(x.strides) if stride]
+
+    def distinct(x: NDArray[Any], axes: Sequence[int]) -> NDArray[Any]:
+        return x[(*(slice(None) if axis in axes else 0 for axis in range(x.ndim)), ...)]
+
+    of_right, of_target = axes_of(right), axes_of(target)
+    of_left = [axis for axis, stride in enumerate(left.strides) if stride or axis not in of_right]
+    total = np.einsum(distinct(left, of_left), of_left, distinct(right, of_right), of_right, of_target, optimize=True)
+    target = distinct(target, of_target)
+    target[...] = target + total if add else total
+
+
 def run_loop(loop: Loop, steps: Steps, slots: Sequence[NDArray[Any]], weights: Sequence[NDArray[Any]]) -> None:
     first_rows = {at: steps.first_rows(at).tolist() for at in At}
     counts = steps.counts.tolist()
@@ -75,6 +92,9 @@ def run_loop(loop: Loop, steps: Steps, slots: Sequence[NDArray[Any]], weights: S
 
     for t in reversed(range(len(steps))) if loop.backward else range(len(steps)):
         for stage in loop.stages:
+            if stage.contraction:
+                _contract([block(ref, t, stage) for ref in stage.refs], stage.stores[0].add)
+                continue
             units, inputs = stage.units, []
             for left, weight, column, gates in stage.matmuls:
                 result = block(left, t, stage) @ weights[weight][:, column : column + gates * units]

@@ -18,6 +18,13 @@ MAX_RECOMPUTED_OPERATIONS = 4
 # in the loop makes a cell with four heads of 64 x 64 weights 18% slower.
 MIN_OUTER_PRODUCT_RATIO = 4
 
+# A contraction runs on tiles if one row of the batch has so many multiply-accumulates, and no side of its matmul is
+# shorter than this. With a shared operand, only the sides of that one count.
+MIN_SHARED_CONTRACTION_MACS = 2048
+MIN_SHARED_CONTRACTION_SIDE = 4
+MIN_CONTRACTION_MACS = 8192
+MIN_CONTRACTION_SIDE = 8
+
 # Times the output's size, above which a value is recomputed, and a state checkpointed, instead of kept for every step.
 # Keeping all makes a delta rule on four heads of 64 x 64 21% slower.
 MIN_BULKY_OUTPUTS = 4

@@ -63,6 +63,15 @@ MAX_TASK_ROWS = 480  # no bound: 1.25x on 32768 x 1024 x 64
 MAX_ROWS_SPLIT_BY_COLUMNS = 48  # always splitting rows: 1.37x on 24 x 1024 x 4096
 MIN_PANELS_PER_CORE = 4  # at 1: from 0.95x to 1.18x on 48 x 2048 x 192, in two runs
 
+# The cost model that picks which operand of a contraction is read in vectors. Not timed one by one.
+
+# Rows of the batch that it assumes for a core.
+CONTRACTION_TYPICAL_BATCH = 4
+# Vectors that a tile counts as at least: with one, it waits for its loads and for its own last addition.
+MIN_BUSY_TILE_VECTORS = 1.5
+# Moves of a vector that transposing one costs.
+TRANSPOSE_MOVES = 4
+
 # Loop nests
 
 # Vectors by which the innermost loop is unrolled.

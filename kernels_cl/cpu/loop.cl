@@ -58,7 +58,7 @@ NOINLINE void multiply(GLOBAL const real *left, int left_row, const int rows, in
 NOINLINE void run_stage(GLOBAL const int *restrict dims, GLOBAL const int *restrict step,
                      GLOBAL const int *restrict next, const int stage,
                      const int top, const int bottom, const int part, const int parts,
-                     GLOBAL real *gates, const int gates_row,
+                     GLOBAL real *gates, const int gates_row, GLOBAL real *panel,
                      $parameters)
 {
     $stages
@@ -78,6 +78,7 @@ KERNEL cpu_loop(GLOBAL const int *dims,
                 const int barrier_free,    // nor anywhere else
                 GLOBAL int *all_flags,     // (threads, FLAG_INTS), zeros; unused by a team of one
                 GLOBAL real *gates, const int gates_row,  // (threads, BLOCK_ROWS, gates_row): a stage's matmul results
+                GLOBAL real *panel, const int panel_size,  // (threads, panel_size): the scratch of `contract`
                 $parameters)
 {
     const int team = ITEM / team_size, own = ITEM % team_size;
@@ -86,6 +87,7 @@ KERNEL cpu_loop(GLOBAL const int *dims,
     const int turns = (chunk[3] - chunk[2]) * STAGES;
     volatile GLOBAL int *const flags = all_flags + (team_size > 1 ? team * team_size * FLAG_INTS : 0);
     gates += ITEM * BLOCK_ROWS * gates_row;
+    panel += ITEM * panel_size;
     // A turn is one stage of one step. A phase is the turns between two barriers.
     for (int turn = 0, phase = 1, end; turn < turns; turn = end, ++phase) {
         const int joined = joins_steps && turn % STAGES == STAGES - 1;
@@ -100,7 +102,7 @@ KERNEL cpu_loop(GLOBAL const int *dims,
                 GLOBAL const int *const next = now + STAGES < turns ? step + direction * STEP_FIELDS : step;
                 const int bottom = MIN(chunk[1], step[LIVE]);
                 if (top < bottom) {
-                    run_stage(dims, step, next, now % STAGES, top, bottom, part, team_size, gates, gates_row,
+                    run_stage(dims, step, next, now % STAGES, top, bottom, part, team_size, gates, gates_row, panel,
                               $arguments);
                 }
             }

@@ -28,18 +28,19 @@ typedef struct {
     int later_step;
 } Tile;
 
+// The accumulators are named, not indexed: whether an array stays in registers is up to each driver's unroller.
+#define EACH_VECTOR(DO, r) DO(r, 0) DO(r, 1) DO(r, 2) DO(r, 3)
+#define EACH_SUM(DO) \
+    EACH_VECTOR(DO, 0) EACH_VECTOR(DO, 1) EACH_VECTOR(DO, 2) EACH_VECTOR(DO, 3) EACH_VECTOR(DO, 4) EACH_VECTOR(DO, 5)
+#define DECLARE_SUM(r, v) V sum##r##v = K(0);
+
 #ifdef TILE_IS_LINKED
 void (*rnnx_tile)(const Tile *t, int rows, int vectors);  // the host points it at one build that all kernels share
 #define tile rnnx_tile
 #else
 
-// The accumulators are named, not indexed: whether an array stays in registers is up to each driver's unroller.
-#define EACH_VECTOR(DO, r) DO(r, 0) DO(r, 1) DO(r, 2) DO(r, 3)
-#define EACH_SUM(DO) \
-    EACH_VECTOR(DO, 0) EACH_VECTOR(DO, 1) EACH_VECTOR(DO, 2) EACH_VECTOR(DO, 3) EACH_VECTOR(DO, 4) EACH_VECTOR(DO, 5)
 #define USED(r, v) (r < ROWS && v < VECTORS)
 #define ROW(r) MIN(r, last_row)
-#define DECLARE_SUM(r, v) V sum##r##v = K(0);
 #define START_SUM(r, v) if (USED(r, v)) sum##r##v = WHOLE(t.start + ROW(r) * t.start_row + v * LANES);
 #define ADD_TO_SUM(r, v) if (USED(r, v)) MULTIPLY_ADD(sum##r##v, K(a[ROW(r) * a_row]), b[v]);
 #define ADD_TO_SPARE(r, v) \

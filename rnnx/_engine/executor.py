@@ -131,6 +131,7 @@ class Executor:
 
         needed = [name for later in plan.loops[1:] for name, _ in later.slots]
         needed += [gradient.operand.slot for gradient in plan.weight_gradients]
+        needed += [factor.slot for gradient in plan.outer_gradients for factor in gradient.factors]
         self._residuals = {name: slots[name] for name in needed if name in slots}
         return [histories[0].narrow(0, steps.rows, steps.total), *self._final_states(histories, steps)]
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from string import ascii_lowercase
 
 from rnnx._compiler.ir import ops
 from rnnx._compiler.ir.node import Node
 from rnnx._compiler.schedule.buffers import SUMS, BufferRef, SlotName
 from rnnx._compiler.schedule.plan import OuterGradient, Plan
-from rnnx._core import Tensor, compute
-from rnnx._ops.einsum import einsum
+from rnnx._core import compute
 from rnnx.backends.array import INT32, Array
 from rnnx.backends.ir.expr import ADD, COPY, call, program, where
 
@@ -29,20 +27,16 @@ def _of_table(embed: ops.Embed, ids: Array, g: Array) -> Array:
 
 
 def _of_outer_products(outer: OuterGradient, slots: Mapping[SlotName, Array]) -> Array:
-    """One einsum, in which N counts the positions."""
-
-    def subscripts(axes: Sequence[int]) -> str:
-        return "".join(ascii_lowercase[axis] for axis in axes)
-
-    terms, factors = [], []
+    """One contraction over all the positions."""
+    into = outer.into
+    axes = [*into.repeated, *(axis for axis in into.axes_by_stride() if into.strides[axis])]
+    factors = []
     for buffer in outer.factors:
-        slot, axes = slots[buffer.slot], [axis for axis, stride in enumerate(buffer.strides) if stride]
-        shape = (slot.shape[0], *(outer.into.sizes[axis] for axis in axes))
-        strides = (slot.strides[0], *(buffer.strides[axis] for axis in axes))
-        terms.append("N" + subscripts(axes))
-        factors.append(Tensor._wrap(slot.view(shape, strides, buffer.column)))
-    kept = [axis for axis in outer.into.axes_by_stride() if outer.into.strides[axis]]
-    return einsum(f"{','.join(terms)}->{subscripts(kept)}", *factors)._array
+        slot = slots[buffer.slot]
+        shape = (slot.shape[0], *(into.sizes[axis] for axis in axes))
+        factors.append(slot.view(shape, (slot.strides[0], *(buffer.strides[axis] for axis in axes)), buffer.column))
+    total: Array = factors[0].device.contract(*factors, summed=1 + len(into.repeated))
+    return total
 
 
 def captured_gradients(

@@ -17,7 +17,7 @@ from rnnx._core import Tensor, random
 from rnnx._core.autograd import Patch, record
 from rnnx._engine.inputs import Inputs, named
 from rnnx._engine.layout import Index, Layout
-from rnnx._ops import creation, indexing, matmul, reductions, shapes
+from rnnx._ops import convolution, creation, indexing, matmul, reductions, shapes
 from rnnx._ops.pointwise import pointwise, where
 from rnnx.backends.array import INT64, Array, DType
 from rnnx.backends.ir.expr import walk
@@ -92,6 +92,14 @@ class _Evaluator:
                 if left.shape[1] != len(weight):
                     left = left.reshape(count, left.shape[1] // len(weight), len(weight))
                 return matmul.affine(left, weight, None)
+            case ops.Convolution(images, groups, channels, outputs, windows):
+                shared = node.operands[1].op
+                assert isinstance(shared, ops.Shared)
+                x = _cast(first, dtype).reshape(count * images, groups * channels, *(w.size for w in windows))
+                weight = self._trace.tensors[shared.tensor].reshape(
+                    groups * outputs, channels, *(w.taps for w in windows)
+                )
+                return convolution.convolve(x, weight, None, windows, groups)
             case ops.Embed(tensor, _, frozen, is_index):
                 table, ids = self._trace.tensors[tensor], self._ids(node.operands[0], first)
                 return table[ids] if is_index else indexing.lookup(table, ids, frozen)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from rnnx._core import compute
 from rnnx._core.autograd import record, wants_gradient
-from rnnx._core.context import traced_as
+from rnnx._core.context import traceable, traced_as
 from rnnx._core.tensor import Tensor
-from rnnx._ops.matmul import linear, matmul
+from rnnx._ops.matmul import matmul
 from rnnx._ops.shapes import cat, expanded, permuted, reshaped
 from rnnx._ops.windows import Window, padded, unfolded, write_padded, zero_padded
 from rnnx.backends.array import Array
@@ -195,15 +195,15 @@ def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence
     return _channels_first(_depthwise_channels_last(x, by_tap, bias, windows))
 
 
+@traceable
+def convolved(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """Without a bias. In a cell it is one operation."""
+    return convolve(x, weight, None, windows, groups)
+
+
 def _in_a_cell(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
-    """In operations that leave the rows apart, with every window spelled out."""
-    x = padded(_channels_last(x), 1, windows)
-    for axis, window in enumerate(windows, 1):
-        x = unfolded(x, axis, window, x.ndim - 1)
-    leading, weight = x.shape[: len(windows) + 1], _channels_last(weight)
-    pairs = zip(x.chunk(groups, -1), weight.chunk(groups), strict=True)
-    y = cat([linear(own.flatten(len(leading)), matrix.flatten(1)) for own, matrix in pairs], -1)
-    return _channels_first(y if bias is None else y + bias)
+    y = convolved(x, weight, windows, groups)
+    return y if bias is None else y + reshaped(bias, (len(bias), *[1] * len(windows)))
 
 
 @traced_as(_in_a_cell)

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from rnnx._core import batch_rows, compute
 from rnnx._core.autograd import record
-from rnnx._core.context import traced_as
 from rnnx._core.tensor import Tensor
-from rnnx._ops.creation import zeros
-from rnnx._ops.shapes import cat, narrowed, stack
+from rnnx._ops.shapes import narrowed
 from rnnx.backends.array import Array, Shape
 from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import ADD, COPY
@@ -70,17 +68,6 @@ def zero_padded(x: Array, starts: Sequence[int], shape: Shape) -> Array:
     return whole
 
 
-def _zero_padded_by_joining(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
-    for axis, start in enumerate(starts):
-        first, last = (
-            [zeros((*x.shape[:axis], count, *x.shape[axis + 1 :]), dtype=x.dtype, device=x.device)] if count else []
-            for count in (start, shape[axis] - start - x.shape[axis])
-        )
-        x = cat([*first, x, *last], axis) if first or last else x
-    return x
-
-
-@traced_as(_zero_padded_by_joining)
 def _zero_padded(x: Tensor, starts: Sequence[int], shape: Shape) -> Tensor:
     before = x.shape
 
@@ -102,11 +89,6 @@ def padded(x: Tensor, first: int, windows: Sequence[Window], extra: int = 0) -> 
     return _zero_padded(x, starts, tuple(shape))
 
 
-def _unfolded_by_stacking(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
-    return stack([narrowed(x, axis, *window.under(tap)) for tap in range(window.taps)], taps_at)
-
-
-@traced_as(_unfolded_by_stacking)
 def unfolded(x: Tensor, axis: int, window: Window, taps_at: int) -> Tensor:
     """A view of a padded x in which `axis` counts the window's positions, with a new axis for its taps."""
     before, first = x.shape, x._array.narrow(axis, *window.under(0))

@@ -13,9 +13,10 @@ import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen import source
+from rnnx.backends.codegen.contraction import fills_tiles, is_shared
 from rnnx.backends.codegen.cpu.chunks import chunk_table
+from rnnx.backends.codegen.cpu.contraction import CpuContractions, TiledStage
 from rnnx.backends.codegen.cpu.cores import cores_for
-from rnnx.backends.codegen.cpu.matmul import CpuMatmul
 from rnnx.backends.codegen.cpu.nest import Nests, nest_macs, parallel_axis
 from rnnx.backends.codegen.cpu.stage import stage_source
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
@@ -30,6 +31,8 @@ _FLAG_INTS = 32  # two cache lines, which some processors fetch together
 
 def _macs(stage: Stage) -> int:
     """For one row."""
+    if fills_tiles(stage):
+        return stage.units
     if stage.axes:
         return nest_macs(stage)
     per_unit = sum(matmul.left.width * matmul.gates for matmul in stage.matmuls)
@@ -37,7 +40,17 @@ def _macs(stage: Stage) -> int:
 
 
 def _splits_within_a_row(stage: Stage) -> bool:
+    if fills_tiles(stage):
+        return True
     return parallel_axis(stage) is not None if stage.axes else not stage.reduces(0)
+
+
+def _streamed_weights(tiled: TiledStage) -> int:
+    """The size of a contraction's shared operand, unless one row uses it so often that no core waits for it."""
+    groups, rows, columns, inner = tiled.batched.each.sizes
+    lines, outputs = (rows, columns) if is_shared(tiled.right) else (columns, rows)
+    has_weight = is_shared(tiled.left) or is_shared(tiled.right)
+    return groups * inner * outputs if has_weight and lines < thresholds.COMPUTE_BOUND_ROWS_L3 else 0
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -47,11 +60,13 @@ def _largest_divisor(number: int, limit: int) -> int:
 class CpuLoop:
     private_columns: dict[int, int] | None = None  # see Nests
 
-    def __init__(self, matmuls: CpuMatmul, loop: Loop, dtype: DType, packing: int) -> None:
-        self.matmuls, self.device = matmuls, matmuls.device
+    def __init__(self, contractions: CpuContractions, loop: Loop, dtype: DType, packing: int) -> None:
+        self.contractions, self.matmuls, self.device = contractions, contractions.matmuls, contractions.device
         self.loop, self.dtype, self.packing = loop, dtype, packing
         stages = loop.stages
         self.stage_matmuls = [(stage, matmul) for stage in stages for matmul in stage.matmuls]
+        self.tiled = {n: contractions.tiled(stage, loop, dtype) for n, stage in enumerate(stages) if fills_tiles(stage)}
+        self.tables = {number: self.device.ints(tiled.batched.table()) for number, tiled in self.tiled.items()}
 
         # Which of a team's barriers can be left out: the one between two steps, or all of them.
         self.joins_steps = len(stages) > 1 and unit_by_unit(stages[-1], stages[0])
@@ -65,7 +80,8 @@ class CpuLoop:
             for stage, matmul in self.stage_matmuls
             if not any(store.reduce for store in stage.stores)
         )
-        self.weight_bytes = splittable_weights * dtype.itemsize // packing
+        contracted_weights = sum(_streamed_weights(tiled) for tiled in self.tiled.values())
+        self.weight_bytes = (splittable_weights // packing + contracted_weights) * dtype.itemsize
 
         self.pairs_column, self.gates_row = self._scratch_layout()
         text = LoopSource(loop, dtype)
@@ -88,17 +104,30 @@ class CpuLoop:
         stages = self.loop.stages
         weights = [f"GLOBAL const V *weight{i}" for i in range(len(self.stage_matmuls))]
         parameters = [*text.slot_parameters(), *weights]
+        for number, tiled in self.tiled.items():
+            parameters.append(f"GLOBAL const int *table{number}")
+            parameters += [f"GLOBAL const real *packed{number}"] * is_shared(tiled.right)
         names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
         nests = Nests(text, self.matmuls.lanes(self.dtype), self.matmuls.tile_vectors, self.private_columns)
         cases = []
         for number, stage in enumerate(stages):
-            if stage.axes:
+            if number in self.tiled:
+                cases.append(f"if (stage == {number}) {self._contraction_call(number, text)}")
+            elif stage.axes:
                 cases.append(f"if (stage == {number}) {nests.call(stage)}")
             else:
                 cases.append(stage_source(number, text, self.pairs_column))
         body = source.fill("cpu/loop", parameters=",\n".join(parameters), arguments=names, stages=cases)
         defines = {"STAGES": len(stages), "BLOCK_ROWS": thresholds.BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
-        return self.matmuls.compile_with_tile("cpu_loop", nests.functions() + body, self.dtype, self.packing, **defines)
+        build = self.contractions.compile if self.tiled else self.matmuls.compile_with_tile
+        return build("cpu_loop", nests.functions() + body, self.dtype, self.packing, **defines)
+
+    def _contraction_call(self, number: int, text: LoopSource) -> str:
+        (_, left, right), (store,) = self.tiled[number], self.loop.stages[number].stores
+        operands = f"{text.address(left, 'top')}, {text.address(right, 'top')}"
+        packed = f"packed{number}" if is_shared(right) else "0"
+        result = f"{text.address(store.target, 'top')}, {int(store.add)}"
+        return f"contract(table{number}, bottom - top, {operands}, {packed}, {result}, part, parts, panel);"
 
     def team_size(self, rows: float, cores: int) -> int:
         """The smallest team that keeps its cores busy, with `rows` live at an average step."""
@@ -141,7 +170,7 @@ class CpuLoop:
     def partitioned(self) -> PartitionedLoop | None:
         """The same loop, split by heads or channels, for batches with too few rows for the cores."""
         limits = self.device.limits
-        if self.loop.is_flat or self.stage_matmuls or not limits.coherent:
+        if self.loop.is_flat or self.stage_matmuls or self.tiled or not limits.coherent:
             return None
         nests = as_nests(self.loop)
         max_parts = min(limits.cores, self.position_macs // (thresholds.MIN_THREAD_MACS * len(nests.stages)))
@@ -149,7 +178,7 @@ class CpuLoop:
         if parts == 1:
             return None
         with recording.unrecorded():
-            return PartitionedLoop(self.matmuls, nests, self.dtype, parts)
+            return PartitionedLoop(self.contractions, nests, self.dtype, parts)
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         length = len(steps)
@@ -167,6 +196,11 @@ class CpuLoop:
             shape = (1, matrix.shape[0], gates * stage.units)
             columns = matrix.view(shape, (0, *matrix.strides), column * matrix.strides[1])
             buffers.append(self.matmuls.pack(columns, gates, self.packing).storage.data)
+        for number, tiled in self.tiled.items():
+            buffers.append(self.tables[number])
+            if is_shared(tiled.right):
+                packed = self.contractions.packed(tiled, self.tables[number], slots[tiled.right.slot])
+                buffers.append(packed.storage.data)
 
         macs = max(steps.total, length * thresholds.COMPUTE_BOUND_ROWS_L2) * self.position_macs
         cores = cores_for(device.limits, macs, device.limits.wake_macs)
@@ -175,6 +209,7 @@ class CpuLoop:
         threads = teams * team_size
         direction = -1 if self.loop.backward else 1
         scratch = device.empty((threads, thresholds.BLOCK_ROWS, self.gates_row), self.dtype).storage.data
+        panels = self.contractions.scratch(threads, self.dtype) if self.tiled else (scratch, 0)
         tables = (self.dims, step_table(device, steps), direction, chunks)
         team = (team_size, self.joins_steps, self.barrier_free)
         for launch in range(launches)[::direction]:
@@ -182,13 +217,13 @@ class CpuLoop:
             if team_size > 1:
                 # A float's zero is an int's too, and the kernel for it has been built already.
                 flags = device.full((threads * _FLAG_INTS,), 0, FLOAT32).storage.data
-            self.kernel(threads, *tables, launch, *team, flags, scratch, self.gates_row, *buffers)
+            self.kernel(threads, *tables, launch, *team, flags, scratch, self.gates_row, *panels, *buffers)
 
 
 class PartitionedLoop(CpuLoop):
     """For nests with independent `parts`. Each has scratch of its own, so that no two write one cache line."""
 
-    def __init__(self, matmuls: CpuMatmul, nests: Loop, dtype: DType, parts: int) -> None:
+    def __init__(self, contractions: CpuContractions, nests: Loop, dtype: DType, parts: int) -> None:
         stores = [store for stage in nests.stages for store in stage.stores]
         scratch = {store.target.slot for store in stores if store.target.at is At.ROW and not store.add}
         self.parts = parts
@@ -196,7 +231,7 @@ class PartitionedLoop(CpuLoop):
         widths = list(nests.widths[:-1])  # the last slot is for matmuls' results, and there are none
         for slot, columns in self.private_columns.items():
             widths[slot] = parts * columns
-        super().__init__(matmuls, Loop(nests.stages, tuple(widths), nests.backward), dtype, packing=1)
+        super().__init__(contractions, Loop(nests.stages, tuple(widths), nests.backward), dtype, packing=1)
         self.barrier_free = True
 
     def team_size(self, rows: float, cores: int) -> int:

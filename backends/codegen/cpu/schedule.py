@@ -6,6 +6,7 @@ import functools
 
 from rnnx.backends.array import Array, DType
 from rnnx.backends.codegen.cpu import bfloat16
+from rnnx.backends.codegen.cpu.contraction import CpuContractions
 from rnnx.backends.codegen.cpu.cores import cores_for
 from rnnx.backends.codegen.cpu.loop import CpuLoop
 from rnnx.backends.codegen.cpu.matmul import CpuMatmul
@@ -23,11 +24,13 @@ class CpuSchedule:
     group = 1
     own_math: tuple[str, ...] = ("exp", "expm1", "log", "log1p", "tanh")
     matmul_type = CpuMatmul
+    contractions_type = CpuContractions
 
     def __init__(self, device: Launcher) -> None:
         self.device = device
         self.span = thresholds.POINTWISE_SPAN
         self.matmuls = self.matmul_type(device)
+        self.contractions = self.contractions_type(self.matmuls)
 
     def lanes(self, dtype: DType) -> int:
         return self.matmuls.lanes(dtype)
@@ -51,5 +54,8 @@ class CpuSchedule:
         packing = _PACKING[self.precision(precision.allowed(a.dtype, b))]
         return self.matmuls.run(a, b, bias, packing, self.device.limits.cores)
 
+    def contract(self, a: Array, b: Array, summed: int) -> Array:
+        return self.contractions.run(a, b, summed)
+
     def build_loop(self, loop: Loop, dtype: DType, level: str) -> CpuLoop:
-        return CpuLoop(self.matmuls, loop, dtype, _PACKING[level])
+        return CpuLoop(self.contractions, loop, dtype, _PACKING[level])

@@ -16,7 +16,7 @@ from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
 from rnnx.backends.runtime import precision, tuner
 from rnnx.backends.thresholds import gpu as thresholds
 
-_MAX_DEPTH_PER_LAUNCH = 1024  # of a thread: this stays under a driver's cap on loops even if nothing is unrolled
+MAX_DEPTH_PER_LAUNCH = 1024  # of a thread: this stays under a driver's cap on loops even if nothing is unrolled
 _THREAD_COLUMNS = 4
 
 Candidate = Callable[[Array, Array, Array | None], Array]  # (a, b, bias) -> a @ b + bias
@@ -66,7 +66,7 @@ class GpuMatmul:
         tiles = batch * ceil_div(m, rows) * ceil_div(n, columns)
         wanted_blocks = thresholds.SPLIT_K_BLOCKS_PER_CORE * device.limits.cores
         splits = max(1, min(wanted_blocks // tiles, depth // thresholds.SPLIT_K_MIN_DEPTH))
-        span = min(ceil_div(depth, splits * tile_depth) * tile_depth, _MAX_DEPTH_PER_LAUNCH)
+        span = min(ceil_div(depth, splits * tile_depth) * tile_depth, MAX_DEPTH_PER_LAUNCH)
 
         out = device.empty((batch, splits, m * n), dtype)
         operands = (a.storage.data, a.offset, *a.strides, b.storage.data, b.offset, *b.strides)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from rnnx.backends.array import INT32, Array, DType
 from rnnx.backends.codegen import source
+from rnnx.backends.codegen.contraction import Batched, fills_tiles
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.codegen.gpu.contraction import GpuContraction
 from rnnx.backends.codegen.gpu.launch import COUNTER_INTS, max_steps_per_launch
 from rnnx.backends.codegen.gpu.nest_passes import passes_of
 from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
@@ -34,7 +37,13 @@ class GpuNests:
         self.nests = as_nests(loop)
         self.stage_passes = [passes_of(stage, device.schedule.group) for stage in self.nests.stages]
         self.passes = [each for passes in self.stage_passes for each in passes]
+        self.row_work = sum(stage.units for stage in self.nests.stages)
         self.parts = independent_parts(self.nests)
+        self.contractions = {
+            number: GpuContraction(device, Batched.of_stage(stage, self.nests), dtype)
+            for number, stage in enumerate(self.nests.stages)
+            if fills_tiles(stage)
+        }
         self.choose = functools.lru_cache(maxsize=256)(self._choose)
         self._kernel = functools.cache(self._build)
         self._steps_per_launch = functools.cache(self._count_steps_per_launch)
@@ -56,12 +65,36 @@ class GpuNests:
                 found.append(RowSplit(blocks, "barrier"))
         return [split for split in found if self._steps_per_launch(split.blocks)]
 
-    def _cycles(self, rows: int, split: RowSplit) -> int:
-        """The cost model's estimate for one step."""
-        waves = ceil_div(rows * split.blocks, thresholds.NEST_BLOCKS_PER_CORE * self.device.limits.cores)
-        work = sum(each.cycles(split.blocks) for each in self.passes)
+    def _cycles_as_nest(self, number: int, rows: int, split: RowSplit) -> int:
+        """The cost model's estimate for one stage."""
+        cores = self.device.limits.cores
+        waves = ceil_div(rows * split.blocks, thresholds.NEST_BLOCKS_PER_CORE * cores)
+        work = waves * sum(each.cycles(split.blocks) for each in self.stage_passes[number])
+        if number in self.contractions:  # which loads both operands of every product
+            loads = 2 * rows * self.nests.stages[number].units
+            work = max(work, loads // (thresholds.GLOBAL_LOADS_PER_CYCLE * min(cores, rows * split.blocks)))
         sync = {"none": 0, "barrier": thresholds.GRID_BARRIER_CYCLES, "launch": thresholds.LAUNCH_CYCLES}[split.sync]
-        return waves * work + sync * len(self.stage_passes)
+        return work + sync
+
+    def _cycles_on_tiles(self, number: int, rows: int, split: RowSplit) -> int:
+        """It takes a launch, and the stages after it take another, unless each has its own anyway."""
+        return self.contractions[number].cycles(rows) + (1 if split.sync == "launch" else 2) * thresholds.LAUNCH_CYCLES
+
+    def tiled(self, rows: int, split: RowSplit) -> list[int]:
+        """The contractions that are faster as one matmul over all the rows."""
+        return [
+            number
+            for number in self.contractions
+            if self._cycles_on_tiles(number, rows, split) < self._cycles_as_nest(number, rows, split)
+        ]
+
+    def _cycles(self, rows: int, split: RowSplit) -> int:
+        """For one step."""
+        tiled = self.tiled(rows, split)
+        return sum(
+            (self._cycles_on_tiles if number in tiled else self._cycles_as_nest)(number, rows, split)
+            for number in range(len(self.stage_passes))
+        )
 
     def _choose(self, rows: int) -> RowSplit:
         return min(self._candidates(rows), key=functools.partial(self._cycles, rows))
@@ -97,25 +130,40 @@ class GpuNests:
                 found.append(pack_cached([columns], "dense", functools.partial(self.device.copy, columns)))
         return found
 
+    def _ranges(self, length: int, rows: int, split: RowSplit, tiled: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """The stages [begin, end) of each launch, numbered through all the steps."""
+        stages = len(self.stage_passes)
+        spans = launches(length, rows * self.row_work, self._steps_per_launch(split.blocks))
+        alone = range(stages) if split.sync == "launch" else tiled
+        bounds = {length * stages, *(low * stages for low, _ in spans)}
+        bounds.update(step * stages + number + end for step in range(length) for number in alone for end in (0, 1))
+        return itertools.pairwise(sorted(bounds))
+
+    def _contract(self, number: int, steps: Steps, step: int, slots: Sequence[Array]) -> None:
+        stage = self.nests.stages[number]
+        left, right, result = (
+            slots[ref.slot].view((1,), (0,), int(steps.table[ref.at][step]) * self.nests.widths[ref.slot] + ref.column)
+            for ref in stage.refs
+        )
+        self.contractions[number](int(steps.counts[step]), left, right, result, stage.stores[0].add)
+
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         rows, stages = int(steps.counts[0]), len(self.stage_passes)
-        blocks, sync = self.choose(rows)
+        blocks, sync = split = self.choose(rows)
+        tiled = self.tiled(rows, split)
         kernel, dims = self._kernel(sync == "barrier")
         all_slots = self._all_slots(steps, slots, weights)
         buffers = [dims, step_table(self.device, steps), *(slot.storage.data for slot in all_slots)]
-        row_work = sum(stage.units for stage in self.nests.stages)
-        # The stages [begin, end) of each launch, numbered through all the steps.
-        if sync == "launch":
-            ranges = [(stage, stage + 1) for stage in range(len(steps) * stages)]
-        else:
-            spans = launches(len(steps), rows * row_work, self._steps_per_launch(blocks))
-            ranges = [(low * stages, (low + count) * stages) for low, count in spans]
         counts = steps.counts[:: -1 if self.loop.backward else 1].tolist()
-        for begin, end in ranges:
+        for begin, end in self._ranges(len(steps), rows, split, tiled):
+            turn, number = divmod(begin, stages)
+            if number in tiled:
+                self._contract(number, steps, len(steps) - 1 - turn if self.loop.backward else turn, all_slots)
+                continue
             live = max(counts[begin // stages], counts[(end - 1) // stages])
             if sync == "barrier":
                 arrivals = self.device.full((live, COUNTER_INTS), 0, INT32)
                 kernel(live * blocks, 0, blocks, begin, end, len(steps), arrivals.storage.data, *buffers)
                 continue
-            for first_block, count in launches(live * blocks, row_work // blocks):
+            for first_block, count in launches(live * blocks, self.row_work // blocks):
                 kernel(count, first_block, blocks, begin, end, len(steps), dims, *buffers)  # `arrivals` is not read

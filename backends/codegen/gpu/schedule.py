@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rnnx.backends.array import Array, DType
 from rnnx.backends.codegen.device import KernelDevice
+from rnnx.backends.codegen.gpu.contraction import GpuContractions
 from rnnx.backends.codegen.gpu.loop import GpuLoop
 from rnnx.backends.codegen.gpu.matmul import GpuMatmul
 from rnnx.backends.codegen.gpu.nests import GpuNests
@@ -30,6 +31,7 @@ class GpuSchedule:
         self.device = device
         self.group = min(thresholds.MAX_BLOCK_SIZE, 1 << (device.limits.group_size.bit_length() - 1))
         self._matmul = GpuMatmul(device, self.group)
+        self._contract = GpuContractions(device)
 
     def lanes(self, dtype: DType) -> int:
         return 1
@@ -46,6 +48,9 @@ class GpuSchedule:
 
     def matmul(self, a: Array, b: Array, bias: Array | None) -> Array:
         return self._matmul(a, b, bias)
+
+    def contract(self, a: Array, b: Array, summed: int) -> Array:
+        return self._contract(a, b, summed)
 
     def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
         if not loop.is_flat:

@@ -26,7 +26,7 @@ def _is_linear(node: Node, linear: set[Node], fixed: set[Node], scalars: Sequenc
             return True
         case ops.Scalar(index), _:
             return scalars[index] == 0
-        case ops.Pointwise("mul") | ops.Contract(), (a, b):
+        case ops.Pointwise("mul") | ops.Contract() | ops.Convolution(), (a, b):
             return (a in linear and b in fixed) or (a in fixed and b in linear)
         case ops.Pointwise("div") | ops.Gather(), (a, b):
             return a in linear and b in fixed

@@ -28,6 +28,7 @@ from rnnx._ops.ids import as_ids
 from rnnx._ops.indexing import TOKEN_RULE, either_end
 from rnnx._ops.pointwise import dtypes
 from rnnx._ops.pointwise import where as choose
+from rnnx._ops.windows import Window
 from rnnx.backends.array import BOOL, INT64, Array, Shape
 from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
@@ -279,6 +280,19 @@ class Trace(Captures):
             )
         result = self._multiplied(x, weight)
         return result if bias is None else result + bias
+
+    def convolved(self, x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Symbolic:
+        """The batch is in the images, or else in the filters."""
+        symbolic = [tensor for tensor in (x, weight) if isinstance(tensor, Symbolic)]
+        is_in_filters = isinstance(weight, Symbolic)
+        if self.batch != 1 and (len(symbolic) > 1 or symbolic[0]._axis or (is_in_filters and groups > 1)):
+            refuse_mixing_rows()
+        images, outputs = (t._sizes[0] if isinstance(t, Symbolic) else len(t) for t in (x, weight))
+        op = ops.Convolution(images, groups, weight.shape[1], outputs // groups, tuple(windows))
+        operands = tuple(t._node if isinstance(t, Symbolic) else self.shared(t) for t in (x, weight))
+        positions = [window.positions for window in windows]
+        node = Node(op, operands, (images, outputs, *positions), x.dtype)
+        return self.symbolic(node, (len(x), len(weight), *positions), x.dtype, int(is_in_filters and self.batch != 1))
 
     def lookup(self, table: Tensor, ids: Any, frozen: int | None, is_index: bool = False) -> Symbolic:
         if isinstance(table, Symbolic) or len(table) > _MAX_EXACT_INDEX:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 from rnnx._compiler.ir import ops
@@ -120,3 +123,40 @@ def matmul(left: Node, right: Node, matrix: Shape) -> Node:
     depth, width = matrix
     op = ops.Contract((left.width // depth, depth, width), left=(0, 1), right=(1, 2), result=(0, 2))
     return contract(op, left, right, right.dtype)
+
+
+def _padded(x: Node, lines: int, before: int, length: int) -> Node:
+    """Each of its lines, put `before` into a line of zeros of that length. Any excess is zeros, and is dropped."""
+    own = min(x.width // lines, length - before)
+    after = length - before - own
+    parts = [view(x, View.dense([lines, x.width // lines]).narrowed(1, 0, own))]
+    if before:
+        parts.insert(0, zeros(lines * before, x.dtype))
+    if after:
+        parts.append(zeros(lines * after, x.dtype))
+    return concat(parts, lines)
+
+
+def scattered(g: Node, elements: View, width: int) -> Node:
+    """The transpose of a view: each element of g is added to the one of `width` from which it would have come."""
+    g = reduce("sum", g, View.repeating(elements.sizes, elements.repeated))
+    elements = elements.permuted(
+        [axis for axis, stride in enumerate(elements.strides) if stride and elements.sizes[axis] > 1]
+    )
+
+    # Put g's elements in the order in which they lie in the operand.
+    own = View.dense(elements.sizes)
+    for axis, size in enumerate(elements.sizes):
+        if elements.strides[axis] < 0:
+            elements, own = elements.narrowed(axis, size - 1, size, -1), own.narrowed(axis, size - 1, size, -1)
+    order = elements.axes_by_stride()
+    g, elements = view(g, own.permuted(order)), elements.permuted(order)
+
+    # From the innermost axis out, pad each line to its stride.
+    strides = (width, *elements.strides)
+    starts = list(itertools.accumulate(elements.strides, operator.mod, initial=elements.start))
+    offset = 0
+    for axis in reversed(range(len(strides))):
+        g = _padded(g, math.prod(elements.sizes[:axis]), starts[axis] - offset, strides[axis])
+        offset = starts[axis]
+    return g

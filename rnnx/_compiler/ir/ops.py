@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from rnnx._compiler.ir.node import Node, Operation, require
 from rnnx._compiler.ir.views import View
+from rnnx._ops.windows import Window
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.ir.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ir.loop import Table
@@ -157,7 +158,7 @@ def _verify_pointwise(function: str, node: Node) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Contract(Operation):
-    """A sum of products, as in `einsum`: what `@`, `linear` and a convolution become inside a step.
+    """A sum of products, as in `einsum`: what `@` and `linear` become inside a step.
 
     The operands and the result each list their axes, as indices into `sizes`. The axes that the result lacks are
     summed. `x @ w` on a vector is sizes=(1, k, n), left=(0, 1), right=(1, 2) and result=(0, 2).
@@ -176,6 +177,25 @@ class Contract(Operation):
         for axes, value in zip((self.left, self.right, self.result), (*node.operands, node), strict=True):
             require(self.size_of(axes) == value.width, "a contraction's axes cover its operands and its result")
         require(node.dtype.kind == "f", "a contraction gives floats")
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution(Operation):
+    """(images, groups, channels, ...) and (groups, outputs, channels, taps...) -> (images, groups, outputs, ...)."""
+
+    arity: ClassVar[int | None] = 2
+    images: int
+    groups: int
+    channels: int
+    outputs: int
+    windows: tuple[Window, ...]
+
+    def verify(self, node: Node) -> None:
+        images, (x, weight) = self.images * self.groups, node.operands
+        size, taps, positions = map(math.prod, zip(*((w.size, w.taps, w.positions) for w in self.windows), strict=True))
+        require(x.width == images * self.channels * size, "a convolution's windows cover its input")
+        require(weight.width == self.groups * self.outputs * self.channels * taps, "a convolution has all its weights")
+        require(node.width == images * self.outputs * positions, "a convolution has an output for each window")
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,6 +56,8 @@ def _operation_text(op: Operation) -> str:
             letters = {axis: "ijklmnopqrstuvwxyzabcdefgh"[axis] for axis, size in enumerate(sizes) if size > 1}
             a, b, c = ("".join(letters.get(axis, "") for axis in axes) for axes in (left, right, result))
             return f"contract[{a},{b}->{c}]"
+        case ops.Convolution(_, groups, _, _, windows):
+            return f"convolution[taps={'x'.join(str(window.taps) for window in windows)} groups={groups}]"
         case ops.Checked() | Nest():
             return _kind_of(op)
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}

@@ -20,7 +20,10 @@ class Split(Exception):  # noqa: N818 (not an error: the caller tries again)
 
 
 class View(NamedTuple):
-    """The element at an index is number `start + sum(index * strides)`. Only a stride of 0 repeats any."""
+    """The element at an index is number `start + sum(index * strides)`. Only a stride of 0 repeats any.
+
+    The one exception is the view through which a contraction reads the windows of a convolution.
+    """
 
     sizes: Shape
     strides: Shape
@@ -54,6 +57,10 @@ class View(NamedTuple):
     def distinct(self) -> int:
         """How many different elements it has."""
         return math.prod(size for size, stride in zip(self.sizes, self.strides, strict=True) if stride)
+
+    def is_transposition_of(self, width: int) -> bool:
+        """Whether it has each of so many elements once, and reverses no axis."""
+        return width == self.size == self.distinct and min(self.strides) > 0
 
     def lies_within(self, width: int) -> bool:
         spans = [(size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True)]

@@ -46,7 +46,7 @@ def _lowered(node: Node) -> Node:
 
 
 def lower_contractions(graph: Graph) -> Graph:
-    """Decides how each contraction runs: as a matmul if it has a weight, and otherwise as a sum over two broadcasts.
+    """Makes each remaining contraction a matmul if it has a weight, and otherwise a sum over two broadcasts.
 
     Before:  a:f32[8] = contract[j,jk->k] state0 weight0
              b:f32[4] = contract[ij,j->i] state1 a

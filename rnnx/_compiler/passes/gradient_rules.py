@@ -3,51 +3,16 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
-import operator
 from collections.abc import Sequence
 
 from rnnx._compiler.ir import build, ops
+from rnnx._compiler.ir.lowered_ops import StridedContract, is_shared
 from rnnx._compiler.ir.node import Node, rewritten
 from rnnx._compiler.ir.views import View
+from rnnx._compiler.passes import convolutions
+from rnnx._compiler.passes.tile import as_strided
 from rnnx.backends.ir.expr import Expr, arg
 from rnnx.backends.ir.functions import FUNCTIONS
-
-
-def _padded(x: Node, lines: int, before: int, length: int) -> Node:
-    """Each of its lines, put `before` into a line of zeros of that length. Any excess is zeros, and is dropped."""
-    own = min(x.width // lines, length - before)
-    after = length - before - own
-    parts = [build.view(x, View.dense([lines, x.width // lines]).narrowed(1, 0, own))]
-    if before:
-        parts.insert(0, build.zeros(lines * before, x.dtype))
-    if after:
-        parts.append(build.zeros(lines * after, x.dtype))
-    return build.concat(parts, lines)
-
-
-def _through_view(g: Node, view: View, width: int) -> Node:
-    """The transpose of a view: each element of g is added to the one of `width` from which it would have come."""
-    g = build.reduce("sum", g, View.repeating(view.sizes, view.repeated))
-    view = view.permuted([axis for axis, stride in enumerate(view.strides) if stride and view.sizes[axis] > 1])
-
-    # Put g's elements in the order in which they lie in the operand.
-    own = View.dense(view.sizes)
-    for axis, size in enumerate(view.sizes):
-        if view.strides[axis] < 0:
-            view, own = view.narrowed(axis, size - 1, size, -1), own.narrowed(axis, size - 1, size, -1)
-    order = view.axes_by_stride()
-    g, view = build.view(g, own.permuted(order)), view.permuted(order)
-
-    # From the innermost axis out, pad each line to its stride.
-    strides = (width, *view.strides)
-    starts = list(itertools.accumulate(view.strides, operator.mod, initial=view.start))
-    offset = 0
-    for axis in reversed(range(len(strides))):
-        g = _padded(g, math.prod(view.sizes[:axis]), starts[axis] - offset, strides[axis])
-        offset = starts[axis]
-    return g
 
 
 def _through_gather(g: Node, node: Node, gather: ops.Gather) -> Node:
@@ -57,7 +22,7 @@ def _through_gather(g: Node, node: Node, gather: ops.Gather) -> Node:
     indices, g = (build.view(x, View.repeating(sizes, [1])) for x in (indices, g))
     entries = build.view(Node(ops.Iota(), (), (gather.table.size,), g.dtype), View.repeating(sizes, [0]))
     chosen = build.pointwise("where", build.pointwise("eq", indices, entries), g, 0)
-    return _through_view(chosen, gather.reachable, source.width)
+    return build.scattered(chosen, gather.reachable, source.width)
 
 
 def _through_contraction(g: Node, node: Node, op: ops.Contract) -> Sequence[Node | None]:
@@ -66,7 +31,24 @@ def _through_contraction(g: Node, node: Node, op: ops.Contract) -> Sequence[Node
     of_left = build.contract(ops.Contract(op.sizes, op.result, op.right, op.left), g, right, g.dtype)
     if isinstance(right.op, ops.Weight):
         return [of_left, None]
-    return [of_left, build.contract(ops.Contract(op.sizes, op.result, op.left, op.right), g, left, g.dtype)]
+    of_right = build.contract(ops.Contract(op.sizes, op.result, op.left, op.right), g, left, g.dtype)
+    strided = as_strided(node)
+    if not (isinstance(strided.op, StridedContract) and (is_shared(left) or is_shared(right))):
+        return [of_left, of_right]
+    if is_shared(left):
+        return [_of_factor(g, strided.op.swapped(), right), of_right]
+    return [of_left, _of_factor(g, strided.op, left)]
+
+
+def _of_factor(g: Node, op: StridedContract, left: Node) -> Node:
+    """Of the right operand, which has no overlapping windows. It is tiled if the contraction itself is."""
+    return Node(StridedContract(op.left, op.into, op.right, op.is_tiled), (left, g), (op.right.distinct,), g.dtype)
+
+
+def _through_convolution(g: Node, node: Node, op: ops.Convolution) -> Sequence[Node]:
+    strided = convolutions.as_contraction(node, op)
+    assert isinstance(strided.op, StridedContract)
+    return [convolutions.input_gradient(g, node, op), _of_factor(g, strided.op.swapped(), strided.operands[1])]
 
 
 def _through_maximum(g: Node, node: Node, into: View) -> Node:
@@ -93,12 +75,14 @@ def operand_gradients(node: Node, g: Node) -> Sequence[Node | None]:
             return [None if part is None else build.inline((part,), arguments, g.dtype)[0] for part in rule]
         case ops.Contract():
             return _through_contraction(g, node, node.op)
+        case ops.Convolution():
+            return _through_convolution(g, node, node.op)
         case ops.Embed():
             return [None]
         case ops.Slice(start):
-            return [_through_view(g, View((node.width,), (1,), start), first.width)]
+            return [build.scattered(g, View((node.width,), (1,), start), first.width)]
         case ops.Strided(view):
-            return [_through_view(g, view, first.width)]
+            return [build.scattered(g, view, first.width)]
         case ops.Concat(lines):
             return [build.view(g, part) for part in build.concatenated_views(node, lines)]
         case ops.Reduce("sum", into):

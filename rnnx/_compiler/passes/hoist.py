@@ -13,7 +13,7 @@ from rnnx.backends.ir.expr import walk
 from rnnx.backends.thresholds import compiler as thresholds
 
 # Pointwise work on these stays in the loop, where it is fused and costs no pass over memory.
-_WORTH_HOISTING = (ops.Input, ops.PerRow, ops.Noise, ops.Embed, ops.ExactPointwise)
+_WORTH_HOISTING = (ops.Input, ops.PerRow, ops.Noise, ops.Embed, ops.ExactPointwise, ops.Convolution)
 _ONLY_IN_A_LOOP = (ops.State, ops.Gather, ops.CustomGradient, ops.Cotangent)
 
 
@@ -22,6 +22,8 @@ def _pins_to_loop(node: Node) -> bool:
     if (definition := as_lowered(node)) is not node:
         parts = walk([definition], node.operands.__contains__)
         return any(_pins_to_loop(part) for part in parts if part not in node.operands)
+    if isinstance(node.op, ops.Convolution):
+        return not isinstance(node.operands[1].op, ops.Shared)
     is_broadcast = isinstance(node.op, ops.Strided) and node.width > node.operands[0].width > 1
     is_repeated = is_broadcast or isinstance(node.op, ops.PerRow)
     return isinstance(node.op, _ONLY_IN_A_LOOP) or (is_repeated and node.width > thresholds.MAX_HOISTED_COPIES)

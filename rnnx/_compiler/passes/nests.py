@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from rnnx._compiler.ir import build, ops
 from rnnx._compiler.ir.graph import Graph
-from rnnx._compiler.ir.lowered_ops import Matmul, Nest, Read, Statement
+from rnnx._compiler.ir.lowered_ops import Matmul, Nest, Read, Statement, StridedContract
 from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import Split, View
 from rnnx._compiler.passes.cuts import has_too_many_blocks
+from rnnx.backends.array import collapse
 from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.loop import Table
 
@@ -34,10 +35,6 @@ def _without_views(node: Node) -> Node:
     while build.view_of(node) is not None:
         node = node.operands[0]
     return node
-
-
-def _is_transposition(node: Node, view: View) -> bool:
-    return node.width == node.operands[0].width == view.distinct and min(view.strides) > 0
 
 
 class _NestBuilder:
@@ -74,11 +71,13 @@ class _NestBuilder:
     def _statements(self, node: Node) -> list[Statement]:
         """There are none if the node stays as it is."""
         op = node.op
-        if isinstance(op, ops.Strided) and _is_transposition(node, op.view):
+        if isinstance(op, ops.Strided) and op.view.is_transposition_of(node.operands[0].width):
             # It keeps the loops of its operand, and so may share them with that one's other readers.
             order = op.view.axes_by_stride()
             into = View.dense(op.view.sizes).permuted(order)
             return [self._statement(node.operands[0], op.view.permuted(order), into)]
+        if isinstance(op, StridedContract):
+            return [self._contraction(node, op)]
         if node in self._strided:
             whole = View.dense([node.width])
             return [self._statement(node, whole, whole, inline=True)]
@@ -104,6 +103,24 @@ class _NestBuilder:
                 return Statement(self._term(node, view, inline), into)
             except Split as split:
                 view, into = view.split(split.axis, split.size), into.split(split.axis, split.size)
+
+    def _contraction(self, node: Node, op: StridedContract) -> Statement:
+        """Its operands are in memory, since each element is read many times."""
+        sizes, strides = collapse(op.into.sizes, [view.strides for view in (op.left, op.right, op.into)])
+        pairs = zip(strides, (op.left, op.right, op.into), strict=True)
+        left, right, into = (View(tuple(sizes or [1]), tuple(own or [1]), view.start) for own, view in pairs)
+        while True:
+            try:
+                reads = self._read(node.operands[0], left), self._read(node.operands[1], right)
+                break
+            except Split as split:
+                left, right, into = (view.split(split.axis, split.size) for view in (left, right, into))
+        return Statement(Node(ops.Pointwise("mul"), reads, (into.size,), node.dtype), into, "sum", op.is_tiled)
+
+    def _read(self, node: Node, view: View) -> Node:
+        while (own := build.view_of(node)) and (composed := view.through(own)):
+            node, view = node.operands[0], composed
+        return Node(Read(self.lowered(node), view), (), (view.size,), node.dtype)
 
     def _make_term(self, node: Node, view: View, inline: bool = False) -> Node:
         """The elements `view` of a node. What would be computed more than once is read from memory instead."""

@@ -15,6 +15,7 @@ from rnnx._compiler.passes.differentiate import differentiate
 from rnnx._compiler.passes.flatten import flatten
 from rnnx._compiler.passes.hoist import hoist
 from rnnx._compiler.passes.nests import form_nests
+from rnnx._compiler.passes.tile import tile_contractions
 from rnnx._compiler.passes.transpose_states import transpose_states
 from rnnx._compiler.passes.unroll import unroll_short_axes
 from rnnx.backends import debug
@@ -34,6 +35,7 @@ PREPARING: tuple[Pass, ...] = (
 # backward step goes here, after `flatten`.
 LOWERING: tuple[Pass, ...] = (
     differentiate,
+    tile_contractions,
     lower_contractions,
     flatten,
     unroll_short_axes,

@@ -12,6 +12,7 @@ from rnnx._compiler.ir.views import View
 from rnnx._compiler.passes.decompose import lower_contractions
 from rnnx._compiler.passes.flatten import flatten
 from rnnx._compiler.passes.nests import form_nests
+from rnnx._compiler.passes.tile import tile_contractions
 from rnnx._compiler.passes.unroll import unroll_short_axes
 from rnnx.backends.array import Shape
 from rnnx.backends.ir.expr import walk
@@ -40,7 +41,7 @@ def _states_to_transpose(graph: Graph) -> dict[int, Shape]:
     if not graph.vector_lanes or len(graph.outputs) == 1:
         return {}
     try:
-        lowered = form_nests(unroll_short_axes(flatten(lower_contractions(graph))))
+        lowered = form_nests(unroll_short_axes(flatten(lower_contractions(tile_contractions(graph)))))
     except RecursionError:  # of which the planner will say more
         return {}
     shapes = {index: _shape_if_lines_are_short(new, graph.vector_lanes) for index, new in enumerate(lowered.outputs)}

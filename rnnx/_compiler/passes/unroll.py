@@ -6,7 +6,7 @@ import functools
 
 from rnnx._compiler.ir import build, ops
 from rnnx._compiler.ir.graph import Graph
-from rnnx._compiler.ir.lowered_ops import Matmul
+from rnnx._compiler.ir.lowered_ops import Matmul, StridedContract
 from rnnx._compiler.ir.node import Node
 from rnnx._compiler.ir.views import View
 from rnnx._compiler.passes.cuts import has_too_many_blocks
@@ -28,7 +28,7 @@ def _has_few_lines(node: Node) -> bool:
             return view.strides[-1] in (0, 1) and view.size <= thresholds.MAX_UNROLLED_LINES * view.sizes[-1]
         case ops.Concat(lines):
             return lines <= thresholds.MAX_UNROLLED_LINES
-    return not isinstance(node.op, (ops.Gather, ops.Embed))
+    return not isinstance(node.op, (ops.Gather, ops.Embed, StridedContract))
 
 
 def _compares_with_maxima(node: Node) -> bool:

@@ -25,6 +25,13 @@ class Stored(NamedTuple):
     level: int  # from which it can be read
 
 
+class _StageKey(NamedTuple):
+    level: int
+    units: int
+    axes: Shape
+    only: Write | None  # of a stage that nothing else may join
+
+
 def as_state(node: Node) -> tuple[Node, int] | None:
     """The state that a node is, or is a slice of, and its first column there."""
     whole, column = (node.operands[0], node.op.start) if isinstance(node.op, ops.Slice) else (node, 0)
@@ -36,7 +43,7 @@ class LoopBuilder:
         self._blocks, self._slots, self._locate_leaf, self._name = blocks, slots, locate_leaf, name
         self.given: dict[Node, BufferRef] = {}  # blocks and nests that are in memory when a step starts
         self.targets: dict[Node, BufferRef] = {}  # where a node or a fold should go, if it is written at all
-        self._stages: dict[tuple[int, int, Shape], StageBuilder] = {}  # by level, units and axes
+        self._stages: dict[_StageKey, StageBuilder] = {}
         self._levels: dict[Node, int] = {}
         self._in_memory: dict[Node, Stored] = {}
         self._operands: dict[Node, Stored] = {}  # where nests and loads find nodes
@@ -45,15 +52,16 @@ class LoopBuilder:
     def _scratch(self, width: int) -> BufferRef:
         return self._slots.allocate(Internal("scratch", self._name), At.ROW, width)
 
-    def _add(self, level: int, units: int, write: Write, axes: Shape = ()) -> None:
-        self._stages.setdefault((level, units, axes), StageBuilder(units, axes)).writes.append(write)
+    def _add(self, level: int, units: int, write: Write, axes: Shape = (), is_alone: bool = False) -> None:
+        key = _StageKey(level, units, axes, write if is_alone else None)
+        self._stages.setdefault(key, StageBuilder(units, axes)).writes.append(write)
 
     def write(self, node: Node, target: BufferRef, add: bool = False) -> int:
         """Write a whole node. Returns the level from which it can be read."""
         if isinstance(node.op, Nest) and node not in self.given:
             level = max((self._operand(operand).level for operand in node.operands), default=0)
-            for term, into, reduction in node.op.statements:
-                self._add(level, into.size, Write(term, target.viewed(into), add, reduction), into.sizes)
+            for term, into, reduction, is_tiled in node.op.statements:
+                self._add(level, into.size, Write(term, target.viewed(into), add, reduction), into.sizes, is_tiled)
             if not add and node not in self.targets:
                 self._in_memory.setdefault(node, Stored(target, level + 1))
             return level + 1
@@ -136,7 +144,7 @@ class LoopBuilder:
 
     def finish(self) -> Scheduled:
         # Within a level, stages keep the order in which they were first asked for, which no size affects.
-        stages = [self._stages[key] for key in sorted(self._stages, key=lambda key: key[0])]
+        stages = [self._stages[key] for key in sorted(self._stages, key=lambda key: key.level)]
         find_loads(stages, self.given, self._locate, self._scratch)
 
         def operand_of(matmul: Node) -> BufferRef:

@@ -21,7 +21,7 @@ class WeightGradient(NamedTuple):
 
 
 class OuterGradient(NamedTuple):
-    """A part of a shared tensor's gradient that is the outer product of two small factors, summed after the loop."""
+    """A part of a shared tensor's gradient that is a sum of products of two factors, which is taken after the loop."""
 
     of: Node
     factors: tuple[BufferRef, ...]  # with a stride for each axis of `into`

@@ -73,10 +73,12 @@ class _Planner:
 
 
 def _as_outer_product(node: Node) -> Statement | None:
-    """If it sums the products of two factors that are far smaller than itself."""
+    """If it sums the products of two factors that are far smaller than itself, or is worth a matmul."""
     if not isinstance(node.op, Nest) or len(node.op.statements) > 1:
         return None
     (statement,) = node.op.statements
+    if statement.is_tiled:
+        return statement
     if statement.reduction == "max" or not ops.is_call(statement.term, "mul"):
         return None
     factors = [x.op for x in statement.term.operands if isinstance(x.op, Read) and not x.operands]
@@ -101,6 +103,10 @@ class _TrainingPlanner(_Planner):
             elif others:
                 self.gradients[of] = functools.reduce(build.add, others)
         self.factors = [read.source for _, statement in self.outer_products for read in statement.reads]
+        # A factor that the forward loop computes is written to the tape at once, as a matmul's operand is.
+        computed = {node for node in walk(graph.outputs) if node.operands and not as_state(node)}
+        self.forward_factors = [factor for factor in self.factors if factor in computed]
+        self.factors = [factor for factor in self.factors if factor not in computed]
         self.roots = [*graph.state_gradients, *self.gradients.values(), *self.factors]
 
         self.has_axes = any(isinstance(node.op, Nest) for node in walk(graph.outputs))
@@ -124,7 +130,7 @@ class _TrainingPlanner(_Planner):
     def _build_forward(self, blocks: ColumnBlocks, forward: LoopBuilder) -> dict[Node, BufferRef]:
         """Returns what it leaves to the other loops."""
         outputs = self.graph.outputs
-        for operand in dict.fromkeys(self.operands.values()):
+        for operand in dict.fromkeys([*self.operands.values(), *self.forward_factors]):
             if not as_state(operand):
                 forward.targets[operand] = self.slots.allocate(TAPE, At.STEP, operand.width)
         lasting = {new: self.new_state(index) for index, new in enumerate(outputs) if index not in self.checkpointed}
@@ -150,7 +156,8 @@ class _TrainingPlanner(_Planner):
             backward.write(g, target, add=True)
         return {of: sums[g] for of, g in gradients.items()}
 
-    def _build_backward(self, backward: LoopBuilder, planned: Plan, operands: Mapping[Node, BufferRef]) -> None:
+    def _build_backward(self, backward: LoopBuilder, planned: Plan, saved: Mapping[Node, BufferRef]) -> None:
+        """`saved` has the operands and the factors that the forward loop leaves in memory."""
         summed = {of: g for of, g in self.gradients.items() if isinstance(of.op, (ops.Shared, ops.PerSegment))}
         by_step = {of: g for of, g in self.gradients.items() if of not in summed}
         for number, g in enumerate(dict.fromkeys([*by_step.values(), *self.factors])):
@@ -162,13 +169,17 @@ class _TrainingPlanner(_Planner):
 
         for of, g in by_step.items():
             stored = backward.in_memory(g).buffer
-            if of in operands:
-                planned.weight_gradients.append(WeightGradient(of, operands[of], stored))
+            if of in self.operands:
+                planned.weight_gradients.append(WeightGradient(of, saved[self.operands[of]], stored))
             else:
                 planned.step_gradients[of] = stored
+
+        def in_memory(factor: Node) -> BufferRef:
+            return saved[factor] if factor in self.forward_factors else backward.in_memory(factor).buffer
+
         for of, statement in self.outer_products:
             reads = [factor.op for factor in statement.term.operands if isinstance(factor.op, Read)]
-            factors = tuple(backward.in_memory(read.source).buffer.viewed(read.view) for read in reads)
+            factors = tuple(in_memory(read.source).viewed(read.view) for read in reads)
             planned.outer_gradients.append(OuterGradient(of, factors, statement.into))
         planned.backward = backward.finish()
 
@@ -178,10 +189,10 @@ class _TrainingPlanner(_Planner):
             LoopBuilder(blocks, self.slots, self.locate, name) for name in ("forward", "recompute", "backward")
         )
         recompute.given = backward.given = self._build_forward(blocks, forward)
-        operands = {of: forward.in_memory(operand).buffer for of, operand in self.operands.items()}
+        saved = {node: forward.in_memory(node).buffer for node in (*self.operands.values(), *self.forward_factors)}
         planned = Plan(forward.finish(), self.states, self.bundled)
 
-        self._build_backward(backward, planned, operands)
+        self._build_backward(backward, planned, saved)
         if planned.backward and any(at is At.BEFORE for _, at in planned.backward.slots):
             self.write_states(recompute, self.checkpointed)
             planned.recompute = recompute.finish()

@@ -14,11 +14,13 @@ from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.ir import build, ops
 from rnnx._compiler.ir.graph import Graph as CellGraph
-from rnnx._compiler.ir.lowered_ops import Matmul
+from rnnx._compiler.ir.lowered_ops import Matmul, StridedContract
 from rnnx._compiler.ir.node import Node, Operation, Outputs
 from rnnx._compiler.passes.decompose import decompose_composites, lower_contractions
 from rnnx._compiler.passes.flatten import flatten
+from rnnx._compiler.passes.tile import tile_contractions
 from rnnx.backends.array import FLOAT32, DType
+from rnnx.backends.ir.contraction import Contraction, offsets
 from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.interop._onnx.layers import onnx_module
@@ -147,6 +149,23 @@ class Graph:
         total = self("ReduceSum", terms, self.ints(*axes)) if how.kind == "sum" else self("ReduceMax", terms, axes=axes)
         return self._reshaped(total, x, how.into.distinct)
 
+    def _contracted(self, args: Sequence[str], how: StridedContract) -> str:
+        """Gathers each operand into a stack of matrices, and puts the elements of their products in order."""
+        views = (how.left, how.right, how.into)
+        groups, rows, columns, inner = map(offsets, Contraction.of(how.into.sizes, *(view.strides for view in views)))
+        left, right, into = (
+            view.start + groups[array][:, None, None] + down[array][:, None] + across[array]
+            for array, (view, down, across) in enumerate(
+                zip(views, (rows, inner, rows), (inner, columns, columns), strict=True)
+            )
+        )
+        a, b = (
+            self("Gather", x, self.constant(at, np.int64), axis=-1) for x, at in zip(args, (left, right), strict=True)
+        )
+        products = self("MatMul", a, b)
+        flat = self("Reshape", products, self("Concat", self("Shape", products, end=-3), self.ints(into.size), axis=0))
+        return self("Gather", flat, self.constant(np.argsort(into, axis=None), np.int64), axis=-1)
+
     def _leaf(self, node: Node, trace: Trace) -> str:
         match node.op:
             case ops.Scalar(index):
@@ -175,6 +194,8 @@ class Graph:
                     return self("MatMul", first, self.constant(weight))
                 result = self("MatMul", self._reshaped(first, first, lines, len(weight)), self.constant(weight))
                 return self._reshaped(result, first, node.width)
+            case StridedContract():
+                return self._contracted(args, node.op)
             case ops.Embed(tensor):
                 table = trace.tensors[tensor].numpy()
                 rows = self("Gather", self.constant(table.reshape(len(table), -1)), first)
@@ -191,8 +212,8 @@ class Graph:
                 return self._reduced(first, node.op)
             case ops.Gather(firsts, axis):
                 moved = self("Mul", self.cast(args[1], np.int64), self.ints(axis.stride))
-                offsets = self("Add", moved, self.constant(firsts.offsets(), np.int64))
-                return self("GatherElements", first, offsets, axis=-1)
+                chosen = self("Add", moved, self.constant(firsts.offsets(), np.int64))
+                return self("GatherElements", first, chosen, axis=-1)
         raise Untraceable(f"ONNX has no {type(node.op).__name__}")
 
     def _pointwise(self, op: str, args: list[str]) -> str:
@@ -246,7 +267,8 @@ class Graph:
             shape = self("Concat", self("Shape", like, end=-1), self.ints(node.width), axis=0)
             return self("Expand", values[node], shape)
 
-        outputs = flatten(lower_contractions(decompose_composites(CellGraph(outputs, trace.dtype)))).outputs
+        graph = decompose_composites(CellGraph(outputs, trace.dtype))
+        outputs = flatten(lower_contractions(tile_contractions(graph))).outputs
         for node in walk(outputs):
             op, joins = node.op, isinstance(node.op, (ops.Concat, ops.Gather))  # which broadcast nothing
             if op in leaves:

@@ -149,7 +149,7 @@ def test_pocl_needs_no_home_folder_and_a_bad_folder_for_it_is_named(device, tmp_
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_builds_that_add_up_are_announced_once_and_only_on_a_terminal(monkeypatch, terminal):
+def test_builds_that_add_up_are_announced_once_with_progress_and_only_on_a_terminal(monkeypatch, terminal):
     screen, building = io.StringIO(), waiting._BuildNotice().around
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
@@ -161,6 +161,11 @@ def test_builds_that_add_up_are_announced_once_and_only_on_a_terminal(monkeypatc
         with building("a device"):
             time.sleep(0.05)
     assert screen.getvalue().count("building kernels for a device") == terminal
+    if terminal:
+        assert "\rKernel 9, " in screen.getvalue()
+        assert screen.getvalue().endswith("  \r")  # the line is wiped
+    else:
+        assert not screen.getvalue()
 
 
 def test_only_a_kernel_that_no_cache_holds_is_announced(opencl, tmp_path):

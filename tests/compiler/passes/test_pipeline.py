@@ -7,6 +7,7 @@ from rnnx import nn
 from rnnx._compiler.frontend.trace import Trace
 from rnnx._compiler.ir import ops
 from rnnx._compiler.ir.graph import Graph
+from rnnx._compiler.ir.lowered_ops import StridedContract
 from rnnx._compiler.ir.printing import graph_text
 from rnnx._compiler.passes import pipeline
 from rnnx._core.context import context, setting
@@ -44,7 +45,6 @@ SPELLINGS = {
     "@ within a row": lambda x, h: h.view(2, 3, 4)[:, :, :3] @ x,
     "einsum with a weight": lambda x, h: rnnx.einsum("bi,ij->bj", h, rnnx.ones(12, 12)),
     "einsum by heads": lambda x, h: rnnx.einsum("bhi,hij->bhj", h.view(2, 3, 4), rnnx.ones(3, 4, 4)),
-    "convolution": lambda x, h: F.conv1d(h.view(2, 3, 4), rnnx.ones(3, 3, 1)),
 }
 
 
@@ -58,6 +58,14 @@ def test_every_sum_of_products_is_one_contraction_until_it_is_lowered(spelling):
     both_ways = pipeline.run([pipeline.differentiate], Graph(graph.outputs, FLOAT32, wanted=frozenset()))
     assert kinds(both_ways).count(ops.Contract) == 2
     assert ops.Contract not in kinds(pipeline.lowered(graph.outputs, FLOAT32, frozenset()))
+
+
+def test_a_convolution_is_one_operation_and_then_one_contraction_each_way():
+    graph = traced(lambda x, h: F.conv1d(h.view(2, 3, 4), rnnx.ones(3, 3, 3), padding=1))
+    assert [type(node.op) for node in walk(graph.roots) if node.operands] == [ops.Convolution]
+    both_ways = Graph(graph.outputs, FLOAT32, wanted=frozenset())
+    tiled = pipeline.run([pipeline.differentiate, pipeline.tile_contractions], both_ways)
+    assert sum(isinstance(node.op, StridedContract) for node in walk(tiled.roots)) == 2
 
 
 @pytest.mark.parametrize("apply", [*pipeline.PREPARING, *pipeline.LOWERING])
