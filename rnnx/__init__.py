@@ -1,6 +1,6 @@
 """Recurrent networks in which any cell, with any mask, runs fused on any device."""
 
-from rnnx import _pickles, autograd, data, distributed, interop, nn, optim
+from rnnx import _pickles, autograd, data, distributed, interop, linalg, nn, optim
 from rnnx._core import Tensor
 from rnnx._core.context import enable_grad, no_grad
 from rnnx._core.random import get_rng_state, manual_seed, set_rng_state
@@ -98,11 +98,11 @@ __all__ = [
     "contiguous", "cos", "cumsum", "data", "device", "devices", "diag", "diagonal", "distributed", "div", "einsum",
     "enable_grad", "erf", "exp", "expand", "explain", "expm1", "eye", "flatten", "flip", "float32", "float64", "floor",
     "fmod", "from_dlpack", "from_numpy", "full", "full_like", "gather", "get_float32_matmul_precision", "get_rng_state",
-    "index_add", "index_select", "int32", "int64", "interop", "isfinite", "isnan", "lerp", "lgamma", "linspace", "load",
-    "log", "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logsumexp", "long", "manual_seed",
-    "masked_fill", "matmul", "maximum", "mean", "minimum", "mm", "mul", "multinomial", "nan_to_num", "nn", "no_grad",
-    "norm", "ones", "ones_like", "optim", "outer", "permute", "rand", "rand_like", "randint", "randn", "randn_like",
-    "randperm", "reciprocal", "relu", "repeat", "repeat_interleave", "reshape", "roll", "rsqrt", "save",
+    "index_add", "index_select", "int32", "int64", "interop", "isfinite", "isnan", "lerp", "lgamma", "linalg",
+    "linspace", "load", "log", "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logsumexp", "long",
+    "manual_seed", "masked_fill", "matmul", "maximum", "mean", "minimum", "mm", "mul", "multinomial", "nan_to_num",
+    "nn", "no_grad", "norm", "ones", "ones_like", "optim", "outer", "permute", "rand", "rand_like", "randint", "randn",
+    "randn_like", "randperm", "reciprocal", "relu", "repeat", "repeat_interleave", "reshape", "roll", "rsqrt", "save",
     "set_float32_matmul_precision", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "softplus", "sort", "split",
     "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "synchronize", "t", "tanh", "tensor", "topk",
     "transpose", "tril", "triu", "unbind", "unsqueeze", "use", "var", "view", "where", "zeros", "zeros_like",

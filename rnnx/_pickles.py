@@ -24,7 +24,15 @@ from rnnx.nn._module.hooks import Hook, RemovableHandle
 from rnnx.nn._module.module import Mismatch
 from rnnx.optim._group import Group
 
-_PUBLIC_MODULES = ("rnnx", "rnnx.nn", "rnnx.nn.functional", "rnnx.optim", "rnnx.interop", "rnnx.distributed")
+_PUBLIC_MODULES = (
+    "rnnx",
+    "rnnx.linalg",
+    "rnnx.nn",
+    "rnnx.nn.functional",
+    "rnnx.optim",
+    "rnnx.interop",
+    "rnnx.distributed",
+)
 
 # What a pickle can hold but rnnx does not export. Each keeps this name for good, as does `rnnx.interop._Fused`.
 _UNEXPORTED: dict[str, Any] = {

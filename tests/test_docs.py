@@ -34,7 +34,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_public_name_is_in_the_reference():
     text = (ROOT / "docs" / "interface.md").read_text()
-    modules = (rnnx, rnnx.nn, rnnx.optim, rnnx.data, rnnx.interop, rnnx.distributed)
+    modules = (rnnx, rnnx.linalg, rnnx.nn, rnnx.optim, rnnx.data, rnnx.interop, rnnx.distributed)
     missing = [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", text)]
     assert not missing, "docs/interface.md must list every public name"
 

@@ -59,6 +59,8 @@ def _footprint(ref: Ref, stage: Stage) -> _Footprint:
 
 def independent_parts(nests: Loop) -> int:
     """Into how many equal parts the first axis of every stage can be split, with no dependence between them."""
+    if any(stage.solver for stage in nests.stages):
+        return 1
     written = {(store.target.slot, _footprint(store.target, stage)) for stage in nests.stages for store in stage.stores}
     touched = {(ref.slot, _footprint(ref, stage)) for stage in nests.stages for ref in stage.refs}
     for (slot, a), (other, b) in itertools.product(written, touched):

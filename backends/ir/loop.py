@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from rnnx.backends.array import Shape
 from rnnx.backends.ir.contraction import Contraction
 from rnnx.backends.ir.expr import MULTIPLY, Program
+from rnnx.backends.ir.solver import Solver
 
 
 class At(enum.IntEnum):
@@ -80,6 +81,9 @@ class Stage(NamedTuple):
 
     A stage with `axes` is a nest of loops over them, and has no matmuls. There, the argument of a load with a table
     has an operand: the index into that table. An index outside it gives zero.
+
+    A stage with a `solver` has that in place of a program. Its loads are the solver's operands, with their own axes,
+    and its one axis runs over the result.
     """
 
     units: int
@@ -88,6 +92,7 @@ class Stage(NamedTuple):
     program: Program
     stores: tuple[Store, ...]
     axes: Shape = ()
+    solver: Solver | None = None
 
     @property
     def contraction(self) -> Contraction | None:

@@ -13,6 +13,7 @@ from rnnx.backends.array import DType, Shape
 from rnnx.backends.ir.expr import Arg, Call, Const, Expr, Program, nodes
 from rnnx.backends.ir.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Steps, Store
+from rnnx.backends.numpy.solver import solve
 
 
 def evaluate(program: Program, inputs: Sequence[Any], dtype: DType) -> list[Any]:
@@ -90,10 +91,19 @@ def run_loop(loop: Loop, steps: Steps, slots: Sequence[NDArray[Any]], weights: S
         elements = _strided(slot, first, counts[t], ref, stage.axes)
         return functools.partial(_fetch, elements) if ref.table else elements
 
+    def matrices(ref: Ref, t: int, shape: Shape) -> NDArray[Any]:
+        return _strided(slots[ref.slot], first_rows[ref.at][t], counts[t], ref, shape).reshape(-1, *shape[1:])
+
     for t in reversed(range(len(steps))) if loop.backward else range(len(steps)):
         for stage in loop.stages:
             if stage.contraction:
                 _contract([block(ref, t, stage) for ref in stage.refs], stage.stores[0].add)
+                continue
+            if solver := stage.solver:
+                operands = [
+                    matrices(ref, t, shape) for ref, shape in zip(stage.loads, solver.operand_shapes, strict=True)
+                ]
+                block(stage.stores[0].target, t, stage)[...] = solve(solver, *operands).reshape(-1, solver.width)
                 continue
             units, inputs = stage.units, []
             for left, weight, column, gates in stage.matmuls:

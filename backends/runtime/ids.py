@@ -72,5 +72,5 @@ class Faults:
             device.write(self.record, self.blank())
             raise RangeError(
                 f"{Bounds(self._rules[number - 1], size, low).error(wrong)} The device found this in an earlier "
-                "operation, which took zeros in its place."
+                "operation, and went on."
             )

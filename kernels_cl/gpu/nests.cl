@@ -28,6 +28,7 @@
         total = COMBINE(total, partials[LOCAL_ID + other * lane_stride]); \
     SYNC_LOCAL
 
+$functions
 KERNEL gpu_nests(const int first_block, const int blocks,
                  const int launch_begin, const int launch_end, const int length,
                  GLOBAL unsigned int *arrivals,  // if COOPERATIVE: (rows, COUNTER_INTS), zeros

@@ -118,11 +118,15 @@ def nan_to_num(
     return where(isnan(x), nan or 0.0, y)
 
 
-def allclose(x: TensorLike, other: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Whether |x - other| <= atol + rtol * |other| everywhere. It waits for the device."""
+def isclose(
+    x: TensorLike, other: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
     a, b = (t.detach() for t in as_tensors([x, other], "allclose"))
     gap = (a - b).abs()
-    close = (a == b) | (isfinite(gap) & (gap <= atol + rtol * b.abs()))
-    if equal_nan:
-        close = close | (isnan(a) & isnan(b))
-    return not (~close).sum().item()
+    close: Tensor = (a == b) | (isfinite(gap) & (gap <= atol + rtol * b.abs()))
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+def allclose(x: TensorLike, other: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether |x - other| <= atol + rtol * |other| everywhere. It waits for the device."""
+    return not (~isclose(x, other, rtol, atol, equal_nan)).sum().item()

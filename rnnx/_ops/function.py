@@ -59,7 +59,7 @@ class Function:
             result = cls.forward(ctx, *args)
         like = inputs[0] if inputs else None
         outputs = [as_tensor(value, like)._array for value in (result if isinstance(result, tuple) else (result,))]
-        if context.cell is not None and any(ctx.needs_input_grad):
+        if context.cell is not None and any(ctx.needs_input_grad) and not issubclass(cls, BuiltInFunction):
             context.cell.note_function(cls, ctx, outputs)
 
         def checked(position: int, source: Tensor, gradient: Any) -> Array | None:
@@ -87,3 +87,7 @@ class Function:
 
         results = record_many(outputs, [without_padded_gradient(args[i]) for i in positions], backward)
         return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+class BuiltInFunction(Function):
+    """One of rnnx's own. Its backward is a true gradient, and so is known to be linear in the one that it is given."""

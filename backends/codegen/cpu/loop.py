@@ -22,6 +22,7 @@ from rnnx.backends.codegen.cpu.stage import stage_source
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table, unit_by_unit
+from rnnx.backends.codegen.solver import solver_arguments, solver_functions
 from rnnx.backends.ir.loop import At, Loop, Stage, Steps
 from rnnx.backends.runtime import placement, recording
 from rnnx.backends.thresholds import cpu as thresholds
@@ -33,6 +34,8 @@ def _macs(stage: Stage) -> int:
     """For one row."""
     if fills_tiles(stage):
         return stage.units
+    if stage.solver:
+        return stage.solver.macs
     if stage.axes:
         return nest_macs(stage)
     per_unit = sum(matmul.left.width * matmul.gates for matmul in stage.matmuls)
@@ -42,6 +45,8 @@ def _macs(stage: Stage) -> int:
 def _splits_within_a_row(stage: Stage) -> bool:
     if fills_tiles(stage):
         return True
+    if stage.solver:
+        return False
     return parallel_axis(stage) is not None if stage.axes else not stage.reduces(0)
 
 
@@ -113,14 +118,17 @@ class CpuLoop:
         for number, stage in enumerate(stages):
             if number in self.tiled:
                 cases.append(f"if (stage == {number}) {self._contraction_call(number, text)}")
+            elif stage.solver:
+                cases.append(f"if (stage == {number}) FOR_OWN_ROWS run_solver({solver_arguments(stage, text)});")
             elif stage.axes:
                 cases.append(f"if (stage == {number}) {nests.call(stage)}")
             else:
                 cases.append(stage_source(number, text, self.pairs_column))
         body = source.fill("cpu/loop", parameters=",\n".join(parameters), arguments=names, stages=cases)
         defines = {"STAGES": len(stages), "BLOCK_ROWS": thresholds.BLOCK_ROWS, "FLAG_INTS": _FLAG_INTS, **STEP_DEFINES}
+        functions = nests.functions() + solver_functions(self.loop, "cpu")
         build = self.contractions.compile if self.tiled else self.matmuls.compile_with_tile
-        return build("cpu_loop", nests.functions() + body, self.dtype, self.packing, **defines)
+        return build("cpu_loop", functions + body, self.dtype, self.packing, **defines)
 
     def _contraction_call(self, number: int, text: LoopSource) -> str:
         (_, left, right), (store,) = self.tiled[number], self.loop.stages[number].stores

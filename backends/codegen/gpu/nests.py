@@ -14,9 +14,11 @@ from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.gpu.contraction import GpuContraction
 from rnnx.backends.codegen.gpu.launch import COUNTER_INTS, max_steps_per_launch
-from rnnx.backends.codegen.gpu.nest_passes import passes_of
+from rnnx.backends.codegen.gpu.nest_passes import NestPass, passes_of
+from rnnx.backends.codegen.gpu.solver_pass import SolverPass
 from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table
+from rnnx.backends.codegen.solver import solver_functions
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import recording
@@ -35,7 +37,10 @@ class GpuNests:
     def __init__(self, device: KernelDevice, loop: Loop, dtype: DType) -> None:
         self.device, self.loop, self.dtype = device, loop, dtype
         self.nests = as_nests(loop)
-        self.stage_passes = [passes_of(stage, device.schedule.group) for stage in self.nests.stages]
+        group = device.schedule.group
+        self.stage_passes: list[Sequence[NestPass | SolverPass]] = [
+            [SolverPass(stage, group)] if stage.solver else passes_of(stage, group) for stage in self.nests.stages
+        ]
         self.passes = [each for passes in self.stage_passes for each in passes]
         self.row_work = sum(stage.units for stage in self.nests.stages)
         self.parts = independent_parts(self.nests)
@@ -105,7 +110,8 @@ class GpuNests:
         for number, passes in enumerate(self.stage_passes):
             stages += [each.source(number, emitter) for each in passes]
             stages.append("END_STAGE;")
-        body = source.fill("gpu/nests", parameters=",\n".join(emitter.slot_parameters()), stages=stages)
+        parameters, functions = ",\n".join(emitter.slot_parameters()), solver_functions(self.nests, "gpu")
+        body = source.fill("gpu/nests", functions=functions, parameters=parameters, stages=stages)
         defines = {
             "COUNTER_INTS": COUNTER_INTS,
             "STAGES": len(self.stage_passes),

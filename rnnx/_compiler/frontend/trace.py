@@ -33,6 +33,7 @@ from rnnx.backends.array import BOOL, INT64, Array, Shape
 from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.backends.ir.loop import Table
+from rnnx.backends.ir.solver import Solver
 from rnnx.backends.runtime.ids import Bounds
 
 _MAX_EXACT_INDEX = 1 << 24  # in float32
@@ -317,6 +318,17 @@ class Trace(Captures):
         op = ops.Gather(firsts.simplest(), Table(x.shape[axis], source.strides[axis]))
         operands = (self.broadcast(x, x.shape, batch_axis), self.broadcast(index, shape, batch_axis))
         return self.symbolic(Node(op, operands, firsts.sizes, x.dtype), shape, x.dtype, batch_axis)
+
+    def solver_results(self, solver: Solver, *operands: Tensor) -> Symbolic:
+        leading = operands[0].shape[:-2]
+        axis = self.batch_axis(len(leading) + 2, *operands)
+        if axis >= len(leading) and self.batch != 1:
+            refuse_mixing_rows()
+        nodes = tuple(self.broadcast(x, (*leading, *x.shape[-2:]), axis) for x in operands)
+        shape, dtype = (*leading, solver.stride), operands[0].dtype
+        sizes = self.sizes(shape, axis)
+        node = Node(ops.Solve(solver._replace(matrices=math.prod(sizes[:-1]))), nodes, sizes, dtype)
+        return self.symbolic(node, shape, dtype, axis)
 
     def function(self, function: Any, args: Sequence[Any]) -> Any:
         return custom.apply(self, function, args, next(self._function_numbers))

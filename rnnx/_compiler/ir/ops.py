@@ -16,6 +16,7 @@ from rnnx._ops.windows import Window
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.ir.functions import FUNCTIONS, REDUCTIONS
 from rnnx.backends.ir.loop import Table
+from rnnx.backends.ir.solver import Solver
 from rnnx.backends.runtime.ids import Bounds
 
 
@@ -276,6 +277,19 @@ class Gather(Operation):
         """The elements that any index could choose, with the table's axis last."""
         sizes, strides, start = self.firsts
         return View((*sizes, self.table.size), (*strides, self.table.stride), start)
+
+
+@dataclass(frozen=True, slots=True)
+class Solve(Operation):
+    """A solver's results for the small matrices of a row. It has no gradient but what a `CustomGradient` gives it."""
+
+    arity: ClassVar[int | None] = None
+    solver: Solver
+
+    def verify(self, node: Node) -> None:
+        widths = [math.prod(shape) for shape in self.solver.operand_shapes]
+        require([operand.width for operand in node.operands] == widths, "a solver's operands are whole matrices")
+        require(node.width == self.solver.width, "a solver has room for its results")
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,8 +77,8 @@ def operand_gradients(node: Node, g: Node) -> Sequence[Node | None]:
             return _through_contraction(g, node, node.op)
         case ops.Convolution():
             return _through_convolution(g, node, node.op)
-        case ops.Embed():
-            return [None]
+        case ops.Embed() | ops.Solve():
+            return [None] * len(node.operands)
         case ops.Slice(start):
             return [build.scattered(g, View((node.width,), (1,), start), first.width)]
         case ops.Strided(view):

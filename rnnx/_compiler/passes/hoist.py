@@ -14,7 +14,7 @@ from rnnx.backends.thresholds import compiler as thresholds
 
 # Pointwise work on these stays in the loop, where it is fused and costs no pass over memory.
 _WORTH_HOISTING = (ops.Input, ops.PerRow, ops.Noise, ops.Embed, ops.ExactPointwise, ops.Convolution)
-_ONLY_IN_A_LOOP = (ops.State, ops.Gather, ops.CustomGradient, ops.Cotangent)
+_ONLY_IN_A_LOOP = (ops.State, ops.Gather, ops.Solve, ops.CustomGradient, ops.Cotangent)
 
 
 def _pins_to_loop(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -78,6 +79,9 @@ class _NestBuilder:
             return [self._statement(node.operands[0], op.view.permuted(order), into)]
         if isinstance(op, StridedContract):
             return [self._contraction(node, op)]
+        if isinstance(op, ops.Solve):
+            reads = map(self._read_in_place, node.operands, map(View.dense, op.solver.operand_shapes))
+            return [Statement(node.with_operands(reads), View.dense([node.width]))]
         if node in self._strided:
             whole = View.dense([node.width])
             return [self._statement(node, whole, whole, inline=True)]
@@ -89,6 +93,13 @@ class _NestBuilder:
             pairs = zip(node.operands, targets, strict=True)
             return [self._statement(operand, View.dense(into.sizes), into) for operand, into in pairs]
         return []
+
+    def _read_in_place(self, node: Node, view: View) -> Node:
+        """The elements `view` of a node, from memory, and through as many of its views as these axes allow."""
+        with contextlib.suppress(Split):
+            while (own := build.view_of(node)) and (composed := view.through(own)):
+                node, view = node.operands[0], composed
+        return Node(Read(self.lowered(node), view), (), (view.size,), node.dtype)
 
     def _lower(self, node: Node) -> Node:
         statements = self._statements(node)

@@ -28,7 +28,7 @@ def _has_few_lines(node: Node) -> bool:
             return view.strides[-1] in (0, 1) and view.size <= thresholds.MAX_UNROLLED_LINES * view.sizes[-1]
         case ops.Concat(lines):
             return lines <= thresholds.MAX_UNROLLED_LINES
-    return not isinstance(node.op, (ops.Gather, ops.Embed, StridedContract))
+    return not isinstance(node.op, (ops.Gather, ops.Embed, ops.Solve, StridedContract))
 
 
 def _compares_with_maxima(node: Node) -> bool:

@@ -61,7 +61,8 @@ class LoopBuilder:
         if isinstance(node.op, Nest) and node not in self.given:
             level = max((self._operand(operand).level for operand in node.operands), default=0)
             for term, into, reduction, is_tiled in node.op.statements:
-                self._add(level, into.size, Write(term, target.viewed(into), add, reduction), into.sizes, is_tiled)
+                is_alone = is_tiled or isinstance(term.op, ops.Solve)
+                self._add(level, into.size, Write(term, target.viewed(into), add, reduction), into.sizes, is_alone)
             if not add and node not in self.targets:
                 self._in_memory.setdefault(node, Stored(target, level + 1))
             return level + 1

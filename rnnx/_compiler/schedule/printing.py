@@ -22,6 +22,9 @@ def _call_text(function: str, operands: list[str]) -> str:
 
 
 def _stage_lines(stage: Stage, name_of: Callable[[Ref], str], weights: list[str]) -> Iterator[str]:
+    if stage.solver:
+        yield f"{name_of(stage.stores[0].target)} = {stage.solver.kind}({', '.join(map(name_of, stage.loads))})"
+        return
     gates: list[str] = []
     for left, weight, column, count in stage.matmuls:
         gates += [f"g{len(gates) + k}" for k in range(count)]

@@ -118,6 +118,11 @@ class _Assembler:
         return tuple(found)
 
     def stage(self, builder: StageBuilder) -> Stage:
+        first = builder.writes[0]
+        if isinstance(first.value.op, ops.Solve) and first.value not in builder.loads:
+            operands = tuple(self._ref(builder.loads[read]) for read in first.value.operands)
+            result = Store(self._ref(first.target))
+            return Stage(builder.units, (), operands, (), (result,), builder.axes, solver=first.value.op.solver)
         needed = builder.needs(builder.loads.__contains__)
         gates = {x: x.op for x in needed if isinstance(x.op, MatmulColumns) and x not in builder.loads}
         sources = list(dict.fromkeys(gate.source for gate in gates.values()))

@@ -214,6 +214,8 @@ class Graph:
                 moved = self("Mul", self.cast(args[1], np.int64), self.ints(axis.stride))
                 chosen = self("Add", moved, self.constant(firsts.offsets(), np.int64))
                 return self("GatherElements", first, chosen, axis=-1)
+            case ops.Solve():
+                raise Untraceable("ONNX has no linalg.solve, inv, cholesky, solve_triangular or slogdet")
         raise Untraceable(f"ONNX has no {type(node.op).__name__}")
 
     def _pointwise(self, op: str, args: list[str]) -> str:

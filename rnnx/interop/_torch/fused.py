@@ -34,8 +34,8 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 effects.SYMBOLIC_TYPES.append(Proxy)
 
 
-class _BadValueError(RangeError, RuntimeError):
-    """Whichever of IndexError, ValueError and RuntimeError PyTorch would have raised catches it."""
+class _BadValueError(RangeError, torch.linalg.LinAlgError):  # type: ignore[name-defined, misc]
+    """Whichever of IndexError, ValueError, RuntimeError and LinAlgError PyTorch would have raised catches it."""
 
 
 @contextlib.contextmanager

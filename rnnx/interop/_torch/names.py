@@ -19,7 +19,7 @@ from rnnx._ops.pointwise import PUBLIC, where
 from rnnx._ops.sampling import rand_like, randn_like
 from rnnx._ops.shapes import cat, stack
 from rnnx._ops.statistics import norm
-from rnnx.interop._torch import attention, draws, layers, recurrent, spellings, statistics, writes
+from rnnx.interop._torch import attention, draws, layers, linalg, recurrent, spellings, statistics, writes
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
@@ -38,7 +38,7 @@ _KINDS = {
     CONVERSION: "to type type_as float double half bfloat16 long int bool cpu cuda as_tensor",
     VIEW: """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes swapdims permute
         movedim moveaxis t T mT expand expand_as broadcast_to __getitem__ chunk unsafe_chunk split split_with_sizes
-        tensor_split unbind narrow select diagonal unfold detach data contiguous positive __pos__""",
+        tensor_split unbind narrow select diagonal linalg_diagonal unfold detach data contiguous positive __pos__""",
 }
 _DRAWS = re.compile(
     r"^rand|dropout|attention|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet"
@@ -110,6 +110,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
     **draws.BY_NAME,
     **writes.BY_NAME,
     **layers.BY_NAME,
+    **linalg.BY_NAME,
     **statistics.BY_NAME,
     **attention.BY_NAME,
     **recurrent.BY_NAME,

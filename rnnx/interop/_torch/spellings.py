@@ -12,6 +12,7 @@ from typing import Any
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.convert import as_floats, broadcast_shapes
+from rnnx._ops.arithmetic import isclose
 from rnnx._ops.checks import check_ids, require
 from rnnx._ops.creation import eye, full_like
 from rnnx._ops.einsum import einsum
@@ -245,6 +246,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "trunc": _trunc,
     "frac": lambda x: x - _trunc(x),
     "heaviside": lambda x, values: where(x == 0, values, cast(x > 0, x.dtype)).detach(),
+    "isclose": isclose,
     "isinf": lambda x: x.abs() == math.inf,
     "logical_and": lambda x, other: (x != 0) & (other != 0),
     "logical_or": lambda x, other: (x != 0) | (other != 0),

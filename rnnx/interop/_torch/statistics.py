@@ -56,8 +56,11 @@ def validated(valid: Tensor) -> bool:
 
 
 def is_validating() -> bool:
-    """Whether a distribution's check has called the translator. Up to PyTorch 2.5, those end in a plain `all`."""
-    packages = ("rnnx.", "torch._dynamo.", "torch.overrides")
+    """Whether a distribution's check has called the translator.
+
+    Those of a matrix branch on a plain `all`, and up to PyTorch 2.5 every one ends in that.
+    """
+    packages = ("rnnx.", "torch._dynamo.", "torch.overrides", "torch.distributions.constraints")
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next((name for name in modules if not name.startswith(packages)), "") == "torch.distributions.distribution"
 

@@ -151,7 +151,7 @@ class Translator(TorchFunctionMode):
             return self._by_torch(func, operation, args, kwargs)
         if operation.name == "requires_grad" and self.in_function:  # it asks whether to save for its backward
             return args[0].is_floating_point()
-        if operation.name == "all" and statistics.is_validating():
+        if operation.name == "all" and len(args) == 1 and not kwargs and statistics.is_validating():
             return statistics.validated(self.ours(args[0]))
         if _reads_only_metadata(operation, args, kwargs):
             return self._by_torch(func, operation, *mapped(_blank, (args, kwargs)))
