@@ -66,7 +66,8 @@ def assert_close(got, want, tolerance=1e-4):
     """The norm of the difference over the norm of the reference, for each tensor, with a small absolute floor."""
     for number, (a, b) in enumerate(zip(map(array, flatten(got)), map(array, flatten(want)), strict=True)):
         assert a.shape == b.shape, f"tensor {number}"
-        error, scale = np.linalg.norm(a.astype(float) - b), np.linalg.norm(b.astype(float))
+        a, b = (x.astype(np.result_type(x, float)) for x in (a, b))
+        error, scale = np.linalg.norm(a - b), np.linalg.norm(b)
         assert np.isfinite(scale), f"tensor {number}: against a reference that is not finite, any error would pass"
         assert error <= tolerance * (scale + 0.1), f"tensor {number}: error {error:.3g} against a norm of {scale:.3g}"
 

@@ -115,9 +115,13 @@ def _inside(translator: Translation) -> Iterator[None]:
 def _forward(translator: Translation, cls: Any, ctx: _Context, given: Sequence[Any]) -> Any:
     with _inside(translator):
         if cls.setup_context is _BASE.setup_context:
-            return cls.forward(ctx, *given)
-        result = cls.forward(*given)
-        cls.setup_context(ctx, tuple(given), result)
+            result = cls.forward(ctx, *given)
+        else:
+            result = cls.forward(*given)
+            cls.setup_context(ctx, tuple(given), result)
+    values = (*given, *(result if isinstance(result, tuple) else [result]))
+    if any(isinstance(value, torch.Tensor) and value.is_complex() for value in values):
+        raise Untraceable("its autograd.Function takes or returns a complex tensor")
     return result
 
 

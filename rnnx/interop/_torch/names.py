@@ -19,7 +19,19 @@ from rnnx._ops.pointwise import PUBLIC, where
 from rnnx._ops.sampling import rand_like, randn_like
 from rnnx._ops.shapes import cat, stack
 from rnnx._ops.statistics import norm
-from rnnx.interop._torch import attention, draws, layers, linalg, recurrent, spellings, statistics, writes
+from rnnx.interop._torch import (
+    attention,
+    complex_spellings,
+    draws,
+    fourier,
+    layers,
+    linalg,
+    recurrent,
+    spellings,
+    statistics,
+    writes,
+)
+from rnnx.interop._torch.complex_numbers import is_complex
 from rnnx.nn import functional as our_functional
 
 # The kinds of operation that need more than their equal.
@@ -35,10 +47,11 @@ _KINDS = {
         _set_grad_enabled""",
     LIKE: """zeros_like ones_like full_like empty_like new new_zeros new_ones new_full new_empty new_tensor
         result_type""",
-    CONVERSION: "to type type_as float double half bfloat16 long int bool cpu cuda as_tensor",
+    CONVERSION: "to type type_as float double half bfloat16 cfloat cdouble long int bool cpu cuda as_tensor",
     VIEW: """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes swapdims permute
         movedim moveaxis t T mT expand expand_as broadcast_to __getitem__ chunk unsafe_chunk split split_with_sizes
-        tensor_split unbind narrow select diagonal linalg_diagonal unfold detach data contiguous positive __pos__""",
+        tensor_split unbind narrow select diagonal linalg_diagonal unfold detach data contiguous positive __pos__
+        view_as_complex view_as_real real imag conj resolve_conj resolve_neg H mH adjoint""",
 }
 _DRAWS = re.compile(
     r"^rand|dropout|attention|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet"
@@ -114,8 +127,14 @@ EQUALS: dict[str, Callable[..., Any]] = {
     **statistics.BY_NAME,
     **attention.BY_NAME,
     **recurrent.BY_NAME,
+    **complex_spellings.BY_NAME,
+    **fourier.BY_NAME,
+    "linalg_vector_norm": lambda x, ord=2, dim=None, keepdim=False: norm(x, ord, dim, keepdim),
+    "linalg_norm": spellings.linalg_norm,
 }
-EQUALS |= {other: EQUALS[name] for name, others in _SYNONYMS.items() for other in others.split()}
+_ON_COMPLEX = complex_spellings.on_complex(EQUALS) | fourier.BY_NAME
+_FIRST_NAMES = {other: name for name, others in _SYNONYMS.items() for other in others.split()}
+EQUALS |= {other: EQUALS[name] for other, name in _FIRST_NAMES.items()}
 
 # Where one name has other arguments as a method, or in another module.
 _EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
@@ -125,14 +144,16 @@ _EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
     torch.Tensor.bernoulli_: draws.fill_bernoulli,
     functional.unfold: None,  # which gathers an image's patches
     torch.embedding: lambda weight, ids: our_functional.embedding(ids, weight),
-    torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: norm(x, ord, dim, keepdim),
-    torch.linalg.norm: spellings.linalg_norm,
     torch.layer_norm: lambda x, shape, weight=None, bias=None, eps=1e-5, cudnn_enable=True: our_functional.layer_norm(
         x, shape, weight, bias, eps
     ),
     functional.softmax: our_functional.softmax,
     functional.log_softmax: our_functional.log_softmax,
     functional.batch_norm: layers.batch_norm,
+}
+_COMPLEX_EXCEPTIONS: dict[Any, Callable[..., Any] | None] = {
+    torch.Tensor.where: lambda x, condition, other: _ON_COMPLEX["where"](condition, x, other),
+    torch.Tensor.split: functools.partial(complex_spellings.by_parts, Tensor.split),
 }
 
 _OUR_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -146,6 +167,19 @@ class Operation(NamedTuple):
     kind: str = ""
     in_place: bool = False
     in_python: bool = False  # PyTorch spells it in other operations
+    on_complex: Callable[..., Any] | None = None  # in place of `equal`, if any argument is complex
+
+    def applied(self, *args: Any, **options: Any) -> Any:
+        """To arguments as rnnx has them."""
+        has_complex = is_complex(args) or is_complex([*options.values()])
+        equal = self.on_complex if has_complex else self.equal
+        if equal is None:
+            raise Untraceable(f"it uses {self.name}{' on complex numbers' * has_complex}, which has no fused form")
+        return equal(*args, **options)
+
+
+CAST = Operation("to", spellings.cast, on_complex=complex_spellings.cast)
+WITH_ITEM = Operation("__setitem__", writes.with_item, on_complex=_ON_COMPLEX["__setitem__"])
 
 
 @functools.lru_cache(maxsize=2048)
@@ -162,7 +196,10 @@ def operation(func: Any) -> Operation:
     module = getattr(getattr(func, "__objclass__", func), "__module__", None)
     is_torchs = is_property or str(module).startswith(_MODULES) or getattr(torch, name, None) is func
     equal = _EXCEPTIONS.get(func, EQUALS.get(plain) if is_torchs else None)
-    return Operation(name, equal, kind if is_torchs or kind == RANDOM else "", in_place, inspect.isfunction(func))
+    is_plain = is_torchs and func not in _EXCEPTIONS
+    on_complex = _COMPLEX_EXCEPTIONS.get(func, _ON_COMPLEX.get(_FIRST_NAMES.get(plain, plain)) if is_plain else None)
+    kind = kind if is_torchs or kind == RANDOM else ""
+    return Operation(name, equal, kind, in_place, inspect.isfunction(func), on_complex)
 
 
 def our_options(kwargs: dict[str, Any], torch_device: torch.device) -> dict[str, Any]:

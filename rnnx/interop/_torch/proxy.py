@@ -8,6 +8,7 @@ import torch
 
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
+from rnnx.interop._torch.complex_numbers import Complex
 from rnnx.interop._torch.crossing import NARROW, THEIR_DTYPES
 
 
@@ -20,7 +21,7 @@ class Memory:
 
 
 class Proxy(torch.Tensor):
-    value: Tensor
+    value: Tensor | Complex
     memory: Memory
     seen: int  # the writes to its memory that `value` includes
     part_of: tuple[Proxy, Any] | None  # what it was sliced from, and by which key
@@ -32,9 +33,10 @@ class Proxy(torch.Tensor):
         raise Untraceable(f"it reaches {func} from compiled code, or uses a tensor that it kept from a fused call")
 
     @classmethod
-    def of(cls, value: Tensor, torch_device: torch.device, memory: Memory) -> Proxy:
+    def of(cls, value: Tensor | Complex, torch_device: torch.device, memory: Memory) -> Proxy:
+        dtype = THEIR_DTYPES[value.real.dtype].to_complex() if isinstance(value, Complex) else THEIR_DTYPES[value.dtype]
         made: Proxy = torch.Tensor._make_wrapper_subclass(
-            cls, value.shape, dtype=memory.dtype or THEIR_DTYPES[value.dtype], device=torch_device
+            cls, value.shape, dtype=memory.dtype or dtype, device=torch_device
         )
         made.value, made.memory, made.seen, made.part_of = value, memory, memory.writes, None
         return made

@@ -10,18 +10,21 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._core.context import context
-from rnnx.interop._torch import composites, functions, names, spellings, statistics, writes
+from rnnx.interop._torch import composites, functions, names, statistics, writes
+from rnnx.interop._torch.complex_numbers import Complex
 from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.proxy import Memory, Proxy
 
 _CONTAINERS = (tuple, list, dict)
+_DTYPES = OUR_DTYPES | {torch.complex64: np.dtype(np.complex64), torch.complex128: np.dtype(np.complex128)}
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -61,6 +64,10 @@ def _reads_only_metadata(operation: Operation, args: Any, kwargs: dict[str, Any]
     return operation.kind == names.CONVERSION and not _has_proxy(args[:1], {})
 
 
+def _can_hold(dtype: torch.dtype, kind: str) -> bool:
+    return dtype.is_complex or (kind != "c" and (dtype.is_floating_point or kind != "f"))
+
+
 def _check_narrow(operation: Operation, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """Refuses to compute in narrow integers. As int32 they would not wrap around, nor would uint8 act as a mask."""
     operands = args[1:] if operation.kind == names.VIEW or operation.name == "to" else args
@@ -82,11 +89,12 @@ class Translator(TorchFunctionMode):
         self._overwritten: dict[int, dict[int, Proxy]] = {}
         self._slices: dict[int, tuple[torch.Tensor, Any]] = {}  # by a result's id: what it was sliced from, and the key
         self._viewed: dict[int, Memory] = {}  # PyTorch's memory that a proxy views, as after `w.view_as(x)`
+        self._complex: dict[int, tuple[torch.Tensor, Complex]] = {}  # PyTorch's complex tensors, by their id
         self._records = torch.is_grad_enabled()
         self.in_function = False  # a user's autograd.Function, which records nothing itself
 
     def proxy(self, value: Any, memory: Memory | None = None) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, (Tensor, Complex)):
             return value
         return Proxy.of(value, self._crossing.torch_device, memory or Memory(self))
 
@@ -119,12 +127,18 @@ class Translator(TorchFunctionMode):
                 raise Untraceable("it reads a tensor after writing in place to another view of it")
             return value.value
         if isinstance(value, torch.Tensor):
-            return self._crossing.enter(value)
+            return self._in_parts(value) if value.dtype.is_complex else self._crossing.enter(value)
         if isinstance(value, torch.dtype):
-            if value not in OUR_DTYPES:
+            if value not in _DTYPES:
                 raise Untraceable(f"it computes in {value}")
-            return OUR_DTYPES[value]
+            return _DTYPES[value]
         return value
+
+    def _in_parts(self, tensor: torch.Tensor) -> Complex:
+        if id(tensor) not in self._complex:
+            with torch.set_grad_enabled(self._records):  # its first use may be under a no_grad of the cell's own
+                self._complex[id(tensor)] = tensor, Complex(*map(self._crossing.enter, (tensor.real, tensor.imag)))
+        return self._complex[id(tensor)][1]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -194,17 +208,17 @@ class Translator(TorchFunctionMode):
             raise Untraceable("it moves a tensor to another device")
         if like is blanks[0]:
             return x
-        return self._by_rnnx(Operation("to", spellings.cast), (x, like.dtype), {})
+        return self._by_rnnx(names.CAST, (x, like.dtype), {})
 
     def _by_rnnx(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
-        if operation.equal is None:
+        if operation.equal is None and operation.on_complex is None:
             raise Untraceable(f"it uses {operation.name}, which has no fused form")
         if any(type(given) in (tuple, list) and not given for given in (*args[1:], kwargs.get("dim"))):
             raise Untraceable(f"it gives {operation.name} an empty list of axes, which to PyTorch may mean all of them")
         in_place = kwargs.pop("inplace", False) or operation.in_place
         options = kwargs and mapped(self.ours, names.our_options(kwargs, self._crossing.torch_device))
         context.grad_enabled = torch.is_grad_enabled()  # the cell may have a no_grad of its own
-        result = operation.equal(*mapped(self.ours, args), **options)
+        result = operation.applied(*mapped(self.ours, args), **options)
         _check_narrow(operation, args, kwargs, result)
         if in_place:
             written = self._write(args[0], result)
@@ -229,17 +243,17 @@ class Translator(TorchFunctionMode):
             views.part_of = first, args[1]
         return views
 
-    def _write(self, target: Any, value: Tensor) -> Proxy:
+    def _write(self, target: Any, value: Tensor | Complex) -> Proxy:
         if self._records and not (torch.is_grad_enabled() or self.in_function):
             raise Untraceable("it writes in place under no_grad")
-        if value.shape != target.shape or (value.dtype.kind == "f" and not target.is_floating_point()):
+        if value.shape != target.shape or not _can_hold(target.dtype, value.dtype.kind):
             raise Untraceable("it writes in place a result that does not fit")
         if target.memory in self._viewed.values() if isinstance(target, Proxy) else _address(target) in self._viewed:
             raise Untraceable("it writes in place to a constant that it has viewed in the shape of another tensor")
-        value = spellings.cast(value, self.ours(target.dtype))
+        value = names.CAST.applied(value, self.ours(target.dtype))
         if id(target) in self._slices:
             whole, key = self._slices[id(target)]
-            whole = self._write(whole, writes.with_item(self.ours(whole), key, value))
+            whole = self._write(whole, names.WITH_ITEM.applied(self.ours(whole), key, value))
             part: Proxy = self._view_of(whole, value)
             part.part_of = whole, key
             self._overwritten[_address(target)][id(target)] = part
@@ -254,6 +268,6 @@ class Translator(TorchFunctionMode):
             target.memory.writes += 1
         else:
             whole, key = target.part_of
-            self._write(whole, writes.with_item(self.ours(whole), key, value))
+            self._write(whole, names.WITH_ITEM.applied(self.ours(whole), key, value))
         target.value, target.seen = value, target.memory.writes
         return target
