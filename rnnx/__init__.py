@@ -77,6 +77,7 @@ from rnnx._ops.shapes import (
 )
 from rnnx._ops.spellings import add, div, index_select, mm, mul, sub
 from rnnx._ops.statistics import logsumexp, norm, std, var
+from rnnx._scan.scan import scan
 from rnnx._version import __version__ as __version__
 from rnnx.backends import array as _array
 from rnnx.backends.errors import DeviceError
@@ -103,8 +104,8 @@ __all__ = [
     "manual_seed", "masked_fill", "matmul", "maximum", "mean", "minimum", "mm", "mul", "multinomial", "nan_to_num",
     "nn", "no_grad", "norm", "ones", "ones_like", "optim", "outer", "permute", "rand", "rand_like", "randint", "randn",
     "randn_like", "randperm", "reciprocal", "relu", "repeat", "repeat_interleave", "reshape", "roll", "rsqrt", "save",
-    "set_float32_matmul_precision", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "softplus", "sort", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "synchronize", "t", "tanh", "tensor", "topk",
+    "scan", "set_float32_matmul_precision", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "softplus", "sort",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "synchronize", "t", "tanh", "tensor", "topk",
     "transpose", "tril", "triu", "unbind", "unsqueeze", "use", "var", "view", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 

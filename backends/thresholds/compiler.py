@@ -50,4 +50,5 @@ MAX_GUARDED_INPUT_SHAPES = 256  # for each of which a cell keeps the guards that
 
 # Bounds on what guards compare before each call. Not timed.
 MAX_GUARDED_ITEMS = 20_000  # of containers
+MAX_PATTERN_ITEMS = 64  # of a container in a closure; a larger one is guarded as the one object that it is
 MAX_GUARDED_BYTES = 4 << 20  # of NumPy arrays

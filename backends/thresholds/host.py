@@ -93,6 +93,29 @@ WINDOW_MIN_POSITIONS_TRAINING = 512
 WINDOW_MAX_SHRINK = 4
 WINDOW_MAX_SHRINK_TRAINING = 8
 
+# Scans
+
+# Steps that a scan with `until` runs between two looks at whether all rows have stopped: at least so many, or else this
+# share of those that it has run.
+UNTIL_MIN_WINDOW_STEPS = 16
+UNTIL_WINDOW_SHARE = 0.25
+
+# Steps, below which a step that draws takes its own loop. It is never timed.
+MIN_FUSED_STEPS_WITH_NOISE = 4
+
+# Bounds on the time that is spent in racing a fused step against its own loop.
+RACE_LARGE_ELEMENTS = 1 << 14  # of a call's states over all its steps, from which it is large
+RACE_AFTER_LARGE_CALLS = 2  # of one kind
+RACE_AFTER_SMALL_CALLS = 8  # each of which loses a millisecond at most
+RACE_FIRST_STEPS = 32  # on which the race is run first
+RACE_MAX_ROUNDS = 7
+RACE_CLEAR_LEAD = 1.25  # times as fast, at which the fused form has won after two rounds
+# Times as long as the loop, which the fused form may take if they have never raced; and by how much a race must differ
+# from the last process's to change the path.
+RACE_FIRST_MARGIN = 1.03
+RACE_MARGIN = 1.12
+MAX_RACES = 1024  # kinds of call that one scan remembers. A bound on memory
+
 # Kernels of every device
 
 # Seconds, builds included, after which the autotuner starts no further candidate. A bound on build time.

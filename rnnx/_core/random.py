@@ -115,6 +115,17 @@ def noise_key(by_rank: bool = True) -> Key:
     return Key(drawn)
 
 
+class CallKey:
+    """The key of one call of a cell. It is drawn when first needed, so only a cell that draws advances the state."""
+
+    _key: Key | None = None
+
+    def of_site(self, site: int) -> Key:
+        if self._key is None:
+            self._key = noise_key()
+        return self._key.under(site)
+
+
 def generator() -> np.random.Generator:
     """A generator for numbers that are made on the host, such as initial weights."""
     recording.refuse("it draws initial weights")

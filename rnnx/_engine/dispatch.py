@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rnnx._compiler.frontend import local_attributes
 from rnnx._compiler.frontend.captures import MIXES_ROWS
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._compiler.frontend.trace import Trace
@@ -25,11 +26,13 @@ from rnnx._engine.bound import Body, Bound
 from rnnx._engine.inputs import Inputs
 from rnnx._engine.layout import Layout, Window
 from rnnx._engine.stacked import Results, States
+from rnnx._engine.step_scope import SiteKey
 from rnnx._jit import trace_cache
 from rnnx._jit.auto_replay import replayer_of
 from rnnx._ops.creation import zeros
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.device import Device
+from rnnx.backends.runtime import recording
 from rnnx.backends.thresholds import host as thresholds
 
 _FASTEST = "the fastest path"
@@ -45,7 +48,6 @@ class Outcome(NamedTuple):
 class _Options(threading.local):
     fuse = True  # tests turn it off, to compare with the step-by-step path
     recompute = False  # inside a module that has it set
-    falls_back = True  # off for a caller with a plain loop of its own, which gets the Untraceable instead
     outcomes: list[Outcome] | None = None  # `explain` collects them here
 
 
@@ -72,18 +74,20 @@ class _CellCall:
     """One call of a cell. It is traced when that is first needed, and only once, since tracing draws dropout's key."""
 
     def __init__(
-        self, owner: object, step: stepwise.Step, one_step: Any, device: Device, widths: Sequence[int], dtype: DType
+        self,
+        owner: object,
+        step: stepwise.Step,
+        one_step: Any,
+        device: Device,
+        widths: Sequence[int],
+        dtype: DType,
+        allows_locals: bool = False,
     ) -> None:
         """`one_step` describes one step's input: an `_ArraySpec`, or a dict of them."""
         self._owner, self._step, self._one_step, self._device = owner, step, one_step, device
-        self._widths, self._dtype = widths, dtype
-        self._key: random.Key | None = None
+        self._widths, self._dtype, self._allows_locals = widths, dtype, allows_locals
+        self._site_key: SiteKey = random.CallKey().of_site
         self._traced: Traced | str | None = None if options.fuse else "fusing is turned off"
-
-    def _site_key(self, site: int) -> random.Key:
-        if self._key is None:  # only a cell that draws advances the random state
-            self._key = random.noise_key()
-        return self._key.under(site)
 
     def _new_trace(self) -> Trace:
         trace = Trace(inputs.first(self._one_step).shape[0], self._dtype, self._device, self._site_key)
@@ -100,7 +104,7 @@ class _CellCall:
         if self._traced is None:
             try:
                 self._traced = trace_cache.traced(
-                    self._owner, self._step, self._one_step, self._new_trace, self._first_step
+                    self._owner, self._step, self._one_step, self._new_trace, self._first_step, self._allows_locals
                 )
             except Untraceable as error:
                 self._traced = _reason(error)
@@ -111,7 +115,7 @@ class _CellCall:
         one_step = inputs.each(lambda spec: spec._replace(shape=(rows, *spec.shape[1:])), self._one_step)
         step = row_count.on_copies(self._step, 0, rows)
         call = _CellCall(self._owner, step, one_step, self._device, self._widths, self._dtype)
-        call._key = random.Key()
+        call._site_key = random.Key().under
         with setting(context, "cell", trace := call._new_trace()):
             return call._first_step(trace)
 
@@ -122,19 +126,9 @@ class _CellCall:
         try:
             if layout.batch > 1 and (layout.steps.total < layout.live.size or layout.step_mask.live is not None):
                 row_count.refuse_if_counting(self._owner, traced.graph, self._trace_on, layout.batch)
-            return _run_traced(self._owner, functools.partial(self.run_compiled, traced), [traced], x, layout, states)
+            return _run_with_locals(self._owner, traced, x, layout, states)
         except Untraceable as error:
             return self._stepwise(_reason(error), x, layout, states)
-
-    def run_compiled(self, traced: Traced, x: Any, layout: Layout, states: States) -> Results:
-        """Runs the cell on a library, or fused. Raises Untraceable if neither can."""
-        layer = "no library takes a dict of inputs" if isinstance(x, dict) else library.find([traced], layout)
-        if not isinstance(layer, str):
-            report(self._owner, layer.path, _FASTEST)
-            return layer.run(x, layout, states)
-        results = _run_fused(self._owner, traced, x, layout, states)
-        report(self._owner, "fused", layer)
-        return results
 
     def _stepwise(self, reason: str, x: Inputs, layout: Layout, states: States) -> Results:
         given = [
@@ -149,6 +143,40 @@ class _CellCall:
             message = f"{type(self._owner).__name__} runs step by step, which is slow, because {reason}"
             warnings.warn(message, stacklevel=users_level())
         return outputs
+
+
+def _run_compiled(owner: object, traced: Traced, x: Any, layout: Layout, states: States) -> Results:
+    """Runs the cell on a library, or fused. Raises Untraceable if neither can."""
+    trace = traced.trace
+    if isinstance(x, dict):  # as no standard cell's input is
+        layer: library.Taken | str = str(trace.device.take_layer(None, layout.steps, trace.dtype))
+    else:
+        layer = library.find([traced], layout)
+    if not isinstance(layer, str):
+        report(owner, layer.path, _FASTEST)
+        return layer.run(x, layout, states)
+    results = _run_fused(owner, traced, x, layout, states)
+    report(owner, "fused", layer)
+    return results
+
+
+def run_traced(owner: object, traced: Traced, x: Inputs, layout: Layout, states: States) -> Results:
+    """`run`, for a step that the caller has traced. Raises Untraceable if it cannot be fused after all."""
+    return _run_traced(owner, functools.partial(_run_compiled, owner, traced), [traced], x, layout, states)
+
+
+def _run_with_locals(owner: object, traced: Traced, x: Inputs, layout: Layout, states: States) -> Results:
+    """The attributes that the cell sets before it reads them are further states, and get the last step's values."""
+    if not traced.locals:
+        return run_traced(owner, traced, x, layout, states)
+    graph, indices = local_attributes.with_states(traced.graph, traced.locals)
+    y, finals = run_traced(
+        owner, traced._replace(graph=graph), x, layout, [*states, *[None] * (len(graph) - len(states))]
+    )
+    pairs = zip(local_attributes.computed(traced.locals), indices, strict=True)
+    if layout.steps.total:
+        local_attributes.store(traced.locals, (leaf.from_state(finals[index]) for leaf, index in pairs).__next__)
+    return y, finals[: len(states)]
 
 
 def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, layout: Layout, states: States) -> Results:
@@ -176,7 +204,7 @@ def _is_replayed(traced: Traced, x: Inputs, layout: Layout) -> bool:
 
 def _run_fused(owner: object, traced: Traced, x: Inputs, layout: Layout, states: States) -> Results:
     """A user's cell is traced at every call. If that gives what it gave before, all that follows may be replayed."""
-    graph, trace, _ = traced
+    graph, trace = traced.graph, traced.trace
     if not _is_replayed(traced, x, layout):
         return fused.run(graph, trace, x, layout, states)
     arrays = [tensor._array for tensor in trace.tensors]
@@ -196,9 +224,6 @@ def _run_fused(owner: object, traced: Traced, x: Inputs, layout: Layout, states:
 
 
 def _reason(error: Untraceable) -> str:
-    """Why the cell runs step by step. A caller that has its own fallback gets the error instead."""
-    if not options.falls_back:
-        raise error
     return with_users_line(str(error), traceback.extract_tb(error.__traceback__)[1:])
 
 
@@ -230,7 +255,9 @@ def run(
     side_effect(_WHOLE_SEQUENCE)
     starts = layout.step_mask.starts(states)
     one_step = inputs.each(lambda part: _ArraySpec((layout.batch, *part.shape[1:]), part.dtype), x)
-    y, finals = _CellCall(owner, step, one_step, inputs.first(x).device, widths, dtype)(x, layout, starts)
+    allows_locals = recording.active.recorder is None  # which carries only the attributes that it sees set
+    call = _CellCall(owner, step, one_step, inputs.first(x).device, widths, dtype, allows_locals)
+    y, finals = call(x, layout, starts)
     if context.cell is not None:
         _pass_on_outer_rows(x, layout, starts, y, finals)
     return y, layout.step_mask.finals(finals, starts)
@@ -277,7 +304,7 @@ def _run_cells(
             itertools.takewhile(lambda traced: not isinstance(traced, str), (call.traced() for call in calls))
         )
         if len(traces) == len(calls):
-            cells = [functools.partial(call.run_compiled, traced) for call, traced in zip(calls, traces, strict=True)]
+            cells = [functools.partial(_run_compiled, owner, traced) for traced in traces]
             with contextlib.suppress(Untraceable):
                 return _run_traced(owner, functools.partial(run, cells, True), traces, x, layout, states)
     return run(calls, directions == 2 and not (options.recompute and context.grad_enabled), x, layout, states)

@@ -8,6 +8,7 @@ them, is given the live rows alone.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -63,8 +64,15 @@ class _Steps:
         return replayed
 
 
-def _zeroed(states: Sequence[Tensor], rows: Flags) -> Sequence[Tensor]:
-    return [where(rows[:, None], 0, state) for state in states] if rows.any() else states
+def _where(rows: Flags, chosen: Tensor | None, other: Tensor | None) -> Tensor:
+    """None is zeros."""
+    like: Any = other if chosen is None else chosen
+    parts = [like.dtype.type(0) if part is None else part for part in (chosen, other)]
+    return where(rows.reshape(-1, *[1] * (like.ndim - 1)), *parts)
+
+
+def zeroed(states: Sequence[Tensor], rows: Flags) -> Sequence[Tensor]:
+    return [_where(rows, None, state) for state in states] if rows.any() else states
 
 
 def _in_rows(x: Any, rows: Index) -> Any:
@@ -88,7 +96,7 @@ def _step_on_joined(step: Any, joined: dict[Any, Tensor], states: Sequence[Tenso
     return results
 
 
-class _PaddedSteps:
+class PaddedSteps:
     """Takes the steps of a call that has padding. The context is a part of their input, since its rows change too."""
 
     def __init__(self, owner: object, step: Any, call: CallScope, may_record: bool, trace_mixes_rows: bool) -> None:
@@ -113,7 +121,7 @@ class _PaddedSteps:
         call, context = self._call, self._context
         call.live, call.tracks_rows = live, call.batch > 1
         if not live.all():
-            rows = _copied_rows(live)
+            rows = copied_rows(live)
             states = [take(state, rows) for state in states]
             context = None if context is None else _in_rows(context, rows)
         results = self._steps(positions, _joined(x, context), states)
@@ -155,7 +163,7 @@ class _PaddedSteps:
     def _check_rows_stay_apart(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> None:
         def live_results(is_disturbed: bool) -> list[Any]:
             def given(part: Tensor) -> Tensor:
-                part = take(part, _copied_rows(live))
+                part = take(part, copied_rows(live))
                 if not is_disturbed or part.dtype.kind != "f":
                     return part
                 return where(live.reshape(-1, *[1] * (part.ndim - 1)), part, mixing.disturbed(part))
@@ -191,17 +199,17 @@ class _PaddedSteps:
         return results
 
     def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> Sequence[Tensor]:
-        """x already has a live row's input in each masked row."""
+        """x already has a live row's input in each masked row. Results beyond the states are zero in those rows."""
         if live.all():
             results = self._on_all_rows(positions, x, states, live)
         else:
-            pairs = zip(self._masked_step(positions, x, states, live), states, strict=True)
-            results = [where(live[:, None], new, old) for new, old in pairs]
+            pairs = itertools.zip_longest(self._masked_step(positions, x, states, live), states)
+            results = [_where(live, new, old) for new, old in pairs]
         self._is_first = False
         return results
 
 
-def _copied_rows(live: Flags) -> Index:
+def copied_rows(live: Flags) -> Index:
     """Along the last axis, each live row itself, and the first live one for each of the others."""
     return np.where(live, np.arange(live.shape[-1]), live.argmax(-1)[..., None])
 
@@ -222,17 +230,17 @@ def run(
     may_record = replays and can_record and layout.length >= thresholds.STEP_REPLAY_MIN_STEPS
     lives = layout.live if layout.step_mask.live is None else layout.live & on_host(layout.step_mask.live)
     packed_rows = layout.packed_rows[layout.step_positions]
-    steps: _Steps | _PaddedSteps
+    steps: _Steps | PaddedSteps
     if lives.all():
         steps = _Steps(step, call, may_record)
     else:
-        steps = _PaddedSteps(owner, step, call, may_record, trace_mixes_rows)
-        packed_rows = np.take_along_axis(packed_rows, _copied_rows(lives), 1)
+        steps = PaddedSteps(owner, step, call, may_record, trace_mixes_rows)
+        packed_rows = np.take_along_axis(packed_rows, copied_rows(lives), 1)
     if layout.steps.total:
         x = _in_rows(x, packed_rows)
     outputs = []
     for t, live in enumerate(lives):
-        states = _zeroed(states, layout.cuts[t])
+        states = zeroed(states, layout.cuts[t])
         if live.any():
             arguments = layout.step_positions[t], each(itemgetter(t), x), states
             states = steps(*arguments) if isinstance(steps, _Steps) else steps(*arguments, live)
@@ -241,4 +249,4 @@ def run(
         device.faults.expect()
         device.raise_fault()
     output = cat(outputs[::-1] if layout.reverse else outputs) if outputs else states[0][:0]
-    return layout.repack(output, Layout.plain(layout.length, layout.batch)), _zeroed(states, layout.cuts[-1])
+    return layout.repack(output, Layout.plain(layout.length, layout.batch)), zeroed(states, layout.cuts[-1])

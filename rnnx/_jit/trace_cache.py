@@ -52,21 +52,31 @@ def _keep(key: Hashable, found: Traced, weights: Sequence[Tensor]) -> None:
 
 
 def _traced_anew(
-    owner: Any, code: Any, one_step: Any, new_trace: Callable[[], Trace], step: Callable[[Trace], Any]
+    owner: Any,
+    code: Any,
+    one_step: Any,
+    new_trace: Callable[[], Trace],
+    step: Callable[[Trace], Any],
+    allows_locals: bool = False,
 ) -> Traced:
     module = getattr(getattr(code, "func", code), "__self__", owner)
     form = tuple(one_step.items()) if isinstance(one_step, dict) else one_step
-    return tracing.traced(module, (signature(code), form), new_trace, step)
+    return tracing.Tracer(module, (signature(code), form), (), allows_locals).traced(new_trace, step)
 
 
 def traced(
-    owner: Any, code: Any, one_step: Any, new_trace: Callable[[], Trace], step: Callable[[Trace], Any]
+    owner: Any,
+    code: Any,
+    one_step: Any,
+    new_trace: Callable[[], Trace],
+    step: Callable[[Trace], Any],
+    allows_locals: bool,
 ) -> Traced:
-    """`tracing.traced`, where `step` runs `code`, a step of `owner`, on an input with the form `one_step`."""
+    """`Tracer.traced`, where `step` runs `code`, a step of `owner`, on an input with the form `one_step`."""
     declare = getattr(getattr(code, "__self__", None), "_declared", None)
     declared: Declared | None = declare() if declare and recording.active.recorder is None else None
     if declared is None or isinstance(one_step, dict):
-        return _traced_anew(owner, code, one_step, new_trace, step)
+        return _traced_anew(owner, code, one_step, new_trace, step, allows_locals)
     trace, weights = new_trace(), declared.weights
     forms = [(array.shape, array.dtype, array.storage.device) for array in [weight._array for weight in weights]]
     key = (declared.settings, one_step, trace.device, trace.dtype, context.grad_enabled, *forms)

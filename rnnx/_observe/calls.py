@@ -235,6 +235,8 @@ def call(observer: Observer, function: Any, args: Sequence[Any], kwargs: Keyword
     if isinstance(function, (types.FunctionType, Reporting)):
         observer.find(function)
     if kind is types.FunctionType:
+        if args and function.__qualname__ == "Module._call_impl":
+            observer.call_foreign_module(args[0])
         if args and isinstance(args[0], random.SystemRandom) and function.__name__ != "__init__":
             observer.act("it draws random numbers from the system")
         if origin_of(function.__globals__) in (Origin.TRUSTED, Origin.SEALED):
@@ -376,6 +378,8 @@ def _call_container_method(observer: Observer, owner: Any, method: str, args: Se
         named = location._replace(name=name)
         if method in ("__setitem__", "__delitem__", "pop"):
             return observer.write(named, args[1] if method == "__setitem__" else ABSENT, "changes")
+        if method == "__contains__" and location.get() is not ABSENT:
+            return observer.read_key(location)
         if observer.read(location) is ABSENT:
             if method == "setdefault":
                 observer.write(named, args[1] if len(args) > 1 else None, "changes")

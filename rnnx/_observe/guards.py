@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,13 @@ class Guards:
         get = functools.partial(items_of if is_container else _bytes_of, holder)
         self._guards[identity] = get, get(), same_items, name
         return True
+
+    def identities(self) -> list[Hashable]:
+        return list(self._guards)
+
+    def remove(self, identities: Iterable[Hashable]) -> None:
+        for identity in identities:
+            self._guards.pop(identity, None)
 
     def first_change(self) -> str | None:
         """The name of something that is no longer what it was."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 from rnnx._observe.locations import Location, is_same
@@ -31,9 +31,10 @@ class Journal:
         """Without those that left a value as it was, or put it back."""
         return [write for write in self._writes.values() if not is_same(write.before, write.after)]
 
-    def undo(self) -> None:
-        """A location that someone else has written since keeps their value."""
+    def undo(self, only: Container[Hashable] | None = None) -> None:
+        """By default all. A location that someone else has written since keeps their value."""
         for location, before, after, _ in reversed(self.changes()):
-            if is_same(location.get(), after):
-                location.put(before)
-        self._writes.clear()
+            if only is None or location.identity in only:
+                del self._writes[location.identity]
+                if is_same(location.get(), after):
+                    location.put(before)

@@ -32,6 +32,11 @@ class Location(NamedTuple):
     put: Callable[[Any], object]
 
 
+def owner_id(identity: Hashable) -> Hashable:
+    """That of the object in which the location with this identity lies."""
+    return identity[0] if isinstance(identity, tuple) else identity
+
+
 def is_same(a: Any, b: Any) -> bool:
     """One object, or equal values of a kind that cannot change."""
     if a is b or type(a) is not type(b):

@@ -40,6 +40,7 @@ class Observer:
         self.effect: Refusal | None = None
         self.unguarded: Refusal | None = None
         self.line: tuple[types.CodeType, int] | None = None  # the user's latest line
+        self.is_storing = False  # inside PyTorch's `Module.__setattr__`, which looks at what it is about to replace
         self.after_instruction: list[Callable[[], None]] = []  # each is called once, before the next one
         self._new: set[int] = set()  # an id that is used again is a newer object's, so they need not be kept alive
         self._names: dict[int, str] = {}
@@ -86,6 +87,10 @@ class Observer:
         self.guard(location, value)
         self.find(value, location.name)
         return value
+
+    def read_key(self, location: Location) -> None:
+        """The code learns that a dict has this entry, and not what it holds."""
+        self.read(location)
 
     def find(self, value: Any, name: str = "") -> None:
         """The code has come upon an object, perhaps under a name."""
@@ -140,6 +145,9 @@ class Observer:
 
     def write_module_attribute(self, location: Location, value: Any) -> None:
         self.write(location, value, "sets the attribute")
+
+    def call_foreign_module(self, module: Any) -> None:
+        """One of PyTorch's is about to run, with its hooks."""
 
     def mutate(self, target: Any, deed: str, appended: tuple[Any, ...] = ()) -> None:
         """A compiled function changes a container, an array or a random generator."""

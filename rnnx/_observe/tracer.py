@@ -17,6 +17,7 @@ from rnnx._observe import calls, monitoring
 from rnnx._observe.guards import CONTAINERS
 from rnnx._observe.instructions import decoded
 from rnnx._observe.libraries import Origin, origin_of
+from rnnx._observe.locations import Location
 from rnnx._observe.observer import Observer
 from rnnx._observe.stack import Stack, is_readable, own_cells
 
@@ -56,6 +57,9 @@ class _Frame:
         code = frame.f_code
         self._observers, self._stack, self._instructions = _thread.observers, Stack(frame), decoded(code)
         self._is_users = origin is Origin.USER and not frame.f_globals.get("__name__", "").startswith("torch.")
+        caller = getattr(frame.f_back, "f_trace", None)
+        is_setter = code.co_name == "__setattr__" and frame.f_globals.get("__name__") == "torch.nn.modules.module"
+        self._is_storing: bool = is_setter or (type(caller) is _Frame and caller._is_storing and not self._is_users)
         self._own = list(own_cells(code))  # with the dict of keywords, the variables that each call makes
         if code.co_flags & inspect.CO_VARKEYWORDS:
             self._own.append(code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS))
@@ -85,6 +89,7 @@ class _Frame:
                 observer.note_new(value)
             observer.settle()
             if found.act is not None:
+                observer.is_storing = self._is_storing
                 if self._is_users:
                     observer.line = frame.f_code, frame.f_lineno
                 try:
@@ -181,6 +186,18 @@ def observed(observer: Observer, function: Callable[..., R], arguments: Sequence
         gc.callbacks.remove(_on_collection)
         if not outer:
             monitoring.stop()
+
+
+def note_made(value: Any) -> None:
+    """rnnx has made this container for the user's code, which may therefore change it."""
+    for observer in _thread.observers:
+        observer.note_new(value)
+
+
+def note_write(location: Location, value: Any) -> None:
+    """rnnx is about to store a value on behalf of the user's code."""
+    for observer in _thread.observers:
+        observer.write(location, value, "sets")
 
 
 def note_module_write(module: Any, name: str, value: Any) -> None:

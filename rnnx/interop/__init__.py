@@ -6,5 +6,6 @@ from rnnx.interop._fuse import fuse
 from rnnx.interop._keras import from_keras
 from rnnx.interop._onnx.exporter import to_onnx
 from rnnx.interop._onnx.importer import from_onnx
+from rnnx.interop._scan import scan
 
-__all__ = ["convert", "from_keras", "from_onnx", "from_torch", "fuse", "revert", "to_onnx"]
+__all__ = ["convert", "from_keras", "from_onnx", "from_torch", "fuse", "revert", "scan", "to_onnx"]

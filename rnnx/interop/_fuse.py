@@ -10,16 +10,20 @@ from rnnx.backends.registry import DeviceSpec
 _OLDEST_TORCH = "2.4"
 
 
-def check_torch_module(function: str, module: object, cure: str) -> None:
-    """And that PyTorch is recent enough."""
-    if not any(base.__module__ == "torch.nn.modules.module" for base in type(module).__mro__):
-        raise TypeError(f"{function} takes a torch.nn.Module; got {type(module).__name__}. {cure}")
+def check_torch(function: str) -> None:
     import torch
 
     if torch.__version__ < _OLDEST_TORCH:  # PyTorch compares this string as a version
         raise ImportError(
             f"{function} needs PyTorch {_OLDEST_TORCH} or later; got {torch.__version__}. Upgrade PyTorch."
         )
+
+
+def check_torch_module(function: str, module: object, cure: str) -> None:
+    """And that PyTorch is recent enough."""
+    if not any(base.__module__ == "torch.nn.modules.module" for base in type(module).__mro__):
+        raise TypeError(f"{function} takes a torch.nn.Module; got {type(module).__name__}. {cure}")
+    check_torch(function)
 
 
 def fuse(
@@ -44,7 +48,8 @@ def fuse(
     reverse      run from the last step to the first
     device       such as "opencl:radeon", to copy the tensors there and back. By default it runs in their own memory
     """
-    check_torch_module("fuse", module, "Wrap a function in a module. One of rnnx's own cells is fused by nn.Sequencer.")
+    cure = "For a function, call rnnx.interop.scan. One of rnnx's own cells is fused by nn.Sequencer."
+    check_torch_module("fuse", module, cure)
     from rnnx.interop._torch.layer import Fused
 
     return Fused(module, state_size, output_size, batch_first, reverse, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from rnnx._compiler.match.standard import recognise
 from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting
 from rnnx._engine import dispatch
+from rnnx._observe.patterns import is_module
 from rnnx._observe.rehearsal import Rehearsal
 from rnnx.nn._layers.activations import name_of
 from rnnx.nn._module.module import Module
@@ -20,8 +22,8 @@ from rnnx.nn._recurrent.cells import BuiltInCell
 from rnnx.nn._recurrent.layers import RecurrentLayer
 
 _FASTEST_FIRST = ("cudnn", "fused", "pytorch", "stepwise")
-# For another framework's class of modules, what `_rehearse` is for ours.
-FOREIGN_MODULES: dict[type, Callable[[Any, Callable[[], object]], dict[int, str]]] = {}
+# For each other framework, a block inside which its tensors and its random state stay as they are.
+FOREIGN_REHEARSALS: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 
 
 class Record(NamedTuple):
@@ -48,10 +50,10 @@ def _is_standard(cell: BuiltInCell) -> bool:
         return cell._step(trace.input(None, (2, like.shape[1]), like.dtype), trace.states(cell._widths))
 
     try:
-        graph, trace, _ = traced(cell, None, lambda: Trace(2, like.dtype, like.device), step)
+        found = traced(cell, None, lambda: Trace(2, like.dtype, like.device), step)
     except Untraceable:
         return False
-    return recognise(graph, trace) is not None
+    return recognise(found.graph, found.trace) is not None
 
 
 def _unusual_options(module: object) -> str:
@@ -78,30 +80,47 @@ def _unusual_options(module: object) -> str:
     return f"; compiled with {' and '.join(unusual)}" if unusual else ""
 
 
-def _rehearse(model: Module, call: Callable[[], object]) -> dict[int, str]:
-    """Makes a call, takes back what it changed, and gives each module's name by its id."""
-    with random.keeping_the_state():
+def _rehearse(model: Any, call: Callable[[], object]) -> None:
+    """Makes a call, and takes back what it changed."""
+    with random.keeping_the_state(), contextlib.ExitStack() as stack:
+        for changing_nothing in () if isinstance(model, Module) else FOREIGN_REHEARSALS:
+            stack.enter_context(changing_nothing())
         Rehearsal().run(call)
-    return {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}
+
+
+def _module_names(model: Any) -> dict[int, str]:
+    """By their ids. A method stands for its module."""
+    model = getattr(model, "__self__", model)
+    if isinstance(model, Module):
+        return {id(module): prefix[:-1] for prefix, module in reversed(list(model._named_modules()))}
+    return {id(module): name for name, module in model.named_modules()} if is_module(model) else {}
+
+
+def _name_of(owner: Any, names: dict[int, str]) -> str:
+    """A scan has its step's name, after that of the module which the step closes over."""
+    if is_module(owner):
+        return names.get(id(owner)) or type(owner).__name__
+    host = names.get(owner.host_id)
+    return f"{host}: {owner.label}" if host else str(owner.label)
 
 
 def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
-    """Calls `model(*args, **kwargs)`, changing nothing, and returns a record for each recurrent module that ran.
+    """Calls `model(*args, **kwargs)`, changing nothing, and returns a record for each recurrent module and scan.
 
-    A record has `.name`, `.path` ("cudnn", "fused" or "stepwise") and `.reason`: why no faster path was taken.
-    The path of a converted PyTorch layer is "pytorch" where the call is PyTorch's own.
+    `model` is a module or any function, of rnnx's or of PyTorch's. A record has `.name`, `.path` ("cudnn", "fused" or
+    "stepwise") and `.reason`: why no faster path was taken. The path of a converted PyTorch layer is "pytorch" where
+    the call is PyTorch's own.
     """
-    kinds = {Module: _rehearse, **FOREIGN_MODULES}
-    rehearse = next((function for kind, function in kinds.items() if isinstance(model, kind)), None)
-    if rehearse is None:
-        raise TypeError(f"explain needs an nn.Module, then the arguments of a call; got {type(model).__name__}.")
+    if not callable(model):
+        raise TypeError(f"explain needs a module or a function, then a call's arguments; got {type(model).__name__}.")
     outcomes: list[dispatch.Outcome] = []
     records: dict[int, Record] = {}
     with setting(dispatch.options, "outcomes", outcomes), setting(context, "replays", False):
-        names = rehearse(model, lambda: model(*args, **kwargs))
+        _rehearse(model, lambda: model(*args, **kwargs))
+    names = _module_names(model)
     for owner, path, reason in outcomes:
         known = records.get(id(owner))
         if known is None or _FASTEST_FIRST.index(path) > _FASTEST_FIRST.index(known.path):
             reason += _unusual_options(owner) if path == "fused" else ""
-            records[id(owner)] = Record(names.get(id(owner)) or type(owner).__name__, path, reason)
+            records[id(owner)] = Record(_name_of(owner, names), path, reason)
     return Explanation(records.values())

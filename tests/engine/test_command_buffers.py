@@ -168,7 +168,7 @@ def test_only_a_built_in_cell_that_draws_nothing_keeps_its_trace(monkeypatch):
         outputs = model(normal(5, 2, 3))
         return len(calls), flatten(outputs)[0].numpy()
 
-    calls, scale = counted(monkeypatch, tracing, "traced"), 1
+    calls, scale = counted(monkeypatch, tracing.Tracer, "traced"), 1
     assert traces(nn.GRU(3, 4, 2, layer_norm=True))[0] == traces(nn.Sequencer(nn.LSTMCell(3, 4)))[0] == 0
     for options in ({"recurrent_dropout": 0.5}, {"weight_dropout": 0.5}, {"activation": lambda x: scale * x}):
         assert traces(nn.GRU(3, 4, **options))[0] == 1

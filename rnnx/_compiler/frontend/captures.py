@@ -43,6 +43,8 @@ class Captures:
         self.failure: Untraceable | None = None  # which the cell's own code may have caught
         self.records_gradients = context.grad_enabled
         self.in_backward = False  # of a Function
+        # Under another framework's tracer, the symbolic tensor that one of its values stands for, or None.
+        self.foreign: Callable[[Any], Tensor | None] | None = None
         self._site_key, self._sites = site_key, itertools.count()
 
     def check_open(self) -> None:

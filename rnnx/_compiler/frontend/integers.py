@@ -46,6 +46,8 @@ class Integers:
     def __init__(self, scalars: Sequence[float], tensors: Sequence[Tensor]) -> None:
         self._scalars, self._tensors = scalars, tensors
         self.bounds: dict[Node, float] = {}  # of the magnitude of a node's elements
+        # If the caller will look at their values after the loop, the nodes that may be large. None is then refused.
+        self.watched: list[Node] | None = None
 
     def _bound(self, node: Node, of_operands: Sequence[float]) -> float:
         match node.op:
@@ -87,14 +89,16 @@ class Integers:
             return 1
         return of_operands[0] if function in _WITHIN_OPERAND else math.inf
 
-    def _may_be_large(self, integer: Node) -> bool:
+    def may_be_large(self, integer: Node) -> bool:
         for node in walk([integer], self.bounds.__contains__):
             if node not in self.bounds:
                 self.bounds[node] = self._bound(node, [self.bounds[a] for a in node.operands])
         return not self.bounds[integer] <= _SMALL
 
     def check_ranks(self, integer: Node) -> None:
-        if self._may_be_large(integer):
+        if self.may_be_large(integer) and self.watched is not None:
+            self.watched.append(integer)
+        elif self.may_be_large(integer):
             raise Untraceable(f"it ranks integers that {_CURE}")
 
     def exact(self, node: Node, function: str, dtype: DType, integers: Collection[Node]) -> Node:
@@ -102,9 +106,11 @@ class Integers:
         in floats if those are large enough. `integers` are its operands that are no booleans."""
         if not needs_loop(node):
             return Node(ops.ExactPointwise(function, dtype), node.operands, node.shape, node.dtype)
-        large = [operand for operand in integers if self._may_be_large(operand)]
+        large = [operand for operand in integers if self.may_be_large(operand)]
         tolerated = 0 if function in ("floor_divide", "remainder", "fmod") else 1
-        if function != "where" and len(large) > tolerated:
+        if self.watched is not None:
+            self.watched += [*large, node] if large and node.dtype != BOOL else large
+        elif function != "where" and len(large) > tolerated:
             raise Untraceable(f"it combines integers that depend on its state and {_CURE}")
         if function == "floor_divide":  # which, unlike that of floats, never grows
             self.bounds[node] = self.bounds.get(node.operands[0], 1)

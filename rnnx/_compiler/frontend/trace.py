@@ -59,7 +59,7 @@ class Trace(Captures):
         return {}
 
     @functools.cached_property
-    def _integers(self) -> Integers:
+    def integers(self) -> Integers:
         return Integers(self.scalars, self.tensors)
 
     @functools.cached_property
@@ -108,7 +108,7 @@ class Trace(Captures):
         node = Node(_POINTWISE[op], nodes, () if is_one_number else self.sizes(shape, axis), result)
         if dtype.kind == "i":
             integers = [node for node, x in zip(nodes, operands, strict=True) if is_integer(x)]
-            node = self._integers.exact(node, op, dtype, integers)
+            node = self.integers.exact(node, op, dtype, integers)
         return self.symbolic(node, shape, result, axis)
 
     def summed_product(self, a: Tensor, b: Tensor, axes: Sequence[int]) -> Tensor:
@@ -144,7 +144,7 @@ class Trace(Captures):
 
     def as_indices(self, x: Symbolic, size: int) -> Symbolic:
         """Floats that are known to be indices along an axis of this size."""
-        self._integers.bounds[x._node] = size - 1
+        self.integers.bounds[x._node] = size - 1
         self._axis_sizes[x._node] = size
         return self.symbolic(x._node, x.shape, INT64, x._axis)
 
@@ -187,7 +187,7 @@ class Trace(Captures):
     def as_sort_keys(self, x: Symbolic) -> Tensor:
         """As floats in the same order."""
         if x.dtype.kind == "i":
-            self._integers.check_ranks(x._node)
+            self.integers.check_ranks(x._node)
         return x.detach().to(dtype=self.dtype)
 
     def needs_loop(self, x: Symbolic) -> bool:
@@ -259,7 +259,7 @@ class Trace(Captures):
         if x.dtype.kind == "i":
             # max(node, node) is the node, and makes it exact. A sum combines integers, and a maximum copies one.
             combined = [node, node] if reduction == "sum" else [node]
-            node = self._integers.exact(build.pointwise("maximum", node, node), "maximum", x.dtype, combined)
+            node = self.integers.exact(build.pointwise("maximum", node, node), "maximum", x.dtype, combined)
         return self.symbolic(node, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype, x._axis)
 
     def _multiplied(self, x: Tensor, weight: Tensor) -> Tensor:

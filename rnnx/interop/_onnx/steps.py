@@ -116,4 +116,5 @@ def trace_step(
             raise Untraceable("it draws random numbers, even in eval mode")
         return results
 
-    return Step(*traced(module, object(), lambda: Trace(_TRACED_BATCH, dtype, device), step), given)
+    found = traced(module, object(), lambda: Trace(_TRACED_BATCH, dtype, device), step)
+    return Step(found.graph, found.trace, found.results, given)

@@ -21,6 +21,9 @@ class Precision(NamedTuple):
     dtype: torch.dtype  # in which the call computes
     autocast: bool
 
+    def widened_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.dtype if dtype in _HALVES else dtype
+
     def widened(self, value: Any) -> Any:
         return value.to(self.dtype) if getattr(value, "dtype", None) in _HALVES else value
 

@@ -16,10 +16,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from rnnx._engine import dispatch
-from rnnx.interop._torch import explanation, layer_choice
+from rnnx.interop._torch import layer_choice
 from rnnx.interop._torch.layer_call import FUNCTIONS, LayerCall, Options
 from rnnx.interop._torch.layer_node import LayerRunner
-from rnnx.nn import _explain
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 # The methods that PyTorch's `forward` calls, and a subclass may replace.
@@ -29,7 +28,6 @@ _STEPS_OF_FORWARD = (
 )  # fmt: skip
 _MODES = {function: mode for mode, function in FUNCTIONS.items()}
 _options_of = operator.attrgetter(*Options._fields)
-_explain.FOREIGN_MODULES[torch.nn.Module] = explanation.rehearse
 
 
 def _has_stock_forward(layer: torch.nn.Module) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from rnnx._compiler.frontend.symbolic import Untraceable
@@ -80,10 +79,10 @@ class Crossing:
 
         `widens` admits half precision.
         """
-        if forward_ad._current_level >= 0:
+        if graphs.is_dual():
             raise Untraceable("it is called under forward-mode differentiation")
         device = device or native_device(torch_device)
-        self.torch_device, self.dtype, self.device, self._widens = torch_device, dtype, device, widens
+        self.torch_device, self.dtype, self.device, self.widens = torch_device, dtype, device, widens
         self._shares = device._dlpack_device is not None and device._dlpack_device == dlpack_device(torch_device)
         self._on_card = self._shares and device._dlpack_device != (HOST_MEMORY, 0)
         # Whether the backward pass will read PyTorch's memory.
@@ -117,7 +116,7 @@ class Crossing:
         tensor = tensor.detach()
         if tensor.dtype == self.dtype and tensor.device == self.torch_device and tensor.layout == torch.strided:
             return tensor
-        if tensor.is_floating_point() and (not tensor.ndim or (self._widens and tensor.element_size() < 4)):
+        if tensor.is_floating_point() and (not tensor.ndim or (self.widens and tensor.element_size() < 4)):
             tensor = tensor.to(self.dtype)  # as in PyTorch, a tensor without axes widens nothing
         elif tensor.dtype in NARROW:
             tensor = tensor.int()
@@ -163,18 +162,29 @@ class Crossing:
             )
         return self.array(given.to_dense())
 
-    def leave(self, results: Sequence[Tensor], first_is_saved: bool) -> Sequence[torch.Tensor]:
-        """If the backward pass may read the first result, the caller gets a copy, which it may then change in place."""
+    def _own_arrays(self, results: Sequence[Tensor], saved: Tensor) -> list[Array]:
+        """Each is dense, and the caller may change it in place: no other result has it, nor does the backward pass."""
+        if not self._shares or self._on_card:
+            return [result._array for result in results]
+        taken, arrays = {saved._array.storage} if saved.requires_grad else set(), []
+        for array in [result._array for result in results]:
+            arrays.append(self.device.copy(array) if array.storage in taken or not array.contiguous else array)
+            taken.add(arrays[-1].storage)
+        return arrays
+
+    def leave(self, results: Sequence[Tensor], saved: Tensor) -> Sequence[torch.Tensor]:
+        """`saved` is what the backward pass may read, of which a result may be a view."""
         self.device.raise_fault()  # an id that was out of range: no later read of ours would tell of it
         self.seed.spend()
-        arrays = [result._array for result in results]
-        if not any(result.requires_grad for result in results):
-            return [self.tensor(array) for array in arrays]
-        if first_is_saved and self._shares and not self._on_card:
-            arrays[0] = self.device.copy(arrays[0])
+        pairs = list(zip(results, self._own_arrays(results, saved), strict=True))
+        learning = [(result, array) for result, array in pairs if result.requires_grad]
+        if not learning:
+            return [self.tensor(array) for _, array in pairs]
         theirs, leaves = zip(*self._entered.values(), strict=True)
         self._entered = {}
-        return _applied(_Node, _Graph(self, leaves, results, theirs if self._borrows else ()), arrays, *theirs)
+        roots, arrays = zip(*learning, strict=True)
+        outputs = iter(_applied(_Node, _Graph(self, leaves, roots, theirs if self._borrows else ()), arrays, *theirs))
+        return [next(outputs) if result.requires_grad else self.tensor(array) for result, array in pairs]
 
 
 class _Graph:

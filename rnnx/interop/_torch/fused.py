@@ -1,35 +1,31 @@
-"""A PyTorch cell over a whole sequence, as one of rnnx's own."""
+"""A PyTorch step over a whole sequence, on rnnx's engine."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import os
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from rnnx._compiler.frontend import effects
-from rnnx._compiler.frontend.symbolic import Untraceable
-from rnnx._core import Tensor
+from rnnx._compiler.frontend import effects, local_attributes
+from rnnx._compiler.frontend.symbolic import Symbolic, Untraceable
+from rnnx._compiler.frontend.tracing import Traced, Tracer
+from rnnx._core import Tensor, random
 from rnnx._core.context import context, setting
-from rnnx._core.frames import with_users_line
-from rnnx._engine import dispatch, inputs
-from rnnx._engine.layout import Layout
-from rnnx._ops.shapes import reshaped
+from rnnx._engine import inputs
+from rnnx._scan.call import Call
+from rnnx._scan.fused import FusedCall
+from rnnx._scan.recurrence import Recurrence, Results, Spec
 from rnnx.backends import registry
+from rnnx.backends.array import INT32
 from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError, RangeError
 from rnnx.interop._torch import functions
-from rnnx.interop._torch.crossing import OUR_DTYPES, Crossing
+from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
 from rnnx.interop._torch.proxy import Proxy
-from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
 from rnnx.interop._torch.translator import Translator
-
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 effects.SYMBOLIC_TYPES.append(Proxy)
 
@@ -50,51 +46,96 @@ def _with_pytorchs_errors(device: Device) -> Iterator[None]:
         raise _BadValueError(str(error)).with_traceback(error.__traceback__) from None
 
 
-def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, states: Sequence[Tensor]) -> list[Tensor]:
-    """To the engine, states are flat, and an output that is apart from them is a first one that no step reads."""
-    translator, batch, apart = Translator(crossing), len(states[0]), recurrence.output_size is not None
-    shaped = [reshaped(state, (batch, *shape)) for state, shape in zip(states[apart:], recurrence.shapes, strict=True)]
-    x, state = translator.step_of(dtypes, x), recurrence.packed([*map(translator.proxy, shaped)])
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor crosses as pairs of reals, on one more axis."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.dtype.is_complex else tensor
+
+
+def _restored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In the dtype that it had before it crossed."""
+    if dtype.is_complex:
+        return torch.view_as_complex(tensor)
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _symbolic_of(translator: Translator, value: Any) -> Tensor | None:
+    if not translator.stands_in(value):
+        return None
+    ours = translator.ours(value)
+    if not isinstance(ours, Symbolic) or value.dtype not in OUR_DTYPES:
+        raise Untraceable(f"it keeps a tensor of {value.dtype} in an attribute")
+    return ours
+
+
+def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, states: Sequence[Tensor], batch: int) -> Any:
+    """The `Step` of a `FusedCall`. `dtypes` are those of the input in PyTorch."""
+    translator, contract, trace = Translator(crossing), recurrence.contract, context.cell
+    trace.foreign = functools.partial(_symbolic_of, translator)  # type: ignore[union-attr]
+
+    def proxy(value: Tensor, dtype: torch.dtype) -> Any:
+        made = translator.step_of(dtype, value)
+        if not dtype.is_complex:
+            return made
+        with translator:
+            return torch.view_as_complex(made)
+
+    def ours(result: torch.Tensor) -> Any:
+        if result.dtype.is_complex:
+            with translator:
+                result = torch.view_as_real(result)
+        return translator.ours(result)
+
     try:
-        with functions.noticed(), setting(context, "grad_enabled", context.grad_enabled), translator:
-            returned = recurrence.function(x, state)
+        x = {name: proxy(x[name], own) for name, own in dtypes.items()} if isinstance(x, dict) else proxy(x, dtypes)
+        given = [proxy(state, spec.dtype) for state, spec in zip(states, contract.states, strict=True)]
+        with functions.noticed(), setting(context, "grad_enabled", context.grad_enabled):
+            with translator:
+                returned = recurrence.call(x, given)
+            with translator if crossing.widens else contextlib.nullcontext():  # which may convert a state
+                outputs, new = contract.results(returned, batch)
+            with translator if recurrence.until else contextlib.nullcontext():
+                stop = None if recurrence.until is None else recurrence.stops(new, batch)
+        return [*map(ours, outputs)], [*map(ours, new)], translator.ours(stop)
     except (Untraceable, DeviceError):
         raise
-    except Exception as error:  # PyTorch's own loop will show whether the fault is the cell's
+    except Exception as error:  # PyTorch's own loop will show whether the fault is the step's
         reason = f"tracing it raised {type(error).__name__} ({str(error).rstrip('.')})"
         raise Untraceable(reason).with_traceback(error.__traceback__) from None
-    output, new = recurrence.results(returned, batch, crossing.dtype)
-    results = map(translator.ours, [output, *new] if apart else new)
-    return [reshaped(result, state.shape) for result, state in zip(results, states, strict=True)]
 
 
-def reason_for(error: Untraceable) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    return with_users_line(str(error), [frame for frame in frames if not frame.filename.startswith(TORCH_FOLDER)])
+def _our_spec(spec: Spec, crossing: Crossing) -> Spec:
+    shape, dtype = ((*spec.shape, 2), spec.dtype.to_real()) if spec.dtype.is_complex else spec
+    if dtype not in OUR_DTYPES and dtype not in NARROW:
+        raise Untraceable(f"it has a state of {spec.dtype}")
+    return Spec(shape, INT32 if dtype in NARROW else OUR_DTYPES[dtype])
 
 
-def run(
-    owner: object, recurrence: Recurrence, x: Inputs, layout: Layout, states: States, crossing: Crossing
-) -> Results:
-    """Raises Untraceable, having changed nothing, if the cell cannot be fused."""
-    batch, shapes, apart = layout.batch, recurrence.shapes, recurrence.output_size is not None
-    widths = [math.prod(shape) for shape in ((recurrence.output_shape, *shapes) if apart else shapes)]
+def run(call: Call, crossing: Crossing, tracer: Tracer, admit: Callable[[Traced], None]) -> Results:
+    """Raises Untraceable, having changed nothing, if the step cannot be fused."""
+    recurrence, layout, contract = call.recurrence, call.layout, call.recurrence.contract
     with (
         crossing.beside(),
         _with_pytorchs_errors(crossing.device),
         contextlib.closing(crossing.seed),
         registry.use(crossing.device),
         setting(context, "grad_enabled", torch.is_grad_enabled()),
-        setting(dispatch.options, "falls_back", False),
     ):
-        starts = [
-            None if state is None else reshaped(crossing.enter(state), (batch, width))
-            for state, width in zip([None, *states] if apart else states, widths, strict=True)
-        ]
-        step = functools.partial(_step, recurrence, crossing, inputs.each(lambda part: part.dtype, x))
-        rows = layout.pack(inputs.each(crossing.enter, x))
-        y, finals = dispatch.run(owner, step, rows, layout, starts, widths, OUR_DTYPES[crossing.dtype])
-        y = reshaped(layout.unpack(y), (layout.length, batch, *recurrence.output_shape))
-        finals = [reshaped(final, (batch, *shape)) for final, shape in zip(finals[apart:], shapes, strict=True)]
-        output, *lasts = crossing.leave([y, *finals], first_is_saved=layout.is_dense and not layout.reverse)
-    return output, lasts
+        specs = [_our_spec(spec, crossing) for spec in contract.states]
+        x = inputs.each(lambda part: crossing.enter(_as_real(part)), call.x)
+        states = [None if state is None else crossing.enter(_as_real(state)) for state in call.states]
+        step = functools.partial(_step, recurrence, crossing, inputs.each(lambda part: part.dtype, call.x))
+        dtype = OUR_DTYPES[crossing.dtype]
+        fused = FusedCall(
+            tracer, step, x, states, specs, layout.batch, dtype, crossing.device, random.CallKey().of_site
+        )
+        admit(fused.traced)
+        outputs, finals, kept, saved = fused.run(call.owner, layout)
+        outputs = [y.transpose(0, 1) for y in outputs] if call.step_axis else outputs
+        results = iter(crossing.leave([*outputs, *finals, *kept], saved))
+
+    ys, lasts = (
+        [_restored(next(results), dtype) for _, dtype in own] for own in (contract.outputs or (), contract.states)
+    )
+    if layout.steps.total:
+        local_attributes.store(fused.locals, results.__next__)
+    return ys, lasts

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _MODES = torch._C._TorchDispatchModeKey
 _mode = torch._C._get_dispatch_mode
@@ -18,6 +19,11 @@ def is_card(torch_device: torch.device) -> bool:
 def captures(torch_device: torch.device) -> bool:
     """Whether its current stream goes into a CUDA graph."""
     return is_card(torch_device) and torch.cuda.is_current_stream_capturing()
+
+
+def is_dual() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
 
 
 def why_traced(torch_device: torch.device) -> str | None:

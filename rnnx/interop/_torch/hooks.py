@@ -6,17 +6,14 @@ import torch
 from torch.nn.modules import module as modules
 
 
-def why_hooked(cell: torch.nn.Module) -> str | None:
-    """Why hooks keep a call from fusing, or None. A module's own forward hooks are traced with its code."""
+def why_hooked() -> str | None:
+    """Why global hooks keep a call from fusing, or None. A module's own are found as its code is traced."""
     if modules._global_forward_pre_hooks or modules._global_forward_hooks:
         return "PyTorch has a global forward hook, which must see each step"
     if not torch.is_grad_enabled():
         return None
     if modules._global_backward_pre_hooks or modules._global_backward_hooks:
         return "PyTorch has a global backward hook, which must see each step"
-    for name, member in cell.named_modules():
-        if member._backward_pre_hooks or member._backward_hooks:
-            return f"{f'its {name}' if name else 'it'} has a backward hook, which must see each step"
     return None
 
 

@@ -3,54 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from rnnx._compiler.frontend.captures import MIXES_ROWS
-from rnnx._compiler.frontend.effects import HasEffectCache
-from rnnx._compiler.frontend.symbolic import Untraceable
-from rnnx._core.frames import users_level
+from rnnx._compiler.frontend.effect_cache import HasEffectCache
 from rnnx._engine import dispatch, inputs
 from rnnx._engine.layout import Layout
+from rnnx._scan.recurrence import Recurrence
 from rnnx.backends import registry
 from rnnx.backends.array import Shape
 from rnnx.backends.registry import DeviceSpec
-from rnnx.interop._torch import (
-    checks,
-    explanation,
-    fused,
-    graphs,
-    hooks,
-    masks,
-    packed,
-    padding,
-    plain,
-    stacks,
-    whole_layer,
-)
+from rnnx.interop._torch import checks, graphs, packed, plain, stacks, whole_layer
+from rnnx.interop._torch.call import TorchCall, layout_for, with_padding_in_mind
 from rnnx.interop._torch.checks import Precision
-from rnnx.interop._torch.crossing import Crossing
 from rnnx.interop._torch.masks import TracedLayout
-from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx.interop._torch.recurrence import CellContract, CellResults, Inputs, States
 from rnnx.interop._torch.wrapper import Wrapper
-from rnnx.nn import _explain
 from rnnx.nn._recurrent.cell import Cell
 from rnnx.nn._recurrent.masks import Grid
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 _CELLS = (torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell)
-_warned: weakref.WeakSet[Fused] = weakref.WeakSet()
-_mix_rows: weakref.WeakSet[Fused] = weakref.WeakSet()  # as a trace has shown
-_explain.FOREIGN_MODULES[torch.nn.Module] = explanation.rehearse
 
-RunCell = Callable[[Recurrence, Any, bool, States], Results]
+RunCell = Callable[[Recurrence, Any, bool, States], CellResults]
 
 
 def _state_size(module: torch.nn.Module, given: Any, output_size: int | None) -> Any:
@@ -153,44 +132,20 @@ class Fused(Wrapper, HasEffectCache):
             if self._is_stack:
                 y, finals = stacks.run(self.module, run_cell, x, states)
             else:
-                function = self.module if context is None else functools.partial(self.module, context=context)
                 name, users_cell = type(self.module).__name__, None if type(self.module) in _CELLS else self.module
-                recurrence = Recurrence(name, function, self._shapes, single, self.output_size, context, users_cell)
+                contract = CellContract(name, self._shapes, precision.dtype, single, self.output_size)
+                recurrence = Recurrence(name, self.module, contract, context=context, module=users_cell)
                 y, finals = run_cell(recurrence, x, False, states)
         return y, finals[0] if single else tuple(finals)
 
-    def _with_padding_in_mind(self, recurrence: Recurrence, batch: int) -> Recurrence:
-        if self not in _mix_rows or padding.needs_every_row(self.module, batch):
-            return recurrence
-        return recurrence._replace(drops_masked_rows=True)
-
     def _over(
         self, recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, states: States, precision: Precision
-    ) -> Results:
-        """Fused, or else by PyTorch's own loop."""
-        if any(map(torch.nn.parameter.is_lazy, self.module.parameters())):  # this call makes them, and the next fuses
-            return plain.loop(recurrence, x, layout, states, precision.dtype)
-        if isinstance(layout, TracedLayout):
-            reason = layout.reason
-        elif not self._is_stack and (hooked := hooks.why_hooked(self.module)):
-            reason = hooked
-        else:
-            try:
-                crossing = Crossing(inputs.first(x).device, precision.dtype, self._runs_on, precision.autocast)
-                return fused.run(self, recurrence, x, layout, states, crossing)
-            except Untraceable as error:
-                reason = fused.reason_for(error)
-            if reason.startswith(MIXES_ROWS):
-                _mix_rows.add(self)
-        if isinstance(layout, Layout):
-            recurrence = self._with_padding_in_mind(recurrence, layout.batch)
-        results = plain.loop(recurrence, x, layout, states, precision.dtype)
-        dispatch.report(self, "stepwise", reason)
-        if dispatch.options.outcomes is None and self not in _warned:
-            _warned.add(self)
-            message = f"{recurrence.name} runs step by step in PyTorch, which is slow, because {reason}"
-            warnings.warn(message, stacklevel=users_level(fused.TORCH_FOLDER))
-        return results
+    ) -> CellResults:
+        """A scan of the cell."""
+        call = TorchCall(self, recurrence, x, layout, states, precision=precision, device=self._runs_on)
+        is_lazy = any(map(torch.nn.parameter.is_lazy, self.module.parameters()))  # this call makes them; the next fuses
+        (y,), finals = call.looped(keeps_rows_apart=False) if is_lazy else call.run()
+        return y, finals
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
@@ -262,12 +217,7 @@ class Fused(Wrapper, HasEffectCache):
         return packed.packed_like(x, y.transpose(0, 1) if self.batch_first else y, lengths), state
 
     def _layout(self, x: torch.Tensor, lengths: Any, mask: Any, reset: Any) -> Layout | TracedLayout:
-        grid = Grid(self._name, self.batch_first, *x.shape[:2])
-        if reason := graphs.why_traced(x.device):
-            return masks.traced_layout(reason, grid, x.device, lengths, mask, reset)
-        if lengths is None and mask is None and reset is None:
-            return Layout.plain(grid.length, grid.batch)
-        return Layout(grid.masks(lengths, mask, reset))
+        return layout_for(Grid(self._name, self.batch_first, *x.shape[:2]), x.device, lengths, mask, reset)
 
     def _sequence(self, x: Any, layout: Layout | TracedLayout, state: Any, context: Any) -> tuple[torch.Tensor, Any]:
         self._check_features(x)
@@ -275,7 +225,7 @@ class Fused(Wrapper, HasEffectCache):
         if context is not None and isinstance(layout, Layout) and not layout.is_dense:
             context = plain.without_idle_rows(context, layout)
 
-        def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
+        def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> CellResults:
             return self._over(
                 recurrence, x, layout.reversed if is_reverse != self.reverse else layout, states, precision
             )
@@ -324,11 +274,12 @@ class Fused(Wrapper, HasEffectCache):
             return whole_layer.step(self.module, x, state, live, fresh)
         states, precision = self._checked(x, state, context, batch)
 
-        def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> Results:
-            starts = plain.filled(recurrence, x, states, batch, precision.dtype)
-            if live is not None and self in _mix_rows and not graphs.why_traced(live.device):
-                recurrence = self._with_padding_in_mind(recurrence, batch)
-            return plain.step(recurrence, x, starts, None if live is None else ~live, fresh)
+        def run_cell(recurrence: Recurrence, x: Inputs, is_reverse: bool, states: States) -> CellResults:
+            starts = plain.filled(recurrence, x, states, batch)
+            if live is not None and not graphs.why_traced(live.device):
+                recurrence = with_padding_in_mind(self, recurrence, batch)
+            (y,), new = plain.step(recurrence, x, starts, None if live is None else ~live, fresh)
+            return y, new
 
         dispatch.report(self, "stepwise", "PyTorch takes a single step itself")
         return self._run(run_cell, x, states, context, precision)

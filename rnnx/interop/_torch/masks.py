@@ -89,5 +89,8 @@ def step_masks(layout: Layout | TracedLayout, torch_device: torch.device) -> Ste
 
     if isinstance(layout, TracedLayout):
         return _of_traced(layout)
+    if layout.is_dense:
+        unflagged = [None] * layout.length
+        return StepMasks(unflagged, [*unflagged, None], [not layout.batch] * layout.length, layout.reverse)
     idle = [not live.any() for live in layout.live]
     return StepMasks(by_step(~layout.live), by_step(layout.cuts), idle, layout.reverse)

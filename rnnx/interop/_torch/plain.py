@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,11 +12,11 @@ import torch
 from rnnx._engine import inputs, mixing
 from rnnx._engine.layout import Layout
 from rnnx._observe.rehearsal import Rehearsal
-from rnnx.interop._torch import graphs, padding, trials
-from rnnx.interop._torch.masks import TracedLayout, step_masks
-from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results, States
+from rnnx._scan.recurrence import Recurrence, Results, Spec
+from rnnx.interop._torch import explanation, graphs, padding, trials
+from rnnx.interop._torch.masks import Rows, TracedLayout, step_masks
+from rnnx.interop._torch.recurrence import Inputs, States
 from rnnx.interop._torch.row_flow import Verdict
-from rnnx.nn._module.state import describe
 
 _MISFITS = (RuntimeError, ValueError, TypeError, AttributeError, IndexError)  # what a state of another form causes
 # For each cell, the values of `training` under which a step with padding has been rehearsed.
@@ -50,36 +49,55 @@ def without_idle_rows(context: Inputs, layout: Layout) -> Inputs:
     return cleared
 
 
-def _called(
-    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor | None = None
-) -> tuple[Results, Verdict]:
-    """One call of the cell. The verdict says whether masked rows may have reached the live ones."""
-    batch = states[0].shape[0]  # unlike len, it leaves the size open in torch.export
-    if masked is None:  # a cell may work in place, and otherwise these are copies already
-        x, states = inputs.each(torch.clone, x), [state.clone() for state in states]
-    given = x, recurrence.packed(states)
-    options = {} if recurrence.context is None else {"context": recurrence.context}
-    statistics = None
-    if masked is not None and recurrence.module is not None:
-        statistics = padding.LiveStatistics(masked, (given, options), bool(graphs.why_traced(masked.device)))
+def any_tensor(x: Inputs, states: States) -> Any:
+    """One that is on the call's device."""
+    return inputs.first(x) if inputs.named(x) else states[0]
+
+
+def _checked(recurrence: Recurrence, call: Callable[[], Any], x: Inputs, batch: int, hint: str = "") -> Results:
     try:
-        returned = recurrence.function(*given, **options) if statistics is None else statistics.run(recurrence.function)
+        returned = call()
     except _MISFITS as error:
-        if type(error) not in _MISFITS:
+        clearer = recurrence.contract.misfit(error, x, batch, hint) if type(error) in _MISFITS else None
+        if clearer is None:
             raise
-        cure = "Check fuse's state_size, and the input's features."
-        if "dtype" in str(error):
-            cure = f"The layer computes in {states[0].dtype}: convert its input or its parameters with .to()."
-        elif recurrence.drops_masked_rows and masked is not None:
-            cure = mixing.LIVE_ROWS_HINT
-        raise ValueError(
-            f"{recurrence.name}.forward(x, state) failed on an input of shape {inputs.each(describe, x)} and a state "
-            f"that is {recurrence.state_in_words(batch)}: {error}. {cure}"
-        ) from error
-    results = recurrence.results(returned, batch, states[0].dtype)
-    if statistics is None or recurrence.drops_masked_rows:
-        return results, Verdict.APART
-    return results, statistics.verdict(recurrence.module, results)
+        raise clearer from error
+    return recurrence.contract.results(returned, batch)
+
+
+class _WholeSteps:
+    """Takes the steps that have no masked row. A cell may work in place, so it gets copies of its arguments, unless its
+    first step has shown that it does not."""
+
+    def __init__(self, recurrence: Recurrence, is_traced: bool = True) -> None:
+        self._recurrence = recurrence
+        self._writes = True if is_traced or torch.is_inference_mode_enabled() else None  # where no write is counted
+
+    def __call__(self, x: Inputs, states: Sequence[torch.Tensor], batch: int) -> Results:
+        if self._writes is not False:
+            x, states = inputs.each(torch.clone, x), [state.clone() for state in states]
+        results = _checked(self._recurrence, functools.partial(self._recurrence.call, x, states), x, batch)
+        if self._writes is None:
+            self._writes = any(tensor._version for tensor in (*inputs.named(x).values(), *states))
+        return results
+
+
+def _called(
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor
+) -> tuple[Results, Verdict]:
+    """One call of the cell, on copies. The verdict says whether masked rows may have reached the live ones."""
+    batch = masked.shape[0]  # unlike len, it leaves the size open in torch.export
+    if recurrence.module is None:
+        return _checked(recurrence, functools.partial(recurrence.call, x, states), x, batch), Verdict.APART
+
+    def call(x: Inputs, states: Sequence[torch.Tensor], context: Any) -> Any:
+        return recurrence._replace(context=context).call(x, states)
+
+    given: Any = (x, tuple(states), recurrence.context), {}
+    statistics = padding.LiveStatistics(masked, given, bool(graphs.why_traced(masked.device)))
+    hint = mixing.LIVE_ROWS_HINT if recurrence.drops_masked_rows else ""
+    results = _checked(recurrence, functools.partial(statistics.run, call), x, batch, hint)
+    return results, Verdict.APART if recurrence.drops_masked_rows else statistics.verdict(recurrence.module, results)
 
 
 def _called_on_rows(
@@ -101,8 +119,8 @@ def _called_on_rows(
 
 def _on_live_rows(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor) -> Results:
     live, recurrence = ~masked, recurrence._replace(drops_masked_rows=True)
-    (output, new), _ = _called_on_rows(recurrence, x, states, masked, torch.where(live)[0], masked[live])
-    return padding.in_all_rows(output, live), [padding.in_all_rows(state, live) for state in new]
+    (outputs, new), _ = _called_on_rows(recurrence, x, states, masked, torch.where(live)[0], masked[live])
+    return [padding.in_all_rows(y, live) for y in outputs], [padding.in_all_rows(state, live) for state in new]
 
 
 class _Undoable(Rehearsal):
@@ -172,46 +190,84 @@ def _called_with_masked_rows(
     return again
 
 
-def filled(recurrence: Recurrence, x: Inputs, states: States, batch: int, dtype: torch.dtype) -> list[torch.Tensor]:
-    return [
-        inputs.first(x).new_zeros(batch, *shape, dtype=dtype) if state is None else state
-        for state, shape in zip(states, recurrence.shapes, strict=True)
-    ]
+def _zeros(specs: Sequence[Spec], like: torch.Tensor, batch: int) -> list[torch.Tensor]:
+    return [like.new_zeros(batch, *shape, dtype=dtype) for shape, dtype in specs]
 
 
-def _zeroed(states: Sequence[torch.Tensor], rows: torch.Tensor | None) -> Sequence[torch.Tensor]:
-    return states if rows is None else [_where(rows, 0, state) for state in states]
+def filled(recurrence: Recurrence, x: Inputs, states: States, batch: int) -> list[torch.Tensor]:
+    pairs = zip(states, recurrence.contract.states, strict=True)
+    return [_zeros([spec], inputs.first(x), batch)[0] if state is None else state for state, spec in pairs]
 
 
-def step(
-    recurrence: Recurrence,
-    x: Inputs,
-    states: Sequence[torch.Tensor],
-    masked: torch.Tensor | None,
-    reset: torch.Tensor | None,
-    tried: trials.Trials | None = None,
+def _zeroed(tensors: Sequence[torch.Tensor], rows: Rows) -> Sequence[torch.Tensor]:
+    return tensors if rows is None else [_where(rows, tensor.new_zeros(()), tensor) for tensor in tensors]
+
+
+def _masked_step(
+    recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: torch.Tensor, tried: trials.Trials
 ) -> Results:
+    outputs, new = _called_with_masked_rows(recurrence, x, states, masked, tried)
+    return _zeroed(outputs, masked), [_where(masked, *pair) for pair in zip(states, new, strict=True)]
+
+
+def step(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], masked: Rows, reset: Rows) -> Results:
     states = _zeroed(states, reset)
     if masked is None or masked.shape[0] == 0:
-        return _called(recurrence, x, states)[0]
-    tried = tried or trials.Trials.of_single_steps(recurrence.module)
-    output, new = _called_with_masked_rows(recurrence, x, states, masked, tried)
-    return _where(masked, 0, output), [_where(masked, *pair) for pair in zip(states, new, strict=True)]
+        return _WholeSteps(recurrence)(x, states, states[0].shape[0])
+    return _masked_step(recurrence, x, states, masked, trials.Trials.of_single_steps(recurrence.module))
 
 
-def loop(
-    recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, given: States, dtype: torch.dtype
-) -> Results:
-    states: Sequence[torch.Tensor] = filled(recurrence, x, given, layout.batch, dtype)
-    nothing = states[0].new_zeros(layout.batch, *recurrence.output_shape)
-    masked, cuts, idle, reverse = step_masks(layout, nothing.device)
+def _by_step(x: Inputs, length: int) -> Sequence[Any]:
+    if not isinstance(x, dict):
+        return x.unbind()
+    steps = zip(*(part.unbind() for part in x.values()), strict=True) if x else [()] * length
+    return [dict(zip(x, parts, strict=True)) for parts in steps]
+
+
+def _learn_outputs(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tensor], batch: int) -> None:
+    """No step is live. One is taken all the same, and taken back, to show the structure and shapes of its outputs."""
+    blank = inputs.each(lambda part: part.new_zeros(part.shape[1:]), x)
+    with torch.no_grad(), explanation.changing_nothing():
+        Rehearsal().run(lambda: _WholeSteps(recurrence)(blank, states, batch))
+
+
+def _stacked(taken: Sequence[Sequence[torch.Tensor] | None], nothing: Sequence[torch.Tensor], axis: int) -> list[Any]:
+    """Each output over the steps. `nothing` has the outputs of a step that was not taken."""
+    if not taken:
+        return [zeros.unsqueeze(axis).narrow(axis, 0, 0) for zeros in nothing]
+    return [torch.stack(parts, axis) for parts in zip(*(own or nothing for own in taken), strict=True)]
+
+
+def loop(recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, given: States, axis: int = 0) -> Results:
+    """The outputs are stacked along `axis`."""
+    batch, like, is_traced = layout.batch, any_tensor(x, given), isinstance(layout, TracedLayout)
+    states: Sequence[torch.Tensor] = filled(recurrence, x, given, batch)
+    dead, cuts, idle, reverse = step_masks(layout, like.device)
     order = slice(None, None, -1 if reverse else 1)
-    steps = inputs.each(lambda part: part.unbind()[order], x)
-    outputs, tried = [], trials.Trials()
-    for t in range(layout.length):
-        if idle[t]:
-            output, states = nothing, _zeroed(states, cuts[t])
+    whole_step, tried = _WholeSteps(recurrence, is_traced), trials.Trials()
+    stopped: Rows = None  # by `until`
+    taken: list[Sequence[torch.Tensor] | None] = []
+    has_ended = False
+    for own, masked, cut, is_idle in zip(_by_step(x, layout.length)[order], dead, cuts, idle, strict=False):
+        states = _zeroed(states, cut)
+        if stopped is not None and not has_ended:
+            masked = stopped if masked is None else masked | stopped
+            is_idle = not is_traced and bool(masked.all())
+        if is_idle or has_ended:
+            taken.append(None)
+            continue
+        if masked is None:
+            outputs, states = whole_step(own, states, batch)
         else:
-            output, states = step(recurrence, inputs.each(itemgetter(t), steps), states, masked[t], cuts[t], tried)
-        outputs.append(output)
-    return torch.stack(outputs[order]) if outputs else nothing[None][:0], _zeroed(states, cuts[-1])
+            outputs, states = _masked_step(recurrence, own, states, masked, tried)
+        taken.append(outputs)
+        if recurrence.until is not None:
+            stops = recurrence.stops(states, batch) if masked is None else recurrence.stops(states, batch) & ~masked
+            if is_traced or stops.any():
+                stopped = stops.clone() if stopped is None else stopped | stops
+                has_ended = not is_traced and bool(stopped.all())
+
+    if recurrence.contract.outputs is None:
+        _learn_outputs(recurrence, x, states, batch)
+    nothing = [] if taken and all(taken) else _zeros(recurrence.contract.outputs or (), like, batch)
+    return _stacked(taken[order], nothing, axis), _zeroed(states, cuts[-1])

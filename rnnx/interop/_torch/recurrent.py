@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rnnx._compiler.frontend.effects import HasEffectCache
+from rnnx._compiler.frontend.effect_cache import HasEffectCache
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._engine import dispatch

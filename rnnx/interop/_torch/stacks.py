@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from rnnx._scan.recurrence import Recurrence
 from rnnx.backends.array import Shape
-from rnnx.interop._torch.recurrence import Recurrence, Results, States
+from rnnx.interop._torch.recurrence import CellContract, CellResults, States
 
 _CELLS = {"LSTM": "lstm_cell", "GRU": "gru_cell", "RNN_TANH": "rnn_tanh_cell", "RNN_RELU": "rnn_relu_cell"}
 
@@ -48,21 +49,21 @@ def _projected(x: torch.Tensor, state: Any, weights: list[Any], projection: torc
     return functional.linear(o.sigmoid() * c.tanh(), projection), c
 
 
-def _cell(module: torch.nn.RNNBase, suffix: str) -> Recurrence:
+def _cell(module: torch.nn.RNNBase, suffix: str, dtype: torch.dtype) -> Recurrence:
     weights = [getattr(module, name + suffix, None) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
     function = functools.partial(_standard, mode=module.mode, weights=weights)
     if module.proj_size:
         function = functools.partial(_projected, weights=weights, projection=getattr(module, "weight_hr" + suffix))
-    single = module.mode != "LSTM"
-    return Recurrence(type(module).__name__, function, state_shapes(module), single)
+    name = type(module).__name__
+    return Recurrence(name, function, CellContract(name, state_shapes(module), dtype, module.mode != "LSTM"))
 
 
 def run(
     module: torch.nn.RNNBase,
-    run_cell: Callable[[Recurrence, torch.Tensor, bool, States], Results],
+    run_cell: Callable[[Recurrence, torch.Tensor, bool, States], CellResults],
     x: torch.Tensor,
     states: States,
-) -> Results:
+) -> CellResults:
     """`run_cell` is told whether a cell is of the reverse direction. A state is (cells, batch, size)."""
     prepare(module, x)
     finals: list[Any] = []
@@ -72,7 +73,7 @@ def run(
         outputs = []
         for side in ("", "_reverse")[: 1 + bool(module.bidirectional)]:
             starts = [None if state is None else state[len(finals)] for state in states]
-            y, lasts = run_cell(_cell(module, f"_l{layer}{side}"), x, bool(side), starts)
+            y, lasts = run_cell(_cell(module, f"_l{layer}{side}", x.dtype), x, bool(side), starts)
             outputs.append(y)
             finals.append(lasts)
         x = torch.cat(outputs, -1) if module.bidirectional else outputs[0]

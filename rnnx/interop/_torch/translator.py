@@ -99,9 +99,7 @@ class Translator(TorchFunctionMode):
         return Proxy.of(value, self._crossing.torch_device, memory or Memory(self))
 
     def step_of(self, dtype: Any, value: Any) -> Any:
-        """A proxy for a step of an input, or a dict of them. A cell may scale an image only if it is of uint8."""
-        if isinstance(dtype, dict):
-            return {name: self.step_of(own, value[name]) for name, own in dtype.items()}
+        """A proxy for a state or a step of an input. A cell may scale an image only if it is of uint8."""
         return self.proxy(value, Memory(self, dtype))
 
     def _view_of(self, base: torch.Tensor, value: Any) -> Any:
@@ -116,6 +114,10 @@ class Translator(TorchFunctionMode):
                 raise Untraceable("it reads a tensor after writing in place to another view of it")
             return proxy
         return value
+
+    def stands_in(self, value: Any) -> bool:
+        """Whether it is a proxy, or a temporary of PyTorch's into which one was written."""
+        return isinstance(self._as_written(value), Proxy)
 
     def ours(self, value: Any) -> Any:
         """A tensor, a dtype or a device as rnnx has it."""

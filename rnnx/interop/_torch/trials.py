@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rnnx._engine import inputs, mixing, row_count
 from rnnx._engine.row_count import Counts
+from rnnx._scan.recurrence import Recurrence, Results
 from rnnx.interop._torch import padding
-from rnnx.interop._torch.recurrence import Inputs, Recurrence, Results
+from rnnx.interop._torch.recurrence import Inputs
 from rnnx.interop._torch.row_flow import tensors_in
 
 _of_single_steps: weakref.WeakKeyDictionary[torch.nn.Module, dict[bool, Trials]] = weakref.WeakKeyDictionary()
@@ -56,9 +57,9 @@ def _counts_rows(recurrence: Recurrence, x: Inputs, states: Sequence[torch.Tenso
         def copies(part: torch.Tensor) -> torch.Tensor:
             return part.index_select(0, live_row.expand(count))
 
-        options = {} if recurrence.context is None else {"context": inputs.each(copies, recurrence.context)}
+        context = None if recurrence.context is None else inputs.each(copies, recurrence.context)
         with _without_a_trace(cell, masked.device):
-            return recurrence.function(inputs.each(copies, x), recurrence.packed([*map(copies, states)]), **options)
+            return recurrence._replace(context=context).call(inputs.each(copies, x), [*map(copies, states)])
 
     counts = row_count.counts_rows(step_on, len(masked), "torch", padding.is_in_hook)
     return counts is Counts.YES or (counts is Counts.MAYBE and not padding.holds_rows(cell, len(masked)))

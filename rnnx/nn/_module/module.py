@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
-from rnnx._compiler.frontend.effects import HasEffectCache
+from rnnx._compiler.frontend.effect_cache import HasEffectCache
 from rnnx._core import Tensor
 from rnnx._core.context import changes, context, setting, side_effect
 from rnnx._core.convert import as_tensor, detached, host_array

@@ -10,7 +10,7 @@ import numpy as np
 from rnnx._core import Tensor
 from rnnx._core.context import watcher
 from rnnx._core.convert import booleans, integers, on_host
-from rnnx._engine.layout import Flags, Masks, no_masks
+from rnnx._engine.layout import Flags, Layout, Masks, no_masks
 from rnnx.backends.runtime import recording
 
 
@@ -59,6 +59,11 @@ class Grid(NamedTuple):
             cuts[:-1] = self._flags("reset", reset)
             fresh, cuts[0] = cuts[0].copy(), False
         return Masks(live, cuts, fresh)
+
+    def layout(self, lengths: Any, mask: Any, reset: Any) -> Layout:
+        if lengths is None and mask is None and reset is None:
+            return Layout.plain(self.length, self.batch)
+        return Layout(self.masks(lengths, mask, reset))
 
 
 def step_flags(value: Any, name: str) -> Any:
