@@ -40,6 +40,12 @@ def test_ppo_learns_to_remember_the_cue(scores):
     assert trained > 0.8 > untrained
 
 
+def test_the_decoder_learns_to_reverse_and_to_stop(scores):
+    with on_one_torch_thread():
+        trained, untrained = scores("decoder", "--updates", 150)
+    assert trained > 0.5 > untrained
+
+
 @pytest.mark.parametrize("kinds", [cells.CELLS, pytest.param(cells.KINDS, marks=pytest.mark.exhaustive)])
 def test_each_of_the_cells_learns_fused(capsys, kinds):
     cells.main(updates=120, steps=4, kinds=kinds)
