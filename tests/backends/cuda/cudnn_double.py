@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rnnx.backends.cuda.cudnn import api
 from tests.backends.cuda import card_double, cupy_double
@@ -86,7 +87,8 @@ class Double:
             if (algorithm, name) in refused or (algorithm == "PERSIST_STATIC_SMALL_H" and network.hidden > 384):
                 return NOT_SUPPORTED
             calls.append(Call(name, algorithm, network))
-            with torch.enable_grad(), torch.random.fork_rng([]):
+            # The real library is beyond PyTorch's modes, such as the one by which `explain` diverts writes.
+            with _disable_current_modes(), torch.enable_grad(), torch.random.fork_rng([]):
                 return call(*arguments)
 
         setattr(self, name, compute if name.startswith("cudnnRNN") else call)
