@@ -45,6 +45,11 @@ def _convolution(extent: str, *shapes: str) -> Case:
     return Case("a convolution of 16 rows, and its gradients", shapes, ["torch"], "operations", sizes)
 
 
+def _converted(case: str) -> Case:
+    about = f"the case {case} as a PyTorch model, through interop.convert"
+    return Case(about, _LARGE, ["torch"], "converted", needs="torch")
+
+
 _LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")
 _STREAMS = ("100x1x1x16x1", "100x1x128x128x1", "100x1x64x128x2", "100x1x256x256x3", "100x16x64x256x1")
 _SMALL = ("30x1x40x100x2", "20x8x8x32x1", "10x32x16x64x2")
@@ -58,6 +63,9 @@ CASES = {
         "the step of lstm at medium precision, and under PyTorch's autocast", _LARGE, ["torch"], tolerance=2e-2
     ),
     "infer": Case("an LSTM, forward only", _LARGE, ["torch", "onnxruntime"]),
+    "convert_lstm": _converted("lstm"),
+    "convert_gru": _converted("gru"),
+    "convert_infer": _converted("infer"),
     "recompute": Case("the step of lstm, with recompute=True in rnnx", ["8000x24x192x192x1"], ["torch"]),
     "recipe": Case(
         "an update of the character model: embedding, LSTM, output, loss, clipping and Adam",

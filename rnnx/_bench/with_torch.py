@@ -23,7 +23,7 @@ def _custom(weights: dict[str, Any], layers: int, x: Any) -> Any:
     return x
 
 
-def _model(problem: Problem) -> Any:
+def model_of(problem: Problem) -> Any:
     _, _, inputs, hidden, layers = problem.shape
     weights = {name: torch.from_numpy(weight) for name, weight in problem.weights().items()}
     if problem.case == "custom":
@@ -75,8 +75,12 @@ def _stream(problem: Problem, model: Any, device: str) -> Work:
 
 
 def prepare(problem: Problem, device: str) -> Work:
+    return work_of(model_of(problem).to(device), problem, device)
+
+
+def work_of(model: Any, problem: Problem, device: str) -> Work:
     torch.backends.cudnn.allow_tf32 = False
-    case, model = problem.case, _model(problem).to(device)
+    case = problem.case
     if problem.streams:
         return _stream(problem, model, device)
     x, wanted = (torch.from_numpy(array).to(device) for array in problem.data())

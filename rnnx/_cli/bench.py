@@ -20,7 +20,7 @@ from rnnx._cli.arguments import COUNT, number
 from rnnx._cli.destination import check_apart, check_writable
 from rnnx._files import write_atomically
 
-_LINE = "{:9} {:17} {:9} {:>9} {:>8} {:>6}  {:12} {:>9} {:>6} {:>6}"
+_LINE = "{:13} {:17} {:9} {:>9} {:>8} {:>6}  {:12} {:>9} {:>6} {:>6}"
 
 Row = dict[str, Any]
 

@@ -170,7 +170,7 @@ def use(observer: Observer, value: Any, as_data: bool = False, seen: set[int] | 
         iterate(observer, value)
     elif isinstance(value, GENERATORS) and not observer.is_new(value):
         observer.mutate(value, "draws random numbers from")
-    elif isinstance(value, (*_BOUND, types.MethodType, functools.partial)):
+    elif issubclass(type(value), (*_BOUND, types.MethodType, functools.partial)):  # a proxy's `__class__` may lie
         call(observer, value, [], {})
     for part in parts:
         use(observer, part, as_data, seen)

@@ -21,7 +21,8 @@ INSTALLED = [name for name, needs in PEERS.items() if all(map(importlib.util.fin
 
 
 def small(case):
-    return cases.problem(case, SHAPE[: CASES[case].sizes.count(" x ") + 1])
+    problem = cases.problem(case, SHAPE[: CASES[case].sizes.count(" x ") + 1])
+    return problem.tiny() if CASES[case].family == "converted" else problem  # anything smaller is left to PyTorch
 
 
 def results(contender, case):
@@ -45,7 +46,8 @@ def test_a_peer_computes_what_rnnx_does(peer, case):
 @pytest.mark.parametrize("case", [case for case in CASES if getattr(small(case), "trains", True)])
 def test_a_contender_that_skips_its_update_disagrees(case, monkeypatch):
     honest = results("rnnx", case)
-    monkeypatch.setattr(library("torch").optim.SGD if case == "bridge" else Optimizer, "step", lambda self: None)
+    optimizer = library("torch").optim.SGD if CASES[case].needs == "torch" else Optimizer
+    monkeypatch.setattr(optimizer, "step", lambda self: None)
     assert not race.agree(results("rnnx", case), honest, CASES[case].tolerance)
 
 

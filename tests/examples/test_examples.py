@@ -46,6 +46,12 @@ def test_the_decoder_learns_to_reverse_and_to_stop(scores):
     assert trained > 0.5 > untrained
 
 
+def test_a_converted_model_learns_as_it_did_before(scores):
+    with on_one_torch_thread():
+        converted, plain, untrained = scores("convert", "--updates", 40, "--steps", 12)
+    assert converted == pytest.approx(plain, rel=1e-2) and converted < 0.9 * untrained
+
+
 @pytest.mark.parametrize("kinds", [cells.CELLS, pytest.param(cells.KINDS, marks=pytest.mark.exhaustive)])
 def test_each_of_the_cells_learns_fused(capsys, kinds):
     cells.main(updates=120, steps=4, kinds=kinds)

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from rnnx._core.context import context
 from rnnx._engine import dispatch
-from rnnx.interop._torch import layer_choice
+from rnnx.backends.thresholds import pytorch as thresholds
+from rnnx.interop._torch import layer_choice, layer_node
 from rnnx.interop._torch.layer_call import FUNCTIONS, LayerCall, Options
-from rnnx.interop._torch.layer_node import LayerRunner
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 # The methods that PyTorch's `forward` calls, and a subclass may replace.
@@ -56,7 +57,7 @@ class ConvertedForward:
         self.layer, self.replaced, self._is_stock = layer, replaced, is_stock
         self.replaces_class_forward = replaced is None
         self.__module__ = type(layer).forward.__module__  # by which TorchScript finds the method's overloads
-        self._runner = LayerRunner()
+        self._small_forms: set[Hashable] = set()  # of inputs for which PyTorch's own is faster
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConvertedForward, (self.layer, self.replaced, self._is_stock)
@@ -80,10 +81,27 @@ class ConvertedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return (self.replaced or functools.partial(type(self.layer).forward, self.layer))(*args, **kwargs)
+        if self._small_forms and args and self._form(args[0]) in self._small_forms:
+            return type(self.layer).forward(self.layer, *args, **kwargs)  # choosing anew would be a tenth of the call
         return self._forward(args, kwargs)
+
+    def _form(self, x: Any) -> Hashable:
+        """What the choice depends on. None where the sizes may be symbols, or `explain` wants the reason."""
+        if type(x) is not torch.Tensor or torch._C._get_tracing_state() or dispatch.options.outcomes is not None:
+            return None
+        learns = torch.is_grad_enabled() and (x.requires_grad, getattr(self.layer._flat_weights[1], "requires_grad", 0))
+        return x.shape, x.dtype, learns, torch.get_num_threads()
+
+    def _note_size(self, x: torch.Tensor, call: LayerCall) -> None:
+        if layer_choice.is_faster_in_pytorch(call) and (form := self._form(x)):
+            if len(self._small_forms) >= thresholds.MAX_SMALL_FORMS:
+                self._small_forms.clear()
+            self._small_forms.add(form)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if context.cell is not None:  # the cell's trace takes in PyTorch's operations
+            return self.__wrapped__(*args, **kwargs)
         if reason := layer_choice.why_not_now():
             return self._as_before(reason, args, kwargs)
         if not self._is_stock:
@@ -101,7 +119,7 @@ class ConvertedForward:
         return self.__wrapped__(*args, **kwargs)
 
     def _run(self, call: LayerCall) -> Any:
-        return self._runner.run(self.layer, call)
+        return layer_node.run(self.layer, call)
 
     def _call(self, x: Any, batch_sizes: Any, hx: Any, batch_first: bool) -> LayerCall | None:
         """None unless PyTorch's checks would pass."""
@@ -117,7 +135,10 @@ class ConvertedForward:
         if isinstance(x, torch.Tensor) and x.ndim == 2:
             return self._unbatched(x, hx)
         call = self._call(x, None, hx, self.layer.batch_first)
-        return call and _output_and_state(self._run(call))
+        if call is None:
+            return None
+        self._note_size(x, call)
+        return _output_and_state(self._run(call))
 
     def _unbatched(self, x: torch.Tensor, hx: Any) -> Any:
         parts = hx if isinstance(hx, (tuple, list)) else [] if hx is None else [hx]
@@ -126,7 +147,10 @@ class ConvertedForward:
         if hx is not None:
             hx = hx.unsqueeze(1) if isinstance(hx, torch.Tensor) else [part.unsqueeze(1) for part in hx]
         call = self._call(x.unsqueeze(1), None, hx, False)
-        return call and _output_and_state([result.squeeze(1) for result in self._run(call)])
+        if call is None:
+            return None
+        self._note_size(x, call)
+        return _output_and_state([result.squeeze(1) for result in self._run(call)])
 
     def _packed(self, x: PackedSequence, hx: Any) -> Any:
         call = self._call(x.data, x.batch_sizes, hx, False)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import types
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
 from rnnx._compiler.frontend.symbolic import Untraceable
@@ -64,6 +67,26 @@ def native_device(torch_device: torch.device) -> Device:
 
 def stream_of(torch_device: torch.device) -> int:
     return int(torch.cuda.current_stream(torch_device).cuda_stream) if torch_device.type == "cuda" else 0
+
+
+def _host_view(tensor: torch.Tensor) -> NDArray[Any]:
+    """As `tensor.numpy()`, which would make every later `resize_` of the user's tensor an error."""
+    dtype = OUR_DTYPES[tensor.dtype]
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    if not tensor.untyped_storage().nbytes():
+        raise RuntimeError(
+            f"A tensor must have memory for its elements; got one of shape {tuple(tensor.shape)} whose storage has "
+            "been freed, as FSDP frees a parameter's between calls. Gather it before the call."
+        )
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "shape": tensor.shape,
+        "strides": None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride()),
+        "typestr": dtype.str,
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 
 def _applied(function: Any, *arguments: Any) -> Sequence[torch.Tensor]:
@@ -129,8 +152,8 @@ class Crossing:
     def array(self, tensor: torch.Tensor) -> Array:
         tensor = self._usable(tensor).resolve_neg()
         if not self._shares:
-            return self.device.upload(tensor.cpu().numpy())
-        return self.device.borrow(tensor.numpy() if tensor.is_cpu else tensor)
+            return self.device.upload(_host_view(tensor.cpu()))
+        return self.device.borrow(_host_view(tensor) if tensor.is_cpu else tensor)
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The array as a PyTorch tensor. On a card it is a copy in PyTorch's memory, which `record_stream` protects."""

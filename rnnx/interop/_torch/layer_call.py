@@ -72,6 +72,10 @@ class LayerCall(NamedTuple):
     batch_first: bool
     batch: int
 
+    @property
+    def steps(self) -> int:
+        return self.x.shape[self.batch_first] if self.batch_sizes is None else self.batch_sizes.shape[0]
+
     @staticmethod
     def checked(
         options: Options, x: Any, batch_sizes: Any, hx: Any, weights: Sequence[Any], batch_first: bool
@@ -83,6 +87,8 @@ class LayerCall(NamedTuple):
         if getattr(weights[0], "dtype", None) is not x.dtype:
             return None
         batch = shape[0 if batch_first else 1] if batch_sizes is None else int(batch_sizes[0])
+        if batch < 1:  # of a packing that was made by hand
+            return None
         states = () if hx is None else hx if options.mode == "LSTM" else (hx,)
         if hx is not None:
             cells = options.num_layers * options.directions
@@ -96,13 +102,11 @@ class LayerCall(NamedTuple):
         """From the positional arguments of one of the `FUNCTIONS`, in either of their two forms."""
         if len(arguments) != 9:
             return None
+        batch_sizes, batch_first = None, False
         if isinstance(arguments[3], bool):
-            batch_sizes, (x, hx, weights, bias, layers, dropout, training, bidirectional, batch_first) = None, arguments
+            x, hx, weights, bias, layers, dropout, training, bidirectional, batch_first = arguments
         else:
-            batch_first, (x, batch_sizes, hx, weights, bias, layers, dropout, training, bidirectional) = (
-                False,
-                arguments,
-            )
+            x, batch_sizes, hx, weights, bias, layers, dropout, training, bidirectional = arguments
         if len(weights) < 2 or weights[0].ndim != 2 or weights[1].ndim != 2:
             return None
         hidden, recurrent = len(weights[0]) // _GATES[mode], weights[1].shape[1]

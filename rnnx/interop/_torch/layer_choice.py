@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 
 import torch
@@ -14,12 +15,14 @@ from rnnx.backends import registry
 from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.runtime.foreign import HOST_MEMORY
+from rnnx.backends.thresholds import pytorch as thresholds
 from rnnx.interop._torch import crossing, graphs, hooks
-from rnnx.interop._torch.layer_call import LayerCall, weight_shapes
+from rnnx.interop._torch.layer_call import LayerCall, Options, weight_shapes
 
 PYTORCH = "pytorch"  # the path, as `explain` names it
 
 _HOST = torch.device("cpu")
+_HAS_ONEDNN = torch._C._has_mkldnn
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 _FORM = operator.attrgetter("dtype", "device", "layout")
 
@@ -51,8 +54,38 @@ def _device_at(kind: int, number: int) -> Device | str:
         return f"rnnx cannot run there. {error}"
 
 
+@functools.lru_cache(maxsize=4096)
+def _gain(options: Options, steps: int, positions: int, threads: int, learns: bool, has_onednn: bool) -> float:
+    """The microseconds that rnnx is expected to save. `threads` are those that get a row of the batch."""
+    if options.mode == "LSTM" and has_onednn and not options.proj_size:
+        kernel = "onednn"
+    else:
+        kernel = "plain loop" if options.mode.startswith("RNN") else "gated loop"
+    balance, shapes = thresholds.BALANCES[kernel, learns], weight_shapes(options)
+    cells, own_positions = options.num_layers * options.directions, positions / threads
+    weights, recurrent_weights = sum(map(math.prod, shapes)), cells * math.prod(shapes[1])
+
+    cost = balance.call_cost + balance.cell_cost * cells
+    cost += balance.first_step_cost * weights * own_positions / steps / 1e6
+    saving = balance.step_saving * cells * steps
+    saving += balance.unit_saving * cells * options.hidden_size * own_positions / 1e3
+    saving += balance.weight_saving * recurrent_weights * steps / 1e6
+    return saving - cost
+
+
+def is_faster_in_pytorch(call: LayerCall) -> bool:
+    x, steps = call.x, call.steps
+    positions = steps * call.batch if call.batch_sizes is None else x.shape[0]
+    learns = torch.is_grad_enabled() and (x.requires_grad or getattr(call.weights[1], "requires_grad", False))
+    has_onednn = _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32 and torch._C._get_mkldnn_enabled()
+    threads = min(torch.get_num_threads(), call.batch)
+    return _gain(call.options, steps, positions, threads, learns, has_onednn and positions == steps * call.batch) <= 0
+
+
 def device_for(call: LayerCall) -> Device | str:
     """The device that runs it, or why PyTorch does."""
+    if is_faster_in_pytorch(call):  # first, since the other checks would be a fifth of such a call
+        return "PyTorch's own is faster for so few steps and rows"
     x, tensors = call.x, [call.x, *call.states, *call.weights]
     if not _PLAIN_TYPES.issuperset(map(type, tensors)) or x.is_nested:
         return "it has a tensor of a subclass"

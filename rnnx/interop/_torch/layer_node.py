@@ -101,38 +101,39 @@ class _Node(torch.autograd.Function):
         return None, None, None, None, *_gradients_by_pytorch(call, ctx.needs_input_grad[4:], seeds)
 
 
-class LayerRunner:
-    def run(self, owner: object, call: LayerCall) -> Sequence[torch.Tensor]:
-        """The output, and then each tensor of the final state."""
-        device = layer_choice.device_for(call)
-        layout = None
-        if not isinstance(device, str):
-            steps = call.x.shape[call.batch_first]
-            layout = (
-                Layout.plain(steps, call.batch)
-                if call.batch_sizes is None
-                else packed.layout_of(call.x, call.batch_sizes)
-            )
-        if isinstance(device, str) or layout is None:
-            dispatch.report(
-                owner, layer_choice.PYTORCH, device if isinstance(device, str) else "its packing is invalid"
-            )
-            return call.by_pytorch()
-        options, x = call.options, call.x.transpose(0, 1) if call.batch_first else call.x
-        if not (options.dropout and options.training and options.num_layers > 1):
-            x, *finals = self._fused(owner, call._replace(x=x, batch_first=False), layout, device)
-        else:  # PyTorch draws the masks, so a seed gives the same ones as before
-            lasts = []
-            for layer in range(options.num_layers):
-                x = functional.dropout(x, options.dropout) if layer else x
-                x, *last = self._fused(owner, call.of_layer(layer, x), layout, device)
-                lasts.append(last)
-            finals = [torch.cat(parts) for parts in zip(*lasts, strict=True)]
-        return [x.transpose(0, 1) if call.batch_first else x, *finals]
+def _fused(owner: object, call: LayerCall, layout: Layout, device: Device) -> Sequence[torch.Tensor]:
+    tensors = call.x, *call.states, *call.weights
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        results: Sequence[torch.Tensor] = _Node.apply(owner, call, layout, device, *tensors)  # type: ignore[no-untyped-call]
+        return results
+    return _Pass(owner, call, layout, device, ()).outputs
 
-    def _fused(self, owner: object, call: LayerCall, layout: Layout, device: Device) -> Sequence[torch.Tensor]:
-        tensors = call.x, *call.states, *call.weights
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            results: Sequence[torch.Tensor] = _Node.apply(owner, call, layout, device, *tensors)  # type: ignore[no-untyped-call]
-            return results
-        return _Pass(owner, call, layout, device, ()).outputs
+
+def _left_to_pytorch(owner: object, call: LayerCall, reason: str) -> Sequence[torch.Tensor]:
+    dispatch.report(owner, layer_choice.PYTORCH, reason)
+    return call.by_pytorch()
+
+
+def run(owner: object, call: LayerCall) -> Sequence[torch.Tensor]:
+    """The output, and then each tensor of the final state."""
+    device = layer_choice.device_for(call)
+    if isinstance(device, str):
+        return _left_to_pytorch(owner, call, device)
+    if call.batch_sizes is None:
+        layout: Layout | None = Layout.plain(call.steps, call.batch)
+    else:
+        layout = packed.layout_of(call.x, call.batch_sizes)
+    if layout is None:
+        return _left_to_pytorch(owner, call, "its packing is invalid")
+
+    options, x = call.options, call.x.transpose(0, 1) if call.batch_first else call.x
+    if not (options.dropout and options.training and options.num_layers > 1):
+        x, *finals = _fused(owner, call._replace(x=x, batch_first=False), layout, device)
+    else:  # PyTorch draws the masks, so a seed gives the same ones as before
+        lasts = []
+        for layer in range(options.num_layers):
+            x = functional.dropout(x, options.dropout) if layer else x
+            x, *last = _fused(owner, call.of_layer(layer, x), layout, device)
+            lasts.append(last)
+        finals = [torch.cat(parts) for parts in zip(*lasts, strict=True)]
+    return [x.transpose(0, 1) if call.batch_first else x, *finals]

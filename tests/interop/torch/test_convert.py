@@ -14,6 +14,7 @@ import pytest
 
 import rnnx
 from rnnx.interop import convert, from_torch, revert
+from rnnx.interop._torch import layer_choice
 from tests.helpers import assert_close, flatten, library, weighted_sum
 from tests.interop.torch.common import F, leaf, nn, torch
 
@@ -22,6 +23,12 @@ STEPS, BATCH, INPUTS, HIDDEN = 7, 5, 4, 6
 LENGTHS = [3, 7, 1, 7, 4]
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def every_size_on_rnnx(monkeypatch):
+    """Calls as small as these would be left to PyTorch. See test_convert_choice.py."""
+    monkeypatch.setattr(layer_choice, "is_faster_in_pytorch", lambda call: False)
 
 
 def made(kind=nn.LSTM, **options):
@@ -442,6 +449,36 @@ def test_rnnx_copies_a_converted_layer_and_fuses_it():
     (layer, plain), x = pair(), sequence()
     assert_close(from_torch(layer)(x.detach().numpy()), plain(x))
     assert_close(rnnx.interop.fuse(layer)(x), plain(x))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_cell_that_calls_a_converted_layer_still_fuses(kind):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = made(kind)
+
+        def forward(self, x, h):
+            return self.layer(x[None], (h[None], h[None]) if kind is nn.LSTM else h[None])[0][0]
+
+    layers, x = [rnnx.interop.fuse(cell, HIDDEN) for cell in pair(Cell)], sequence()
+    assert paths(layers[0], x) == ["fused"]
+    assert_alike(layers, lambda layer: layer(x), [x])
+
+
+@pytest.mark.parametrize("wrap", [convert, rnnx.interop.fuse])
+def test_an_input_and_a_weight_can_be_resized_after_a_call(wrap):
+    plain, layer, x = made(), wrap(made()), sequence().detach().clone()
+    layer(x)[0].sum().backward()
+    x.resize_(2 * STEPS, BATCH, INPUTS).normal_()
+    storage = layer.weight_hh_l0.untyped_storage()
+    size = storage.nbytes()
+    storage.resize_(0)
+    with pytest.raises((RuntimeError, ValueError), match="storage"):
+        layer(x)
+    storage.resize_(size)
+    layer.load_state_dict(plain.state_dict())
+    assert_close(layer(x), plain(x))
 
 
 def attempt(layer, call):

@@ -8,8 +8,8 @@ import pytest
 
 import rnnx
 from rnnx.backends.runtime.foreign import CUDA_MEMORY
-from rnnx.interop import fuse
-from rnnx.interop._torch import crossing
+from rnnx.interop import convert, fuse
+from rnnx.interop._torch import crossing, layer_choice
 from tests.backends.cuda import cupy_double
 from tests.backends.cuda.card_double import Stream, counts, machine
 from tests.helpers import assert_close, flatten, normal, paths, standard_path
@@ -181,3 +181,19 @@ def test_a_cuda_graph_replays_with_new_inputs_and_masks(place):
         x.mul_(2), reset.logical_not_()
         graph.replay()
         assert_close(y.cpu(), layer(x, reset=reset)[0].cpu())
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_converted_layer_runs_on_the_card_where_pytorch_has_no_cudnn(place, monkeypatch, is_packed):
+    def results(layer, x):
+        given = nn.utils.rnn.pack_padded_sequence(x, [2, STEPS, 3], enforce_sorted=False) if is_packed else x
+        y, h = layer(given)
+        found = [(y.data if is_packed else y).cpu(), h.cpu()]
+        return found, [g.cpu() for g in gradients(found, [x, *layer.parameters()])]
+
+    monkeypatch.setattr(layer_choice, "is_faster_in_pytorch", lambda call: False)
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: False)
+    plain, x = nn.GRU(INPUTS, HIDDEN, 2, bidirectional=True), sequence()
+    layer, there = convert(copy.deepcopy(plain)).to(place), x.detach().to(place).requires_grad_()
+    assert_close(results(layer, there), results(plain, x))
+    assert paths(layer, there) == [standard_path()]
