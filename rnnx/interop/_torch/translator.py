@@ -22,6 +22,7 @@ from rnnx.interop._torch.complex_numbers import Complex
 from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
 from rnnx.interop._torch.names import Operation
 from rnnx.interop._torch.proxy import Memory, Proxy
+from rnnx.interop._torch.selections import Selection, Selections
 
 _CONTAINERS = (tuple, list, dict)
 _DTYPES = OUR_DTYPES | {torch.complex64: np.dtype(np.complex64), torch.complex128: np.dtype(np.complex128)}
@@ -90,6 +91,7 @@ class Translator(TorchFunctionMode):
         self._slices: dict[int, tuple[torch.Tensor, Any]] = {}  # by a result's id: what it was sliced from, and the key
         self._viewed: dict[int, Memory] = {}  # PyTorch's memory that a proxy views, as after `w.view_as(x)`
         self._complex: dict[int, tuple[torch.Tensor, Complex]] = {}  # PyTorch's complex tensors, by their id
+        self._selections = Selections(self)
         self._records = torch.is_grad_enabled()
         self.in_function = False  # a user's autograd.Function, which records nothing itself
 
@@ -163,6 +165,10 @@ class Translator(TorchFunctionMode):
         if draws:
             with self._crossing.seeded():
                 return self._by_rnnx(operation, args, kwargs)
+        if operation.name == "__getitem__" and type(args[1]) is Proxy and args[1].dtype == torch.bool:
+            return self._selections.read(*args)
+        if operation.name == "__setitem__" and isinstance(args[2], Selection):
+            return self._selections.write(*args)
         if not _has_proxy(args, kwargs):
             return self._by_torch(func, operation, args, kwargs)
         if operation.name == "requires_grad" and self.in_function:  # it asks whether to save for its backward
