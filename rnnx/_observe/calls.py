@@ -356,6 +356,8 @@ def _call_method(observer: Observer, owner: Any, name: str, args: Sequence[Any],
     elif isinstance(owner, _STATELESS) or observer.is_new(owner):
         if isinstance(owner, (*CONTAINERS, tuple)) and name in ("count", "index", "sort", "__contains__"):
             use(observer, owner)
+        elif isinstance(owner, collections.defaultdict) and name == "__getitem__":
+            _note_default(observer, owner, args[0])
     elif isinstance(owner, CONTAINERS):
         _call_container_method(observer, owner, name, args)
     elif isinstance(owner, _BUFFERS):
@@ -366,6 +368,12 @@ def _call_method(observer: Observer, owner: Any, name: str, args: Sequence[Any],
     if name not in _KEEP_REFERENCES or isinstance(owner, _BUFFERS):
         for value in (*args, *kwargs.values()):
             use(observer, value, is_tensor(owner))
+
+
+def _note_default(observer: Observer, owner: collections.defaultdict[Any, Any], key: Any) -> None:
+    """A container that a new defaultdict is about to make is new too."""
+    if key not in owner and owner.default_factory in CONTAINERS:
+        observer.after_instruction.append(lambda: observer.note_new(dict.get(owner, key)))
 
 
 def _call_container_method(observer: Observer, owner: Any, method: str, args: Sequence[Any]) -> None:

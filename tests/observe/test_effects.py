@@ -220,6 +220,7 @@ HARMLESS = {
     "its own objects": with_own_objects,
     "a lock, and a count that it puts back": entering,
     "a flag at the first call": building,
+    "its own defaultdict": lambda m: collections.defaultdict(list)["a"].append(1),
     "a cached property": lambda m: m.settings.total,
     "a cached function": lambda m: cached_eye(3),
     "seeded generators": lambda m: (
