@@ -132,6 +132,11 @@ class Call(abc.ABC):
             warnings.warn(message, stacklevel=users_level(*self.folders))
         return results
 
+    def _outrun(self, reason: str) -> Results:
+        """It would fuse, so it keeps its rows apart, and there is nothing to warn of."""
+        dispatch.report(self.owner, "stepwise", reason)
+        return self.looped(keeps_rows_apart=True)
+
     def _reason(self, error: Untraceable) -> str:
         frames = traceback.extract_tb(error.__traceback__)
         return with_users_line(str(error), [frame for frame in frames if not frame.filename.startswith(self.folders)])
@@ -142,11 +147,11 @@ class Call(abc.ABC):
             return self._refused(reason)
         tracer, is_explained = self._tracer(), dispatch.options.outcomes is not None
         kind = (race.kind_of_call(self.layout), context.grad_enabled, self.settings()) if self.may_be_timed() else None
-        if tracer.known is not None and not is_explained:  # the plain loop needs no trace to be chosen again
+        if tracer.known is not None:  # the plain loop needs no trace to be chosen again
             if reason := tracer.known.refusals.get(self.layout.is_dense):
                 return self._refused(reason)
-            if kind in tracer.known.refusals:
-                return self.looped(keeps_rows_apart=True)
+            if reason := tracer.known.refusals.get(kind):
+                return self._outrun(reason)
 
         try:
             results = self._fused(tracer, kind)
@@ -158,9 +163,7 @@ class Call(abc.ABC):
                 self._race_if_due(kind)
             return results
 
-        results = self.looped(keeps_rows_apart=True) if is_slower else self._refused(reason)
-        if is_slower:
-            dispatch.report(self.owner, "stepwise", reason)
+        results = self._outrun(reason) if is_slower else self._refused(reason)
         if tracer.known is not None and not is_explained:
             tracer.known.refusals[kind if is_slower else self.layout.is_dense] = reason
         return results

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -17,6 +18,7 @@ from rnnx.nn._recurrent.masks import Grid, axes_in_words
 
 # Gives a leaf as a tensor of the framework's, or raises. It is told the leaf's name by a function, which is slow.
 AsTensor = Callable[[Any, Callable[[], str]], Any]
+_FORM = operator.attrgetter("shape", "dtype")
 
 
 def _in_words(value: Any) -> str:
@@ -156,6 +158,32 @@ class TreeContract:
         if self.y is None or self.outputs is None:
             self.y, self.outputs = self._first_outputs(y, batch)
         return self._leaves("y", self.y, self.outputs, y, batch), states
+
+    def later_steps(
+        self, function: Callable[..., Any], xs: Iterable[Any], states: Sequence[Any], batch: int
+    ) -> Results:
+        assert self.y is not None and self.outputs is not None
+        packed, x_of, states_of, outputs_of = (
+            self._state.filler(),
+            self._x.filler(),
+            self._state.opener(),
+            self.y.opener(),
+        )
+        expected = [((batch, *shape), dtype) for shape, dtype in (*self.states, *self.outputs)]
+        taken: list[Sequence[Any]] = []
+        for x in xs:
+            returned = function(packed(states), x_of((*x.values(),) if type(x) is dict else (x,)))
+            try:
+                state, y = returned if type(returned) is tuple else ()
+                states = states_of(state)
+                outputs: Sequence[Any] = (*outputs_of(y),)
+                fits = [*map(_FORM, states), *map(_FORM, outputs)] == expected
+            except (ValueError, AttributeError):
+                fits = False
+            if not fits:
+                outputs, states = self.results(returned, batch)  # which converts a leaf, or names it
+            taken.append(outputs)
+        return taken, states
 
     def _first_outputs(self, y: Any, batch: int) -> tuple[trees.Structure, list[Spec]]:
         structure, leaves = trees.flatten(y)

@@ -5,7 +5,8 @@ Tensors and dtypes are those of whichever framework the step is written in.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rnnx.backends.array import Shape
@@ -40,6 +41,11 @@ class Contract(Protocol):
     def results(self, returned: Any, batch: int) -> Results:
         """What the step returned, checked."""
 
+    def later_steps(
+        self, function: Callable[..., Any], xs: Iterable[Any], states: Sequence[Any], batch: int
+    ) -> Results:
+        """Takes unmasked steps with the least Python, once `results` has passed one. Gives each step's outputs."""
+
     def misfit(self, error: Exception, x: Any, batch: int, hint: str) -> Exception | None:
         """A clearer error for one that the step has raised, if there is one."""
 
@@ -57,6 +63,10 @@ class Recurrence(NamedTuple):
         """What the step returns, unchecked."""
         arguments = self.contract.arguments(x, states)
         return self.function(*arguments) if self.context is None else self.function(*arguments, context=self.context)
+
+    def later_steps(self, xs: Iterable[Any], states: Sequence[Any], batch: int) -> Results:
+        function = self.function if self.context is None else functools.partial(self.function, context=self.context)
+        return self.contract.later_steps(function, xs, states, batch)
 
     def stops(self, states: Sequence[Any], batch: int) -> Any:
         """`until` of these states, as (batch,) booleans."""

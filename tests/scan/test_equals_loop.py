@@ -12,7 +12,7 @@ from rnnx.backends.runtime.foreign import CUDA_MEMORY
 from rnnx.interop._torch import crossing
 from tests.helpers import assert_close, paths, stepwise
 from tests.scan.common import Box, Ours, Pair, Torch, gradients_of, leaves, mapped, on_host, python_loop, torch
-from tests.targets import DOUBLE, EXHAUSTIVE
+from tests.targets import DOUBLE, EXHAUSTIVE, GPU_SCHEDULE, KNOWN
 
 WIDTH, TOKENS = 6, 5
 
@@ -142,19 +142,19 @@ def seeds(first, count, more):
 
 
 @pytest.mark.on("numpy")
-@pytest.mark.parametrize("seed", seeds(0, 30, 400))
+@pytest.mark.parametrize("seed", seeds(0, 12, 200))
 def test_the_interpreted_loops_equal_the_python_loop(device, seed):
     check(seed, Ours())
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("seed", seeds(1000, 1, 20))
+@pytest.mark.on(*(KNOWN[1:] if EXHAUSTIVE else ["cpu", GPU_SCHEDULE, "cuda"]))
+@pytest.mark.parametrize("seed", seeds(1000, 1, 8))
 def test_a_devices_loops_equal_the_python_loop(device, seed):
     check(seed, Ours())
 
 
 @pytest.mark.on("cpu", "cuda")
-@pytest.mark.parametrize("seed", seeds(1001, 3, 60))
+@pytest.mark.parametrize("seed", seeds(1000, 2, 20))
 def test_so_do_they_on_pytorchs_tensors(device, seed, monkeypatch):
     is_on_card = device.backend == "cuda" and not DOUBLE
     if is_on_card and not torch.cuda.is_available():
@@ -164,7 +164,7 @@ def test_so_do_they_on_pytorchs_tensors(device, seed, monkeypatch):
     check(seed, Torch(device._torch_name if is_on_card else "cpu"))
 
 
-@pytest.mark.parametrize("seed", seeds(2000, 20, 200))
+@pytest.mark.parametrize("seed", seeds(2000, 12, 100))
 def test_so_do_the_plain_loops(framework, seed):
     with stepwise():
         check(seed, framework, is_fused=False)

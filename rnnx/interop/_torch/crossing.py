@@ -286,6 +286,6 @@ class _Final(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         raise RuntimeError(
-            "A fused layer has no gradient of a gradient (a double backward). For this term of the loss, loop over "
-            "the layer's step(), which is PyTorch's own."
+            "A fused layer or scan has no gradient of a gradient (a double backward). For this term of the loss, loop "
+            "over the layer's step(), which is PyTorch's own, or over the scan's step."
         )

@@ -71,14 +71,14 @@ class _WholeSteps:
 
     def __init__(self, recurrence: Recurrence, is_traced: bool = True) -> None:
         self._recurrence = recurrence
-        self._writes = True if is_traced or torch.is_inference_mode_enabled() else None  # where no write is counted
+        self.writes = True if is_traced or torch.is_inference_mode_enabled() else None  # where no write is counted
 
     def __call__(self, x: Inputs, states: Sequence[torch.Tensor], batch: int) -> Results:
-        if self._writes is not False:
+        if self.writes is not False:
             x, states = inputs.each(torch.clone, x), [state.clone() for state in states]
         results = _checked(self._recurrence, functools.partial(self._recurrence.call, x, states), x, batch)
-        if self._writes is None:
-            self._writes = any(tensor._version for tensor in (*inputs.named(x).values(), *states))
+        if self.writes is None:
+            self.writes = any(tensor._version for tensor in (*inputs.named(x).values(), *states))
         return results
 
 
@@ -247,8 +247,13 @@ def loop(recurrence: Recurrence, x: Inputs, layout: Layout | TracedLayout, given
     whole_step, tried = _WholeSteps(recurrence, is_traced), trials.Trials()
     stopped: Rows = None  # by `until`
     taken: list[Sequence[torch.Tensor] | None] = []
-    has_ended = False
-    for own, masked, cut, is_idle in zip(_by_step(x, layout.length)[order], dead, cuts, idle, strict=False):
+    has_ended, by_step = False, _by_step(x, layout.length)[order]
+    is_unmasked = isinstance(layout, Layout) and layout.is_dense and recurrence.until is None
+    for own, masked, cut, is_idle in zip(by_step, dead, cuts, idle, strict=False):
+        if is_unmasked and whole_step.writes is False:
+            later, states = recurrence.later_steps(by_step[len(taken) :], states, batch)
+            taken += later
+            break
         states = _zeroed(states, cut)
         if stopped is not None and not has_ended:
             masked = stopped if masked is None else masked | stopped

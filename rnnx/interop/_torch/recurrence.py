@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +66,15 @@ class CellContract(NamedTuple):
                     f"{self.name}.forward must return {self.dtype}; got {part.dtype}. Convert it with .to()."
                 )
         return tensors[:1], states
+
+    def later_steps(
+        self, function: Callable[..., Any], xs: Iterable[Any], states: Sequence[Any], batch: int
+    ) -> Results:
+        taken = []
+        for x in xs:
+            outputs, states = self.results(function(x, self.packed(states)), batch)
+            taken.append(outputs)
+        return taken, states
 
     def _misreturned(self, returned: Any, batch: int) -> ValueError:
         output = "" if self.output_size is None else f"an output of shape {(batch, self.output_size)}, and then "
