@@ -28,7 +28,3 @@ BALANCES = {
     ("plain loop", False): Balance(170, 100, 250, 2.8, 12, 8),
     ("plain loop", True): Balance(400, 220, 18, 36, 18, 9),
 }
-
-# A bound on memory: shapes of input that a layer remembers as too small for rnnx. Without that memory, one step of a
-# GRU of 64 units takes 94 microseconds, against PyTorch's 85.
-MAX_SMALL_FORMS = 1024

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from rnnx._core.context import context
 from rnnx._engine import dispatch
-from rnnx.backends.thresholds import pytorch as thresholds
 from rnnx.interop._torch import layer_choice, layer_node
-from rnnx.interop._torch.layer_call import FUNCTIONS, LayerCall, Options
+from rnnx.interop._torch.layer_call import FUNCTIONS, PLAIN_TYPES, LayerCall, Options
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 # The methods that PyTorch's `forward` calls, and a subclass may replace.
@@ -57,7 +56,6 @@ class ConvertedForward:
         self.layer, self.replaced, self._is_stock = layer, replaced, is_stock
         self.replaces_class_forward = replaced is None
         self.__module__ = type(layer).forward.__module__  # by which TorchScript finds the method's overloads
-        self._small_forms: set[Hashable] = set()  # of inputs for which PyTorch's own is faster
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConvertedForward, (self.layer, self.replaced, self._is_stock)
@@ -81,49 +79,39 @@ class ConvertedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return (self.replaced or functools.partial(type(self.layer).forward, self.layer))(*args, **kwargs)
-        if self._small_forms and args and self._form(args[0]) in self._small_forms:
-            return type(self.layer).forward(self.layer, *args, **kwargs)  # choosing anew would be a tenth of the call
         return self._forward(args, kwargs)
-
-    def _form(self, x: Any) -> Hashable:
-        """What the choice depends on. None where the sizes may be symbols, or `explain` wants the reason."""
-        if type(x) is not torch.Tensor or torch._C._get_tracing_state() or dispatch.options.outcomes is not None:
-            return None
-        learns = torch.is_grad_enabled() and (x.requires_grad, getattr(self.layer._flat_weights[1], "requires_grad", 0))
-        return x.shape, x.dtype, learns, torch.get_num_threads()
-
-    def _note_size(self, x: torch.Tensor, call: LayerCall) -> None:
-        if layer_choice.is_faster_in_pytorch(call) and (form := self._form(x)):
-            if len(self._small_forms) >= thresholds.MAX_SMALL_FORMS:
-                self._small_forms.clear()
-            self._small_forms.add(form)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A small call must be no slower than before. So it skips PyTorch's checks, and all of ours that it can."""
         if context.cell is not None:  # the cell's trace takes in PyTorch's operations
             return self.__wrapped__(*args, **kwargs)
-        if reason := layer_choice.why_not_now():
-            return self._as_before(reason, args, kwargs)
-        if not self._is_stock:
-            with _Interception(self._run):
-                return self.__wrapped__(*args, **kwargs)
-        try:
-            x, hx = _input_and_state(*args, **kwargs)
-        except TypeError:
-            x = hx = None
-        results = self._packed(x, hx) if isinstance(x, PackedSequence) else self._padded(x, hx)
-        return results or self._as_before("its arguments are not plain tensors of the layer's sizes", args, kwargs)
-
-    def _as_before(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dispatch.report(self.layer, layer_choice.PYTORCH, reason)
-        return self.__wrapped__(*args, **kwargs)
+        if self._is_stock and not torch._C._get_tracing_state():
+            try:
+                x, hx = _input_and_state(*args, **kwargs)
+            except TypeError:
+                x = hx = None
+            if results := self._packed(x, hx) if isinstance(x, PackedSequence) else self._padded(x, hx):
+                return results
+        reason = layer_choice.why_not_now()
+        if reason or self._is_stock:
+            reason = reason or "its arguments are not plain tensors of the layer's sizes"
+            dispatch.report(self.layer, layer_choice.PYTORCH, reason)
+            return self.__wrapped__(*args, **kwargs)
+        with _Interception(self._run):
+            return self.__wrapped__(*args, **kwargs)
 
     def _run(self, call: LayerCall) -> Any:
+        if layer_choice.is_faster_in_pytorch(call):
+            dispatch.report(self.layer, layer_choice.PYTORCH, "PyTorch's own is faster for so few steps and rows")
+            return call.by_pytorch()
         return layer_node.run(self.layer, call)
 
     def _call(self, x: Any, batch_sizes: Any, hx: Any, batch_first: bool) -> LayerCall | None:
         """None unless PyTorch's checks would pass."""
         layer = self.layer
+        if type(x) not in PLAIN_TYPES:  # as a fake tensor, whose sizes may be symbols
+            return None
         # Looking each weight up as an attribute, as PyTorch does, takes a fifth of a tiny call.
         if not all(map(operator.is_, map(layer._parameters.get, layer._flat_weights_names), layer._flat_weights)):
             layer._update_flat_weights()
@@ -132,13 +120,10 @@ class ConvertedForward:
         )
 
     def _padded(self, x: Any, hx: Any) -> Any:
-        if isinstance(x, torch.Tensor) and x.ndim == 2:
+        if type(x) in PLAIN_TYPES and x.ndim == 2:
             return self._unbatched(x, hx)
         call = self._call(x, None, hx, self.layer.batch_first)
-        if call is None:
-            return None
-        self._note_size(x, call)
-        return _output_and_state(self._run(call))
+        return call and _output_and_state(self._run(call))
 
     def _unbatched(self, x: torch.Tensor, hx: Any) -> Any:
         parts = hx if isinstance(hx, (tuple, list)) else [] if hx is None else [hx]
@@ -147,10 +132,7 @@ class ConvertedForward:
         if hx is not None:
             hx = hx.unsqueeze(1) if isinstance(hx, torch.Tensor) else [part.unsqueeze(1) for part in hx]
         call = self._call(x.unsqueeze(1), None, hx, False)
-        if call is None:
-            return None
-        self._note_size(x, call)
-        return _output_and_state([result.squeeze(1) for result in self._run(call)])
+        return call and _output_and_state([result.squeeze(1) for result in self._run(call)])
 
     def _packed(self, x: PackedSequence, hx: Any) -> Any:
         call = self._call(x.data, x.batch_sizes, hx, False)

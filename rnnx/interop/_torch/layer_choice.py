@@ -17,13 +17,12 @@ from rnnx.backends.errors import DeviceError
 from rnnx.backends.runtime.foreign import HOST_MEMORY
 from rnnx.backends.thresholds import pytorch as thresholds
 from rnnx.interop._torch import crossing, graphs, hooks
-from rnnx.interop._torch.layer_call import LayerCall, Options, weight_shapes
+from rnnx.interop._torch.layer_call import PLAIN_TYPES, LayerCall, Options, weight_shapes
 
 PYTORCH = "pytorch"  # the path, as `explain` names it
 
 _HOST = torch.device("cpu")
 _HAS_ONEDNN = torch._C._has_mkldnn
-_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 _FORM = operator.attrgetter("dtype", "device", "layout")
 
 
@@ -84,10 +83,10 @@ def is_faster_in_pytorch(call: LayerCall) -> bool:
 
 def device_for(call: LayerCall) -> Device | str:
     """The device that runs it, or why PyTorch does."""
-    if is_faster_in_pytorch(call):  # first, since the other checks would be a fifth of such a call
-        return "PyTorch's own is faster for so few steps and rows"
+    if reason := why_not_now():
+        return reason
     x, tensors = call.x, [call.x, *call.states, *call.weights]
-    if not _PLAIN_TYPES.issuperset(map(type, tensors)) or x.is_nested:
+    if not PLAIN_TYPES.issuperset(map(type, tensors)) or x.is_nested:
         return "it has a tensor of a subclass"
     if x.dtype not in (torch.float32, torch.float64):
         return f"it computes in {x.dtype}"

@@ -7,7 +7,7 @@ import pytest
 
 import rnnx
 from rnnx.interop import convert
-from tests.helpers import assert_close, paths
+from tests.helpers import assert_close, library, paths
 from tests.interop.torch.common import nn, torch
 
 
@@ -58,7 +58,22 @@ def test_small_calls_give_pytorchs_own_numbers(kind, shape):
     assert torch.equal(*found)
 
 
-def test_a_layer_that_has_seen_small_calls_is_traced_without_a_warning():
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_a_small_call_goes_into_a_graph_as_before(mode):
+    def targets(layer):
+        def call(weights, x):
+            return torch.func.functional_call(layer, weights, x)
+
+        graph = make_fx(call, tracing_mode=mode)(dict(layer.named_parameters()), x)
+        assert_close(graph(dict(layer.named_parameters()), 2 * x), plain(2 * x))
+        return [node.target for node in graph.graph.nodes if "mm" in str(node.target)]
+
+    make_fx = library("torch.fx.experimental.proxy_tensor").make_fx
+    plain, x = nn.GRU(4, 6), torch.randn(2, 3, 4)
+    assert targets(convert(copy.deepcopy(plain))) == targets(plain) != []
+
+
+def test_a_small_call_is_traced_without_a_warning():
     layer, x = convert(nn.GRU(4, 6)), torch.randn(2, 3, 4)
     want = layer(x)
     with warnings.catch_warnings(record=True) as caught:
