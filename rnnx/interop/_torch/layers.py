@@ -14,7 +14,6 @@ from rnnx._ops.creation import ones_like
 from rnnx._ops.pointwise import where
 from rnnx._ops.sampling import rand_like
 from rnnx.nn import functional
-from rnnx.nn._layers.convolutions import _convolution
 
 Weight = Tensor | None
 
@@ -107,24 +106,11 @@ def _gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: flo
     return (soft == soft.detach().amax(dim, keepdim=True)).to(dtype=soft.dtype) + (soft - soft.detach())
 
 
-def _conv2d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Weight = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    return _convolution("conv2d", 2, (x, weight, bias), stride, padding, dilation, groups)
-
-
 def _hardsigmoid(x: Tensor) -> Tensor:
     return functional.hardtanh(x + 3, 0, 6) / 6
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {
-    "conv2d": _conv2d,
     "group_norm": _group_norm,
     "rms_norm": _rms_norm,
     "dropout": dropout,

@@ -22,6 +22,7 @@ from rnnx._ops.statistics import norm
 from rnnx.interop._torch import (
     attention,
     complex_spellings,
+    convolutions,
     draws,
     fourier,
     layers,
@@ -66,7 +67,7 @@ _SAME_METHODS = """all amax amin any argmax argmin argsort bmm ceil chunk clamp 
     gt ge clamp_min clamp_max logical_not unflatten view_as expand_as __radd__ __rsub__ __rmul__ __rtruediv__ __rpow__
     __rmatmul__ diagonal index_add logcumsumexp"""
 _SAME_FUNCTIONS = (cat, rand_like, randn_like, split, stack, where)
-_SAME_FUNCTIONAL = """conv1d cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
+_SAME_FUNCTIONAL = """cosine_similarity elu gelu glu hardtanh layer_norm leaky_relu linear logsigmoid normalize
     one_hot selu silu softplus"""
 _SYNONYMS = {
     "__rtruediv__": "__rdiv__",
@@ -123,6 +124,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
     **draws.BY_NAME,
     **writes.BY_NAME,
     **layers.BY_NAME,
+    **convolutions.BY_NAME,
     **linalg.BY_NAME,
     **statistics.BY_NAME,
     **attention.BY_NAME,

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Sizes = int | Sequence[int]  # one for all the axes, or one for each
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
-_AXES = {1: "steps", 2: "height, width"}
+_AXES = {1: "steps", 2: "height, width", 3: "depth, height, width"}
 
 
 def _for_each_axis(what: str, name: str, value: Any, rank: int, minimum: int = 1) -> Shape:
