@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -144,6 +144,18 @@ def nodes(outputs: Program) -> list[Expr]:
 
 def arguments_read(outputs: Program) -> set[int]:
     return {expr.number for expr in nodes(outputs) if isinstance(expr, Arg)}
+
+
+def renumbered(outputs: Program, numbers: Sequence[int]) -> Program:
+    """The program that takes only the arguments with these `numbers`, in this order."""
+    new: dict[Expr, Expr] = {}
+    for expr in nodes(outputs):
+        operands = [new[operand] for operand in expr.operands]
+        if isinstance(expr, Arg):
+            new[expr] = arg(numbers.index(expr.number), *operands)
+        else:
+            new[expr] = call(expr.function, *operands) if isinstance(expr, Call) else expr
+    return tuple(new[output] for output in outputs)
 
 
 COPY = program(lambda x: x)

@@ -23,14 +23,21 @@ typedef V UnalignedV __attribute__((aligned(sizeof(real))));
 #define WHOLE(p) (*(GLOBAL UnalignedV *)(p))
 
 // The rare cases stay out of line, which keeps kernels small and quick to build.
-NOINLINE void gather(real *lanes, GLOBAL const real *p, index_t stride, int n)
+// A gathered vector is put together in a register: in memory, its load would wait for the stores of all its lanes.
+NOINLINE V gather(GLOBAL const real *p, index_t stride, int n)
 {
-    for (int i = 0; i < LANES; ++i) lanes[i] = i < n ? p[i * stride] : 0;
+    Lanes part;
+    if (n == LANES) {
+        UNROLL for (int i = 0; i < LANES; ++i) part.lanes[i] = p[i * stride];
+        return part.vector;
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) part.lanes[i] = i < n ? p[i * stride] : 0;
+    return part.vector;
 }
 
 NOINLINE void scatter(const real *lanes, GLOBAL real *p, index_t stride, int n)
 {
-    for (int i = 0; i < n; ++i) p[i * stride] = lanes[i];
+    UNROLL for (int i = 0; i < LANES; ++i) if (i < n) p[i * stride] = lanes[i];
 }
 
 // The end of a row is not rare. Where the compiler shows the processor's masked moves, it takes one instruction.
@@ -49,9 +56,7 @@ INLINE V load_strided(GLOBAL const real *p, index_t stride, int n)
     if (stride == 1) return LOAD_FIRST(p, n);
 #endif
     if (stride == 0) return K(*p);
-    Lanes part;
-    gather(part.lanes, p, stride, n);
-    return part.vector;
+    return gather(p, stride, n);
 }
 
 INLINE void store_strided(V v, GLOBAL real *p, index_t stride, int n)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 
 from rnnx.backends.codegen import source
+from rnnx.backends.codegen.cpu.nest_axes import lane_axis, line_axis, separated, sums_lines
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.codegen.loop_source import START, LoopSource
 from rnnx.backends.ir.expr import nodes
@@ -14,19 +15,6 @@ from rnnx.backends.ir.loop import At, Ref, Stage, Store
 from rnnx.backends.thresholds import cpu as thresholds
 
 _ROW = -1  # the batch's rows, as one more axis
-
-
-def _lane_axis(stage: Stage, lanes: int) -> int:
-    """The axis to vectorise: the one with the lowest cost for each element, counted in loads of a vector."""
-
-    def cost(axis: int) -> float:
-        vectors = ceil_div(stage.axes[axis], lanes)
-        gather = thresholds.GATHER_LOADS_PER_LANE * lanes
-        moves = sum(1 if ref.strides[axis] in (0, 1) else gather for ref in stage.refs)
-        reductions = thresholds.LANE_REDUCTION_LOADS * stage.reduces(axis) / vectors
-        return vectors / stage.axes[axis] * (moves + reductions + len(nodes(stage.program)))
-
-    return min(reversed(range(len(stage.axes))), key=cost)
 
 
 def _padded(stage: Stage) -> Stage:
@@ -53,12 +41,12 @@ class _Nest:
         self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int, partitioned_axis: int | None
     ) -> None:
         self.stage, self.text, self.partitioned_axis = stage, text, partitioned_axis
-        self.lane = _lane_axis(stage, lanes)
+        self.lane = lane_axis(stage, lanes)
         others = [axis for axis in range(len(stage.axes)) if axis != self.lane]
-        self.line = max(reversed(others), key=lambda axis: (stage.axes[axis] > 1, self._sums_lines(axis)))
+        self.line = line_axis(stage, self.lane)
         self.outer = [_ROW, *(axis for axis in others if axis != self.line)]
         self.index = {**{axis: f"i{axis}" for axis in others}, _ROW: "row", self.lane: "unit", self.line: "line"}
-        self.whole_lines = not self._sums_lines(self.line)
+        self.whole_lines = not sums_lines(stage, self.lane, self.line)
         self.tiled = self._tiled_axis()
         self.tile = 1 if self.tiled is None else tile_rows
         max_copies = max(1, thresholds.MAX_UNROLLED_OPERATIONS // len(nodes(stage.program)))
@@ -67,11 +55,6 @@ class _Nest:
         self.block = ceil_div(vectors, ceil_div(vectors, max_block))
         self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0 or partitioned_axis == self.lane
         self.parts: dict[str, list[str]] = collections.defaultdict(list)
-
-    def _sums_lines(self, axis: int) -> bool:
-        """Whether a store reduces this axis and keeps the vectorised one."""
-        reduced = [store.target.strides for store in self.stage.stores if store.reduce]
-        return any(strides[self.lane] and not strides[axis] for strides in reduced)
 
     def _stride(self, ref: Ref, axis: int) -> int:
         if axis != _ROW:
@@ -173,11 +156,15 @@ class Nests:
         self._names: dict[str, str] = {}
 
     def call(self, stage: Stage) -> str:
+        partitioned_axis = None if self._private is None else int(len(stage.axes) == 1)
+        calls = [self._call(nest, partitioned_axis) for nest in separated(_padded(stage), self._lanes)]
+        return calls[0] if len(calls) == 1 else f"{{ {' '.join(calls)} }}"
+
+    def _call(self, stage: Stage, partitioned_axis: int | None) -> str:
         text, private = self._text, self._private
         own, slots = LoopSource(text.loop, text.dtype), sorted({ref.slot for ref in stage.refs})
         parameters = ", ".join(own.slot_parameters()[slot] for slot in slots)
-        partitioned_axis = None if private is None else int(len(stage.axes) == 1)
-        function = _Nest(_padded(stage), own, self._lanes, self._tile_rows, partitioned_axis).source(parameters)
+        function = _Nest(stage, own, self._lanes, self._tile_rows, partitioned_axis).source(parameters)
         name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(text.dims)
         text.dims += own.dims
         buffers = [
