@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rnnx._core import Tensor
+from rnnx._core.convert import as_floats
 from rnnx._ops.checks import require
 from rnnx._ops.sampling import rand, rand_like, randint, randn, randn_like
 
@@ -50,6 +51,11 @@ def _cauchy(x: Tensor, median: float = 0.0, sigma: float = 1.0) -> Any:
     return median + sigma * angle.sin() / angle.cos()
 
 
+def _geometric(x: Tensor, p: float) -> Any:
+    _check(0 < p < 1, "geometric_ needs a chance between 0 and 1.")
+    return (_exponential(as_floats(x)) / -math.log1p(-p)).floor() + 1
+
+
 def _log_normal(x: Tensor, mean: float = 1.0, std: float = 2.0) -> Any:
     _check(std > 0, "log_normal_ needs a positive std.")
     return fill_normal(x, mean, std).exp()
@@ -70,6 +76,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "uniform": _uniform,
     "exponential": _exponential,
     "cauchy": _cauchy,
+    "geometric": _geometric,
     "log_normal": _log_normal,
     "rand": _sized(rand),
     "randn": _sized(randn),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._ops import linalg
 from rnnx._ops.checks import require
@@ -83,6 +86,12 @@ def _matrix_power(a: Tensor, n: int) -> Tensor:
     return half @ half @ a if n % 2 else half @ half
 
 
+def _matrix_norm(a: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False) -> Tensor:
+    if ord != "fro":
+        raise Untraceable("it takes a matrix's norm other than Frobenius's")
+    return a.norm(2, dim, keepdim)
+
+
 _UNDER_BOTH_NAMES: dict[str, Callable[..., Any]] = {
     "det": lambda A: linalg.det(A),  # noqa: N803
     "slogdet": linalg.slogdet,
@@ -99,6 +108,8 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "linalg_inv_ex": _inv_ex,
     "linalg_cholesky_ex": _cholesky_ex,
     "linalg_diagonal": lambda a, *, offset=0, dim1=-2, dim2=-1: a.diagonal(offset, dim1, dim2),
+    "linalg_multi_dot": lambda tensors: functools.reduce(operator.matmul, tensors),
+    "linalg_matrix_norm": _matrix_norm,
     "inverse": linalg.inv,
     "logdet": _logdet,
     "cholesky_solve": _cholesky_solve,

@@ -25,6 +25,7 @@ from rnnx.interop._torch import (
     convolutions,
     draws,
     fourier,
+    gamma,
     layers,
     linalg,
     recurrent,
@@ -55,8 +56,8 @@ _KINDS = {
         view_as_complex view_as_real real imag conj resolve_conj resolve_neg H mH adjoint""",
 }
 _DRAWS = re.compile(
-    r"^rand|dropout|attention|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|_gamma|dirichlet"
-    r"|gumbel|rrelu|^(lstm|gru|rnn_tanh|rnn_relu)$"
+    r"^rand|dropout|attention|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric"
+    r"|_gamma$|dirichlet$|gumbel|rrelu|^(lstm|gru|rnn_tanh|rnn_relu)$"
 )
 
 # Spelled alike, and with the same arguments. So are the public rows of the table of pointwise functions.
@@ -90,7 +91,7 @@ _SYNONYMS = {
     "le": "less_equal __le__",
     "logsigmoid": "log_sigmoid",
     "lt": "less __lt__",
-    "matmul": "mv dot __matmul__",
+    "matmul": "mv dot __matmul__ linalg_matmul",
     "movedim": "moveaxis",
     "mul": "multiply __mul__ __imul__",
     "ne": "not_equal __ne__",
@@ -131,6 +132,7 @@ EQUALS: dict[str, Callable[..., Any]] = {
     **recurrent.BY_NAME,
     **complex_spellings.BY_NAME,
     **fourier.BY_NAME,
+    **gamma.BY_NAME,
     "linalg_vector_norm": lambda x, ord=2, dim=None, keepdim=False: norm(x, ord, dim, keepdim),
     "linalg_norm": spellings.linalg_norm,
 }

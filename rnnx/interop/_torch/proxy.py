@@ -18,6 +18,7 @@ class Memory:
     def __init__(self, owner: object, dtype: torch.dtype | None = None) -> None:
         """`dtype` is what PyTorch has there. It is kept only if rnnx has another."""
         self.owner, self.dtype, self.writes = owner, dtype if dtype in NARROW else None, 0
+        self.may_have_graph = torch.is_grad_enabled()
 
 
 class Proxy(torch.Tensor):
@@ -25,6 +26,7 @@ class Proxy(torch.Tensor):
     memory: Memory
     seen: int  # the writes to its memory that `value` includes
     part_of: tuple[Proxy, Any] | None  # what it was sliced from, and by which key
+    detached_from: Proxy | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -19,7 +19,7 @@ from rnnx._ops.einsum import einsum
 from rnnx._ops.pointwise import divided, dtypes, maximum, where
 from rnnx._ops.shapes import cat, stack
 from rnnx._ops.statistics import std, var
-from rnnx.backends.array import BOOL, FLOAT64, DType
+from rnnx.backends.array import BOOL, FLOAT64, INT32, DType
 from rnnx.backends.runtime.ids import Bounds
 
 
@@ -86,6 +86,26 @@ def _erfc(x: Tensor) -> Tensor:
     for term in range(12, 0, -1):
         fraction = far + term / 2 / fraction
     return where(x > start, (-far * far).exp() / (math.sqrt(math.pi) * fraction), 1 - x.erf())
+
+
+def _erfinv(x: Tensor) -> Tensor:
+    """Halley's iteration from Winitzki's estimate. The last step, which is Newton's, also gives the gradient."""
+    is_end = x.abs() == 1
+    size = where(is_end, 0, where(x < 0, -x, x))
+
+    def correction(y: Tensor, goal: Tensor) -> Any:
+        missing = where(goal < 0.9, goal - y.erf(), _erfc(y) - (1 - goal))
+        return missing * (math.sqrt(math.pi) / 2) * (y * y).exp()
+
+    fixed = size.detach()
+    depth = -((1 - fixed) * (1 + fixed)).log().clamp(max=0) / 0.147
+    middle = (2 / math.pi) / 0.147 - 0.147 * depth / 2
+    y = (depth / ((middle * middle + depth).sqrt() + middle)).sqrt()
+    for _ in range(2 if x.dtype == FLOAT64 else 1):
+        step = correction(y, fixed)
+        y = y + step / (1 - y * step)
+    y = where(is_end, math.inf, y + correction(y, size))
+    return where(x < 0, -y, y)
 
 
 def _asinh(x: Tensor) -> Tensor:
@@ -162,8 +182,19 @@ def _tile(x: Tensor, *dims: Any) -> Tensor:
     return x.repeat(*[1] * (x.ndim - len(counts)), *counts)
 
 
-def _diag_embed(x: Tensor) -> Tensor:
+def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    if offset or {dim1 % (x.ndim + 1), dim2 % (x.ndim + 1)} != {x.ndim - 1, x.ndim}:
+        raise Untraceable("it gives diag_embed an offset, or other axes than the last two")
     return where(eye(x.shape[-1], device=x.device) != 0, x.unsqueeze(-1), 0)
+
+
+def _searchsorted(
+    edges: Tensor, values: Tensor, *, out_int32: bool = False, right: bool = False, side: str | None = None
+) -> Tensor:
+    """Counts the edges that are not beyond each value, so that a NaN comes after them all."""
+    edges, values = edges if edges.ndim == 1 else edges.unsqueeze(-2), values.unsqueeze(-1)
+    counts = (~(edges > values if right or side == "right" else edges >= values)).sum(-1)
+    return counts.to(dtype=INT32) if out_int32 else counts
 
 
 def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -268,6 +299,7 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "log10": _log10,
     "logit": _logit,
     "erfc": _erfc,
+    "erfinv": lambda x: _erfinv(as_floats(x)),
     **{
         name: _with_dtype(getattr(Tensor, name)) for name in ("sum", "mean", "cumsum", "norm", "softmax", "log_softmax")
     },
@@ -287,6 +319,8 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "vstack": lambda tensors: cat([part if part.ndim > 1 else part[None] for part in tensors]),
     "take_along_dim": _take_along_dim,
     "index_select": _index_select,
+    "searchsorted": _searchsorted,
+    "bucketize": lambda x, boundaries, **options: _searchsorted(boundaries, x, **options),
     "cdist": _cdist,
     "linalg_cross": _cross,
     "cross": _cross_on_first_triple,

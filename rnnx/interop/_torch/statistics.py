@@ -15,6 +15,8 @@ from rnnx._ops.checks import require
 from rnnx._ops.pointwise import where
 from rnnx.nn import functional
 
+_VALIDATORS = ("torch.distributions.distribution", "torch.distributions.geometric")
+
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction != "none":
@@ -62,7 +64,7 @@ def is_validating() -> bool:
     """
     packages = ("rnnx.", "torch._dynamo.", "torch.overrides", "torch.distributions.constraints")
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((name for name in modules if not name.startswith(packages)), "") == "torch.distributions.distribution"
+    return next((name for name in modules if not name.startswith(packages)), "") in _VALIDATORS
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {

@@ -249,10 +249,15 @@ class Translator(TorchFunctionMode):
         views = mapped(functools.partial(self._view_of, first), result)
         if operation.name == "__getitem__" and writes.is_basic(args[1]):
             views.part_of = first, args[1]
+        if operation.name == "detach" and first.part_of is None and first.is_floating_point():
+            views.detached_from = first
         return views
 
     def _write(self, target: Any, value: Tensor | Complex) -> Proxy:
-        if self._records and not (torch.is_grad_enabled() or self.in_function):
+        if isinstance(target, Proxy):
+            target.memory.may_have_graph |= torch.is_grad_enabled()
+        may_have_graph = target.memory.may_have_graph if isinstance(target, Proxy) else target.requires_grad
+        if self._records and may_have_graph and not (torch.is_grad_enabled() or self.in_function):
             raise Untraceable("it writes in place under no_grad")
         if value.shape != target.shape or not _can_hold(target.dtype, value.dtype.kind):
             raise Untraceable("it writes in place a result that does not fit")
@@ -278,4 +283,6 @@ class Translator(TorchFunctionMode):
             whole, key = target.part_of
             self._write(whole, names.WITH_ITEM.applied(self.ours(whole), key, value))
         target.value, target.seen = value, target.memory.writes
+        if (base := target.detached_from) is not None and base.seen == target.seen - 1:
+            base.value, base.seen = writes.with_gradient_of(base.value, value), target.seen
         return target

@@ -58,6 +58,11 @@ def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
     return _spliced(x, spans, _copy(x[key], value).reshape([len(span) for span in spans]))
 
 
+def with_gradient_of(x: Any, value: Any) -> Any:
+    """What x is after `x.detach().copy_(value)`."""
+    return value.detach() + where(x.isfinite(), x - x.detach(), 0)
+
+
 def _scatter(x: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, adds: bool = False) -> Tensor:
     """An entry of the index at a time, so that the last of equal ones wins, as on PyTorch's CPU."""
     axis, given = dim % x.ndim, value if src is None else src

@@ -21,6 +21,8 @@ D.MultivariateNormal(b[..., 0], s).log_prob(b[..., 1]) + D.MultivariateNormal(b[
 D.MultivariateNormal(b[..., 0], 2 * torch.eye(3)).log_prob(b[..., 1])
 D.MultivariateNormal(b[..., 0], precision_matrix=s).log_prob(b[..., 1])
 D.kl_divergence(D.MultivariateNormal(b[..., 0], s), D.MultivariateNormal(b[..., 1], scale_tril=2 * c))
+L.matmul(a, s) / 9 + L.multi_dot([b[..., 0], torch.eye(3), torch.ones(3, 3)])[:, None]
+L.matrix_norm(b, keepdim=True) + b[..., 0].diag_embed(dim1=1)
 0 * D.MultivariateNormal(b[..., 0], s).rsample() + b[..., 0]
 """.strip().splitlines()
 
