@@ -53,6 +53,7 @@ class Runs:
 
 
 def array(value):
+    value = value.resolve_conj() if hasattr(value, "resolve_conj") else value
     return value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
 
 

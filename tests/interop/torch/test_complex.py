@@ -4,9 +4,23 @@ import math
 
 import pytest
 
-from rnnx.interop import fuse
+from rnnx import explain
+from rnnx.interop import fuse, scan
 from tests.helpers import assert_close
-from tests.interop.torch.common import BATCH, HIDDEN, INPUTS, STEPS, F, Written, check, flags, leaf, nn, torch
+from tests.interop.torch.common import (
+    BATCH,
+    HIDDEN,
+    INPUTS,
+    STEPS,
+    F,
+    Written,
+    assert_same,
+    check,
+    flags,
+    leaf,
+    nn,
+    torch,
+)
 
 # z and u are complex (batch, 3), and r is real. The parameters w (3,) and m (3, 3) are complex, and so is the scalar s.
 EXPRESSIONS = """
@@ -154,3 +168,24 @@ def test_complex128_keeps_its_digits():
     for step in x:
         h = layer.module(step, h)
     assert_close(layer(x)[1], h, 1e-12)
+
+
+def test_a_scan_takes_and_returns_complex_tensors_under_a_mask():
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, dtype=torch.complex64, requires_grad=True) for shape in [4, (3, 4), (5, 3, 4)]]
+    (turn, start, xs), lengths = leaves, torch.tensor([5, 2, 4])
+
+    def step(h, x):
+        h = turn.sgn() * h + x
+        return h, h.conj() * x
+
+    def run():
+        return scan(step, start.conj(), xs, lengths=lengths)
+
+    state, ys = start.conj(), []
+    for t, x in enumerate(xs):
+        (new, y), is_live = step(state, x), (t < lengths)[:, None]
+        state = torch.where(is_live, new, state)
+        ys.append(y * is_live)
+    assert [record.path for record in explain(run)] == ["fused"]
+    assert_same(*([*map(torch.view_as_real, results)] for results in (run(), (state, torch.stack(ys)))), leaves)

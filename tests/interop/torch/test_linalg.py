@@ -49,16 +49,16 @@ def test_pytorchs_spellings_fuse(expression):
 class Kalman(nn.Module):
     def __init__(self):
         super().__init__()
-        self.move, self.see = nn.Parameter(0.9 * torch.eye(3) + 0.1 * leaf(3, 3)), nn.Parameter(leaf(4, 3))
+        self.move, self.see = nn.Parameter(0.9 * torch.eye(12) + 0.1 * leaf(12, 12)), nn.Parameter(leaf(4, 12) / 2)
 
     def forward(self, y, state):
-        mean, spread = state[0] @ self.move.T, self.move @ state[1] @ self.move.T + 0.1 * torch.eye(3)
+        mean, spread = state[0] @ self.move.T, self.move @ state[1] @ self.move.T + 0.1 * torch.eye(12)
         gain = torch.linalg.solve(self.see @ spread @ self.see.T + torch.eye(4), self.see @ spread).mT
         return mean + (gain @ (y - mean @ self.see.T)[..., None])[..., 0], spread - gain @ self.see @ spread
 
 
 def test_a_kalman_filter_fuses_under_masks():
-    check(fuse(Kalman(), (3, (3, 3))), **flags())
+    check(fuse(Kalman(), (12, (12, 12))), **flags())
 
 
 def test_a_singular_matrix_raises_pytorchs_error():
