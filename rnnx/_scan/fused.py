@@ -195,10 +195,12 @@ class FusedCall:
             part = narrowed(whole, 2, column, math.prod(shape))
             outputs.append(reshaped(_as(part, kind), (layout.length, batch, *shape)))
             column += math.prod(shape)
-        pairs = zip(local_attributes.computed(self.locals), local_indices, strict=True)
-        kept = [leaf.from_state(finals[index - 1]) for leaf, index in pairs]
         shaped = [
             reshaped(_as(final, kind), (batch, *shape))
             for final, (shape, kind) in zip(finals, self._specs, strict=False)
         ]
+        kept = []
+        for leaf, index in zip(local_attributes.computed(self.locals), local_indices, strict=True):
+            is_a_state = index <= len(shaped) and self._specs[index - 1] == (leaf.shape[1:], leaf.dtype)
+            kept.append(shaped[index - 1] if is_a_state else leaf.from_state(finals[index - 1]))
         return outputs, shaped, kept, output

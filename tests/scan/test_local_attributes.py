@@ -128,7 +128,8 @@ def test_a_buffer_of_pytorchs_may_be_one():
 
     leaky, xs = Leaky(), torch.tensor(normal(7, 3, 4))
     for _ in range(3):
-        rnnx.interop.scan(leaky, torch.zeros(3, 4), xs)
+        final, _ = rnnx.interop.scan(leaky, torch.zeros(3, 4), xs)
+        assert final is leaky.mem
         assert_close(dict(leaky.named_buffers())["mem"], xs.sum(0))
 
 

@@ -131,8 +131,11 @@ def run(call: Call, crossing: Crossing, tracer: Tracer, admit: Callable[[Traced]
         admit(fused.traced)
         outputs, finals, kept, saved = fused.run(call.owner, layout)
         outputs = [y.transpose(0, 1) for y in outputs] if call.step_axis else outputs
-        results = iter(crossing.leave([*outputs, *finals, *kept], saved))
+        # An attribute that is also a state is one tensor with it, as in a loop.
+        distinct = {id(result): result for result in (*outputs, *finals, *kept)}
+        theirs = dict(zip(distinct, crossing.leave(list(distinct.values()), saved), strict=True))
 
+    results = (theirs[id(result)] for result in (*outputs, *finals, *kept))
     ys, lasts = (
         [_restored(next(results), dtype) for _, dtype in own] for own in (contract.outputs or (), contract.states)
     )
