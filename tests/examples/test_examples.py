@@ -52,6 +52,7 @@ def test_a_converted_model_learns_as_it_did_before(scores):
     assert converted == pytest.approx(plain, rel=1e-2) and converted < 0.9 * untrained
 
 
+@pytest.mark.exhaustive
 def test_the_kalman_filter_tracks_better_once_it_has_learnt_its_noise(scores):
     trained, untrained = scores("kalman", "--updates", 80)
     assert trained < 0.8 * untrained

@@ -55,7 +55,7 @@ def test_values_and_gradients_are_pytorchs(device, name):
         assert_close(*(evaluated(m, CALLS[name], a, b) for m in (rnnx, torch)), 2e-5)
 
 
-@pytest.mark.on("numpy", "cpu")
+@pytest.mark.on("numpy", *["cpu"] * EXHAUSTIVE)
 @pytest.mark.parametrize("name", ["solve", "inv", "solve_triangular", "slogdet", "symmetric"])
 def test_gradients_are_those_of_finite_differences(device, name):
     call = CALLS.get(name, lambda m, a, b: linalg.cholesky(dominant(m, a + a.mT)))

@@ -103,7 +103,7 @@ def test_geometric_noise_counts_tries():
     assert tries.min() == 1 and abs(tries.mean() - 4) < 0.12
 
 
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.float64, 1e-10)])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), *[(torch.float64, 1e-10)] * EXHAUSTIVE])
 @pytest.mark.parametrize(
     "function, values",
     [
