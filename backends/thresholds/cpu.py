@@ -25,7 +25,8 @@ OPENMP_BACKOFF = 50
 # Teams of threads in a time loop
 
 # Bytes of weights for each thread of a team. Teams for any weights: 1.35x on an LSTM of 1000 x 1 x 32. No teams: 2.3x
-# on one of 200 x 1 x 256.
+# on one of 200 x 1 x 256. A cell with axes needs as much for each stage, if every core has a row: teams were 1.04x to
+# 1.16x on Zen 3, in training steps of attention decoders and a graph GRU with 10 to 15 stages and up to 1.3 MiB.
 MIN_THREAD_WEIGHT_BYTES = 64 << 10
 # MACs of a step for each thread that splits a row's pointwise work, where the team needs no barrier, and for each
 # barrier where it does. Always splitting: 1.13x on a minGRU of 2000 x 1 x 32, and 1.36x on an LSTM of 1000 x 1 x 32.

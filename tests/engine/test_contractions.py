@@ -10,6 +10,9 @@ import rnnx
 from rnnx import nn
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.contraction import fills_tiles
+from rnnx.backends.codegen.cpu.contraction import CpuContractions
+from rnnx.backends.codegen.cpu.loop import CpuLoop
+from rnnx.backends.codegen.cpu.matmul import CpuMatmul
 from rnnx.backends.codegen.gpu import nests as gpu_nests
 from rnnx.backends.ir.loop import At
 from rnnx.backends.thresholds import cpu as thresholds
@@ -243,3 +246,16 @@ def test_an_image_of_another_size_builds_no_loop(device):
     with mock.patch.object(other, "build", wraps=other.build) as build:
         assert not any(other.declines(loop, FLOAT32) for side in (64, 128) for loop in planned(side))
     assert build.call_count == 2
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(("outputs", "rows", "team_size"), [(128, 4, 1), (128, 1, 2), (4096, 4, 2)])
+def test_a_cell_of_many_stages_shares_only_large_weights_unless_a_core_is_idle(device, outputs, rows, team_size):
+    def equation(m, x, h):
+        return folded(rnnx.einsum("bgi,gio->bgo", shaped(h + x, 4, 80), m.w), h)
+
+    with rnnx.use("numpy"):
+        forward, _ = loops_of(nn.Sequencer(Equation(equation, 320, w=(4, 80, outputs))), inputs(2, 1, 320))
+    other = with_limits(device, cores=2, cache_bytes=64 << 10)
+    loop = CpuLoop(CpuContractions(CpuMatmul(other)), forward, FLOAT32, packing=1)
+    assert len(forward.stages) > 2 and loop.team_size(rows, cores=2) == team_size

@@ -143,6 +143,8 @@ class CpuLoop:
         if not limits.coherent:
             return 1
         max_size = self.weight_bytes // thresholds.MIN_THREAD_WEIGHT_BYTES
+        if rows >= cores and not self.loop.is_flat:  # no core is idle, so the weights must pay for every barrier
+            max_size //= len(self.loop.stages)
         if max_size < 2 and 2 * rows <= cores:  # cores that would have no row take units, or heads
             min_macs = thresholds.MIN_THREAD_MACS
             if not self.barrier_free:
