@@ -242,9 +242,9 @@ def test_an_image_of_another_size_builds_no_loop(device):
         with rnnx.use("numpy"):
             return loops_of(nn.Sequencer(Equation(equation, 8 * side**2, w=(8, 8, 3, 3))), inputs(2, 1, 8 * side**2))
 
-    other = with_limits(device)
+    other = with_limits(device, vector_bytes=32)  # lines of only a few vectors are unrolled in another way
     with mock.patch.object(other, "build", wraps=other.build) as build:
-        assert not any(other.declines(loop, FLOAT32) for side in (64, 128) for loop in planned(side))
+        assert not any(other.declines(loop, FLOAT32) for side in (128, 192) for loop in planned(side))
     assert build.call_count == 2
 
 
