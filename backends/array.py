@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+
+from rnnx.backends.symbolic import Size, are_same, open_scopes, value_of
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -24,6 +27,15 @@ class Version:
 
     writes = 0
     is_in_graph = False  # autograd has recorded an operation that read or made the storage
+
+
+class _CachedStorages:
+    """Those that keep a cache, as parameters do. Until one is written, no packed weights can be stale."""
+
+    last_write = object()
+
+
+cached_storages = _CachedStorages()
 
 
 class Storage:
@@ -47,8 +59,16 @@ class Storage:
         """Note a write in place, which is about to be launched."""
         self.device.note_write(self)
         self.version.writes += 1
-        if self.cache:
+        if self.cache is not None:
             self.cache.clear()
+            cached_storages.last_write = object()
+
+
+class Handle:
+    """What a library keeps from one operation for a later one."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,7 +82,20 @@ def dense_strides(shape: Shape) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def _is_dense(shape: Shape, strides: Shape) -> bool:
-    return all(size == 1 or own == dense for size, own, dense in zip(shape, strides, dense_strides(shape), strict=True))
+    axes = zip(shape, strides, dense_strides(shape), strict=True)
+    return all(are_same(own, dense) or size == 1 or own == dense for size, own, dense in axes)
+
+
+def are_same_shape(a: Shape, b: Shape) -> bool:
+    """`a == b` in every replay. It leaves no guard, and so suits a shortcut that may be missed."""
+    if not open_scopes:
+        return a == b
+    return len(a) == len(b) and all(map(are_same, a, b))
+
+
+def is_one(size: int, beside: int) -> bool:
+    """Whether a size is 1, and so is broadcast. One that is symbolic, and the same as that `beside` it, never is."""
+    return size == 1 if type(size) is int else not are_same(size, beside) and size == 1
 
 
 class Array:
@@ -88,6 +121,14 @@ class Array:
     @property
     def contiguous(self) -> bool:
         return _is_dense(self.shape, self.strides)
+
+    @property
+    def is_surely_dense(self) -> bool:
+        """`contiguous` at every value of its symbolic sizes. This leaves no guard."""
+        if not open_scopes:
+            return _is_dense(self.shape, self.strides)
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(are_same(own, dense) or are_same(size, 1) for size, own, dense in axes)
 
     @property
     def view_key(self) -> Hashable:
@@ -116,30 +157,51 @@ class Array:
         shape, strides = list(self.shape), list(self.strides)
         shift = start * strides[axis] if count else 0
         shape[axis] = count
-        strides[axis] *= step if count > 1 else 1  # a step past the end may have any size
+        if step != 1 and count > 1:  # a step past the end may have any size
+            strides[axis] *= step
         return self.view(tuple(shape), tuple(strides), shift)
 
     def broadcast(self, shape: Shape) -> Array:
         """The caller has checked that the shapes agree."""
-        if shape == self.shape:
+        if are_same_shape(shape, self.shape):
             return self
-        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.view(shape, (*(0,) * (len(shape) - len(self.shape)), *kept))
+        new = len(shape) - len(self.shape)
+        axes = zip(self.shape, shape[new:], self.strides, strict=True)
+        kept = [0 if is_one(size, wanted) else stride for size, wanted, stride in axes]
+        return self.view(shape, (*(0,) * new, *kept))
 
     def reshaped(self, shape: Shape) -> Array | None:
         """The same elements in another shape, or None where that takes a copy."""
-        if self.contiguous or 0 in shape:
+        if self.is_surely_dense or 0 in shape:
             return self.view(shape, dense_strides(shape))
         runs, (run_strides,) = collapse(self.shape, [self.strides])
         strides, left, step = [], 1, 0
         for size in reversed(shape):
-            if left == 1 and size != 1:
+            if are_same(left, 1) and not are_same(size, 1) and runs:
                 left, step = runs.pop(), run_strides.pop()
-            if left % size:
+            if not are_same(left % size, 0):
                 return None
             strides.append(step)
             left, step = left // size, step * size
         return self.view(shape, tuple(reversed(strides)))
+
+
+def plain(array: Array, value: Callable[[Any], Any] = value_of) -> Array:
+    """The same view with the `value` of each symbolic size."""
+    storage, view = array.storage, (array.shape, array.strides, array.offset)
+    if isinstance(storage.size, Size):
+        storage = copy.copy(storage)
+        storage.size = value(storage.size)
+    values = value(view)
+    return array if values is view and storage is array.storage else Array(storage, array.dtype, *values)
+
+
+def start_of(array: Array, axes: int = 0) -> Array:
+    """For an operation that needs only its address and its last few axes, and so should not depend on its size."""
+    if not isinstance(array.storage.size, Size):
+        return array
+    others = len(array.shape) - axes
+    return array.view((1,) * others + array.shape[others:], array.strides)
 
 
 def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
@@ -147,9 +209,9 @@ def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[li
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in strides]
     for axis, size in enumerate(shape):
-        if size == 1:
+        if are_same(size, 1):
             continue
-        if sizes and all(new[-1] == old[axis] * size for new, old in zip(merged, strides, strict=True)):
+        if sizes and all(are_same(new[-1], old[axis] * size) for new, old in zip(merged, strides, strict=True)):
             size *= sizes.pop()
             for new in merged:
                 new.pop()

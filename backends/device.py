@@ -19,17 +19,20 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides
+from rnnx.backends.array import INT32, Array, DType, Shape, Storage, dense_strides, plain
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.contraction import COLUMNS, GROUPS, ROWS, Axis
 from rnnx.backends.ir.ctc import Transcripts
 from rnnx.backends.ir.expr import COPY, Program
 from rnnx.backends.ir.layer import Layer, Stack
 from rnnx.backends.ir.loop import Loop, Steps
-from rnnx.backends.runtime import recording, reuse
+from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.foreign import ForeignContext
 from rnnx.backends.runtime.ids import Bounds, Faults, Groups
+from rnnx.backends.runtime.launches import Launch, RunLaunches, one_by_one
+from rnnx.backends.symbolic import are_same
 from rnnx.backends.thresholds import cpu as thresholds
+from rnnx.backends.thresholds import host as host_thresholds
 
 Operand = Array | float  # a number is an argument of the kernel, not a part of its source
 Job = tuple[Sequence[Operand], Sequence[Array]]  # the inputs and the outputs of a pointwise program
@@ -44,6 +47,8 @@ class Device(abc.ABC):
     _spec: str  # the RNNX_BACKEND that chooses it
     _has_float64 = True
     _can_replay = False  # whether all its work passes through `recording`
+    _needs_fixed_addresses = False  # for a replay to be fast, so that its arguments and results are copied
+    _workspace_bytes = host_thresholds.WORKSPACE_KEPT_BYTES  # up to which a replay keeps its memory for the next
     _index_dtype: DType = INT32
     _torch_name: str | None = "cpu"  # the same hardware as PyTorch names it, if it has a name for it
     _dlpack_device: tuple[int, int] | None = None  # DLPack's name for its memory, if other libraries can share that
@@ -66,6 +71,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def allocate(self, size: int, dtype: DType) -> Any:
         """Memory for `size` elements, released when the last reference to it goes."""
+
+    def allocator(self, size: int, dtype: DType) -> Callable[[], Any]:
+        """`allocate`, for a size that comes again and again."""
+        return functools.partial(self.allocate, size, dtype)
 
     @abc.abstractmethod
     def write(self, target: Array, data: NDArray[Any]) -> None:
@@ -143,6 +152,13 @@ class Device(abc.ABC):
         """The rows `index` of a matrix, or of a stack of them with a matrix for each. -1 gives a row of zeros."""
 
     @abc.abstractmethod
+    def put(self, x: Array, index: Array, y: Array) -> None:
+        """Write the dense y (index.size, m, n) over the rows `index` of x (rows, m, n), which has any strides.
+
+        -1 writes nothing. Of the rows of y that have one index, the last is written.
+        """
+
+    @abc.abstractmethod
     def group(self, index: Array, count: int) -> Groups:
         """Sort an index into `count` rows."""
 
@@ -155,10 +171,10 @@ class Device(abc.ABC):
         """The columns of each dense row's k largest or smallest values, as int64. NaN is largest; ties go by column."""
 
     @abc.abstractmethod
-    def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
-        """(len(ids), width): multiples of 2^-24 that are uniform in [0, 1).
+    def uniform(self, key: Array, ids: Array, width: int, dtype: DType) -> Array:
+        """(ids.size, width): multiples of 2^-24 that are uniform in [0, 1). The key's two halves and the ids are int32.
 
-        An element is a function of the 64-bit key, its row's id and its column: see kernels_cl/ops/uniform_noise.cl.
+        An element is a function of the key, its row's id and its column: see kernels_cl/ops/uniform_noise.cl.
         """
 
     @abc.abstractmethod
@@ -183,15 +199,18 @@ class Device(abc.ABC):
         """A library's kernels for whole layers, or why it has none. `stack` is None unless the cells are standard."""
         return "no faster path on this device"
 
-    def replay(
-        self, commands: Sequence[recording.Command], inputs: Sequence[recording.Input], outputs: Sequence[Array]
-    ) -> recording.Replay:
-        """What runs a recording again. The outputs are dense. It is used by one thread at a time."""
-        return recording.sequential_replay(self, commands, inputs, outputs)
+    def prepare(self, launches: Sequence[Launch], kept: dict[Any, Any]) -> RunLaunches:
+        """What runs launches again. `kept` is shared by those of the same operations at other sizes."""
+        return one_by_one(launches)
 
-    def relocated(self, launches: Sequence[recording.Launch], numbers: Mapping[int, int]) -> reuse.Relocated:
-        """What runs launches again on other buffers, as in `reuse.relocated`. Threads may use it at the same time."""
-        return reuse.relocated(launches, numbers)
+    def write_buffers(self, writes: Sequence[tuple[Any, NDArray[Any]]]) -> None:
+        """`write`, to the start of each (buffer, data)."""
+        for buffer, data in writes:
+            self.write(Array(Storage(self, buffer, data.size), data.dtype, data.shape, dense_strides(data.shape)), data)
+
+    def copy_buffers(self, copies: Sequence[tuple[Any, Any, int]]) -> None:
+        """Copies each (source, target, bytes), on a device that `_needs_fixed_addresses`."""
+        raise NotImplementedError
 
     @property
     def vector_bytes(self) -> int:
@@ -227,9 +246,12 @@ class Device(abc.ABC):
     def read(self, array: Array) -> NDArray[Any]:
         """A download for the user. It first raises the error for any id that was out of range."""
         self.raise_fault()
-        values = self.download(array)
-        if recording.active.recorder is not None:
-            recording.active.recorder.note_read(array, values)
+        recorder = recording.active.recorder
+        if recorder is None:
+            return self.download(array)
+        with recording.recorded_by(None):
+            values = self.download(plain(array))
+        recorder.note_read(array, values)
         return values
 
     def note_write(self, storage: Storage) -> None:
@@ -247,11 +269,10 @@ class Device(abc.ABC):
     def empty(self, shape: Shape, dtype: DType) -> Array:
         if not self._has_float64 and dtype == np.float64:
             raise DeviceError(f"{self} has no float64. Use float32, or a device that has it, such as 'numpy'.")
-        size = math.prod(shape)
-        array = Array(Storage(self, self.allocate(size, dtype), size), dtype, shape, dense_strides(shape))
         if recording.active.recorder is not None:
-            recording.active.recorder.note_allocation(array)
-        return array
+            return recording.active.recorder.empty(self, shape, dtype)
+        size = math.prod(shape)
+        return Array(Storage(self, self.allocate(size, dtype), size), dtype, shape, dense_strides(shape))
 
     def upload(self, data: NDArray[Any]) -> Array:
         array = self.empty(data.shape, data.dtype)
@@ -259,10 +280,11 @@ class Device(abc.ABC):
         return array
 
     def fill(self, array: Array, data: NDArray[Any]) -> None:
-        """`write`, which makes a new array a constant of whatever is being recorded."""
-        self.write(array, data)
-        if recording.active.recorder is not None:
-            recording.active.recorder.note_upload(array.storage)
+        """`write`, as a part of whatever is being recorded. The array is new."""
+        if recording.active.recorder is None:
+            self.write(array, data)
+        else:
+            recording.active.recorder.fill(array, data)
 
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         array = self.empty(shape, dtype)
@@ -283,11 +305,11 @@ class Device(abc.ABC):
             self.map_many(COPY, [([source], [target]) for source, target in pairs if source.dtype == dtype], dtype)
 
     def dense(self, array: Array) -> Array:
-        return array if array.contiguous else self.copy(array)
+        return array if array.is_surely_dense else self.copy(array)
 
     def whole(self, array: Array) -> Array:
         """The array if it is dense and starts its storage, where it is aligned. Otherwise such a copy."""
-        return array if array.contiguous and not array.offset else self.copy(array)
+        return array if array.is_surely_dense and are_same(array.offset, 0) else self.copy(array)
 
 
 class Listing(NamedTuple):

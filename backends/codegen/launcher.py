@@ -62,7 +62,7 @@ class Launcher(Device):
                 debug.report("source", f"{label} on {self._spec}", f"{source.header(defines)}\n{body}")
             types = source.parameter_types(body, dtype, defines.get("INDEX"))
             kernel = self.build(name, text, types, group)
-            return recording.recordable(self, debug.timed(label, kernel, self.synchronize))
+            return recording.recordable(debug.timed(label, kernel, self.synchronize))
 
         return self.kernel(text, build)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnx.backends.array import DType
 from rnnx.backends.codegen.launcher import Launcher
@@ -17,10 +18,15 @@ _MOVING = (At.STEP, At.OLD, At.NEW, At.PING, At.PONG, At.BEFORE, At.AFTER)
 STEP_DEFINES = {"LIVE": 0, **{at.name: 1 + i for i, at in enumerate(_MOVING)}, "STEP_FIELDS": 1 + len(_MOVING)}
 
 
+def step_lines(steps: Steps) -> NDArray[np.int32]:
+    """A line for each step: the number of live rows, then where row 0 lies in each kind of slot."""
+    return np.array([steps.counts, *map(steps.table.__getitem__, _MOVING)], np.int32).T
+
+
 def step_table(device: Launcher, steps: Steps) -> Any:
-    """A buffer with a line for each step: the number of live rows, then where row 0 lies in each kind of slot."""
+    """A buffer with the `step_lines`."""
     if device not in steps.built:
-        steps.built[device] = device.ints(np.stack([steps.counts, *map(steps.first_rows, _MOVING)], axis=1))
+        steps.built[device] = device.ints(step_lines(steps))
     return steps.built[device]
 
 

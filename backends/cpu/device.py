@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import debug
 from rnnx.backends.array import FLOAT32, Array, DType, dense_strides
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.device import KernelDevice
@@ -21,14 +21,13 @@ from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.cpu import launches
 from rnnx.backends.cpu.compiler import Compiler, Library
 from rnnx.backends.cpu.memory import Buffer, Pool, borrow, lend
-from rnnx.backends.cpu.replay import NativeRelocated, NativeReplay
+from rnnx.backends.cpu.replay import encoded
 from rnnx.backends.cpu.schedule import NativeSchedule
 from rnnx.backends.cpu.team import on_team_of
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
 from rnnx.backends.runtime import openmp, placement
 from rnnx.backends.runtime.foreign import HOST_MEMORY, ForeignContext
-from rnnx.backends.runtime.recording import Input, Launch, Replay
-from rnnx.backends.runtime.reuse import Relocated
+from rnnx.backends.runtime.launches import Launch, RunLaunches
 from rnnx.backends.thresholds import cpu as thresholds
 
 
@@ -77,7 +76,7 @@ class CpuDevice(KernelDevice):
         if openmp.binds_threads():
             cores = placement.usable_cores()
             runtime.procedure("set_worker_cores")((ctypes.c_int * len(cores))(*cores), len(cores))
-        self.copy_bytes = runtime.address_of("copy_bytes")
+        self._run_relocated = runtime.procedure("run_relocated")
         self.prove()
 
     def describe(self) -> list[str]:
@@ -102,12 +101,20 @@ class CpuDevice(KernelDevice):
                 "Use a smaller batch or shorter sequences."
             ) from error
 
+    def allocator(self, size: int, dtype: DType) -> Callable[[], Any]:
+        if 0 < (size_bytes := size * dtype.itemsize) <= thresholds.MAX_BYTES_COPIED_DIRECTLY:
+            return functools.partial(self._pool.take, self._pool.rounded(size_bytes))
+        return super().allocator(size, dtype)
+
     def write(self, target: Array, data: NDArray[Any]) -> None:
-        memory, size = target.storage.data.memory, data.nbytes
-        if size <= thresholds.MAX_BYTES_COPIED_DIRECTLY:
-            memory[:size] = data.tobytes()
-        else:
-            np.ndarray(data.shape, data.dtype, memory)[...] = data
+        self.write_buffers([(target.storage.data, data)])
+
+    def write_buffers(self, writes: Sequence[tuple[Any, NDArray[Any]]]) -> None:
+        for buffer, data in writes:
+            if (size := data.nbytes) <= thresholds.MAX_BYTES_COPIED_DIRECTLY:
+                buffer.memory[:size] = data.tobytes()
+            else:
+                np.ndarray(data.shape, data.dtype, buffer.memory)[...] = data
 
     def download(self, array: Array) -> NDArray[Any]:
         shape, dtype = array.shape, array.dtype
@@ -133,15 +140,8 @@ class CpuDevice(KernelDevice):
     def build(self, name: str, text: str, types: launches.Types, group: int) -> Kernel:
         return launches.NativeKernel(self.load(name, launches.with_entry(name, text, types)), types, self.run)
 
-    def replay(self, commands: Sequence[Any], inputs: Sequence[Input], outputs: Sequence[Array]) -> Replay:
-        if "time" in debug.topics:  # Python times each launch
-            return super().replay(commands, inputs, outputs)
-        return NativeReplay(self, self._pool, self.run, self.copy_bytes, commands, inputs, outputs)
-
-    def relocated(self, launches: Sequence[Launch], numbers: Mapping[int, int]) -> Relocated:
-        if "time" in debug.topics:
-            return super().relocated(launches, numbers)
-        return NativeRelocated(self.run, launches, numbers)
+    def prepare(self, launches: Sequence[Launch], kept: dict[Any, Any]) -> RunLaunches:
+        return encoded(self._run_relocated, launches)
 
     def load(self, name: str, text: str) -> Library:
         try:

@@ -11,7 +11,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
-#include <string.h>
 #include <time.h>
 
 #define SPINS_PER_YIELD 512
@@ -246,10 +245,17 @@ void run(const Launch *launch, int count)
     set_float_mode(mode);
 }
 
-// A launch that copies: to, from, and how many bytes.
-void copy_bytes(const int64_t *arguments, int group, int groups)
+// `run`, for launches in which each word that is flagged is not an argument, but its index among `addresses`.
+void run_relocated(const int64_t *words, int count, const char *flags, const int64_t *addresses)
 {
-    memcpy((void *)arguments[0], (const void *)arguments[1], arguments[2]);
+    for (; count > 0; --count) {
+        const int size = sizeof(Launch) / sizeof *words + ((const Launch *)words)->argument_count;
+        int64_t launch[size];
+        for (int i = 0; i < size; ++i) launch[i] = flags[i] ? addresses[words[i]] : words[i];
+        run((const Launch *)launch, 1);
+        words += size;
+        flags += size;
+    }
 }
 
 // A forked child has only the thread that forked. It starts workers of its own when it needs them.

@@ -44,41 +44,29 @@ class Cublas:
     def _wrapped(self, dense: Array) -> Any:
         return self._card.cupy.ndarray(dense.shape, dense.dtype, pointer(dense))
 
-    def _exact_command(self, a: Array, b: Array, out: Array, add: bool) -> recording.Command:
-        (a_op, left), (b_op, right) = self._operand(a), self._operand(b)
+    def _exactly(self, a_op: str, b_op: str, add: bool, left: Array, right: Array, out: Array) -> None:
         gemm = importlib.import_module("cupy.cublas").gemm
-        operands, result = (self._wrapped(left), self._wrapped(right)), self._wrapped(out)
-        return lambda: gemm(a_op, b_op, *operands, out=result, alpha=1.0, beta=float(add))
+        with self._card.active("multiply with cuBLAS"):
+            operands = self._wrapped(left), self._wrapped(right)
+            gemm(a_op, b_op, *operands, out=self._wrapped(out), alpha=1.0, beta=float(add))
 
-    def _rounding_command(self, a: Array, b: Array, out: Array, add: bool, level: str) -> recording.Command:
+    def _rounding(self, level: str, a_op: str, b_op: str, add: bool, left: Array, right: Array, out: Array) -> None:
         """cuBLAS's matrices are column-major, so it computes out.T = b.T @ a.T."""
         cuda, floats = self._card.cupy.cuda, CONSTANTS["CUDA_R_32F"]
-        (b_op, first), (a_op, second) = self._operand(b), self._operand(a)
         transposes = CONSTANTS[f"CUBLAS_OP_{b_op}"], CONSTANTS[f"CUBLAS_OP_{a_op}"]
-        sizes = out.shape[1], out.shape[0], a.shape[1]
-        matrices = [(pointer(dense), dense.shape[1]) for dense in (first, second, out)]
+        sizes = out.shape[1], out.shape[0], left.shape[a_op == "N"]
         alpha, beta = np.array(1, FLOAT32), np.array(add, FLOAT32)
         mode = CONSTANTS[_MODES[level]], CONSTANTS["CUBLAS_GEMM_DEFAULT"]
-
-        def multiply() -> None:
-            left, right, result = ((memory.ptr, floats, leading) for memory, leading in matrices)
-            operands = (alpha.ctypes.data, *left, *right, beta.ctypes.data, *result)
+        with self._card.active("multiply with cuBLAS"):
+            first, second, result = ((pointer(dense).ptr, floats, dense.shape[1]) for dense in (right, left, out))
+            operands = (alpha.ctypes.data, *first, *second, beta.ctypes.data, *result)
             cuda.cublas.gemmEx(cuda.get_cublas_handle(), *transposes, *sizes, *operands, *mode)
 
-        return multiply
-
     def _run(self, a: Array, b: Array, out: Array, add: bool, level: str) -> None:
-        with self._card.active("multiply with cuBLAS"):
-            if level == HIGHEST:
-                command = self._exact_command(a, b, out, add)
-            else:
-                command = self._rounding_command(a, b, out, add, level)
-
-        def multiply() -> None:
-            with self._card.active("multiply with cuBLAS"):
-                command()
-
-        recording.run(self._device, debug.timed(self.name, multiply, self._device.synchronize))
+        (a_op, left), (b_op, right) = self._operand(a), self._operand(b)
+        gemm = self._exactly if level == HIGHEST else functools.partial(self._rounding, level)
+        multiply = functools.partial(gemm, a_op, b_op, add)
+        recording.run_library(debug.timed(self.name, multiply, self._device.synchronize), left, right, out)
 
     def _trial(self, level: str) -> bool:
         """Whether the mode for `level` is right on small integers, which no rounding changes. It warns if not."""

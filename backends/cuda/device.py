@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends import debug
 from rnnx.backends.array import FLOAT32, Array, DType
 from rnnx.backends.codegen.device import Blas, KernelDevice
 from rnnx.backends.codegen.gpu.schedule import GpuSchedule
@@ -19,12 +18,14 @@ from rnnx.backends.cuda import driver, kernels
 from rnnx.backends.cuda.card import Card, pointer
 from rnnx.backends.cuda.cublas import Cublas
 from rnnx.backends.cuda.cudnn.layer import Cudnn
-from rnnx.backends.cuda.replay import Replay
+from rnnx.backends.cuda.replay import GraphLaunches
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.layer import Layer, Stack
 from rnnx.backends.ir.loop import Steps
 from rnnx.backends.runtime import precision, recording
 from rnnx.backends.runtime.foreign import CUDA_MEMORY, ForeignContext, borrowed
+from rnnx.backends.runtime.launches import Launch, RunLaunches
+from rnnx.backends.thresholds import gpu as thresholds
 
 _ALIGNMENT = 256  # of every allocation that CUDA makes
 
@@ -44,6 +45,8 @@ class CudaDevice(KernelDevice):
     """A storage's data is a CuPy MemoryPointer."""
 
     backend = "cuda"
+    _needs_fixed_addresses = True  # in a graph
+    _workspace_bytes = thresholds.CUDA_WORKSPACE_KEPT_BYTES
 
     def __init__(self, number: int, cudnn: bool = True, tf32: bool = False) -> None:
         """Raises DeviceError unless the card builds and runs a kernel."""
@@ -93,6 +96,14 @@ class CudaDevice(KernelDevice):
     def write(self, target: Array, data: NDArray[Any]) -> None:
         self.card.copy_in([(target.storage.data, data)])
 
+    def write_buffers(self, writes: Sequence[tuple[Any, NDArray[Any]]]) -> None:
+        self.card.copy_in(writes)
+
+    def copy_buffers(self, copies: Sequence[tuple[Any, Any, int]]) -> None:
+        with self.card.active("copy a replay's arguments and results"):
+            for source, target, size_bytes in copies:
+                target.copy_from_device_async(source, size_bytes)
+
     def download(self, array: Array) -> NDArray[Any]:
         result = np.empty(array.shape, array.dtype)
         if result.size:
@@ -120,12 +131,8 @@ class CudaDevice(KernelDevice):
     def build(self, name: str, text: str, types: Sequence[type[Any] | None], group: int) -> Kernel:
         return kernels.build(self.card, name, text, types, group)
 
-    def replay(
-        self, commands: Sequence[recording.Command], inputs: Sequence[recording.Input], outputs: Sequence[Array]
-    ) -> recording.Replay:
-        if "time" in debug.topics:  # a CUDA graph would hide its kernels
-            return super().replay(commands, inputs, outputs)
-        return Replay(self, self.card, commands, inputs, outputs)
+    def prepare(self, launches: Sequence[Launch], kept: dict[Any, Any]) -> RunLaunches:
+        return GraphLaunches(self.card, launches)
 
     def blas(self) -> Blas | None:
         library = Cublas(self, self.card)

@@ -1,7 +1,6 @@
-"""Replays a recording: each run of kernels as one CUDA graph.
+"""Runs a replay's launches: each run of kernels as one CUDA graph, once it has come again on the same memory.
 
-A library's call stays outside, between two graphs: CuPy refuses cuBLAS while a stream is capturing, and cuDNN's
-workspace may move. So do the copies of arguments and results, whose addresses differ from call to call.
+A library's call stays outside, between two graphs, since CuPy refuses cuBLAS while a stream is capturing.
 """
 
 from __future__ import annotations
@@ -9,83 +8,55 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from rnnx.backends.array import Array, Storage, dense_strides
-from rnnx.backends.codegen.device import KernelDevice
-from rnnx.backends.cuda.card import Card, pointer
+from rnnx.backends.cuda.card import Card
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.runtime.recording import Command, Input, Launch
+from rnnx.backends.runtime.launches import Launch, Numbered, one_by_one
+from rnnx.backends.thresholds import gpu as thresholds
 
 
-def _run_each(commands: Sequence[Command]) -> None:
-    for command in commands:
-        command()
+class _Graphs:
+    """A graph holds addresses, so there is one for each workspace."""
 
+    def __init__(self, card: Card, kernels: Sequence[Launch]) -> None:
+        self._card, self._plainly = card, one_by_one(kernels)
+        self._numbers = list({x.number: None for launch in kernels for x in launch.arguments if type(x) is Numbered})
+        self._graphs: dict[tuple[int, ...], Callable[[], None]] = {}
+        self._may_capture = True
+        self._captures = self._runs = 0
 
-def _as_graphs(card: Card, commands: Sequence[Command]) -> list[Command]:
-    """The commands with each run of kernels replaced by one graph. The card must be active when they run."""
-    grouped: list[Command] = []
-    for are_kernels, run in itertools.groupby(commands, lambda command: isinstance(command, Launch)):
-        if are_kernels:
-            graph = card.capture(functools.partial(_run_each, list(run)))
-            grouped.append(graph.launch)
+    def __call__(self, buffers: Sequence[Any]) -> None:
+        addresses = tuple([buffers[number].ptr for number in self._numbers])
+        self._runs += 1
+        allowed = thresholds.CUDA_MAX_GRAPHS + self._runs // thresholds.CUDA_RUNS_PER_GRAPH
+        if addresses not in self._graphs and self._may_capture and self._captures < allowed:
+            self._capture(addresses, buffers)
+        if graph := self._graphs.get(addresses):
+            graph()
         else:
-            grouped += run
-    return grouped
+            self._plainly(buffers)
 
-
-def _bytes(array: Array) -> int:
-    return array.size * array.dtype.itemsize
-
-
-class Replay:
-    def __init__(
-        self,
-        device: KernelDevice,
-        card: Card,
-        commands: Sequence[Command],
-        inputs: Sequence[Input],
-        outputs: Sequence[Array],
-    ) -> None:
-        self._device, self._card, self._inputs = device, card, inputs
-        self._recorded = commands  # which keep alive the memory whose addresses the graphs hold
-        self._outputs = [(output, pointer(output), _bytes(output)) for output in outputs]
-
-    @functools.cached_property
-    def _commands(self) -> Sequence[Command]:
-        """The graphs are captured at the first replay, since many recordings are never replayed."""
+    def _capture(self, addresses: tuple[int, ...], buffers: Sequence[Any]) -> None:
+        self._captures += 1
         try:
-            return _as_graphs(self._card, self._recorded)
+            graph = self._card.capture(functools.partial(self._plainly, buffers))
         except DeviceError as error:
+            self._may_capture = False
             warnings.warn(f"{error}. It replays these kernels one by one, which is slower.", stacklevel=2)
-            return self._recorded
+            return
+        newest = list(self._graphs.items())[1 - thresholds.CUDA_MAX_GRAPHS :]
+        self._graphs = {**dict(newest), addresses: graph.launch}
 
-    def _copy_in(self, source: Array, target: Array) -> None:
-        if source.contiguous:
-            target.storage.data.copy_from_device_async(pointer(source), _bytes(target))
-        else:
-            self._device.assign(target, source)
 
-    def _copy_out(self, output: Array, start: Any, size_bytes: int) -> Array:
-        """Each result has its own memory, so that keeping a loss does not keep the gradients alive."""
-        memory = self._card.cupy.cuda.alloc(size_bytes or 1)
-        memory.copy_from_device_async(start, size_bytes)
-        return Array(
-            Storage(self._device, memory, output.size), output.dtype, output.shape, dense_strides(output.shape)
-        )
+class GraphLaunches:
+    def __init__(self, card: Card, launches: Sequence[Launch]) -> None:
+        self._card = card
+        runs = itertools.groupby(launches, lambda launch: launch.is_kernel)
+        self._runs = [_Graphs(card, list(run)) if are_kernels else one_by_one(list(run)) for are_kernels, run in runs]
 
-    def __call__(self, sources: Sequence[Any]) -> list[Array]:
-        commands, uploads, copies = self._commands, [], []
-        for (array, from_host), source in zip(self._inputs, sources, strict=True):
-            if from_host:
-                uploads.append((array.storage.data, source.astype(array.dtype, copy=False)))
-            else:
-                copies.append((source, array))
-        self._card.copy_in(uploads)
+    def __call__(self, buffers: Sequence[Any]) -> None:
         with self._card.active("replay a recording"):
-            for source, target in copies:
-                self._copy_in(source, target)
-            _run_each(commands)
-            return [self._copy_out(*output) for output in self._outputs]
+            for run in self._runs:
+                run(buffers)

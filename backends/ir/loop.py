@@ -129,11 +129,21 @@ class Steps:
     def __init__(self, counts: NDArray[np.integer], rows: int) -> None:
         self.rows = rows
         self.counts = counts
-        self.starts: NDArray[np.integer] = np.cumsum(counts) - counts
+        self.starts: NDArray[np.integer] = counts.cumsum() - counts
         self.total = int(counts.sum())
         self.built: dict[Hashable, Any] = {}  # what each device made of these steps
 
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def dense(length: int, rows: int) -> Steps:
+        """Equal calls share theirs, and so the tables that a device makes of them."""
+        return Steps(np.full(length if rows else 0, rows), rows)
+
     def __len__(self) -> int:
+        return len(self.counts)
+
+    @property
+    def length(self) -> int:
         return len(self.counts)
 
     @property
@@ -143,23 +153,20 @@ class Steps:
 
     def lengths(self) -> NDArray[np.integer]:
         """How many steps each row is live for."""
-        return np.searchsorted(-self.counts, -np.arange(self.rows))
+        return (-self.counts).searchsorted(np.arange(0, -self.rows, -1))
 
     def first_rows(self, at: At) -> NDArray[np.integer]:
         """The index of row 0 in a slot, for each step."""
-        if at is At.STEP:
-            return self.starts
-        if at in (At.NEW, At.AFTER):
-            return self.rows + self.starts
-        if at in (At.OLD, At.BEFORE):
-            return np.concatenate([[0], self.rows + self.starts])[: len(self)]
-        if at in (At.PING, At.PONG):
-            return np.asarray((np.arange(len(self)) + (at is At.PONG)) % 2 * self.rows)
-        return np.zeros(len(self), np.int64)
+        return self.table[at]
 
     @functools.cached_property
     def table(self) -> dict[At, NDArray[np.integer]]:
-        return {at: self.first_rows(at) for at in At}
+        """All the `first_rows`."""
+        new, zeros = self.rows + self.starts, np.zeros(len(self), np.int64)
+        old, ping = zeros.copy(), zeros.copy()
+        old[1:], ping[1::2] = new[:-1], self.rows
+        moving = {At.STEP: self.starts, At.NEW: new, At.AFTER: new, At.OLD: old, At.BEFORE: old}
+        return {At.SHARED: zeros, At.ROW: zeros, At.PING: ping, At.PONG: self.rows - ping, **moving}
 
     def height(self, at: At) -> int:
         """The number of rows in a slot."""

@@ -155,6 +155,12 @@ class NumpyDevice(Device):
         return self._adopt(result)
 
     @_kernel
+    def put(self, x: Array, index: Array, y: Array) -> None:
+        rows = _view(index)
+        if x.size and y.size:
+            _view(x)[rows[rows >= 0]] = _view(y)[rows >= 0]
+
+    @_kernel
     def group(self, index: Array, count: int) -> Groups:
         keys = _view(index)
         # NumPy sorts 16-bit integers by radix, several times faster than wider ones.
@@ -181,9 +187,9 @@ class NumpyDevice(Device):
         return self._adopt((x.shape[1] - 1 - order).astype(INT64))
 
     @_kernel
-    def uniform(self, key: Callable[[], int], ids: NDArray[np.integer], width: int, dtype: DType) -> Array:
-        rows = ids.astype(np.uint32)[:, None]
-        first, second = _mix(rows + np.uint32(key() & 0xFFFFFFFF)), _mix(rows ^ np.uint32(key() >> 32))
+    def uniform(self, key: Array, ids: Array, width: int, dtype: DType) -> Array:
+        rows, (low, high) = _view(ids).astype(np.uint32)[:, None], _view(key).astype(np.uint32)
+        first, second = _mix(rows + low), _mix(rows ^ high)
         bits = _mix(_mix(first + np.arange(width, dtype=np.uint32)) ^ second)
         return self._adopt((bits >> 8).astype(dtype) * dtype.type(2**-24))
 

@@ -40,11 +40,10 @@ class CLBlast:
         ]
 
     def __call__(self, a: Array, b: Array, out: Array, add: bool, level: str) -> None:
-        # A recorded command holds buffers, and none of the caller's storages.
-        command = functools.partial(self._commands.submit, self._enqueue, a.alias(), b.alias(), out.alias(), add)
-        recording.run(self._device, debug.timed(self.name, command, self._device.synchronize))
+        submit = functools.partial(self._commands.submit, self._enqueue, add)
+        recording.run_library(debug.timed(self.name, submit, self._device.synchronize), a, b, out)
 
-    def _enqueue(self, queue: Any, a: Array, b: Array, out: Array, add: bool) -> Any:
+    def _enqueue(self, queue: Any, add: bool, a: Array, b: Array, out: Array) -> Any:
         (a_op, left), (b_op, right) = _matrix(a), _matrix(b)
         sizes = (*out.shape, a.shape[1])
         operands = (1, *left, *right, add, *_matrix(out)[1])

@@ -20,10 +20,11 @@ from rnnx.backends.codegen.gpu.schedule import GpuSchedule
 from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.codegen.schedule import Schedule
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
-from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.opencl import clblast, drivers, probe
 from rnnx.backends.opencl.command_queue import CommandQueue
+from rnnx.backends.opencl.kernels import OpenCLKernel, prepared
 from rnnx.backends.runtime import cache, placement, recording
+from rnnx.backends.runtime.launches import Launch, RunLaunches
 from rnnx.backends.runtime.waiting import building
 from rnnx.backends.thresholds import gpu as thresholds
 
@@ -169,22 +170,11 @@ class OpenCLDevice(KernelDevice):
     def held_bytes(self) -> int | None:
         return None if self.limits.coherent else max(self._peak_bytes, int(self._pool.managed_bytes))
 
-    def _count_work(self, multiplications: int) -> None:
-        """Tells the queue how much work is coming, so that a long wait can be interrupted."""
-
+    def expect_work(self, multiplications: int) -> None:
         def count() -> None:
             self._commands.multiplications += multiplications
 
-        recording.count_each_replay(count)
-
-    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
-        self._count_work(a.size * b.shape[2])
-        return super().matmul(a, b, bias)
-
-    def run_loop(self, loop: Loop, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        rows = max(steps.total, thresholds.OPENCL_MIN_ROWS_PER_STEP * len(steps))
-        self._count_work(rows * sum(weight.size for weight in weights))
-        super().run_loop(loop, steps, slots, weights)
+        recording.run_library(count)
 
     def _complete(self, call: Callable[[Any], object]) -> None:
         try:
@@ -242,13 +232,9 @@ class OpenCLDevice(KernelDevice):
                 f"{self} could not build the kernel '{name}'. Update its driver, or choose another device with "
                 f"RNNX_BACKEND. The driver's log:\n{error}"
             ) from error
-        kernel.set_scalar_arg_dtypes(types)
-
-        def launch(groups: int, *arguments: object) -> None:
-            try:
-                self._commands.submit(kernel, (groups * group,), (group,), *arguments)
-            except self._cl.Error as error:
-                raise DeviceError(f"{self} could not run the kernel '{name}': {error}") from error
-
+        launch = OpenCLKernel(self, self._commands, kernel, types, group)
         drivers.fork_guard.keep(launch)
         return launch
+
+    def prepare(self, launches: Sequence[Launch], kept: dict[Any, Any]) -> RunLaunches:
+        return prepared(launches, kept)

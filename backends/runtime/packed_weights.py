@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from rnnx.backends import debug
 from rnnx.backends.array import Array, Storage
 from rnnx.backends.runtime import recording
-from rnnx.backends.runtime.recording import Command, Recorder
+from rnnx.backends.runtime.launches import Launch, LaunchRecorder, one_by_one
 from rnnx.backends.thresholds import host as thresholds
 
 
@@ -22,22 +23,22 @@ def _writes(sources: Sequence[Storage]) -> list[int]:
 
 
 class SharedPacking:
-    """Packed weights that recordings share, with the commands that pack them again into the same memory."""
+    """Packed weights that recordings share, with the launches that pack them again into the same memory."""
 
     def __init__(self, sources: Sequence[Storage], pack: Callable[[], Array]) -> None:
-        own, device = Recorder(None), sources[0].device
+        own, device = LaunchRecorder(), sources[0].device
         with recording.recorded_by(own):
             self.array = pack()
         self.sources, self.refusal = sources, own.refusal
-        self.commands: list[Command] = own.commands
-        self._replay = device.replay(own.commands, [], [])
+        self.launches: Sequence[Launch] = own.launches
+        self._run = one_by_one(own.launches) if "time" in debug.topics else device.prepare(own.launches, {})
         self._packed_at = [(source.version, source.version.writes) for source in sources]
 
     def refresh(self) -> None:
         for version, writes in self._packed_at:
             if version.writes != writes:
                 packed_at = [(version, version.writes) for version, _ in self._packed_at]
-                self._replay([])
+                self._run([])
                 self._packed_at = packed_at
                 return
 
@@ -46,15 +47,12 @@ _packings: weakref.WeakValueDictionary[Hashable, SharedPacking] = weakref.WeakVa
 
 
 def _pack_while_recording(
-    recorder: Recorder, sources: Sequence[Storage], key: Hashable, pack: Callable[[], Array]
+    recorder: LaunchRecorder, sources: Sequence[Storage], key: Hashable, pack: Callable[[], Array]
 ) -> Array:
-    """A replay packs before its first command, so it cannot share weights that the function itself makes or writes."""
-    if any(source in recorder.allocated or source in recorder.written for source in sources):
-        return pack()
     packing = _packings.get(key)
     if packing is None:
         packing = SharedPacking(sources, pack)
-        if packing.refusal is not None:  # it has no commands, so a replay would use it after its sources had changed
+        if packing.refusal is not None:  # a replay would use it after its sources had changed
             recorder.refuse(packing.refusal.reason)
             return packing.array
         _packings[key] = packing
@@ -83,8 +81,8 @@ def pack_cached(views: Sequence[Array], how: Hashable, pack: Callable[[], Array]
     if cache is None or any(source.cache is None for source in sources):  # not parameters, so used only once
         return pack()
     key = (how, *[view.view_key for view in views])
-    if recording.active.recorder is not None:
-        return _pack_while_recording(recording.active.recorder, sources, key, pack)
+    if isinstance(recorder := recording.active.recorder, LaunchRecorder):
+        return _pack_while_recording(recorder, sources, key, pack)
     cached: _Cached | None = cache.get(key)
     if cached is None or cached.writes != _writes(sources):
         cached = _Cached(pack(), _writes(sources))

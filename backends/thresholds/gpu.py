@@ -145,3 +145,8 @@ OPENCL_MAX_STAGED_BYTES = 1 << 20
 # Bytes that the pool may hold beyond twice the peak in use, before it frees its spare buffers. Measured: with none,
 # operations on arrays of changing sizes up to 1 MB are 63% slower.
 OPENCL_POOL_SLACK_BYTES = 32 << 20
+
+# Replay on CUDA. Bounds on memory and on the time that is lost to capturing, none of them measured on a card.
+CUDA_WORKSPACE_KEPT_BYTES = 64 << 20  # of a replay's memory that stays where it is, as a graph needs
+CUDA_MAX_GRAPHS = 4  # of one run of launches, for different addresses; and that it may capture at first
+CUDA_RUNS_PER_GRAPH = 64  # that earn one more capture

@@ -39,14 +39,13 @@ MAX_POINTWISE_PLANS = 4096  # cached combinations of an operation and its operan
 # Replay and the engine
 
 # Bounds on memory.
-RECORDING_MAX_BYTES = 256 << 20  # that a captured call or a step may allocate, all of which stay alive while it records
-CAPTURE_MAX_BYTES = 512 << 20  # of all the recordings of one captured function
-CAPTURE_MAX_RECORDINGS = 32  # of one captured function
-AUTO_REPLAY_MAX_BYTES = 16 << 20  # of all the automatic recordings of one module; each may take half
-AUTO_REPLAY_MAX_RECORDINGS = 8  # that one module keeps, and that it may make before any has been replayed
-COMMAND_BUFFER_MAX_BYTES = 128 << 20  # that a pass may allocate, all of which stay alive while it records
-COMMAND_BUFFER_MAX_ENTRIES = 16  # that one module keeps, and that it may make before any has run
-COMMAND_BUFFER_MAX_SEEN = 64  # keys of calls that have come once, for one module
+CAPTURE_MAX_BYTES = 256 << 20  # that a captured call may allocate in all, and still be replayed
+MAX_RECORDINGS = 32  # of one function or module
+MAX_MISSES_SEEN = 8  # the latest calls without a recording, whose shapes show which sizes vary
+MAX_BINDINGS = 512  # sets of shapes for which one recording keeps its sizes
+MAX_KEPT_LAUNCHES = 16_384  # of one recording, at all its sizes together: about 5 MB on `cpu`
+MISSES_PER_EVICTION = 16  # after that, new sizes that run as plain operations before one takes the oldest's place
+WORKSPACE_KEPT_BYTES = 16 << 20  # of temporaries that a recording keeps for a thread. More go back to the device's pool
 PACKED_WEIGHTS_MAX_COPIES = 4  # a parameter's packed weights may take this many times its own size
 BUFFER_REUSE_MAX_OVERSIZE = 4  # a temporary may take over a buffer of this many times its size
 MAX_ROW_VERDICTS = 64  # sequences of operations for which a PyTorch cell remembers whether it mixes rows
@@ -59,29 +58,24 @@ WINDOWS_PER_KEPT_GRAPH = 12  # one window in so many keeps its graph; about half
 MODEL_SEARCH_MAX_OBJECTS = 4096
 MODEL_SEARCH_MAX_ITEMS = 256  # of a container that is looked into
 
-# Bounds on the time that is lost to recordings which are never replayed.
-CAPTURE_MAX_MISSES = 8  # recordings in a row without a replay, after which a captured function runs plainly
-MISSES_PER_RETRY = 64  # calls that run plainly before one more is recorded
-REPLAYS_PER_RECORDING = 4  # replays, or runs of a command buffer, that earn one more recording
+# Bounds on the time that is lost to recordings which are never replayed. A recording is paid for with credit, of which
+# a function starts with enough for FREE_RECORDINGS, and never has more.
+FREE_RECORDINGS = 8
+REPLAYS_PER_RECORDING = 8
+MISSES_BEFORE_PAUSING = 32  # in a row, after which only one call in CALLS_PER_LOOKUP is compared with the recordings
+CALLS_PER_LOOKUP = 16
+CAUSES_TO_AGREE = 4  # of the latest recordings, before a warning says that the same thing keeps changing
 
 # The timings below are of `cpu`, on two cores of an AMD EPYC (Zen 5).
 
-# Elements of an input, above which a call gets no automatic replay. A bound on memory: a recording starts by copying
-# its input. Replay made a GRU 2.6 times as fast at 32 Ki elements, 1.5 times at 128 Ki, 1.2 at 512 Ki, and no faster at
-# 4 Mi.
-AUTO_REPLAY_MAX_ELEMENTS = 1 << 17
-
-# Bytes of a call's per-position arrays, above which it gets no command buffer. A bound on memory: recording a pass
-# keeps all its temporaries. A command buffer saved 6% of an LSTM's training step at 15 MiB, and 0 to 6% at 62 MiB.
-COMMAND_BUFFER_MAX_CALL_BYTES = 24 << 20
+# Elements of an input, and bytes that a call allocates in all, above which it gets no automatic replay. Replay made a
+# GRU 2.6 times as fast at 32 Ki elements, 1.5 times at 128 Ki, 1.2 at 512 Ki, and no faster at 4 Mi.
+AUTO_REPLAY_MAX_ELEMENTS = 1 << 20
+AUTO_REPLAY_MAX_BYTES = 64 << 20
 
 # Steps of a call, from which a cell that is not fused is recorded and replayed. In training with 8 rows of 64 units,
 # recording took 2.3 times as long as a plain loop at 2 steps, 1.27 times at 6, 1.04 at 8 and 0.79 at 12.
 STEP_REPLAY_MIN_STEPS = 8
-
-# Bytes that a step touches for each launch, above which it is not replayed, since a replay's backward pass computes the
-# step again. The limit saved 14 to 19% with 256 rows of 512 or 1024 units. With 64 rows of 256, replay saved 32%.
-STEP_REPLAY_MAX_BYTES_PER_LAUNCH = 512 << 10
 
 # Positions of a window, so that it pays for its Python and for reading the weights. Without these floors, an LSTM of
 # 512 or 1024 units took 1 to 7% longer in inference, and 6 to 16% longer in training with `recompute`.

@@ -53,6 +53,7 @@ def _converted(case: str) -> Case:
 _LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")
 _STREAMS = ("100x1x1x16x1", "100x1x128x128x1", "100x1x64x128x2", "100x1x256x256x3", "100x16x64x256x1")
 _SMALL = ("30x1x40x100x2", "20x8x8x32x1", "10x32x16x64x2")
+_VARYING = ("20x8x16x32x1", "40x32x50x100x1", "30x16x64x64x2")
 CASES = {
     "lstm": Case("a training step: forward, the gradients of the input and the weights, and SGD", _LARGE),
     "gru": Case("the same, for a GRU", _LARGE),
@@ -77,6 +78,14 @@ CASES = {
     ),
     "captured": Case("the same, through rnnx.capture", _STREAMS, ["torch", "onnxruntime"]),
     "update": Case("a small update of that model with its loss, clipping and Adam, through rnnx.capture", _SMALL),
+    "lengths": Case("20 updates of that model, with Adam, each on new lengths", _VARYING, ["torch"], "varying"),
+    "captured_lengths": Case("the same, through rnnx.capture", _VARYING, ["torch"], "varying"),
+    "serve": Case(
+        "ticks of a server, each a step of that model on 1 to `batch` streams",
+        ["200x128x40x128x2", "200x48x16x32x1"],
+        ["torch", "onnxruntime"],
+        "varying",
+    ),
     "mamba": _cell("a selective state-space layer", "channels x state", "256x8x256x16", "1000x2x96x8"),
     "deltanet": _cell("the gated delta rule", "heads x size", "256x8x4x64", "500x16x2x16"),
     "attention": _cell("a GRU decoder with additive attention", "source x hidden", "30x32x40x256", "20x64x12x96"),

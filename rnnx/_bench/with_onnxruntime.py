@@ -18,7 +18,7 @@ from rnnx.interop._onnx.layers import OPERATORS, onnx_module
 runtime: Any = importlib.import_module("onnxruntime")
 
 
-def _session(problem: Problem) -> Any:
+def session_of(problem: Problem) -> Any:
     """From x, and for a stream each layer's h and c, to the output and the same states."""
     weights = {name.removeprefix("0."): weight for name, weight in problem.weights().items()}
     g, helper, lstm = Graph(FLOAT32), onnx_module().helper, OPERATORS["LSTM"]
@@ -46,7 +46,7 @@ def _session(problem: Problem) -> Any:
 
 
 def prepare(problem: Problem, device: str) -> Work:
-    session, x = _session(problem), problem.data()[0]
+    session, x = session_of(problem), problem.data()[0]
     names = [entry.name for entry in session.get_inputs()]
     zeros = [np.zeros((1, problem.shape.batch, problem.shape.hidden), np.float32)] * (len(names) - 1)
 

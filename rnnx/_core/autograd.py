@@ -15,6 +15,7 @@ from rnnx._core.tensor import Own, Tensor
 from rnnx.backends.array import Array, Shape, Storage, next_serial
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.ir.expr import ADD
+from rnnx.backends.symbolic import are_same
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
@@ -202,8 +203,8 @@ def backward(root: Tensor, grad: TensorLike | None = None, retain_graph: bool = 
     _propagate(root, seed, retain_graph)
 
 
-def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int = 0) -> dict[int, tuple[Any, _Sum]]:
-    """What reaches each leaf, by its id, from tensors with these gradients. An edge to a node whose serial is
+def _flow(seeds: Sequence[tuple[Edge, Array]], retain_graph: bool, since: int = 0) -> dict[int, tuple[Any, _Sum]]:
+    """What reaches each leaf, by its id, from edges with these gradients. An edge to a node whose serial is
     below `since` counts as a leaf."""
     leaves: dict[int, tuple[Edge, _Sum]] = {}
     # By serial: a node, and its outputs' gradients so far. Most get only one, which is kept bare, without a `_Sum`.
@@ -238,37 +239,48 @@ def _flow(seeds: Sequence[tuple[Tensor, Array]], retain_graph: bool, since: int 
         for index, reference in node.retained:
             if (tensor := reference()) is not None and (total := totals[index]) is not None:
                 send(tensor, total)
-        for edge, part in zip(node.edges, node.checked_backward()(*totals), strict=True):
+        backward = node.backward if since and node.backward else node.checked_backward()
+        for edge, part in zip(node.edges, backward(*totals), strict=True):
             if edge is not None and part is not None:
                 send(edge, part)
         if not retain_graph:
             node.backward, node.edges, node.copies = None, [], ()
 
     for root, gradient in seeds:
-        send(root._origin or root, gradient)
+        send(root, gradient)
     while latest_first:
         visit(*waiting.pop(-heapq.heappop(latest_first)))
     return leaves
 
 
-def gradients_of(
-    roots: Sequence[Tensor], seeds: Sequence[Array | None], leaves: Sequence[Tensor | None], within: int = 0
+def gradients_between(
+    roots: Sequence[Edge | None], seeds: Sequence[Array | None], leaves: Sequence[Edge | None], within: int = 0
 ) -> list[Array | None]:
     """A backward pass that changes no `.grad`. A root may have no seed, and a leaf may get no gradient.
 
     Given a serial, it stays `within` what was recorded since then, and keeps that. Older tensors are then its leaves.
+    That is for a graph whose writes another node looks for.
     """
-    pairs = zip(roots, seeds, strict=True)
-    seeded = [(root, seed) for root, seed in pairs if seed is not None and root._requires_grad]
+    seeded = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root is not None and seed is not None]
     found = _flow(seeded, retain_graph=bool(within), since=within)
-    keys = [None if leaf is None else id(leaf._origin or leaf) for leaf in leaves]
-    return [found[key][1].total() if key in found else None for key in keys]
+    return [found[id(leaf)][1].total() if id(leaf) in found else None for leaf in leaves]
+
+
+def edge_of(tensor: Tensor | None) -> Edge | None:
+    return (tensor._origin or tensor) if tensor is not None and tensor._requires_grad else None
+
+
+def gradients_of(
+    roots: Sequence[Tensor], seeds: Sequence[Array | None], leaves: Sequence[Tensor | None], within: int = 0
+) -> list[Array | None]:
+    """`gradients_between` tensors."""
+    return gradients_between(list(map(edge_of, roots)), seeds, list(map(edge_of, leaves)), within)
 
 
 def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:
     """No `.grad` changes until the whole pass has succeeded."""
     first_new_storage = next_serial()
-    leaves = _flow([(root, gradient)], retain_graph)
+    leaves = _flow([(root._origin or root, gradient)], retain_graph)
     claimed: set[Storage] = set()
     for leaf, parts in leaves.values():
         if (before := leaf.grad) is not None:
@@ -277,7 +289,7 @@ def _propagate(root: Tensor, gradient: Array, retain_graph: bool) -> None:
         assert total is not None
         # Clipping writes a gradient in place, so it must share its memory with nothing else.
         storage = total.storage
-        if storage.serial < first_new_storage or storage in claimed or storage.size != total.size:
+        if storage.serial < first_new_storage or storage in claimed or not are_same(storage.size, total.size):
             total = total.device.copy(total)
         claimed.add(storage)
         leaf._keep_grad(total.device.dense(total))

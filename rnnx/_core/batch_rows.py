@@ -4,7 +4,7 @@ Such a step is given all the batch's rows, and marks its input and its state. Ea
 result. One that moves data from one row to another marks its result as mixed instead. If a mixed tensor becomes a
 result of the step, is read by the host or is written somewhere, the cell must be given its live rows alone.
 
-`inherit` is the rule for any operation that leaves the batch's axis as it is. Tensor other operation calls one of
+`inherit` is the rule for any operation that leaves the batch's axis as it is. Any other operation calls one of
 the `after_` functions on its result.
 """
 
@@ -89,17 +89,18 @@ def mark_mixed(result: Tensor, source: Tensor) -> None:
 
 def inherit(result: Tensor, sources: Iterable[tuple[Tensor, int]]) -> None:
     """Marks a result. Each source comes with the number of positions by which its axes move to the right in it."""
-    marks = set()
+    marks, is_mixed = set(), False
     for x, shift in sources:
         if (mark := mark_of(x)) is None:
             continue
+        is_mixed |= mark.stride == _MIXED  # even if it is empty, since that too says something of the other rows
         stride, found = _MIXED, batch_axis(x)
         if found is not None:
             axis = found.axis + shift
             if 0 <= axis < result.ndim and result.shape[axis] == x.shape[found.axis]:
                 stride = found.inner * math.prod(result.shape[axis + 1 :])
         marks.add(RowMark(mark.call, stride))
-    if len(marks) > 1:  # one source's row meets another's other rows
+    if is_mixed or len(marks) > 1:  # one source's row meets another's other rows
         result._rows_of = RowMark(marks.pop().call, _MIXED)
     else:
         result._rows_of = marks.pop() if marks and 0 not in result.shape else None

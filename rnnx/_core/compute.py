@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 
 from rnnx._core import mirror
 from rnnx._core.context import context
-from rnnx.backends.array import Array, DType, Shape, dense_strides
+from rnnx.backends.array import Array, DType, Shape, are_same_shape, collapse, dense_strides, is_one
 from rnnx.backends.device import Device, Job, Operand
 from rnnx.backends.ir.expr import ADD, Program
+from rnnx.backends.runtime.recording import operation
+from rnnx.backends.symbolic import are_same, derive, derive_array, open_scopes
 
 
 def run(
@@ -25,7 +28,7 @@ def run(
     for index, x in enumerate(inputs):
         if type(x) is Array:
             device = x.storage.device
-            if x.shape != shape:
+            if open_scopes or x.shape != shape:
                 operands[index] = x.broadcast(shape)
     for _ in program:
         outputs.append(device.empty(shape, dtype if result is None else result))
@@ -35,7 +38,7 @@ def run(
 
 def added(a: Array, b: Array) -> Array:
     """a + b, of one shape. The sum is laid out like b if that is transposed, as a weight's gradient often is."""
-    if len(b.shape) == 2 and not b.contiguous and b.mT.contiguous:
+    if len(b.shape) == 2 and not b.is_surely_dense and b.mT.is_surely_dense:
         return added(a.mT, b.mT).mT
     return run(ADD, [a, b], b.shape, b.dtype)[0]
 
@@ -66,6 +69,21 @@ def update_many(program: Program, jobs: Sequence[Job]) -> None:
         device.map_many(program, own, dtype)
 
 
+def put(x: Array, leading: int, index: Array, rows: Array) -> None:
+    """Writes `rows` over those of x that `index` names, counting along its `leading` axes together."""
+    device, count, inner = x.device, math.prod(x.shape[:leading]), x.shape[leading:]
+    lines, _ = collapse(inner, [x.strides[leading:]])
+    shape = (count, math.prod(lines[:-1]), math.prod(lines[-1:]))
+    rows = reshape(device.copy(rows) if rows.storage is x.storage else rows, (index.size, *shape[1:]))
+    _before_write(x)
+    if (target := x.reshaped(shape)) is not None:
+        device.put(target, index, device.dense(rows))
+        return
+    whole = device.copy(x)
+    device.put(reshape(whole, shape), index, device.dense(rows))
+    device.assign(x, whole)
+
+
 def parts(flat: Array, shapes: Sequence[Shape]) -> list[Array]:
     """Views of these shapes, which lie one after another in a dense array."""
     starts = itertools.accumulate(map(math.prod, shapes), initial=0)
@@ -82,13 +100,13 @@ def side_by_side(
 
 
 def reshape(x: Array, shape: Shape) -> Array:
-    if shape == x.shape:
+    if are_same_shape(shape, x.shape):
         return x
     if view := x.reshaped(shape):
         return view
-    dense = x.device.copy(x)
+    dense: Array = x.device.copy(x)
     mirror.note_move(dense, x)
-    return reshape(dense, shape)
+    return dense.view(shape, dense_strides(shape))
 
 
 def cast(x: Array, dtype: DType) -> Array:
@@ -114,21 +132,29 @@ def _passes(shape: Shape, axes: Shape) -> tuple[tuple[Shape, Shape], ...]:
 
 def reduce(reduction: str, x: Array, axes: Sequence[int]) -> Array:
     """Reduce the ascending `axes`, and keep each with size 1."""
+    if all(are_same(x.shape[axis], 1) for axis in axes):
+        return x
+    return _reduced(reduction, x, tuple(axes))
+
+
+@operation(lambda reduction, x, axes: [tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))])
+def _reduced(reduction: str, x: Array, axes: Shape) -> Array:
     device = x.storage.device
-    for three, shape in _passes(x.shape, tuple(axes)):
+    for three, shape in _passes(x.shape, axes):
         stacked = device.dense(x).view(three, dense_strides(three))
         x = device.reduce(reduction, stacked).view(shape, dense_strides(shape))
     return x
 
 
 @functools.lru_cache(maxsize=1024)
-def _broadcast_axes(before: Shape, rank: int) -> Shape:
-    return tuple(axis for axis, size in enumerate((*(1,) * (rank - len(before)), *before)) if size == 1)
+def _broadcast_axes(before: Shape, after: Shape) -> Shape:
+    sizes = zip((*(1,) * (len(after) - len(before)), *before), after, strict=True)
+    return tuple(axis for axis, (old, new) in enumerate(sizes) if is_one(old, new))
 
 
 def sum_to(x: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`."""
-    return x if x.shape == shape else reshape(reduce("sum", x, _broadcast_axes(shape, len(x.shape))), shape)
+    return x if are_same_shape(x.shape, shape) else reshape(reduce("sum", x, _broadcast_axes(shape, x.shape)), shape)
 
 
 def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
@@ -145,11 +171,18 @@ def weight_gradient(left: Array, gradient: Array, weight: Array) -> Array:
     return matmul(left.mT, gradient)
 
 
+def _inverse(index: NDArray[np.integer], rows: int) -> NDArray[np.integer] | None:
+    """For each row, where the index names it, or -1. None if it names one twice."""
+    inverse = np.full(rows + 1, -1, np.int32)
+    inverse[index] = np.arange(len(index), dtype=np.int32)
+    inverse = inverse[:rows]
+    return inverse if np.count_nonzero(inverse + 1) == np.count_nonzero(index + 1) else None
+
+
 def scatter_add(x: Array, index: NDArray[np.integer], rows: int) -> Array:
     """A matrix of `rows` rows, with row i of x added to row `index[i]`, or to none where that is -1."""
     device: Device = x.device
-    if np.bincount(index + 1)[1:].max(initial=0) <= 1:
-        inverse = np.full(rows + 1, -1, np.int64)
-        inverse[index] = np.arange(len(index))
-        return device.take(x, inverse[:rows])
+    inverse = derive_array((rows,), _inverse, index, rows)
+    if derive(operator.is_not, inverse, None):
+        return device.take(x, inverse)
     return device.sum_groups(device.dense(x), device.group(device.index(index), rows))

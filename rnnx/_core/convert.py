@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import warnings
 from collections.abc import Sequence
@@ -14,17 +15,19 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from rnnx._core import mirror
 from rnnx._core.context import context, watcher
 from rnnx._core.frames import users_level
+from rnnx._core.guarded_shape import GuardedShape
 from rnnx._core.tensor import Tensor
 from rnnx.backends import registry
 from rnnx.backends.array import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape
 from rnnx.backends.device import Device
 from rnnx.backends.errors import DTypeError, RangeError
+from rnnx.backends.symbolic import HostArray, Size, are_same, open_scopes, pinned
 
 if TYPE_CHECKING:
     TensorLike = Tensor | ArrayLike
 
 DTYPES = (BOOL, INT32, INT64, FLOAT32, FLOAT64)  # each holds the ones before it, as far as promotion goes
-NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+NUMBERS = (int, float, np.integer, np.floating, np.bool_, Size)
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -81,7 +84,7 @@ def host_array(data: Any) -> NDArray[Any]:
 
 def upload(data: Any, device: Device, dtype: DType | None = None, floats: DType = FLOAT32) -> Array:
     """Without a `dtype`, floats become `floats`, and integers other than int32 become int64."""
-    host = host_array(data)
+    host: Any = data if isinstance(data, HostArray) else host_array(data)
     if dtype is None:
         dtype = floats if host.dtype.kind == "f" else host.dtype if host.dtype in DTYPES else INT64
     array = device.empty(host.shape, dtype)  # first, so that an impossible size is refused before it is converted
@@ -99,10 +102,17 @@ def on_host(value: Any) -> NDArray[Any]:
         return host_array(value)
     array = value._array
     if watching := watcher():
-        return watching.note_structure(value)
+        values: NDArray[Any] = pinned(watching.note_structure(value))
+        return values
     if array.dtype.kind == "f" or not array.size:
         return value.numpy()
     return mirror.read(array)
+
+
+def host_operand(value: Any) -> Any:
+    """`on_host`, for an operand of `derive`. In a recording it may be symbolic, so that its values stay data."""
+    watching = watcher()
+    return watching.note_structure(value) if watching and isinstance(value, Tensor) else on_host(value)
 
 
 def not_integers(value: Any, dtype: DType, what: str) -> DTypeError:
@@ -187,6 +197,10 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
     if len(arguments) == 1 and isinstance(arguments[0], Sequence):
         arguments = arguments[0]
     try:
+        if open_scopes:
+            sizes: Any = arguments.sizes if isinstance(arguments, GuardedShape) else arguments
+            kept: list[Any] = [size if type(size) is Size else operator.index(size) for size in sizes]
+            return tuple(kept)
         return tuple(map(operator.index, arguments))
     except TypeError as error:
         raise DTypeError(f"Sizes and axes must be integers; got {tuple(arguments)}.") from error
@@ -195,10 +209,26 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
 _broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
+def _broadcast_symbolically(a: Shape, b: Shape) -> Shape:
+    sizes = []
+    for first, second in itertools.zip_longest(reversed(a), reversed(b), fillvalue=1):
+        if are_same(first, 1) or are_same(second, 1):
+            sizes.append(first * second)
+        elif first == second or second == 1:
+            sizes.append(first)
+        elif first == 1:
+            sizes.append(second)
+        else:
+            raise ValueError
+    return tuple(reversed(sizes))
+
+
 def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
-    if shapes.count(shapes[0]) == len(shapes):
-        return shapes[0]
     try:
+        if open_scopes:
+            return functools.reduce(_broadcast_symbolically, shapes)
+        if shapes.count(shapes[0]) == len(shapes):
+            return shapes[0]
         return _broadcast(*shapes)
     except ValueError:
         raise ValueError(

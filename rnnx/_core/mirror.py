@@ -11,17 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import Array, Storage
+from rnnx.backends.array import Array, DType, Shape, Storage, plain
+from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import counting, derive_array, derive_object, pinned, value_of
+from rnnx.backends.symbolic.scope import current
 
 _MIRROR, _MOVED = "host", "moved from"
 
 
-def _viewed(flat: NDArray[Any], array: Array) -> NDArray[Any]:
-    """What `array` shows of `flat`, which has an element for each of its storage's."""
-    if not array.size:
-        return np.empty(array.shape, flat.dtype)
+def _view_of(flat: NDArray[Any] | None, shape: Shape, strides: Shape, offset: int) -> NDArray[Any] | None:
+    if flat is None:
+        return None
+    if 0 in shape:
+        return np.empty(shape, flat.dtype)
     item = flat.itemsize
-    return np.ndarray(array.shape, flat.dtype, flat, array.offset * item, [stride * item for stride in array.strides])
+    return np.ndarray(shape, flat.dtype, flat, offset * item, [stride * item for stride in strides])
+
+
+def _viewed(flat: Any, array: Array) -> Any:
+    """What `array` shows of `flat`, which has an element for each of its storage's."""
+    return derive_array(array.shape, _view_of, flat, array.shape, array.strides, array.offset)
 
 
 def _note(array: Array, key: str, value: object) -> None:
@@ -30,11 +39,25 @@ def _note(array: Array, key: str, value: object) -> None:
     array.storage.cache[key] = value
 
 
-def _picked(values: NDArray[Any], picks: NDArray[np.integer], absent: int) -> NDArray[Any]:
+def _picked(values: NDArray[Any] | None, picks: NDArray[np.integer], absent: int) -> NDArray[Any] | None:
     """The flattened values at `picks`, with `absent` where a pick is -1."""
+    if values is None:
+        return None
     result, present = np.full(picks.shape, absent, values.dtype), picks >= 0
     result[present] = values.flat[picks[present]]
     return result
+
+
+def _mirror_now(storage: Storage) -> NDArray[Any] | None:
+    return (storage.cache or {}).get(_MIRROR)
+
+
+def _mirror(storage: Storage) -> Any:
+    """In a recording, that of an older storage is looked up before each replay, and so before any write."""
+    recorder, scope = recording.active.recorder, current.scope
+    if scope is None or recorder is None or recorder.aside is None or storage in recorder.allocated:
+        return _mirror_now(storage)
+    return None if storage in recorder.written else scope.symbol(_mirror_now, storage)
 
 
 class Origin(NamedTuple):
@@ -43,20 +66,19 @@ class Origin(NamedTuple):
     array: Array
     picks: NDArray[np.integer] | None = None
 
-    def values(self) -> NDArray[Any] | None:
-        """What the array's mirror now holds, if it has one. To read only."""
-        flat = (self.array.storage.cache or {}).get(_MIRROR)
-        if flat is None:
-            return None
-        values = _viewed(flat, self.array)
-        return values if self.picks is None else _picked(values, self.picks, 0)
+    def values(self) -> Any:
+        """What the array's mirror now holds, or None. To read only, and in a recording only through `derive`."""
+        return self.select(_mirror(self.array.storage))
 
-    def within(self, storage: Storage | None) -> Origin:
-        """The same elements of another storage, if one is given."""
-        array = self.array
-        return Origin(
-            Array(storage or array.storage, array.dtype, array.shape, array.strides, array.offset), self.picks
-        )
+    def plain_values(self) -> NDArray[Any] | None:
+        """`values`, for an array from outside any recording in progress."""
+        values: NDArray[Any] | None = self.select(_mirror_now(self.array.storage))
+        return values
+
+    def select(self, flat: Any) -> Any:
+        """Its elements, from all those of its array's storage."""
+        values = _viewed(flat, self.array)
+        return values if self.picks is None else derive_array(self.picks.shape, _picked, values, self.picks, 0)
 
 
 def origin_of(array: Array) -> Origin:
@@ -68,17 +90,25 @@ def origin_of(array: Array) -> Origin:
     return Origin(array)
 
 
-def keep(array: Array, host: NDArray[Any]) -> None:
-    """`host` has the values of the whole of the array's storage."""
-    _note(array, _MIRROR, host.flatten())
+def _flattened(values: NDArray[Any] | None, dtype: DType) -> NDArray[Any] | None:
+    return None if values is None else values.astype(dtype, order="C").reshape(-1)
 
 
-def pass_on(source: Array | NDArray[Any] | None, whole: Array) -> None:
-    """An array has been given the values of `source`, or unknown ones. Its mirror becomes what is known of them."""
-    values = origin_of(source).values() if isinstance(source, Array) else source
-    whole.storage.cache = None
-    if values is not None and whole.dtype.kind != "f":
-        keep(whole, values.astype(whole.dtype, copy=False))
+def keep(array: Array, host: Any) -> None:
+    """`host` has the values of the whole of the array's storage. In a replay it may turn out to be None."""
+    _note(array, _MIRROR, derive_object(_flattened, host, array.dtype))
+
+
+def make_plain(storage: Storage) -> None:
+    """For a storage that outlives the recording that made it."""
+    if storage.cache:
+        storage.cache.pop(_MOVED, None)
+        if _MIRROR in storage.cache:
+            storage.cache[_MIRROR] = value_of(storage.cache[_MIRROR])
+
+
+def _elements_of_rows(rows: NDArray[np.integer], width: int) -> NDArray[np.integer]:
+    return np.where(rows[:, None] < 0, -1, rows[:, None] * width + np.arange(width)).reshape(-1)
 
 
 def note_move(result: Array, source: Array, rows: NDArray[np.integer] | None = None) -> None:
@@ -88,21 +118,19 @@ def note_move(result: Array, source: Array, rows: NDArray[np.integer] | None = N
     root, picks = origin_of(source)
     if _MIRROR not in (root.storage.cache or {}):
         return
-    if rows is None:
-        indices = np.arange(source.size)
-    else:
-        width = source.shape[1]
-        indices = np.where(rows[:, None] < 0, -1, rows[:, None] * width + np.arange(width)).reshape(-1)
-    picks = indices if picks is None else _picked(picks, indices, -1)
+    flat = (result.size,)
+    indices = counting(source.size) if rows is None else derive_array(flat, _elements_of_rows, rows, source.shape[1])
+    picks = indices if picks is None else derive_array(flat, _picked, picks, indices, -1)
     _note(result, _MOVED, (Origin(root, picks), root.storage.version.writes))
 
 
 def read(array: Array) -> NDArray[Any]:
     """The values on the host, to read only. It waits at most once, and only if the device computed them."""
-    values = origin_of(array).values()
+    values: NDArray[Any] | None = pinned(origin_of(array).values())
     if values is not None:
         return values
     storage = array.storage
     flat = storage.device.read(storage.whole(array.dtype))
     _note(array, _MIRROR, flat)
-    return _viewed(flat, array)
+    viewed: NDArray[Any] = _viewed(flat, plain(array, pinned))
+    return viewed

@@ -7,7 +7,7 @@ import math
 import operator
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from rnnx.backends.array import DType, Shape
 from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import program, where
 from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import Symbolic, counting, derive_array
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -132,13 +133,22 @@ def generator() -> np.random.Generator:
     return np.random.default_rng(next_key())
 
 
+def _halves(key: Callable[[], int]) -> NDArray[np.int32]:
+    return np.array([key()], "<u8").view("<i4")
+
+
 def noise(device: Device, key: Key, shape: Shape, dtype: DType, ids: NDArray[np.integer] | None = None) -> Tensor:
     """Uniform in [0, 1). `ids` tell the rows of the first axis apart; by default the last axis's rows count up."""
     if ids is None:
-        ids, width = np.arange(math.prod(shape[:-1])), math.prod(shape[-1:])
+        ids, width = counting(math.prod(shape[:-1])), math.prod(shape[-1:])
     else:
         width = math.prod(shape[1:])
-    return Tensor._wrap(compute.reshape(device.uniform(key, ids, width, dtype), shape))
+    if isinstance(key, Symbolic):  # it was drawn before the call that is being recorded
+        halves = device.upload(derive_array((2,), _halves, key))
+    else:
+        halves = recording.upload_each_replay(device, functools.partial(_halves, key))
+    uniform = device.uniform(halves, device.upload(ids.astype(np.int32, copy=False)), width, dtype)
+    return Tensor._wrap(compute.reshape(uniform, shape))
 
 
 def _kept_in_a_cell(uniform: Tensor, cutoff: float, scale: float) -> Tensor:

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rnnx._core.guarded_shape import for_caller
 from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.device import Device
+from rnnx.backends.symbolic.scope import current, open_scopes
 
 if TYPE_CHECKING:
     from rnnx._core import declarations
@@ -49,6 +52,8 @@ class Tensor(Methods):
         self._array = array
         self._grad = self._lookup = self._origin = self._rows_of = None
         self._requires_grad = False
+        if open_scopes and current.scope is not None:
+            current.scope.tensors.append(weakref.ref(self))
 
     @classmethod
     def _wrap(cls: type[Own], array: Array) -> Own:
@@ -58,7 +63,7 @@ class Tensor(Methods):
 
     @property
     def shape(self) -> Shape:
-        return self._array.shape
+        return for_caller(self._array.shape) if open_scopes else self._array.shape
 
     @property
     def ndim(self) -> int:
@@ -68,7 +73,8 @@ class Tensor(Methods):
         return len(self.shape)
 
     def numel(self) -> int:
-        return math.prod(self.shape)
+        count: int = for_caller(math.prod(self.shape))
+        return count
 
     @property
     def dtype(self) -> DType:
@@ -139,12 +145,6 @@ class Tensor(Methods):
         if not self.shape:
             raise TypeError("A tensor without axes has no length. Use .item() for its value.")
         return self.shape[0]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError(
-            "A tensor is written only with copy_, as in t[0].copy_(value). For a value that needs its gradient, use "
-            "rnnx.stack or rnnx.where."
-        )
 
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), separator=", ", prefix="tensor(")

@@ -69,6 +69,11 @@ def refuse_losing_gradient(x: Tensor, value: object) -> None:
         )
 
 
+def refuse_expanded(array: Array, what: str) -> None:
+    if array.size and any(not stride and n > 1 for n, stride in zip(array.shape, array.strides, strict=True)):
+        raise ValueError(f"{what} cannot write to an expanded tensor, whose elements share their memory.")
+
+
 def copy_(x: Own, value: TensorLike) -> Own:
     """Write `value`, broadcast, over this tensor's memory. One that has a graph is refused, but under `no_grad`."""
     side_effect("it writes a tensor with copy_")
@@ -76,8 +81,7 @@ def copy_(x: Own, value: TensorLike) -> Own:
     array = x._array
     if watching := watcher():
         watching.note_operation([t for t in (x, value) if isinstance(t, Tensor)], [])
-    if array.size and any(n > 1 and not stride for n, stride in zip(array.shape, array.strides, strict=True)):
-        raise ValueError("copy_ cannot write to an expanded tensor, whose elements share their memory.")
+    refuse_expanded(array, "copy_")
     if isinstance(value, Tensor):
         source = _moved(value._array, x.device, x.dtype)
     else:

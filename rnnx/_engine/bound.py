@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rnnx._compiler.frontend.tracing import Traced
@@ -47,6 +48,23 @@ class Bound:
     def __call__(self, parts: Sources, layout: Layout, states: States) -> Results:
         return self.body(parts[0] if self.names is None else dict(zip(self.names, parts, strict=True)), layout, states)
 
+    @contextlib.contextmanager
+    def reading(self, captured: Sequence[Tensor], keys: Sequence[Any] | None = None) -> Iterator[None]:
+        """Inside it, the cells take these in place of the tensors that they captured, and of their noise's keys."""
+        traces, own = [cell.trace for cell in self.cells], self.captured
+        before = [(trace.tensors, trace.noises) for trace in traces]
+        tensors, noises = iter(captured), iter(keys or ())
+        try:
+            self.captured = list(captured)
+            for trace in traces:
+                trace.tensors = [next(tensors) for _ in trace.tensors]
+                trace.noises = [next(noises, key) for key in trace.noises]
+            yield
+        finally:
+            self.captured = own
+            for trace, held in zip(traces, before, strict=True):
+                trace.tensors, trace.noises = held
+
     def apart(self, sources: Sources, wanted: Sequence[bool], layout: Layout) -> tuple[list[Array], Backward]:
         """The output and the final states, and a backward pass that ends at `sources` and can be taken once."""
         leaves: list[Any] = [source if source is None else detach(source) for source in sources]
@@ -54,17 +72,8 @@ class Bound:
             if learns:
                 leaf._requires_grad = True
         parts, first_captured = len(self.parts), len(self.parts) + len(self.states)
-        captured = iter(leaves[first_captured:])
-        traces = [cell.trace for cell in self.cells]
-        before = [trace.tensors for trace in traces]
-        try:
-            for trace in traces:
-                trace.tensors = [next(captured) for _ in trace.tensors]
-            with setting(context, "grad_enabled", any(wanted)):
-                output, finals = self(leaves[:parts], layout, leaves[parts:first_captured])
-        finally:
-            for trace, tensors in zip(traces, before, strict=True):
-                trace.tensors = tensors
+        with self.reading(leaves[first_captured:]), setting(context, "grad_enabled", any(wanted)):
+            output, finals = self(leaves[:parts], layout, leaves[parts:first_captured])
         results = [output, *finals]
         return [result._array for result in results], lambda seeds: gradients_of(results, seeds, leaves)
 

@@ -6,10 +6,18 @@ computes the interval's states again, and uses them while they are still in the 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.ir.loop import At, Steps
+from rnnx._engine.symbolic_steps import steps_from
+from rnnx.backends.array import Array
+from rnnx.backends.device import Device
+from rnnx.backends.ir.loop import At, Loop, Steps
+from rnnx.backends.runtime.recording import operation
+from rnnx.backends.symbolic import derive_object
 from rnnx.backends.thresholds import host as thresholds
 
 
@@ -22,19 +30,16 @@ class Interval(Steps):
 
     def __init__(self, steps: Steps, span: slice, state_rows: NDArray[np.integer], height: int) -> None:
         super().__init__(steps.counts[span], steps.rows)
-        self._rows = {at: rows[span] for at, rows in steps.table.items()}
-        self._rows[At.BEFORE] = state_rows[:-1][span]
-        self._rows[At.AFTER] = state_rows[1:][span]
+        self.table = {at: rows[span] for at, rows in steps.table.items()}
+        self.table[At.BEFORE] = state_rows[:-1][span]
+        self.table[At.AFTER] = state_rows[1:][span]
         self._heights = {at: height if at in (At.BEFORE, At.AFTER) else steps.height(at) for at in At}
-
-    def first_rows(self, at: At) -> NDArray[np.integer]:
-        return self._rows[at]
 
     def height(self, at: At) -> int:
         return self._heights[at]
 
 
-class Checkpoints:
+class _Intervals:
     """The layout of a checkpointed state's slot: the checkpoints, then scratch space for one interval's other states.
 
     intervals  the steps that the backward pass takes together
@@ -59,11 +64,37 @@ class Checkpoints:
         else:
             self.forward = Interval(steps, slice(None), state_rows(2 - within % 2), height)
 
-    @staticmethod
-    def of(steps: Steps, row_bytes: int, interval_bytes: int) -> Checkpoints:
-        """With intervals whose states take about `interval_bytes`. They are cached on `steps`."""
-        length = max(thresholds.CHECKPOINT_MIN_INTERVAL, interval_bytes // max(1, row_bytes * steps.rows))
-        if (Checkpoints, length) not in steps.built:
-            steps.built[Checkpoints, length] = Checkpoints(steps, length)
-        checkpoints: Checkpoints = steps.built[Checkpoints, length]
-        return checkpoints
+
+def _intervals(steps: Steps, row_bytes: int, interval_bytes: int) -> _Intervals:
+    """They are cached on `steps`."""
+    length = max(thresholds.CHECKPOINT_MIN_INTERVAL, interval_bytes // max(1, row_bytes * steps.rows))
+    if (_Intervals, length) not in steps.built:
+        steps.built[_Intervals, length] = _Intervals(steps, length)
+    intervals: _Intervals = steps.built[_Intervals, length]
+    return intervals
+
+
+class LoopCall(NamedTuple):
+    loop: Loop
+    slots: Sequence[Array]
+    weights: Sequence[Array]
+
+
+@operation()
+def _run_backward(device: Device, intervals: _Intervals, recompute: LoopCall, backward: LoopCall) -> None:
+    for interval in reversed(intervals.intervals):
+        if interval is not intervals.forward:
+            device.run_loop(recompute.loop, interval, recompute.slots, recompute.weights)
+        device.run_loop(backward.loop, interval, backward.slots, backward.weights)
+
+
+class Checkpoints:
+    """Those of one call, with intervals whose states take about `interval_bytes`. `forward` is its forward steps."""
+
+    def __init__(self, steps: Steps, row_bytes: int, interval_bytes: int) -> None:
+        self._intervals = derive_object(_intervals, steps, row_bytes, interval_bytes)
+        sizes = {"rows": steps.rows, "total": steps.total}
+        self.forward: Steps = steps_from(getattr, self._intervals, "forward", **sizes, is_checkpointed=True)
+
+    def run_backward(self, device: Device, recompute: LoopCall, backward: LoopCall) -> None:
+        _run_backward(device, self._intervals, recompute, backward)

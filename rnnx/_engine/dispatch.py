@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 import threading
 import traceback
 import warnings
@@ -21,19 +20,17 @@ from rnnx._compiler.frontend.tracing import Traced
 from rnnx._core import Tensor, batch_rows, random
 from rnnx._core.context import context, setting, side_effect
 from rnnx._core.frames import users_level, with_users_line
-from rnnx._engine import command_buffers, fused, inputs, library, row_count, stacked, stepwise, windows
+from rnnx._engine import fused, inputs, library, replay, row_count, stacked, stepwise, windows
 from rnnx._engine.bound import Body, Bound
 from rnnx._engine.inputs import Inputs
-from rnnx._engine.layout import Layout, Window
+from rnnx._engine.layout import Layout
 from rnnx._engine.stacked import Results, States
 from rnnx._engine.step_scope import SiteKey
 from rnnx._jit import trace_cache
-from rnnx._jit.auto_replay import replayer_of
 from rnnx._ops.creation import zeros
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.device import Device
 from rnnx.backends.runtime import recording
-from rnnx.backends.thresholds import host as thresholds
 
 _FASTEST = "the fastest path"
 _WHOLE_SEQUENCE = "it runs a whole sequence inside one step"
@@ -124,8 +121,8 @@ class _CellCall:
         if isinstance(traced, str):
             return self._stepwise(traced, x, layout, states)
         try:
-            if layout.batch > 1 and (layout.steps.total < layout.live.size or layout.step_mask.live is not None):
-                row_count.refuse_if_counting(self._owner, traced.graph, self._trace_on, layout.batch)
+            if not (layout.is_dense and layout.step_mask.live is None) and not trace_cache.is_declared(self._step):
+                row_count.refuse_if_counting(self._owner, traced.graph, self._trace_on, layout)
             return _run_with_locals(self._owner, traced, x, layout, states)
         except Untraceable as error:
             return self._stepwise(_reason(error), x, layout, states)
@@ -155,7 +152,7 @@ def _run_compiled(owner: object, traced: Traced, x: Any, layout: Layout, states:
     if not isinstance(layer, str):
         report(owner, layer.path, _FASTEST)
         return layer.run(x, layout, states)
-    results = _run_fused(owner, traced, x, layout, states)
+    results = fused.run(traced.graph, trace, x, layout, states)
     report(owner, "fused", layer)
     return results
 
@@ -180,47 +177,11 @@ def _run_with_locals(owner: object, traced: Traced, x: Inputs, layout: Layout, s
 
 
 def _run_traced(owner: object, body: Body, traces: Sequence[Traced], x: Any, layout: Layout, states: States) -> Results:
-    """Runs `body`, in windows where that saves memory. A repeated call, or window, runs from a command buffer."""
+    """Runs `body`, in windows where that saves memory. A repeated call, or window, is replayed."""
     cells = Bound(body, traces, x, states)
     if windows.are_needed(cells, layout, options.recompute):
         return windows.run(owner, cells, layout)
-    if len(traces) == 1 and _is_replayed(traces[0], x, layout):
-        return body(x, layout, states)
-    return command_buffers.run(owner, cells, layout)
-
-
-def _is_replayed(traced: Traced, x: Inputs, layout: Layout) -> bool:
-    """Whether a short call of a user's cell gets automatic replay once it has been traced.
-
-    On `cpu`, a call without it takes 10% longer for 10 steps of one row, and no longer for a single step. After an
-    `Embedding`, where no command buffer can be used, it takes 60% longer.
-    """
-    if context.grad_enabled or not layout.is_dense or isinstance(layout, Window) or traced.trace.noises:
-        return False
-    # Weights that are no parameters, such as another library's, would be copied in at every replay.
-    has_parameters = any(tensor._array.storage.cache is not None for tensor in traced.trace.tensors)
-    return has_parameters and math.prod(inputs.first(x).shape) <= thresholds.AUTO_REPLAY_MAX_ELEMENTS
-
-
-def _run_fused(owner: object, traced: Traced, x: Inputs, layout: Layout, states: States) -> Results:
-    """A user's cell is traced at every call. If that gives what it gave before, all that follows may be replayed."""
-    graph, trace = traced.graph, traced.trace
-    if not _is_replayed(traced, x, layout):
-        return fused.run(graph, trace, x, layout, states)
-    arrays = [tensor._array for tensor in trace.tensors]
-    view_keys = [
-        array.view_key if array.dtype.kind == "f" and array.storage.cache is not None else None for array in arrays
-    ]
-    # Parameters stay where they are, with their packed weights. Whatever else the cell read is data.
-    others = {i: trace.tensors[i] for i, key in enumerate(view_keys) if key is None}
-
-    def traced_cell(x: Inputs, states: States, others: dict[int, Tensor]) -> Results:
-        trace.tensors = [others.get(i, tensor) for i, tensor in enumerate(trace.tensors)]
-        return fused.run(graph, trace, x, layout, states)
-
-    name = (graph, trace.scalars, view_keys, layout.length, layout.batch)
-    results: Results = replayer_of(owner).call(name, traced_cell, (x, states, others))
-    return results
+    return replay.run(owner, cells, layout)
 
 
 def _reason(error: Untraceable) -> str:

@@ -15,7 +15,7 @@ from rnnx._compiler.schedule.buffers import SCALARS, SUMS, BufferRef, Internal, 
 from rnnx._compiler.schedule.plan import Plan
 from rnnx._compiler.schedule.stage_builder import Scheduled
 from rnnx._core import compute
-from rnnx._engine.checkpoints import Checkpoints
+from rnnx._engine.checkpoints import Checkpoints, LoopCall
 from rnnx._engine.gradients import captured_gradients
 from rnnx._engine.layout import Index, Layout
 from rnnx._ops.ids import locate
@@ -23,8 +23,38 @@ from rnnx.backends.array import INT64, Array
 from rnnx.backends.device import Device, Job
 from rnnx.backends.ir.expr import COPY
 from rnnx.backends.ir.loop import At, Steps
+from rnnx.backends.symbolic import derive, derive_array
 
 Slots = dict[SlotName, Array]
+
+
+def _last_first_row(steps: Steps, at: At) -> int:
+    return int(steps.table[at][-1]) if steps.length else 0
+
+
+def _last_rows(layout: Layout, steps: Steps, at: At) -> Index:
+    """Where each segment's last state lies in a slot."""
+    rows: Index = np.concatenate([[0], steps.first_rows(at)])[layout.lengths] + np.arange(steps.rows)
+    return rows
+
+
+def _final_rows(layout: Layout, steps: Steps, at: At) -> Index:
+    """Where the final state of each row of the batch lies in a slot, or -1 for zeros."""
+    rows: Index = np.concatenate([_last_rows(layout, steps, at), [-1]])[layout.final_segments]
+    return rows
+
+
+def _old_rows(steps: Steps) -> Index:
+    """Where the state before each position lies in a slot."""
+    rows: Index = np.arange(steps.total) + (steps.first_rows(At.OLD) - steps.starts).repeat(steps.counts)
+    return rows
+
+
+def _rows_ended(layout: Layout) -> Index:
+    """For each segment, the row of the batch whose final state it gives, or -1."""
+    rows = np.full(layout.steps.rows + 1, -1)
+    rows[layout.final_segments] = np.arange(layout.batch)
+    return rows[:-1]
 
 
 class Executor:
@@ -37,7 +67,7 @@ class Executor:
         self._residuals: Slots = {}
         self._checkpoints: Checkpoints | None = None
         if checkpointed := sum(width for width, at in zip(self._widths, plan.states, strict=True) if at is At.AFTER):
-            self._checkpoints = Checkpoints.of(self._steps, checkpointed * self._dtype.itemsize, device.window_bytes)
+            self._checkpoints = Checkpoints(self._steps, checkpointed * self._dtype.itemsize, device.window_bytes)
 
     def _allocate(self, scheduled: Scheduled, slots: Slots, steps: Steps) -> list[SlotName]:
         """Adds to `slots` those that a loop needs and that are not there yet. Returns their names."""
@@ -48,11 +78,15 @@ class Executor:
                 added.append(name)
         return added
 
-    def _run(self, scheduled: Scheduled, slots: Slots, steps: Steps) -> None:
-        self._allocate(scheduled, slots, steps)
+    def _operands(self, scheduled: Scheduled, slots: Slots) -> LoopCall:
         captured = self._captured
         weights = [captured[w.tensor].mT if w.transposed else captured[w.tensor] for w in scheduled.weights]
-        self._device.run_loop(scheduled.loop, steps, [slots[name] for name, _ in scheduled.slots], weights)
+        return LoopCall(scheduled.loop, [slots[name] for name, _ in scheduled.slots], weights)
+
+    def _run(self, scheduled: Scheduled, slots: Slots, steps: Steps) -> None:
+        self._allocate(scheduled, slots, steps)
+        loop, arrays, weights = self._operands(scheduled, slots)
+        self._device.run_loop(loop, steps, arrays, weights)
 
     def _fill(self, targets: Sequence[Array], sources: Sequence[Array | None], index: Index) -> None:
         """With each source's rows by `index`, which is the identity in a dense layout; or with zeros."""
@@ -63,26 +97,24 @@ class Executor:
             jobs.append(([0 if source is None else source.broadcast(target.shape)], [target]))
         self._device.map_many(COPY, jobs, self._dtype)
 
-    def _last_rows(self, at: At, steps: Steps) -> Index:
-        """Where each segment's last state lies in a slot."""
-        first_rows = np.concatenate([[0], steps.first_rows(at)])
-        rows: Index = first_rows[self._layout.lengths] + np.arange(steps.rows)
-        return rows
-
     def _final_states(self, histories: Sequence[Array], steps: Steps) -> list[Array]:
         layout, device = self._layout, self._device
         pairs = list(zip(histories, self._plan.states, strict=True))
         if layout.is_dense:
-            lasts = [slot.narrow(0, int(steps.table[at][-1]) if len(steps) else 0, steps.rows) for slot, at in pairs]
+            lasts = [slot.narrow(0, derive(_last_first_row, steps, at), steps.rows) for slot, at in pairs]
             finals = [device.empty((steps.rows, width), self._dtype) for width in self._widths]
             self._fill(finals, lasts, layout.final_segments)
             return finals
-        rows = {at: np.append(self._last_rows(at, steps), -1)[layout.final_segments] for at in set(self._plan.states)}
+        rows = {
+            at: device.index(derive_array((layout.batch,), _final_rows, layout.operand, steps, at))
+            for at in dict.fromkeys(self._plan.states)
+        }
         return [device.take(slot, rows[at]) for slot, at in pairs]
 
     def _check_ids(self, history: Array, steps: Steps) -> None:
         """Has the device look at the bad ids that the last state has kept, at the end of every segment."""
-        bad_ids = compute.cast(self._device.take(history, self._last_rows(self._plan.states[-1], steps)), INT64)
+        rows = derive_array((steps.rows,), _last_rows, self._layout.operand, steps, self._plan.states[-1])
+        bad_ids = compute.cast(self._device.take(history, rows), INT64)
         live = self._layout.step_mask.live
         for column, bounds in enumerate(self._graph.checks):
             ids = compute.reshape(bad_ids.narrow(1, column, 1), (steps.rows,))
@@ -140,8 +172,7 @@ class Executor:
         steps, matrix = self._steps, slots[buffer.slot].narrow(1, buffer.column, buffer.width)
         if buffer.at is not At.OLD or self._layout.is_dense:
             return matrix.narrow(0, 0, steps.total)
-        shifts = np.repeat(steps.first_rows(At.OLD) - steps.starts, steps.counts)
-        return self._device.take(matrix, np.arange(steps.total) + shifts)
+        return self._device.take(matrix, derive_array((steps.total,), _old_rows, steps))
 
     def _seeded_slots(self, loop: Scheduled, of_output: Array | None, of_finals: Sequence[Array | None]) -> Slots:
         """Those of the backward loop, as it starts."""
@@ -155,20 +186,18 @@ class Executor:
         added = self._allocate(loop, slots, steps)
         sums = [slots[name] for name in added if isinstance(name, Internal) and name.kind == SUMS.kind]
 
-        final_of_segment = np.full(steps.rows + 1, -1)
-        final_of_segment[layout.final_segments] = np.arange(layout.batch)
+        final_of_segment = derive_array((steps.rows,), _rows_ended, layout.operand)
         # Both halves of a carry, since a segment may end at any step.
-        self._fill([*carries, *sums], [*of_finals, *[None] * len(sums)], final_of_segment[:-1])
+        self._fill([*carries, *sums], [*of_finals, *[None] * len(sums)], final_of_segment)
         return slots
 
     def _run_backward(self, loop: Scheduled, slots: Slots) -> None:
         if self._checkpoints is None or self._plan.recompute is None:
             self._run(loop, slots, self._steps)
             return
-        for interval in reversed(self._checkpoints.intervals):
-            if interval is not self._checkpoints.forward:
-                self._run(self._plan.recompute, slots, interval)
-            self._run(loop, slots, interval)
+        self._allocate(self._plan.recompute, slots, self._checkpoints.forward)
+        loops = [self._operands(scheduled, slots) for scheduled in (self._plan.recompute, loop)]
+        self._checkpoints.run_backward(self._device, *loops)
 
     def backward(self, of_output: Array | None, of_finals: Sequence[Array | None]) -> dict[Operation, Array]:
         """The gradients of the initial states, with a row for each segment, and of the sources."""
@@ -183,7 +212,7 @@ class Executor:
             seeded.add(0)
         used = nodes_with_gradients(self._graph.outputs, frozenset(seeded))
         states = {node.op.index for node in used if isinstance(node.op, ops.State)}
-        if not self._layout.lengths.all():  # a segment without steps hands its state on
+        if not seeded <= states and steps.started < steps.rows:  # a segment without steps hands its state on
             states |= seeded
 
         found: dict[Operation, Array] = {}

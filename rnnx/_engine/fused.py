@@ -23,7 +23,7 @@ from rnnx.backends.array import Array
 
 def _transposed(x: Tensor, lines: int, length: int) -> Tensor:
     """Each row of x, taken as a matrix."""
-    return x.reshape(-1, lines, length).transpose(1, 2).reshape(x.shape)
+    return x.reshape(x.numel() // (lines * length), lines, length).transpose(1, 2).reshape(x.shape)
 
 
 def _planned(graph: Graph, trace: Trace, wanted: frozenset[Source] | None) -> Plan:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.layer import Layer, Stack, StandardCell
 from rnnx.backends.runtime import cache, precision, recording
+from rnnx.backends.symbolic import derive, derive_object, value_of
 
 _TRIAL_LENGTHS = ([2, 4, 1], [4, 4, 4])  # a library may take equal rows in a way of their own
 _objections: dict[str, str] = {}  # for each library and kind of stack; empty where it passed the trial
@@ -33,6 +34,7 @@ _objections: dict[str, str] = {}  # for each library and kind of stack; empty wh
 class Taken(NamedTuple):
     layer: Layer
     cells: list[tuple[Match, Trace]]
+    of_each_call: Any  # `layer`, or in a recording a symbol for each replay's
 
     @property
     def path(self) -> str:
@@ -40,12 +42,12 @@ class Taken(NamedTuple):
 
     def run(self, x: Tensor, layout: Layout, states: States) -> Results:
         """A state, given or final, is (cells, batch, width), or for one cell (batch, width)."""
-        x = reshaped(x, (len(x), self.layer.stack.first.inputs)).to(dtype=self.cells[0][1].dtype)
+        x = reshaped(x, (x.shape[0], self.layer.stack.first.inputs)).to(dtype=self.cells[0][1].dtype)
         weights = [match.weights(trace) for match, trace in self.cells]
         if len(weights) > 1:
-            return stacked.in_one_call(self.layer, weights, x, layout, states)
+            return stacked.in_one_call(self.of_each_call, weights, x, layout, states)
         given = [None if state is None else state.unsqueeze(0) for state in states]
-        output, finals = stacked.in_one_call(self.layer, weights, x, layout, given)
+        output, finals = stacked.in_one_call(self.of_each_call, weights, x, layout, given)
         return output, [final.squeeze(0) for final in finals]
 
 
@@ -60,13 +62,18 @@ def find(cells: Iterable[Traced | str], layout: Layout, directions: int = 1) -> 
             return cell
         device, dtype, match = cell.trace.device, cell.trace.dtype, recognise(cell.graph, cell.trace)
         if match is None:
-            return str(device.take_layer(None, layout.steps, dtype))
+            return str(device.take_layer(None, value_of(layout.steps), dtype))
         matches.append((match, cell.trace))
     stack = Stack(matches[0][0].cell, len(matches) // directions, directions)
     if stack.cells != [match.cell for match, _ in matches]:
         return "its cells are not alike"
-    layer = device.take_layer(stack, layout.steps, dtype)
-    return layer if isinstance(layer, str) else _objection(layer, device, dtype) or Taken(layer, matches)
+    with recording.unrecorded():
+        layer = device.take_layer(stack, value_of(layout.steps), dtype)
+    if isinstance(layer, str) or (objection := _objection(layer, device, dtype)):
+        return layer if isinstance(layer, str) else objection
+    of_each_call = derive_object(type(device).take_layer, device, stack, layout.steps, dtype)
+    derive(isinstance, of_each_call, str)  # which leaves a guard
+    return Taken(layer, matches, of_each_call)
 
 
 def _fused(cell: StandardCell, weights: dict[str, Tensor], x: Tensor, layout: Layout, states: States) -> Results:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from rnnx._ops import convolution, creation, indexing, matmul, reductions, shape
 from rnnx._ops.pointwise import pointwise, where
 from rnnx.backends.array import INT64, Array, DType
 from rnnx.backends.ir.expr import walk
+from rnnx.backends.symbolic import derive_array
 
 
 def _viewed(x: Tensor, view: View) -> Tensor:
@@ -30,11 +32,11 @@ def _viewed(x: Tensor, view: View) -> Tensor:
     def locate(array: Array) -> Array:
         row_stride, step = array.strides
         strides = (row_stride, *(stride * step for stride in view.strides))
-        return array.view((len(x), *sizes), strides, view.start * step)
+        return array.view((x.shape[0], *sizes), strides, view.start * step)
 
     before = x.shape
     distinct = record(locate(x._array), [x], lambda g: [Patch(before, locate, g)])
-    return shapes.expanded(distinct, (len(x), *view.sizes))
+    return shapes.expanded(distinct, (x.shape[0], *view.sizes))
 
 
 def _cast(operand: Any, dtype: DType) -> Any:
@@ -60,11 +62,11 @@ class _Evaluator:
             else:
                 operands = [values[operand] for operand in node.operands]
                 value = self._operation(node, operands) if operands else self._leaf(node)
-                values[node] = shapes.reshaped(value, (len(self._positions), node.width))
+                values[node] = shapes.reshaped(value, (self._positions.size, node.width))
         return [_cast(values[root], self._trace.dtype) for root in roots]
 
     def _leaf(self, node: Node) -> Tensor:
-        trace, shape = self._trace, (len(self._positions), node.width)
+        trace, shape = self._trace, (self._positions.size, node.width)
         match node.op:
             case ops.Input(name):
                 return self._inputs[name]
@@ -73,15 +75,17 @@ class _Evaluator:
             case ops.Iota():
                 return creation.arange(node.width, device=trace.device).expand(shape)
             case ops.PerRow(tensor):
-                rows, whole = self._positions % trace.batch, trace.tensors[tensor].reshape(trace.batch, node.width)
-                return whole if np.array_equal(rows, np.arange(trace.batch)) else indexing.take(whole, rows)
+                whole = trace.tensors[tensor].reshape(-1, node.width)
+                rows = derive_array(self._positions.shape, operator.mod, self._positions, whole.shape[0])
+                is_in_order = isinstance(rows, np.ndarray) and np.array_equal(rows, np.arange(len(whole)))
+                return whole if is_in_order else indexing.take(whole, rows)
             case ops.Noise(key):
                 return random.noise(trace.device, trace.noises[key], shape, trace.dtype, self._positions)
         raise NotImplementedError(f"{type(node.op).__name__} cannot be in the prologue.")
 
     def _operation(self, node: Node, operands: Sequence[Any]) -> Tensor:
         """With a row for each position, and any axes after that."""
-        count, dtype, first = len(self._positions), self._trace.dtype, operands[0]
+        count, dtype, first = self._positions.size, self._trace.dtype, operands[0]
         match node.op:
             case ops.Pointwise(function):
                 return pointwise(function, *(_cast(operand, dtype) for operand in operands))
@@ -123,12 +127,18 @@ class _Evaluator:
         return ids
 
 
+def _first(positions: Index, count: int) -> Index:
+    return positions[:count]
+
+
 def compute(graph: Graph, trace: Trace, x: Inputs, layout: Layout) -> dict[Source, Tensor]:
     """The results of a graph's prologue."""
-    first_positions = layout.positions[: layout.steps.started]
     results: dict[Source, Tensor] = {}
-    for kind, positions in ((ops.PerStep, layout.positions), (ops.PerSegment, first_positions)):
+    for kind in (ops.PerStep, ops.PerSegment):
         if own := {leaf: node for leaf, node in graph.prologue.items() if isinstance(leaf, kind)}:
+            positions = layout.positions
+            if kind is ops.PerSegment:
+                positions = derive_array((layout.steps.started,), _first, positions, layout.steps.started)
             evaluator = _Evaluator(trace, named(x), positions, layout.step_mask.live)
             results.update(zip(own, evaluator.evaluate(list(own.values())), strict=True))
     return results

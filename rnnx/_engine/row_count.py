@@ -23,10 +23,13 @@ from rnnx._compiler.frontend.effects import Stopped
 from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core.context import context
 from rnnx._engine import inputs
+from rnnx._engine.layout import Layout
 from rnnx._engine.mixing import SIZE_NAMES, Trial
 from rnnx._observe.libraries import is_tensor
 from rnnx._observe.locations import Location
 from rnnx._ops.indexing import take
+from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import open_scopes, value_of
 
 _graphs_that_count: weakref.WeakKeyDictionary[object, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
 
@@ -218,10 +221,21 @@ def counts_rows(
     return Counts.MAYBE if any(map(_has_branch, readers)) else Counts.NO
 
 
-def refuse_if_counting(owner: object, graph: Hashable, trace_on: Callable[[int], object], batch: int) -> None:
-    """For a fused call with padding. `graph` is the cell's trace, and `trace_on(n)` traces it anew for n rows."""
-    known = _graphs_that_count.setdefault(owner, {})
-    if graph not in known:
-        known[graph] = counts_rows(trace_on, batch, getattr(owner, "_framework", None)) is Counts.YES
-    if known[graph]:
+def refuse_if_counting(
+    owner: object, graph: Hashable, trace_on: Callable[[int], object], layout: Layout, may_stop: bool = False
+) -> None:
+    """For a fused call that has padding, or whose rows `may_stop`. `trace_on(n)` traces `graph` anew for n rows."""
+
+    def counts() -> bool:
+        known = _graphs_that_count.setdefault(owner, {})
+        if graph not in known:
+            with recording.unrecorded():
+                found = counts_rows(trace_on, value_of(layout.batch), getattr(owner, "_framework", None))
+            known[graph] = found is Counts.YES
+        return known[graph]
+
+    if open_scopes and value_of(layout.batch) > 1 and not counts():  # which spares a recording the guards below
+        return
+    has_padding = may_stop or layout.step_mask.live is not None or layout.steps.total < layout.length * layout.batch
+    if has_padding and layout.batch > 1 and counts():
         raise Untraceable("it computes with the size of its batch, which would count the padding")

@@ -7,6 +7,7 @@ runs both directions under any mask. They differ only in which segment starts fr
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,12 @@ from rnnx._core.autograd import record_many, wants_gradient
 from rnnx._engine.layout import Index, Layout
 from rnnx._ops.indexing import take
 from rnnx._ops.shapes import cat, reshaped, stack
-from rnnx.backends.array import Array
+from rnnx.backends.array import Array, Handle, Shape
 from rnnx.backends.ir.layer import Layer
+from rnnx.backends.runtime import recording
+from rnnx.backends.runtime.recording import operation
+from rnnx.backends.symbolic import derive, derive_array, derive_arrays, value_of
+from rnnx.backends.symbolic.nested import found_in
 
 Weights = Sequence[dict[str, Tensor]]  # for each cell, by role
 States = Sequence[Tensor | None]  # None is zeros
@@ -44,23 +49,41 @@ def cell_by_cell(
     return x, [stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0) for parts in zip(*finals, strict=True)]
 
 
-def _run_live(layer: Layer, weights: Weights, x: Tensor, states: States) -> list[Tensor]:
-    device, roles = x.device, [(number, role) for number, own in enumerate(weights) for role in own]
-    given = [k for k, state in enumerate(states) if state is not None]
-    parameters = [weights[number][role] for number, role in roles]
+def _forward_shapes(layer: Any, x: Array, states: Any, weights: Any, training: bool, rows: int) -> list[Shape]:
+    layers = value_of(layer).stack
+    return [(x.shape[0], layers.outputs), *((rows, width) for width in layers.first.widths)]
+
+
+@operation(_forward_shapes)
+def _forward(layer: Layer, x: Array, states: Any, weights: Any, training: bool, rows: int) -> tuple[Any, ...]:
+    """The output, the final states of `rows` rows, and in training what gives their gradients."""
+    output, finals, backward = layer.forward(x, states, weights, training)
+    return output, finals, Handle(backward) if training else None
+
+
+@operation(
+    lambda backward, seed, of_finals, x, states, weights: [a.shape for a in found_in((x, states, weights), Array)]
+)
+def _backward(backward: Handle, seed: Array, of_finals: Any, x: Array, states: Any, weights: Any) -> list[Array]:
+    """The gradients of x, of the states that were given, and of `weights`, unless that is empty."""
+    found = backward.value(seed, of_finals, bool(weights))
+    of_states = [found.states[number] for number, state in enumerate(states) if state is not None]
+    return [found.x, *of_states, *(found.weights[number][role] for number, own in enumerate(weights) for role in own)]
+
+
+def _run_live(layer: Layer, weights: Weights, x: Tensor, states: States, rows: int) -> list[Tensor]:
+    recording.refuse_keeping_graph("a library keeps what its backward pass needs")
+    device, parameters = x.device, [weight for own in weights for weight in own.values()]
     inputs = [x, *(state for state in states if state is not None), *parameters]
-    learns = any(map(wants_gradient, parameters))
-    output, finals, library_backward = layer.forward(
-        device.whole(x._array),
-        [None if state is None else device.whole(state._array) for state in states],
-        [{role: weight._array for role, weight in own.items()} for own in weights],
-        any(map(wants_gradient, inputs)),
-    )
+    count, learns = len(inputs), any(map(wants_gradient, parameters))
+    given = device.whole(x._array), [None if state is None else device.whole(state._array) for state in states]
+    arrays = [{role: weight._array for role, weight in own.items()} for own in weights]
+    output, finals, handle = _forward(layer, *given, arrays, any(map(wants_gradient, inputs)), rows)
 
     def backward(of_output: Array | None, *of_finals: Array | None) -> list[Array | None]:
         seed = device.full(output.shape, 0, output.dtype) if of_output is None else device.whole(of_output)
-        found = library_backward(seed, [g and device.whole(g) for g in of_finals], learns)
-        return [found.x, *(found.states[k] for k in given), *(found.weights[n].get(role) for n, role in roles)]
+        found = _backward(handle, seed, [g and device.whole(g) for g in of_finals], *given, arrays if learns else [])
+        return [*found, *[None] * (count - len(found))]
 
     return record_many([output, *finals], inputs, backward)
 
@@ -93,22 +116,31 @@ def _ends(layouts: Sequence[Layout]) -> tuple[Index, Index]:
     return starts.reshape(-1), finals.reshape(-1)
 
 
+def _has_from(index: Index, first: int) -> bool:
+    return bool((index >= first).any())
+
+
+def _without_from(index: Index, first: int) -> Index:
+    return np.where(index >= first, -1, index)
+
+
 def _final(last: Tensor, given: Tensor | None, ends: Index) -> Tensor:
-    passed_through = ends >= len(last)
-    if given is not None and passed_through.any():
+    if given is not None and derive(_has_from, ends, last.shape[0]):
         return take(cat([last, given]), ends)
-    return take(last, np.where(passed_through, -1, ends))
+    return take(last, derive_array(ends.shape, _without_from, ends, last.shape[0]))
 
 
 def in_one_call(layer: Layer, weights: Weights, x: Tensor, layout: Layout, states: States) -> Results:
     """x is (positions, inputs). A state, given or final, is (cells, batch, width)."""
     cells, batch = len(weights), layout.batch
     given = [None if state is None else reshaped(state, (cells * batch, state.shape[2])) for state in states]
-    layouts = [layout, layout.reversed] if layer.stack.directions == 2 else [layout]
+    _, layers, directions = value_of(layer).stack
+    layouts = [layout, layout.reversed] if directions == 2 else [layout]
     if all(directed.is_dense for directed in layouts):
-        output, *finals = _run_live(layer, weights, x, given)
+        output, *finals = _run_live(layer, weights, x, given, cells * batch)
     else:
-        starts, ends = _ends(layouts * layer.stack.layers)
-        output, *lasts = _run_live(layer, weights, x, [None if s is None else take(s, starts) for s in given])
+        rows, operands = cells * layout.steps.started, tuple(directed.operand for directed in layouts)
+        starts, ends = derive_arrays([(rows,), (cells * batch,)], _ends, operands * layers)
+        output, *lasts = _run_live(layer, weights, x, [None if s is None else take(s, starts) for s in given], rows)
         finals = [_final(last, state, ends) for last, state in zip(lasts, given, strict=True)]
     return output, [reshaped(final, (cells, batch, final.shape[1])) for final in finals]

@@ -14,7 +14,7 @@ from rnnx._ops.pointwise import where
 
 
 def _by_row(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.reshape(len(flags), *[1] * (like.ndim - 1))
+    return flags.reshape(flags.shape[0], *[1] * (like.ndim - 1))
 
 
 class StepMask(NamedTuple):
@@ -25,7 +25,7 @@ class StepMask(NamedTuple):
 
     def zeroed(self, x: Tensor) -> StepMask:
         """With Torch7's maskZero: a live row whose input is all zeros is masked, and its state is reset."""
-        zero = ~(x.detach() != 0).reshape(len(x), -1).amax(-1)
+        zero = ~(x.detach() != 0).reshape(x.shape[0], -1).amax(-1)
         live, reset = ~zero, zero
         if self.live is not None:
             live, reset = live & self.live, reset & self.live

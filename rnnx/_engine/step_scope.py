@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 from rnnx._core import Tensor, batch_rows, random
 from rnnx._core.autograd import record
 from rnnx._core.context import context, setting
+from rnnx._core.convert import upload
 from rnnx._engine import mixing
 from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index
-from rnnx._ops.creation import tensor
 from rnnx.backends.array import Array, DType, Shape
-from rnnx.backends.device import Device
+from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import HostArray, derive_array, derive_object
 
 Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
 SiteKey = Callable[[int], random.Key]
@@ -48,63 +51,27 @@ class CallScope:
         if not context.in_hook and mixing.caller_reads_sizes(StepScope.run.__code__):
             self.may_mix_rows = True
 
-    def locked_key(self, owner: object, use: int, site: int) -> random.Key:
+    def locked_key(self, owner: object, use: int, key: random.Key) -> random.Key:
         """The key that `owner` first had for its n-th use in a step, since a branch may move it to another site."""
         if (id(owner), use) not in self._locked:
-            key = self.site_key(site)
             while key in self._locked.values():
                 key = key.under(0)
             self._locked[id(owner), use] = key
         return self._locked[id(owner), use]
 
 
-class Draw(Protocol):
-    """A tensor that a step takes from its scope, which a replay of that step must make again."""
-
-    def at(self, positions: Index) -> Tensor: ...
-
-
-class _Noise(NamedTuple):
-    """New at each step. With a row for each of the batch's, it is the noise that the fused path has."""
-
-    key: random.Key
-    device: Device
-    shape: Shape
-    dtype: DType
-    batch: int
-
-    def at(self, positions: Index) -> Tensor:
-        if not random.has_rows(self.shape, len(positions)):
-            return random.noise(self.device, self.key.under(int(positions[0]) // self.batch), self.shape, self.dtype)
-        by_row = (len(positions), math.prod(self.shape) // len(positions))
-        return random.noise(self.device, self.key, by_row, self.dtype, positions).reshape(self.shape)
-
-
-class _LockedNoise(NamedTuple):
-    key: random.Key
-    device: Device
-    shape: Shape
-    dtype: DType
-    rows: Index | None
-
-    def at(self, positions: Index) -> Tensor:
-        return random.noise(self.device, self.key, self.shape, self.dtype, self.rows)
-
-
-class _LiveRows(NamedTuple):
-    call: CallScope
-    device: Device
-
-    def at(self, positions: Index) -> Tensor:
-        return tensor(self.call.live, device=self.device)
+def _key_of_step(key: random.Key, positions: Index, batch: int) -> random.Key:
+    return key.under(int(positions[0]) // batch)
 
 
 class StepScope:
-    """The `context.CellScope` of one step. `positions` has one for each row that the step is given."""
+    """The `context.CellScope` of one step. `positions` has one for each row that the step is given, and so has
+    `live` in a call with padding. In a step that is recorded for the others, both are symbolic."""
 
-    def __init__(self, call: CallScope, positions: Index, state: Tensor) -> None:
+    def __init__(self, call: CallScope, positions: Index, state: Tensor, live: Flags | None) -> None:
         self.call, self.positions, self._sites = call, positions, 0
         self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
+        self._flags, self._is_replayed = live, isinstance(positions, HostArray)
         self._live: Tensor | None = None
         self._uses = collections.Counter[int]()  # by the id of a locked mask's owner
 
@@ -126,9 +93,21 @@ class StepScope:
         self._sites += 1
         return self._sites - 1
 
+    def _key(self, site: int) -> random.Key:
+        """The call draws it once, so a replay of one of its steps must not."""
+        with recording.unrecorded() if self._is_replayed else contextlib.nullcontext():
+            return self.call.site_key(site)
+
     def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
-        site, device = self._next_site(), self.device if of is None else of.device
-        noise = self.drawn(lambda: _Noise(self.call.site_key(site), device, shape, dtype, self.call.batch))
+        """New at each step. With a row for each of the batch's, it is the noise that the fused path has."""
+        key, device = self._key(self._next_site()), self.device if of is None else of.device
+        if random.has_rows(shape, self.batch):
+            by_row = (self.batch, math.prod(shape) // self.batch)
+            noise = random.noise(device, key, by_row, dtype, self.positions).reshape(shape)
+        else:
+            noise = random.noise(
+                device, derive_object(_key_of_step, key, self.positions, self.call.batch), shape, dtype
+            )
         # Dropout's noise gets its rows from the tensor that it multiplies, on whichever axis those are.
         return self.enter(noise) if of is None and shape[:1] == (self.batch,) else noise
 
@@ -137,19 +116,12 @@ class StepScope:
         self._uses[id(owner)] += 1
         rows: Index | None = np.arange(self.call.batch) if of.shape[:1] == (self.call.batch,) else None
         if of.shape[:1] == (self.batch,) and not of._is_in_parameter:  # the step may have only the live rows
-            rows = self.positions % self.call.batch
-
-        def draw() -> Draw:
-            return _LockedNoise(self.call.locked_key(owner, use, site), of.device, of.shape, of.dtype, rows)
-
-        return self.drawn(draw)
-
-    def drawn(self, draw: Callable[[], Draw]) -> Tensor:
-        return draw().at(self.positions)
+            rows = derive_array((self.batch,), operator.mod, self.positions, self.call.batch)
+        return random.noise(of.device, self.call.locked_key(owner, use, self._key(site)), of.shape, of.dtype, rows)
 
     def live_rows(self) -> Tensor | None:
-        if self._live is None and self.call.live is not None:
-            self._live = self.drawn(lambda: _LiveRows(self.call, self.device))
+        if self._live is None and self._flags is not None:
+            self._live = Tensor._wrap(upload(self._flags, self.device))
         return self._live
 
     def note_function(self, function: Any, ctx: Any, outputs: Sequence[Array]) -> None:

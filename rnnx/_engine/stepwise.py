@@ -22,46 +22,17 @@ from rnnx._engine import mixing, row_count
 from rnnx._engine.batch_sized import holds_rows, needs_every_row
 from rnnx._engine.inputs import Inputs, each, named
 from rnnx._engine.layout import Flags, Index, Layout
-from rnnx._engine.step_recording import StepRecording
+from rnnx._engine.step_replay import StepReplayer
 from rnnx._engine.step_scope import CallScope, SiteKey, StepScope
 from rnnx._engine.step_scope import Step as Step
 from rnnx._observe.rehearsal import Rehearsal
 from rnnx._ops.indexing import take
 from rnnx._ops.pointwise import where
-from rnnx._ops.shapes import cat
+from rnnx._ops.shapes import cat, reshaped
 from rnnx.backends.errors import RangeError
 from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import open_scopes, pinned
 from rnnx.backends.thresholds import host as thresholds
-
-
-class _Steps:
-    """Takes a call's steps. If the cell has no side effects, its second step is recorded, and the rest are replays."""
-
-    def __init__(self, step: Step, call: CallScope, may_record: bool) -> None:
-        self.step, self._call = step, call
-        self._may_record, self._is_first = may_record, True
-        self._recordings: list[tuple[list[bool], StepRecording]] = []  # each with which arguments need a gradient
-        self.checked_ids = False  # in a replay, where the host could not
-
-    def __call__(self, positions: Index, x: Inputs, states: Sequence[Tensor]) -> Sequence[Tensor]:
-        # The first step may make parameters, and is often the only one whose state needs no gradient.
-        if self._is_first or not self._may_record:
-            self._is_first = False
-            return StepScope(self._call, positions, states[0]).run(self.step, x, states)
-        given = [*named(x).values(), *states]
-        needs_gradients = [tensor._requires_grad for tensor in given]
-        for recorded_with, recorded in self._recordings:
-            if recorded_with == needs_gradients and (results := recorded.replay(positions, given)):
-                return results
-        recorded = StepRecording(self.step, self._call, positions, x, states)
-        self.checked_ids |= recorded.checks_ids
-        if not recorded.is_repeatable or len(self._recordings) == thresholds.STEP_REPLAY_MAX_RECORDINGS:
-            self._may_record = False
-            return recorded.results
-        self._recordings.append((needs_gradients, recorded))
-        replayed = recorded.replay(positions, given)  # since its own graph now serves every step
-        assert replayed is not None
-        return replayed
 
 
 def _where(rows: Flags, chosen: Tensor | None, other: Tensor | None) -> Tensor:
@@ -104,13 +75,9 @@ class PaddedSteps:
         self._context = step.keywords.get("context") if isinstance(step, functools.partial) else None
         if self._context is not None:
             step = functools.partial(_step_on_joined, step)
-        self._steps = _Steps(step, call, may_record)
+        self._steps = StepReplayer(owner, step, call, may_record)
         self._is_first = self._may_count_rows = self._may_leak = True
         self._drops_rows = owner in mixing.mixers or (trace_mixes_rows and not needs_every_row(owner, call.batch))
-
-    @property
-    def checked_ids(self) -> bool:
-        return self._steps.checked_ids
 
     @functools.cached_property
     def _holds_rows(self) -> bool:
@@ -137,7 +104,7 @@ class PaddedSteps:
         self._call.live, self._call.tracks_rows = live[rows], False
         x, states = _in_rows(_joined(x, self._context), rows), [take(state, rows) for state in states]
         try:
-            results = StepScope(self._call, positions[rows], states[0]).run(self._steps.step, x, states)
+            results = StepScope(self._call, positions[rows], states[0], live[rows]).run(self._steps.step, x, states)
         except (ValueError, IndexError) as error:
             if type(error) not in (ValueError, IndexError, RangeError):
                 raise
@@ -148,7 +115,7 @@ class PaddedSteps:
         """A step that leaves the call as it was. x includes the context."""
         call = CallScope(random.Key().under, len(positions))
         call.live, call.tracks_rows = live, not live.all()
-        return StepScope(call, positions, states[0]).run(self._steps.step, x, states)
+        return StepScope(call, positions, states[0], live).run(self._steps.step, x, states)
 
     def _counts_rows(self, positions: Index, x: Inputs, states: Sequence[Tensor], live: Flags) -> bool:
         def step_on(count: int) -> object:
@@ -225,14 +192,17 @@ def run(
     trace_mixes_rows: bool,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """`step` is that of the module `owner`. `trace_mixes_rows` says that mixing rows is what stopped its trace."""
+    if open_scopes:  # in a recording, the loop itself depends on every size and mask
+        layout, states = layout.pinned(), [reshaped(state, pinned(state.shape)) for state in states]
+        x = each(lambda part: reshaped(part, pinned(part.shape)), x)
     device, call = states[0].device, CallScope(site_key, layout.batch)
     can_record = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
     may_record = replays and can_record and layout.length >= thresholds.STEP_REPLAY_MIN_STEPS
     lives = layout.live if layout.step_mask.live is None else layout.live & on_host(layout.step_mask.live)
     packed_rows = layout.packed_rows[layout.step_positions]
-    steps: _Steps | PaddedSteps
+    steps: StepReplayer | PaddedSteps
     if lives.all():
-        steps = _Steps(step, call, may_record)
+        steps = StepReplayer(owner, step, call, may_record)
     else:
         steps = PaddedSteps(owner, step, call, may_record, trace_mixes_rows)
         packed_rows = np.take_along_axis(packed_rows, copied_rows(lives), 1)
@@ -243,10 +213,7 @@ def run(
         states = zeroed(states, layout.cuts[t])
         if live.any():
             arguments = layout.step_positions[t], each(itemgetter(t), x), states
-            states = steps(*arguments) if isinstance(steps, _Steps) else steps(*arguments, live)
+            states = steps(*arguments) if isinstance(steps, StepReplayer) else steps(*arguments, live)
         outputs.append(states[0])
-    if steps.checked_ids:
-        device.faults.expect()
-        device.raise_fault()
     output = cat(outputs[::-1] if layout.reverse else outputs) if outputs else states[0][:0]
     return layout.repack(output, Layout.plain(layout.length, layout.batch)), zeroed(states, layout.cuts[-1])

@@ -15,20 +15,21 @@ import numpy as np
 
 from rnnx._core import Tensor, compute
 from rnnx._core.context import context, setting
-from rnnx._engine import command_buffers
+from rnnx._engine import replay
 from rnnx._engine.bound import Arrays, Backward, Bound, as_node
 from rnnx._engine.layout import Index, Layout, Window
 from rnnx._engine.stacked import Results
 from rnnx._ops.indexing import rows_between, take
 from rnnx.backends.array import Array
 from rnnx.backends.ir.expr import COPY
+from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import derive
 from rnnx.backends.thresholds import host as thresholds
 
 
-def _count(cells: Bound, positions: int) -> int:
+def _count(positions: int, window_bytes: int, position_bytes: tuple[int, ...], learns: bool) -> int:
     """The number of windows. Each is as large as suits the device, or smaller if there would then be few of them."""
-    window_bytes, position_bytes = cells.cells[0].trace.device.window_bytes, cells.position_bytes()
-    if any(cells.wanted):  # all the cells' values stay until the window's backward pass, and it takes more Python
+    if learns:  # all the cells' values stay until the window's backward pass, and it takes more Python
         preferred = 2 * window_bytes // sum(position_bytes)
         smallest = max(thresholds.WINDOW_MIN_POSITIONS_TRAINING, preferred // thresholds.WINDOW_MAX_SHRINK_TRAINING)
     else:
@@ -39,15 +40,22 @@ def _count(cells: Bound, positions: int) -> int:
     return max(1, positions // size)
 
 
+def _memory(cells: Bound) -> tuple[int, tuple[int, ...], bool]:
+    return cells.cells[0].trace.device.window_bytes, tuple(cells.position_bytes()), any(cells.wanted)
+
+
+def _are_several(positions: int, *memory: Any) -> bool:
+    return _count(positions, *memory) > 1
+
+
 def are_needed(cells: Bound, layout: Layout, recompute: bool) -> bool:
-    if len(layout.steps) < 2:
-        return False
-    return recompute if any(cells.wanted) else _count(cells, layout.steps.total) > 1
+    are_wanted = recompute if any(cells.wanted) else derive(_are_several, layout.steps.total, *_memory(cells))
+    return bool(are_wanted and layout.steps.length > 1)
 
 
 def _split(cells: Bound, layout: Layout) -> list[Window]:
     """Windows of about equal size."""
-    steps, count = layout.steps, _count(cells, layout.steps.total)
+    steps, count = layout.steps, _count(layout.steps.total, *_memory(cells))
     firsts = np.searchsorted(steps.starts, np.arange(count) * (steps.total / count)).tolist()
     return [Window(layout, first, end) for first, end in itertools.pairwise(sorted({*firsts, len(steps)}))]
 
@@ -133,7 +141,7 @@ class _WindowedCall:
                 self.graphs[window] = graph
             return results
         with setting(context, "grad_enabled", False):
-            return command_buffers.run_window(self.owner, self.cells, window, self._infer, self._parts(window), starts)
+            return replay.run_window(self.owner, self.cells, window, self._infer, self._parts(window), starts)
 
     def forward(self, starts: Arrays) -> list[Any]:
         """The output, then the state in which each segment ends."""
@@ -168,9 +176,7 @@ class _WindowedCall:
             if window in self.graphs:
                 gradients = iter(self._differentiate(window, *arguments))
             else:
-                gradients = iter(
-                    command_buffers.run_window(self.owner, self.cells, window, self._differentiate, *arguments)
-                )
+                gradients = iter(replay.run_window(self.owner, self.cells, window, self._differentiate, *arguments))
             of_parts = [_with_window(total, self.positions, window, next(gradients)) for total in of_parts]
             carries = [next(gradients) for _ in carries]
             of_captured = list(gradients)
@@ -178,6 +184,8 @@ class _WindowedCall:
 
 
 def run(owner: object, cells: Bound, layout: Layout) -> Results:
+    recording.refuse_keeping_graph("it runs in windows, which are replayed one by one")
+    layout = layout.pinned()
     starts = [
         state if state is None or layout.is_dense else _take_rows(state, layout.start_rows) for state in cells.states
     ]

@@ -1,24 +1,36 @@
-"""What `RNNX_DEBUG=cache` says of recordings: that one was made, why one was made again, or why none could be.
-
-Nothing here runs while that topic is off.
-"""
+"""What is said of recordings: why a function keeps missing, and all that `RNNX_DEBUG=cache` reports."""
 
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnx._core import Tensor
 from rnnx._core.context import context
+from rnnx._core.frames import with_users_line
 from rnnx.backends import debug, registry
 from rnnx.backends.runtime import precision
 
 Summary = dict[str, str]  # all that a recording is keyed by, as text, by name
 
 OVER_BUDGET = "its latest recordings were not replayed often enough to pay"
+AS_AN_ARRAY = "pass its values as an array among the arguments"
+
+
+class Change(NamedTuple):
+    """Why a recording does not serve a call."""
+
+    subject: str
+    predicate: str = "changed"
+    frames: Sequence[traceback.FrameSummary] = ()  # where the function depends on it
+    cure: str | None = None
+
+    def __str__(self) -> str:
+        return with_users_line(f"{self.subject} {self.predicate}", self.frames)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -61,17 +73,21 @@ def summarise(arguments: Mapping[str, Any]) -> Summary:
     return summary
 
 
-def difference(earlier: Sequence[Summary], summary: Summary) -> str | None:
+def difference(earlier: Sequence[Summary], summary: Summary) -> Change | None:
     """How a call differs from the closest of some earlier ones. None if there are none."""
 
-    def changes(old: Summary) -> list[str]:
-        names = [name for name in old | summary if old.get(name) != summary.get(name)]
-        return [f"{name} is {summary.get(name, 'absent')}, and was {old.get(name, 'absent')}" for name in names]
+    def changed(old: Summary) -> list[str]:
+        return [name for name in old | summary if old.get(name) != summary.get(name)]
 
     if not earlier:
         return None
-    fewest = min([changes(old) for old in earlier], key=len)
-    return "; ".join(fewest) or "it has other objects of the same shapes"
+    old = min(earlier, key=lambda old: len(changed(old)))
+    if not (names := changed(old)):
+        return Change("an object that it gets", "is another one")
+    changes = [f"{name} is {summary.get(name, 'absent')}, and was {old.get(name, 'absent')}" for name in names]
+    first, is_array = names[0], summary.get(names[0], "").startswith(("bool[", "int", "float"))
+    predicate = "; ".join(changes).removeprefix(f"{first} ")
+    return Change(first, predicate, cure=None if is_array else AS_AN_ARRAY)
 
 
 class CacheLog:
@@ -81,7 +97,7 @@ class CacheLog:
         self._subject = subject
         self._reason: str | None = None  # of the latest refusal, which is not reported twice in a row
 
-    def recorded(self, summary: Summary, cause: str | None) -> None:
+    def recorded(self, summary: Summary, cause: Change | None) -> None:
         """`cause` is why no earlier recording would do, if there is one."""
         self._reason = None
         if cause is None:

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from rnnx._core import Tensor
+from rnnx._core.context import changes
 from rnnx._core.convert import as_tensor
 from rnnx._core.frames import users_level, with_users_line
 from rnnx._jit import cache_log, trees
-from rnnx._jit.attempt import Entry
+from rnnx._jit.calls import data_in
 from rnnx._jit.models import named_modules
-from rnnx._jit.replayer import Function, Replayer
-from rnnx.backends import debug, registry
+from rnnx._jit.replayer import Entry, Function, Replayer
+from rnnx.backends import registry
 from rnnx.backends.runtime.recording import Refusal
 from rnnx.backends.thresholds import host as thresholds
 
@@ -32,62 +33,51 @@ class _Captured(Replayer):
 
     kind = "captured function"
     _has_warned = False
-    _misses = 0  # since the latest replay
-    _replays_at_miss = 0
-
-    def _is_worth_recording(self, function: Function, description: list[Any]) -> bool:
-        if self.replays != self._replays_at_miss:
-            self._misses, self._replays_at_miss = 0, self.replays
-        self._misses += 1
-        if self._misses <= thresholds.CAPTURE_MAX_MISSES or self._misses % thresholds.MISSES_PER_RETRY == 0:
-            return True
-        if self._misses == thresholds.CAPTURE_MAX_MISSES + 1 and (reason := self._what_keeps_changing(description)):
-            self._refused(function, Refusal(reason, ()))
-        if "cache" in debug.topics:
-            self._log(function).refused(cache_log.OVER_BUDGET)
-        return False
-
-    def _what_keeps_changing(self, description: list[Any]) -> str | None:
-        """The variable or the argument that spoiled the latest recording, if the user can do something about it."""
-        if not self._entries or self._entries[0].recording is None:
-            return None
-        conditions = self._entries[0].conditions
-        cure = "keeps changing (pass its values as an array among the arguments)"
-        if conditions.description == description:
-            name = conditions.python_guards and conditions.python_guards.first_change()
-            return f"{name}, which it reads, {cure}" if name else None
-        for old, new in zip(conditions.description, description, strict=False):
-            if isinstance(new, trees.Opaque) and old != new:
-                return f"an argument of type {type(new.value).__name__} {cure}"
-        return None
+    _steady_like: tuple[Tensor | None, object, int] = (
+        None,
+        None,
+        0,
+    )  # with the latest change, and how often it was found
 
     def _like(self, function: Function, arguments: Sequence[Any]) -> Tensor | None:
         """A parameter of a model that the function names, since that is where the model would put an array itself."""
         modules = named_modules((function, arguments))
         parameters = [found for module in modules if (found := module._any_parameter()) is not None]
-        tensors = [data for data in trees.data_in(arguments) if isinstance(data, Tensor)]
+        tensors = [data for data in data_in(arguments) if isinstance(data, Tensor)]
         if not tensors and not parameters:
             return None
         device = tensors[0].device if tensors else registry.device()
         on_device = [parameter for parameter in parameters if parameter.device is device]
         return (on_device or tensors or parameters)[0]
 
+    def _like_after_a_miss(self, function: Function, arguments: Sequence[Any]) -> Tensor | None:
+        """The search for a model is slow, so a function that keeps missing repeats it only now and then."""
+        before, change, count = self._steady_like
+        is_steady = count >= thresholds.MISSES_BEFORE_PAUSING and change is changes.last
+        if is_steady and self.misses > thresholds.MISSES_BEFORE_PAUSING and self.misses % thresholds.CALLS_PER_LOOKUP:
+            return before
+        like = self._like(function, arguments)
+        self._steady_like = like if type(like) is not Tensor else None, changes.last, count + 1 if like is before else 0
+        return like
+
     def _plainly(self, function: Function, arguments: Sequence[Any], entry: Entry | None) -> Any:
+        if not trees.holds_array(arguments):
+            return function(*arguments)
+        like = entry.like if entry else self._like_after_a_miss(function, arguments)
+        if not trees.holds_array([value for value in arguments if not isinstance(value, np.ndarray)]):
+            return function(*[as_tensor(x, like) if isinstance(x, np.ndarray) else x for x in arguments])
         arrays: list[Any] = []
         rebuild = trees.template(arguments, lambda value: isinstance(value, np.ndarray), arrays, whole=True)
-        like = entry.like if entry else None
-        if arrays and not entry:
-            like = self._like(function, arguments)
         return trees.call_on_copy(function, arguments, rebuild([as_tensor(array, like) for array in arrays]))
 
-    def _log(self, function: Function) -> cache_log.CacheLog:
-        return super()._log(function.function if isinstance(function, _WithKeywords) else function)
+    def _subject(self, function: Function) -> str:
+        return super()._subject(function.function if isinstance(function, _WithKeywords) else function)
 
-    def _named(self, function: Function, arguments: Sequence[Any]) -> dict[str, Any]:
+    def _summary(self, function: Function, arguments: Sequence[Any]) -> cache_log.Summary:
         if not isinstance(function, _WithKeywords):
-            return super()._named(function, arguments)
+            return super()._summary(function, arguments)
         args, kwargs = arguments
-        return {**super()._named(function.function, args), **kwargs}
+        return cache_log.summarise({**cache_log.named_arguments(function.function, args), **kwargs})
 
     def _refused(self, function: Function, refusal: Refusal) -> None:
         if self._has_warned:
@@ -141,8 +131,9 @@ def capture(function: Callable[..., R]) -> Callable[..., R]:
                 y, state = step(frame, state)
 
     Arguments and results are tensors, NumPy arrays, numbers, None, and tuples, lists and dicts of them. Arrays reach
-    the function as tensors. Another shape, dtype, number or grad mode records again, and so does a change to anything
-    that the function read: a module, a global, a closure's variable, a setting. A function with an effect on Python,
+    the function as tensors. Steps, batch, lengths, masks and resets may differ from call to call. Another dtype, number
+    or grad mode records again. So does a change to anything that the function's own code read: a size, a module, a
+    global, a closure's variable, a setting. A function with an effect on Python,
     such as a `print`, an `append` or a draw from a NumPy generator, runs plainly, and warns once.
     """
     if not callable(function) or isinstance(function, type):

@@ -64,6 +64,12 @@ def _traced_anew(
     return tracing.Tracer(module, (signature(code), form), (), allows_locals).traced(new_trace, step)
 
 
+def is_declared(code: Any) -> bool:
+    """Whether a step is all rnnx's own."""
+    declare = getattr(getattr(code, "__self__", None), "_declared", None)
+    return declare is not None and declare() is not None
+
+
 def traced(
     owner: Any,
     code: Any,

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from rnnx._core import Tensor
-from rnnx._jit.attributes import Watched
+from rnnx._core.guarded_shape import GuardedShape
 from rnnx._observe.locations import ABSENT, is_same, same_items
 from rnnx.backends.runtime import recording
 
 Rebuild = Callable[[Sequence[Any]], Any]
-
-_CONSTANTS = (type(None), int, str, bytes)
 
 
 class Opaque:
@@ -30,61 +28,36 @@ class Opaque:
         return isinstance(other, Opaque) and other.value is self.value
 
 
-def is_data(value: Any, grad_enabled: bool) -> bool:
-    """Whether only its values matter. A parameter, or another leaf that would get a gradient, is an object."""
-    if type(value) is Tensor:
-        return not (grad_enabled and value._requires_grad and value._origin is None)
-    return isinstance(value, np.ndarray)
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
 
 
-def _is_sequence(value: Any) -> bool:
-    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))
-
-
-def describe(values: Any, grad_enabled: bool, description: list[Any], data: list[Any]) -> None:
-    """Adds the data among `values` to `data`, and all the rest to `description`. Every replay starts here."""
-    for value in values:
-        kind = type(value)
-        if kind is Tensor and not (grad_enabled and value._requires_grad):
-            array = value._array
-            description += (array.storage.device, array.shape, array.dtype)
-            data.append(value)
-        elif kind is tuple:
-            description.append(len(value))
-            describe(value, grad_enabled, description, data)
-        elif isinstance(value, np.ndarray):
-            description += (kind, value.shape, value.dtype)
-            data.append(value)
-        elif value is None:
-            description.append(None)
-        elif is_data(value, grad_enabled):
-            description += ("with a graph", value.device, value.shape, value.dtype)
-            data.append(value)
-        elif kind is dict:
-            description += (kind, len(value), *value)
-            describe(value.values(), grad_enabled, description, data)
-        elif _is_sequence(value):
-            description += (kind, len(value))
-            describe(value, grad_enabled, description, data)
-        elif isinstance(value, (float, np.generic)):
-            description += (kind, repr(value))  # which tells -0.0 from 0.0, and finds a NaN equal to itself
-        else:
-            description += (kind, value if isinstance(value, _CONSTANTS) else Opaque(value))
+def is_sequence(value: Any) -> bool:
+    return type(value) in (tuple, list, GuardedShape) or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
 def template(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], whole: bool = False) -> Rebuild:
-    """Adds the leaves of `value` to `leaves`, in the order of `describe`. The result rebuilds it from a like list.
+    """Adds the leaves of `value` to `leaves`, depth first. The result rebuilds it from a like list.
 
     With `whole`, a part without leaves stays the very same object.
     """
     if is_leaf(value):
         leaves.append(value)
         return operator.itemgetter(len(leaves) - 1)
+    if type(value) is GuardedShape:
+        value = (*value,)
     before = len(leaves)
     rebuild = _container(value, is_leaf, leaves, whole)
     if rebuild is None or (whole and len(leaves) == before):
         return lambda made: value
     return rebuild
+
+
+def mapped(value: Any, is_leaf: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+    """A copy, with the function's result for each leaf."""
+    leaves: list[Any] = []
+    rebuild = template(value, is_leaf, leaves)
+    return rebuild([function(leaf) for leaf in leaves])
 
 
 def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], whole: bool) -> Rebuild | None:
@@ -94,7 +67,7 @@ def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], wh
     if type(value) is dict:
         named = {key: template(item, is_leaf, leaves, whole) for key, item in value.items()}
         return lambda made: {key: part(made) for key, part in named.items()}
-    if _is_sequence(value):
+    if is_sequence(value):
         parts = [template(item, is_leaf, leaves, whole) for item in value]
         make = getattr(type(value), "_make", type(value))
         if type(value) is tuple and len(parts) in (1, 2):  # a result or a state, which every replay rebuilds
@@ -107,10 +80,21 @@ def _container(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], wh
     return None
 
 
+def holds_array(values: Any) -> bool:
+    """Whether there is a NumPy array among them, at any depth."""
+    for value in values:
+        if isinstance(value, (tuple, list, dict)):
+            if holds_array(value.values() if isinstance(value, dict) else value):
+                return True
+        elif isinstance(value, np.ndarray):
+            return True
+    return False
+
+
 def lists_and_dicts(value: Any) -> Iterator[Any]:
     if type(value) in (list, dict):
         yield value
-    if type(value) is dict or _is_sequence(value):
+    if type(value) is dict or is_sequence(value):
         for item in list(value.values() if type(value) is dict else value):
             yield from lists_and_dicts(item)
 
@@ -146,17 +130,3 @@ def call_on_copy(function: Callable[..., Any], arguments: Sequence[Any], copy: S
         for original, before, own in watched:
             if _copy_changes(original, before, own):
                 recording.refuse("it changes a list or a dict among its arguments")
-
-
-def data_in(value: Any) -> list[Any]:
-    data: list[Any] = []
-    describe([value], False, [], data)
-    return data
-
-
-def objects_in(value: Any) -> list[object]:
-    """What it holds beside tensors, arrays, constants and modules."""
-    description: list[Any] = []
-    describe([value], False, description, [])
-    found = [part.value for part in description if isinstance(part, Opaque)]
-    return [part for part in found if not isinstance(part, (Tensor, Watched))]

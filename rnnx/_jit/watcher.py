@@ -4,36 +4,28 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
 from rnnx._core import Tensor, mirror
-from rnnx._core.autograd import record
-from rnnx._core.context import context, watcher
-from rnnx._core.convert import as_tensor, on_host
-from rnnx._core.mirror import Origin
+from rnnx._core.context import watcher
+from rnnx._core.convert import on_host
 from rnnx._jit import trees
 from rnnx._jit.attributes import AttributeRef, Watched
+from rnnx._jit.calls import Call, objects_in
+from rnnx._jit.inputs import Inputs
 from rnnx._observe import calls, locations
 from rnnx._observe.guards import BUFFERS, CONTAINERS
 from rnnx._observe.locations import ABSENT, Location, own_attributes
 from rnnx._observe.observer import Observer
-from rnnx.backends.array import Storage, next_serial
+from rnnx.backends.array import Array, Shape, Storage, next_serial, plain
 from rnnx.backends.runtime import recording
-from rnnx.backends.runtime.recording import Input, Recorder
+from rnnx.backends.runtime.commands import CommandRecorder
 
 AttributeKey = tuple[int, str]  # the id of its owner, and its name
 
 _UNWATCHED = frozenset({"__class__", "_arguments", "_buffers", "_own_cells", "_option_defaults"})
-
-
-class CopiedInput(NamedTuple):
-    """Data that differs from call to call. The function sees a copy, which each replay fills."""
-
-    original: Any
-    input: Input
-    storage: Storage  # of the copy
 
 
 def _children(module: Watched | None) -> list[Any]:
@@ -59,6 +51,13 @@ class _PythonObserver(Observer):
         pass
 
 
+class EffectsOnly(Observer):
+    """Follows Python only for its effects, where what it reads cannot change, and so needs no guard."""
+
+    def guard(self, location: Location, value: Any) -> None: ...
+    def read_contents(self, holder: Any, as_data: bool = False) -> None: ...
+
+
 class CallWatcher:
     """A recorded call's `context.Watcher`. Each attribute that the call reads is one of two things.
 
@@ -66,86 +65,70 @@ class CallWatcher:
     to call, are `carried`: they are passed in and out like further arguments and results.
     """
 
-    def __init__(self, known_to_be_carried: set[AttributeKey], max_bytes: float) -> None:
-        self.recorder = Recorder(self, max_bytes)
-        self.grad_enabled = context.grad_enabled
-        self._first_serial = next_serial()
-        self.inputs: list[CopiedInput] = []
-        self.shaping: dict[int, NDArray[Any]] = {}  # by index, the values of the inputs that a layout was made from
+    follows_python = True  # its bytecode, to find its reads and its effects
+    results_are_apart = False  # each is dense, in memory of its own
+
+    def __init__(self, call: Call, earlier: Sequence[Shape], known_to_be_carried: set[AttributeKey]) -> None:
+        """`earlier` has the sizes of other calls with this description."""
+        self.recorder, self.call = CommandRecorder(self), call
+        self._first_serial = self.since = next_serial()  # `since` comes after the copies of the arguments
+        self.inputs = Inputs(self.recorder, call, earlier)
+        self.learning: dict[int, Tensor] = {}  # older tensors to which gradients flow, by the id of their edge
+        self.in_graph: dict[Storage, Array] = {}  # older memory that the backward pass may read
+        self.branches: list[tuple[Array, Any]] = []  # what the host read, and the value that a replay must find there
         self.constants: dict[AttributeKey, tuple[AttributeRef, Any]] = {}
         self.carried: dict[AttributeKey, tuple[AttributeRef, Any]] = {}
         self.writes: dict[AttributeKey, AttributeRef] = {}
         self.conditions: list[Callable[[], bool]] = []  # which, like constants, fail only after a noted change
         self.used: weakref.WeakSet[Storage] = weakref.WeakSet()  # of tensors that were there before the call
-        self.observer = _PythonObserver()
-        self._known_to_be_carried = known_to_be_carried
+        self.observer: Any = _PythonObserver()
+        self.known_to_be_carried = known_to_be_carried
         self._copies: dict[AttributeKey, Any] = {}  # of carried values, as the function sees them
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._walked: set[int] = set()
 
-    def take_arguments(self, arguments: Sequence[Any], like: Tensor | None) -> Any:
+    def note_like(self, like: Tensor | None) -> None:
         if like is not None and type(like) is not Tensor:  # a parameter, which may move
             self.note_use(like)
-        for part in trees.objects_in(arguments):
+
+    def take_arguments(self, arguments: Sequence[Any], like: Tensor | None) -> Any:
+        self.note_like(like)
+        for part in objects_in(arguments):
             self.observer.find(part, f"an argument of type {type(part).__name__}")
             if hasattr(part, "__array__"):
                 self.recorder.refuse(
                     f"an argument is a {type(part).__module__}.{type(part).__name__}, not a NumPy array"
                 )
-        copy = self._copy_of(arguments, like)
+        copy = self.inputs.of_arguments(arguments, like)
+        self.since = next_serial()
+        self._made.update({id(view): view for view in self.inputs.views})
         for container in trees.lists_and_dicts(copy):  # which are compared with the caller's afterwards
             self.observer.note_new(container)
         return copy
-
-    def tensors(self) -> list[int]:
-        """The caller's tensors among `inputs`, as opposed to its NumPy arrays."""
-        return [number for number, copied in enumerate(self.inputs) if not copied.input.from_host]
 
     def written_outside(self) -> set[Storage]:
         """What was there before the call, and the function wrote to."""
         return {storage for storage in self.recorder.written if storage not in self.recorder.allocated}
 
-    def overwritten(self) -> list[int]:
-        """The caller's tensors, among `inputs`, that the function wrote to in place."""
-        return [number for number in self.tensors() if self.inputs[number].storage in self.recorder.written]
-
     def pass_on_write(self, storage: Storage) -> None:
-        """Keeps the caller's tensors and their copies equal, since one may also be reached in another way."""
-        tensors = [copied for copied in self.inputs if not copied.input.from_host]
-        with recording.unrecorded():
-            for copied in tensors:
-                if copied.storage is storage:
-                    storage = copied.original.copy_(Tensor._wrap(copied.input.array))._array.storage
-            for copied in tensors:
-                if copied.original._array.storage is storage:
-                    storage.device.assign(copied.input.array, copied.original._array)
-                    mirror.pass_on(None, copied.storage.whole(copied.original.dtype))
+        self.inputs.pass_on_write(storage)
 
     def write_back(self) -> None:
-        for number in self.overwritten():
-            self.pass_on_write(self.inputs[number].storage)
+        for index in self.inputs.overwritten():
+            storage = self.inputs.items[index].storage
+            assert storage is not None
+            self.pass_on_write(storage)
 
     def release_tensors(self) -> None:
-        """Drops the call's tensors, so that only those that the function itself has kept stay alive."""
-        self.inputs, self._copies, self.carried = [], {}, {}
+        self.inputs.release()
+        self._copies, self.carried, self.branches = {}, {}, []
 
-    def _copy_of(self, value: Any, like: Tensor | None = None) -> Any:
-        """`value`, with its data replaced by tensors that belong to the recording."""
-        leaves: list[Any] = []
-        rebuild = trees.template(value, lambda part: trees.is_data(part, self.grad_enabled), leaves)
-        return rebuild([self._copied(leaf, like) for leaf in leaves])
+    def obstacle(self) -> str | None:
+        """Any further reason why the call cannot be replayed."""
+        return None
 
-    def _copied(self, data: Any, like: Tensor | None) -> Tensor:
-        with recording.unrecorded():
-            if isinstance(data, Tensor):
-                copy = record(data.device.copy(data._array), [data], lambda g: [g])
-                mirror.pass_on(data._array, copy._array)
-            else:
-                copy = as_tensor(data, like)
-        self.recorder.note_allocation(copy._array)
-        from_host = not isinstance(data, Tensor)
-        self.inputs.append(CopiedInput(data, Input(copy._array.alias(), from_host), copy._array.storage))
-        return copy
+    def allows_read(self, array: Array, values: NDArray[Any]) -> bool:
+        return False
 
     def is_older(self, tensor: Tensor) -> bool:
         """Whether a tensor was there before the call."""
@@ -155,6 +138,16 @@ class CallWatcher:
         for tensor in inputs:
             self.note_use(tensor)
         self._made.update({id(result): result for result in results})
+        if self.call.rules.keeps_graph and any(result._origin for result in results):
+            self.note_differentiated(inputs)
+
+    def note_differentiated(self, tensors: Sequence[Tensor]) -> None:
+        """They are the inputs of a node, or the call's results."""
+        for tensor in tensors:
+            if tensor._array.storage not in self.recorder.allocated:
+                self.in_graph[tensor._array.storage] = plain(tensor._array)
+            if tensor._requires_grad and self.is_older(tensor):
+                self.learning[id(tensor._origin or tensor)] = tensor
 
     def note_use(self, tensor: Tensor) -> None:
         self.recorder.use(tensor.device)
@@ -181,10 +174,10 @@ class CallWatcher:
         if key in self.writes or key in self.constants:
             return value
         if key not in self.carried:
-            if name != "_grad" and key not in self._known_to_be_carried:
+            if name != "_grad" and key not in self.known_to_be_carried:
                 self.constants[key] = ref, value
                 return value
-            self.carried[key], self._copies[key] = (ref, value), self._copy_of(value)
+            self.carried[key], self._copies[key] = (ref, value), self.inputs.of_attribute(value)
         return self._copies[key]
 
     def attribute(self, module: Watched, name: str) -> Any:
@@ -222,29 +215,23 @@ class CallWatcher:
             for base in kind.__mro__[: kind.__mro__.index(holder) + 1]:
                 self.observer.read(locations.class_attribute(base, name))
 
-    def note_check(self, check: Callable[..., bool], *origins: Origin | None) -> None:
-        """Before a replay the host knows the new arguments, but nothing that the function will write."""
-        if any(origin and origin.array.storage in self.recorder.written for origin in origins):
-            self.recorder.checks.append(lambda: False)
-            return
-        inputs = {copied.storage: copied.input.array.storage for copied in self.inputs}
-        own = [origin and origin.within(inputs.get(origin.array.storage)) for origin in origins]
-        self.recorder.checks.append(lambda: check(*own))
-
-    def note_structure(self, tensor: Tensor) -> NDArray[Any]:
-        """The values of lengths or a mask, which decide what is launched."""
+    def note_structure(self, tensor: Tensor) -> Any:
+        """The values of lengths or a mask, which decide what is launched. Those of an argument are a `HostArray`."""
         self.note_use(tensor)
-        root = mirror.origin_of(tensor._array).array.storage
-        if root in self.recorder.written or (root in self.recorder.allocated and not self._is_known(root)):
-            self.recorder.refuse("it computes a whole sequence's lengths or mask, or a size, from its arguments")
-        elif root not in self.recorder.allocated:
+        origin, recorder = mirror.origin_of(tensor._array), self.recorder
+        root = origin.array.storage
+        if root not in recorder.written and (values := self.inputs.values_in(root, tensor.dtype)) is not None:
+            return origin.select(values)
+        if root in recorder.written or (root in recorder.allocated and root not in recorder.uploaded):
+            recorder.refuse("it computes a whole sequence's lengths or mask, or a size, from its arguments")
+        elif root not in recorder.allocated:
             version, writes = root.version, root.version.writes
-            self.recorder.guards.append(lambda: version.writes == writes)
+            recorder.guards.append(lambda: version.writes == writes)
         with recording.unrecorded():
-            for number, copied in enumerate(self.inputs):
-                if copied.storage is root:
-                    self.shaping[number] = on_host(copied.original).copy()
             return on_host(tensor)
 
-    def _is_known(self, storage: Storage) -> bool:
-        return storage in self.recorder.uploaded or any(copied.storage is storage for copied in self.inputs)
+
+class BuiltInWatcher(CallWatcher):
+    """For a call that runs only rnnx's own code."""
+
+    follows_python = False

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from rnnx._core import Tensor
+from rnnx._core.guarded_shape import GuardedShape
 from rnnx._observe import locations
 from rnnx._observe.guards import BUFFERS, CONTAINERS, items_of
 from rnnx._observe.libraries import Origin, is_pure, is_tensor, origin_of
@@ -154,6 +155,8 @@ def use(observer: Observer, value: Any, as_data: bool = False, seen: set[int] | 
         if not observer.is_new(value):
             observer.read_contents(value, as_data)
         parts = items_of(value)
+    elif isinstance(value, GuardedShape):  # which guards each size for itself, as it is looked at
+        return
     elif isinstance(value, (tuple, frozenset, *_VIEWS, types.MappingProxyType)):
         if isinstance(value, _VIEWS):
             _read_view(observer, value)

@@ -93,8 +93,8 @@ def _slide(x: Tensor, weight: Tensor, bias: Tensor | None, positions: int) -> Te
 
 def _along_lines(x: Tensor, matrix: Tensor, bias: Tensor | None, window: Window) -> Tensor:
     """x (groups, lines..., size, features) and matrix (groups, outputs, taps * features) -> as from `_slide`."""
-    groups, lines, axis = len(x), math.prod(x.shape[1:-2]), x.ndim - 2
-    if lines and window.dilation == 1 and window.overhang <= window.positions * thresholds.CONV_MAX_DROPPED_SHARE:
+    groups, lines, axis = x.shape[0], math.prod(x.shape[1:-2]), x.ndim - 2
+    if lines and window.dilation == 1 and window.positions >= window.overhang / thresholds.CONV_MAX_DROPPED_SHARE:
         length = window.positions + window.overhang
         x = padded(x, axis, [window], length * window.stride - window.covered)
         return _slide(reshaped(x, (groups, lines, length, window.stride * x.shape[-1])), matrix, bias, window.positions)
@@ -105,7 +105,7 @@ def _along_lines(x: Tensor, matrix: Tensor, bias: Tensor | None, window: Window)
 
 def _by_implicit_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
     """Convolves along the last axis alone, whose features are the other axes' taps and the channels."""
-    (*others, last), batch, (outputs, channels) = windows, len(x), weight.shape[:2]
+    (*others, last), batch, (outputs, channels) = windows, x.shape[0], weight.shape[:2]
     rank, positions, width = len(windows), [window.positions for window in windows], math.prod(weight.shape[1:])
     x = reshaped(x, (batch, groups, channels, *x.shape[2:]))
     x = permuted(x, (1, 0, *range(3, rank + 2), 2, rank + 2))  # (groups, batch, others..., channels, last)
@@ -126,8 +126,8 @@ def _by_im2col(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence
     for number, window in enumerate(windows):
         x = unfolded(x, 2 + 2 * number, window, 2 + number)  # (batch, channels, taps..., positions...)
     matrix = weight.flatten(1)
-    y = matmul(matrix, reshaped(x, (len(x), matrix.shape[1], math.prod(positions))))
-    return reshaped(y if bias is None else y + bias[:, None], (len(x), len(weight), *positions))
+    y = matmul(matrix, reshaped(x, (x.shape[0], matrix.shape[1], math.prod(positions))))
+    return reshaped(y if bias is None else y + bias[:, None], (x.shape[0], len(weight), *positions))
 
 
 def _under_taps(x: Array, windows: Sequence[Window]) -> Array:
@@ -216,9 +216,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[W
     channels, outputs = x.shape[1], len(weight)
     has_few_channels = groups == 1 and channels <= thresholds.IM2COL_MAX_CHANNELS
     has_small_windows = channels * taps <= thresholds.IM2COL_MAX_WINDOW_PER_OUTPUT * outputs
-    fills_tiles = positions >= thresholds.IM2COL_MIN_POSITIONS
-    algorithm = _by_im2col if has_few_channels and has_small_windows and fills_tiles else _by_implicit_gemm
-    window_elements = len(x) * channels * positions * taps
+    suits_im2col = has_few_channels and has_small_windows and positions >= thresholds.IM2COL_MIN_POSITIONS
+    algorithm = _by_im2col if suits_im2col else _by_implicit_gemm
+    window_elements = x.shape[0] * channels * positions * taps
     if window_elements <= thresholds.CONV_MAX_WINDOW_ELEMENTS:
         return algorithm(x, weight, bias, windows, groups)
     parts = x.chunk(math.ceil(window_elements / thresholds.CONV_MAX_WINDOW_ELEMENTS))

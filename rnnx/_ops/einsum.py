@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from rnnx._core.tensor import Tensor
 from rnnx._ops.matmul import matmul, summed_product
 from rnnx._ops.reductions import total
 from rnnx._ops.shapes import narrowed, permuted, reshaped
+from rnnx.backends.symbolic import are_same
 
 Label = str | int  # a letter, or the position of an axis under "...", counted from the last
 
@@ -83,7 +85,8 @@ def _parsed(equation: str, tensors: Sequence[Tensor]) -> tuple[list[_Term], list
     if output != _unique(output) or not set(output) <= set(used):
         raise ValueError(f"einsum's result may name each of its operands' letters once; got {equation!r}.")
     for label in _unique(used):
-        if len({term.size(label) for term in terms} - {1}) > 1:
+        sizes = [term.size(label) for term in terms if not are_same(term.size(label), 1)]
+        if any(a != b and a != 1 and b != 1 for a, b in itertools.combinations(sizes, 2)):
             shapes = ", ".join(str(tensor.shape) for tensor in tensors)
             name = label if isinstance(label, str) else "..."
             raise ValueError(f"einsum needs one size, or 1, for {name!r} in {equation!r}; got the shapes {shapes}.")

@@ -16,7 +16,7 @@ from rnnx._core import sharing
 from rnnx._core.convert import DTYPES, upload
 from rnnx._core.tensor import Tensor
 from rnnx.backends import registry
-from rnnx.backends.array import FLOAT32, FLOAT64, Array
+from rnnx.backends.array import FLOAT32, FLOAT64, Array, plain
 from rnnx.backends.device import Device
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.runtime import recording
@@ -89,4 +89,4 @@ def dlpack(x: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
         return x.numpy().__dlpack__(**options)
     recording.refuse("it hands a tensor to another library")
     device.raise_fault()
-    return lent(_shared(array) if shares and not copy else device.copy(array)).__dlpack__(**options)
+    return lent(plain(_shared(array) if shares and not copy else device.copy(array))).__dlpack__(**options)

@@ -14,9 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx._core import compute, mirror
-from rnnx._core.context import watcher
 from rnnx._core.convert import broadcast_shapes, integers, not_integers
-from rnnx._core.mirror import Origin
 from rnnx._core.tensor import Tensor
 from rnnx.backends.array import BOOL, Array, Shape
 from rnnx.backends.device import Device
@@ -24,6 +22,7 @@ from rnnx.backends.errors import RangeError
 from rnnx.backends.ir.expr import call, program, where
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.ids import Bounds, Groups
+from rnnx.backends.symbolic import derive_object, value_of
 
 if TYPE_CHECKING:
     Ids = Tensor | NDArray[np.int64]
@@ -76,50 +75,47 @@ def as_ids(value: Any, device: Device, what: str) -> Ids:
     return ids
 
 
-def check_on_host(ids: Origin, bounds: Bounds, live: Origin | None) -> bool:
-    """The one place where the host looks at a tensor's ids. It reads mirrors alone, as they are at this moment.
+def check_on_host(ids: NDArray[Any] | None, live: NDArray[Any] | None, bounds: Bounds, is_masked: bool) -> bool:
+    """The one place where the host looks at a tensor's ids. It has their mirror, and that of their mask, or None.
 
     The result is False if they cannot settle the matter, so that the device may note a fault.
     """
-    values = ids.values()
-    if values is None:
+    if ids is None:
         return False
-    wrong = bounds.outside(values)
-    if wrong.any() and live is not None:
-        flags = live.values()
-        if flags is None:
+    wrong = bounds.outside(ids)
+    if is_masked and wrong.any():
+        if live is None:
             return False
-        wrong = wrong & (flags != 0)
+        wrong = wrong & (live != 0)
     if wrong.any():
-        raise RangeError(bounds.error(values[wrong][0]))
+        raise RangeError(bounds.error(ids[wrong][0]))
     return True
 
 
-def on_host_at_every_call(look: Callable[..., bool], *arrays: Array | None) -> bool:
-    """`look` takes the arrays' origins, now and before every replay."""
-    origins = [None if array is None else mirror.origin_of(array) for array in arrays]
-    if watching := watcher():
-        watching.note_check(look, *origins)
-    else:
-        recording.refuse("it checks ids, and nothing would do so again")
-    return look(*origins)
+def on_host_at_every_call(check: Callable[..., bool], arrays: Sequence[Array | None], *others: Any) -> bool:
+    """`check` takes what the host knows of each array, or None, and then the others: now and before every replay."""
+    known = [None if array is None else mirror.origin_of(array).values() for array in arrays]
+    settled = derive_object(check, *known, *others)
+    if recording.active.recorder is not None:
+        recording.active.recorder.checks.append(settled)
+    return bool(value_of(settled))
+
+
+def _masked(ids: NDArray[Any] | None, live: NDArray[Any] | None) -> NDArray[Any] | None:
+    return None if ids is None or live is None else np.where(live, ids, 0)
 
 
 def note_masked(result: Array, ids: Array, live: Array) -> None:
     """`result` is `where(live, ids, 0)`, which the host can then check if it knows both."""
-
-    def look(ids: Origin, live: Origin) -> bool:
-        values, flags = ids.values(), live.values()
-        mirror.pass_on(None if values is None or flags is None else np.where(flags, values, 0), result)
-        return True
-
-    on_host_at_every_call(look, ids, live)
+    known = derive_object(_masked, mirror.origin_of(ids).values(), mirror.origin_of(live).values())
+    if known is not None:
+        mirror.keep(result, known)
 
 
 def locate(ids: Array, bounds: Bounds, mask: Array | None = None) -> Array:
     """A flat index from ids of any shape. An id is passed over where the mask, of that shape, is zero."""
     device, flat = ids.device, (ids.size,)
-    settled = on_host_at_every_call(lambda ids, live: check_on_host(ids, bounds, live), ids, mask)
+    settled = on_host_at_every_call(check_on_host, [ids, mask], bounds, mask is not None)
     live = None if mask is None else compute.reshape(compute.cast(mask, BOOL), flat)
     index: Array = device.locate(compute.reshape(ids, flat), bounds, live)
     if not settled:

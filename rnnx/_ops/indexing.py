@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from rnnx._ops.checks import check_ids
 from rnnx._ops.ids import Rows, as_ids, is_on, rows_of, wrapped
 from rnnx._ops.pointwise import where
 from rnnx._ops.shapes import narrowed, permuted, reshaped
-from rnnx.backends.array import BOOL, Array, dense_strides
+from rnnx.backends.array import BOOL, Array, Shape, dense_strides
 from rnnx.backends.errors import RangeError
 from rnnx.backends.ir import expr
 from rnnx.backends.ir.expr import COPY, program
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.ids import Bounds
+from rnnx.backends.symbolic import Size, derive_array
 from rnnx.backends.thresholds import host as thresholds
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ _KEEP = program(lambda x, live: expr.where(live, x, 0))
 
 
 def _taken_in_a_cell(x: Tensor, index: Rows | NDArray[np.integer], frozen: int | None = None) -> Tensor:
-    rows = index if isinstance(index, Rows) else Rows.constant(index, len(x), x.device)
+    rows = index if isinstance(index, Rows) else Rows.constant(index, x.shape[0], x.device)
     indices = Tensor._wrap(rows.index).reshape(-1, *[1] * (x.ndim - 1))
     result: Tensor = x._trace.gathered(x, 0, indices.clip(min=0), (len(indices), *x.shape[1:]))
     return reshaped(where(indices < 0, False, result), (*index.shape, *x.shape[1:]))
@@ -201,7 +203,7 @@ def _one_of_each_row(x: Tensor, ids: Tensor) -> Tensor:
         indices = Tensor._wrap(rows_of(ids, either_end(x.shape[1]), x.device).index)
     else:
         indices = ids._trace.wrapped_indices(ids, x.shape[1])
-    shape = (len(x), math.prod(ids.shape[1:]), *x.shape[2:])
+    shape = (x.shape[0], math.prod(ids.shape[1:]), *x.shape[2:])
     result = (x._trace or ids._trace).gathered(x, 1, indices.reshape(*shape[:2], *[1] * (x.ndim - 2)), shape)
     return reshaped(result, (*ids.shape, *x.shape[2:]))
 
@@ -250,6 +252,30 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     """PyTorch's rules: integers and slices apply first, then the arrays together."""
     if context.cell is not None and (found := _within_a_row(x, key if type(key) is tuple else (key,))) is not None:
         return found
+    x, chosen = selection(x, key)
+    return _choose(x, chosen) if chosen else x
+
+
+def _sliced(x: Tensor, axis: int, entry: slice) -> Tensor:
+    size, (start, stop, step) = x.shape[axis], (entry.start, entry.stop, entry.step)
+    if Size in map(type, (size, start, stop)) and (step is None or step == 1):  # which `range` would pin
+        start, stop = _within(start, size, 0), _within(stop, size, size)
+        return narrowed(x, axis, start, max(stop - start, 0))
+    picked = range(size)[entry]
+    return narrowed(x, axis, picked.start, len(picked), picked.step)
+
+
+def _within(end: Any, size: int, default: int) -> int:
+    """One end of a slice, from 0 to `size`."""
+    if end is None:
+        return default
+    end = end if type(end) is Size else operator.index(end)
+    found: int = max(end + size, 0) if end < 0 else min(end, size)
+    return found
+
+
+def selection(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Ids]]:
+    """The view of x that a key's slices, integers and new axes give, and the key's arrays by the axes of that."""
     shape: list[int] = []  # after the slices, integers and new axes
     chosen: dict[int, Ids] = {}  # by axis of `shape`
     axis = 0
@@ -266,20 +292,20 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         else:
             size = x.shape[axis]
             if isinstance(entry, slice):
-                picked = range(size)[entry]
-                x = narrowed(x, axis, picked.start, len(picked), picked.step)
-                shape.append(len(picked))
+                x = _sliced(x, axis, entry)
+                shape.append(x.shape[axis])
             elif getattr(entry, "ndim", 0):
                 chosen[len(shape)] = as_ids(entry, x.device, "Indices")
                 shape.append(size)
+            elif type(entry) is int and -size <= entry < size:
+                x = narrowed(x, axis, entry + size if entry < 0 else entry, 1)
             else:
                 x = narrowed(x, axis, int(wrapped(integers(entry, "Indices"), either_end(size))), 1)
             axis += 1
-    x = reshaped(x, tuple(shape))
-    return _choose(x, chosen) if chosen else x
+    return reshaped(x, tuple(shape)), chosen
 
 
-def _flat_index(x: Tensor, chosen: dict[int, Ids]) -> Rows | NDArray[np.int64]:
+def flat_index(x: Tensor, chosen: dict[int, Ids]) -> Rows | NDArray[np.int64]:
     """One index into the chosen axes, laid end to end. The host adds up its own parts, and the device the rest."""
     sizes = tuple(x.shape[axis] for axis in chosen)
     constant, parts = np.zeros((), np.int64), []
@@ -311,7 +337,7 @@ def _choose(x: Tensor, chosen: dict[int, Ids]) -> Tensor:
     rest = [axis for axis in range(x.ndim) if axis not in chosen]
     rank = len(broadcast_shapes([index.shape for index in chosen.values()], "Indexing"))
     rows = (math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in rest))
-    result = take(reshaped(permuted(x, (*axes, *rest)), rows), _flat_index(x, chosen))
+    result = take(reshaped(permuted(x, (*axes, *rest)), rows), flat_index(x, chosen))
     if x._rows_of is not None and _takes_own_rows(x, chosen, rank):
         tensors = [ids for ids in chosen.values() if isinstance(ids, Tensor)]
         batch_rows.inherit(result, [(x, 0), *((ids, rank - ids.ndim) for ids in tensors)])
@@ -319,6 +345,14 @@ def _choose(x: Tensor, chosen: dict[int, Ids]) -> Tensor:
         return result
     before = range(rank, rank + axes[0])
     return permuted(result, (*before, *range(rank), *range(before.stop, result.ndim)))
+
+
+def _line_starts(shape: Shape, of_index: Shape, axis: int) -> NDArray[np.int64]:
+    """For each element of an index, where its line along the axis starts in the flattened tensor."""
+    starts = np.zeros(of_index, np.int64)
+    for own, indices in enumerate(np.ix_(*map(np.arange, of_index))):
+        starts = starts * shape[own] + (0 if own == axis else indices)
+    return starts
 
 
 def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
@@ -339,13 +373,11 @@ def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
         return result
     size, stride = (x.shape[axis], math.prod(x.shape[axis + 1 :])) if x.ndim else (1, 1)
     flat, bounds = reshaped(x, (math.prod(x.shape),)), Bounds(_GATHER_RULE, size)
-    starts = np.zeros((), np.int64)  # of each line along the axis
-    for a, indices in enumerate(np.ix_(*map(np.arange, chosen.shape))):
-        starts = starts * x.shape[a] + (0 if a == axis else indices)
+    starts = derive_array(chosen.shape, _line_starts, x.shape, chosen.shape, axis)
     if isinstance(chosen, np.ndarray):
         result = take(flat, np.asarray(starts + wrapped(chosen, bounds) * stride))
     else:
-        lines = Rows.constant(np.asarray(starts), len(flat), x.device)
+        lines = Rows.constant(starts, flat.shape[0], x.device)
         result = take(flat, lines.further(rows_of(chosen, bounds, x.device), stride))
     if x._rows_of is not None:
         batch_rows.inherit(result, [(source, 0) for source in (x, chosen) if isinstance(source, Tensor)])

@@ -101,18 +101,18 @@ def matmul(x: TensorLike, other: TensorLike) -> Tensor:
             "Transpose one if it is the other way round."
         )
     if b.ndim == 1:
-        return reshaped(affine(a, reshaped(b, (len(b), 1)), None), a.shape[:-1])
+        return reshaped(affine(a, reshaped(b, (b.shape[0], 1)), None), a.shape[:-1])
     if b.ndim == 2:
         return affine(a, b, None)
     if a.ndim == 1:
-        return matmul(reshaped(a, (1, len(a))), b).squeeze(-2)
+        return matmul(reshaped(a, (1, a.shape[0])), b).squeeze(-2)
     return _stacked(a, b)
 
 
 def bmm(x: TensorLike, mat2: TensorLike) -> Tensor:
     """(batch, m, k) @ (batch, k, n)."""
     a, b = as_tensors([x, mat2], "bmm")
-    if (a.ndim, b.ndim) != (3, 3) or len(a) != len(b):
+    if (a.ndim, b.ndim) != (3, 3) or a.shape[0] != b.shape[0]:
         raise ValueError(
             f"bmm needs shapes (batch, m, k) and (batch, k, n); got {a.shape} and {b.shape}. Use matmul to broadcast."
         )

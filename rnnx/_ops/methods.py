@@ -10,10 +10,12 @@ import numpy as np
 from rnnx._core import autograd, transfer
 from rnnx._core.context import watcher
 from rnnx._core.convert import as_tensor
+from rnnx._core.guarded_shape import for_caller
 from rnnx._core.tensor import Tensor
 from rnnx._ops import (
     arithmetic,
     arranging,
+    assignment,
     exchange,
     indexing,
     ordering,
@@ -81,7 +83,7 @@ class Methods:
 
     def size(self: Any, dim: int | None = None) -> Any:
         """The shape, or its entry `dim`."""
-        return self.shape if dim is None else self.shape[shapes.existing_axis(self, dim, "size")]
+        return for_caller(self.shape if dim is None else self.shape[shapes.existing_axis(self, dim, "size")])
 
     def split(self: Any, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
         """`rnnx.split`, whose second parameter PyTorch names otherwise here."""
@@ -141,6 +143,7 @@ class Methods:
     __iand__, __ior__ = writes.augmented(__and__, "&"), writes.augmented(__or__, "|")
     __ipow__ = writes.augmented(__pow__, "**")
     __getitem__ = indexing.getitem
+    __setitem__ = assignment.setitem
     __deepcopy__ = transfer.deep_copy
     __reduce__ = transfer.pickled
     _from_pickle: Any = classmethod(transfer._from_pickle)

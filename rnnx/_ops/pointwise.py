@@ -35,7 +35,9 @@ def dtypes(op: str, operands: Sequence[Any]) -> tuple[DType, DType]:
         numbers: list[Any] = [x for x in values if isinstance(x, NUMBERS) and not isinstance(x, (bool, np.bool_))]
         if FUNCTIONS[op].result == "float" or any(isinstance(x, (float, np.floating)) for x in numbers):
             dtype = FLOAT32
-        elif (dtype == BOOL and (numbers or op in _SIGNED)) or (dtype == INT32 and any(abs(x) >> 31 for x in numbers)):
+        elif (dtype == BOOL and (numbers or op in _SIGNED)) or (
+            dtype == INT32 and any(abs(x) >= _INT32_END for x in numbers)
+        ):
             dtype = INT64
     return dtype, BOOL if FUNCTIONS[op].result == "bool" else dtype
 

@@ -35,11 +35,14 @@ _NOISE_VALUES = 1 << 24  # that one draw of uniform noise can take
 _WIDEST_RANGE = 1 << 32  # of which two draws give each integer its chance to within 2**-16 of itself
 
 
-def _drawn(what: str, draw: Callable[[np.random.Generator], NDArray[Any]], dtype: DType, device: DeviceSpec) -> Tensor:
+def _drawn(what: str, draw: Callable[..., NDArray[Any]], shape: Shape, dtype: DType, device: DeviceSpec) -> Tensor:
+    """`draw` takes a generator and a shape."""
     side_effect(f"it draws from {what}")
-    return Tensor._wrap(
-        recording.upload_each_replay(registry.device(device), lambda: np.asarray(draw(random.generator()), dtype))
-    )
+
+    def make(shape: Shape) -> NDArray[Any]:
+        return np.asarray(draw(random.generator(), shape), dtype)
+
+    return Tensor._wrap(recording.upload_each_replay(registry.device(device), make, shape))
 
 
 def _float_dtype(dtype: DTypeLike | None, what: str) -> DType:
@@ -86,7 +89,7 @@ def randn(
         normal = radius * (2 * math.pi * _uniform("randn", shape, dtype, device)).cos()
     else:
         what, kind = "randn a tensor without a batch axis", _float_dtype(dtype, "randn")
-        normal = _drawn(what, lambda source: source.standard_normal(shape), kind, device)
+        normal = _drawn(what, lambda source, shape: source.standard_normal(shape), shape, kind, device)
     return normal.requires_grad_() if requires_grad else normal
 
 
@@ -135,7 +138,7 @@ def randint(
     kind = to_dtype(dtype, INT64)
     if _batch_axis(shape, device) is None or stop - first > _WIDEST_RANGE:
         what = "randint a tensor without a batch axis, or from a range of over 2**32"
-        return _drawn(what, lambda source: source.integers(first, stop, shape), kind, device)
+        return _drawn(what, lambda source, shape: source.integers(first, stop, shape), shape, kind, device)
     upper, lower = ((_uniform("randint", shape, None, device) * _NOISE_VALUES).long() for _ in range(2))
     return ((upper * _NOISE_VALUES + lower) % (stop - first) + first).to(dtype=kind)
 
@@ -143,7 +146,9 @@ def randint(
 def randperm(n: int, *, dtype: DTypeLike | None = None, device: DeviceSpec = None) -> Tensor:
     """The integers below n, in a random order."""
     (count,) = shape_of([n])
-    return _drawn("randperm", lambda source: source.permutation(count), to_dtype(dtype, INT64), device)
+    return _drawn(
+        "randperm", lambda source, shape: source.permutation(*shape), (count,), to_dtype(dtype, INT64), device
+    )
 
 
 def bernoulli(x: TensorLike, p: float | None = None) -> Tensor:

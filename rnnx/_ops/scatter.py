@@ -37,7 +37,7 @@ def _grouped(source: Tensor, index: Tensor, size: int) -> Tensor:
     """(len(index), ...) -> (size, ...), each the sum of the rows that name it, in their order."""
     device, shape = source.device, source.shape
     rows, width = rows_of(index, Bounds(_RULE, size), device), math.prod(shape[1:])
-    sums = device.sum_groups(device.dense(compute.reshape(source._array, (len(index), width))), rows.groups)
+    sums = device.sum_groups(device.dense(compute.reshape(source._array, (index.shape[0], width))), rows.groups)
 
     def backward(g: Array) -> list[Array]:
         return [compute.reshape(device.take(compute.reshape(g, (size, width)), rows.index), shape)]

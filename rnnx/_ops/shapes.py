@@ -12,8 +12,9 @@ from rnnx._core.autograd import Patch, record
 from rnnx._core.context import traceable, traced_as
 from rnnx._core.convert import as_tensor, as_tensors, axes_of, axis_of, promote, sizes_of
 from rnnx._core.tensor import Tensor
-from rnnx.backends.array import Array, Shape
+from rnnx.backends.array import Array, Shape, are_same_shape
 from rnnx.backends.ir.expr import COPY
+from rnnx.backends.symbolic import are_same
 
 if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @traceable
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     before = x.shape
-    if shape == before:
+    if are_same_shape(shape, before):
         return x
     result = record(compute.reshape(x._array, shape), [x], lambda g: [compute.reshape(g, before)])
     result._rows_of = x._rows_of
@@ -47,7 +48,7 @@ def expanded(x: Tensor, shape: Shape) -> Tensor:
 @traceable
 def narrowed(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
     before = x.shape
-    if (count, step) == (before[axis], 1):
+    if are_same(count, before[axis]) and step == 1:
         return x
 
     def locate(array: Array) -> Array:
@@ -93,7 +94,7 @@ def clone(x: TensorLike) -> Tensor:
 def contiguous(x: TensorLike) -> Tensor:
     """x itself if it is dense, and otherwise a copy."""
     x = as_tensor(x)
-    return x if x._trace is not None or x._array.contiguous else _copied(x)
+    return x if x._trace is not None or x._array.is_surely_dense else _copied(x)
 
 
 def reshape(x: TensorLike, *shape: int | Sequence[int]) -> Tensor:
@@ -101,7 +102,7 @@ def reshape(x: TensorLike, *shape: int | Sequence[int]) -> Tensor:
     x, asked = as_tensor(x), sizes_of(shape)
     size, known = math.prod(x.shape), math.prod(n for n in asked if n != -1)
     resolved = tuple(size // known if n == -1 and known else n for n in asked)
-    if asked.count(-1) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != size:
+    if asked.count(-1) > 1 or any(n < 0 for n in resolved) or math.prod(resolved) != size:
         raise ValueError(
             f"reshape keeps the number of elements, but {x.shape} has {size} and cannot become {asked}. "
             "One size may be -1, to stand for the rest."
@@ -129,7 +130,7 @@ def squeeze(x: TensorLike, dim: int | Sequence[int] | None = None) -> Tensor:
     """Without the axes of size 1: all of them, or those among `dim`."""
     x = as_tensor(x)
     axes = axes_of(dim, x.ndim)
-    return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes))
+    return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if axis not in axes or size != 1))
 
 
 def unsqueeze(x: TensorLike, dim: int) -> Tensor:
@@ -144,7 +145,11 @@ def expand(x: TensorLike, *sizes: int | Sequence[int]) -> Tensor:
     x, asked = as_tensor(x), sizes_of(sizes)
     new = len(asked) - x.ndim
     shape = tuple(x.shape[i - new] if n == -1 and i >= new >= 0 else n for i, n in enumerate(asked))
-    if new < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in zip(x.shape, shape[new:], strict=True)):
+    if (
+        new < 0
+        or any(n < 0 for n in shape)
+        or any(not are_same(a, 1) and a not in (b, 1) for a, b in zip(x.shape, shape[new:], strict=True))
+    ):
         raise ValueError(f"expand can only grow axes of size 1 and add leading ones; {x.shape} cannot become {asked}.")
     return expanded(x, shape)
 
@@ -186,7 +191,8 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     """Joins tensors along an existing axis."""
     parts = _parts(tensors, "cat")
     axis = existing_axis(parts[0], dim, "cat")
-    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+    others = [(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
+    if others.count(others[0]) < len(parts):
         raise ValueError(f"cat needs shapes that differ only along dim {dim}; got {[part.shape for part in parts]}.")
     return joined(axis, *parts)
 
@@ -194,6 +200,6 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
     parts = _parts(tensors, "stack")
-    if len({part.shape for part in parts}) > 1:
+    if any(part.shape != parts[0].shape for part in parts):
         raise ValueError(f"stack needs tensors of one shape; got {[part.shape for part in parts]}. Pad them first.")
     return joined(axis_of(dim, parts[0].ndim + 1), *(unsqueeze(part, dim) for part in parts))

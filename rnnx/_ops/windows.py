@@ -9,7 +9,7 @@ from rnnx._core import batch_rows, compute
 from rnnx._core.autograd import record
 from rnnx._core.tensor import Tensor
 from rnnx._ops.shapes import narrowed
-from rnnx.backends.array import Array, Shape
+from rnnx.backends.array import Array, Shape, are_same_shape
 from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import ADD, COPY
 
@@ -61,7 +61,7 @@ def write_padded(x: Array, starts: Sequence[int], target: Array) -> None:
 def zero_padded(x: Array, starts: Sequence[int], shape: Shape) -> Array:
     """A dense array of zeros, with x at `starts`."""
     device: Device = x.device
-    if shape == x.shape:
+    if are_same_shape(shape, x.shape):
         return device.dense(x)
     whole = device.empty(shape, x.dtype)
     write_padded(x, starts, whole)

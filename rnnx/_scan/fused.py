@@ -175,15 +175,15 @@ class FusedCall:
         The backward pass may read the last. Raises Untraceable, having changed nothing, if it cannot fuse after all.
         """
         batch, dtype = layout.batch, self._dtype
-        if batch > 1 and (self._has_until or layout.steps.total < layout.live.size):
-            row_count.refuse_if_counting(owner, self.traced.graph, self._trace_on, batch)
+        if self._has_until or not layout.is_dense:
+            row_count.refuse_if_counting(owner, self.traced.graph, self._trace_on, layout, self._has_until)
         found, local_indices, has_largest = self._graph()
         starts: list[Tensor | None] = [None] * (len(found) - 1)
         for index, state in enumerate(self._states):
             if state is not None:
                 starts[index] = reshaped(_as(state, dtype), (batch, found[1 + index].width))
         if self._has_until and layout.steps.total:
-            layout, output, finals = self._run_until(owner, found, layout, starts)
+            layout, output, finals = self._run_until(owner, found, layout.pinned(), starts)
         else:
             output, finals = self._run(owner, found, layout, starts)
         if has_largest or self.traced.trace.integers.watched is not None:

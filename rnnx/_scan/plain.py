@@ -40,6 +40,7 @@ def loop(
     recurrence: Recurrence, x: Any, layout: Layout, states: Sequence[Tensor], like: Tensor, site_key: SiteKey, axis: int
 ) -> Results:
     """`like` is (batch, 1) floats. The outputs are stacked along `axis`."""
+    layout = layout.pinned()
     call, step, batch = CallScope(site_key, layout.batch), functools.partial(_step, recurrence), layout.batch
     is_padded = recurrence.until is not None or not layout.live.all()
     padded = (
@@ -53,7 +54,7 @@ def loop(
         states = stepwise.zeroed(states, layout.cuts[t]) if has_cuts else states
         given, positions = inputs.each(itemgetter(t), by_step), layout.step_positions[t]
         if padded is None or not batch:
-            with setting(context, "cell", StepScope(call, positions, like)):
+            with setting(context, "cell", StepScope(call, positions, like, None)):
                 results: Sequence[Tensor] = step(given, [like, *states])
         elif (live := layout.live[t] & running).any():
             if not live.all():
@@ -65,7 +66,7 @@ def loop(
         states = results[1 : 1 + len(states)]
         taken.append(results[1 + len(states) :])
         if recurrence.until is not None and batch:
-            with setting(context, "cell", StepScope(CallScope(site_key(-1).under, batch), positions, like)):
+            with setting(context, "cell", StepScope(CallScope(site_key(-1).under, batch), positions, like, None)):
                 running &= ~(live & recurrence.stops(states, batch).numpy())
 
     if recurrence.contract.outputs is None:

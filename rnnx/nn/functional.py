@@ -158,7 +158,7 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     table = as_tensors([weight, input], "embedding")[0] if isinstance(input, Tensor) else as_tensor(weight)
     if table.ndim != 2:
         raise ValueError(f"embedding takes the ids, and then a matrix; got a weight of shape {table.shape}.")
-    return lookup(table, input, basic.padding_row(padding_idx, len(table)))
+    return lookup(table, input, basic.padding_row(padding_idx, table.shape[0]))
 
 
 def _missing(name: str) -> NoReturn:

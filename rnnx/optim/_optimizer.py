@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from rnnx._core import Tensor, compute
 from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import host_array
+from rnnx._jit.auto_replay import AutoReplayer
 from rnnx._ops.creation import tensor, zeros
 from rnnx.backends.array import Array, DType
 from rnnx.backends.device import Device, Job
 from rnnx.backends.ir.expr import Program, arg
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.interrupts import uninterrupted
+from rnnx.backends.thresholds import host as thresholds
 from rnnx.optim._group import Group
 
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
@@ -204,6 +206,20 @@ class Optimizer:
     def step(self) -> None:
         """Update each parameter that has a gradient."""
         side_effect("it takes an optimiser's step")
+        if sum(parameter._array.size for parameter in self._parameters()) > thresholds.AUTO_REPLAY_MAX_ELEMENTS:
+            self._step()
+        else:
+            self._replayer.call(None, self._step, ())
+
+    @functools.cached_property
+    def _replayer(self) -> AutoReplayer:
+        """An attribute, since its recordings hold the optimiser."""
+        return AutoReplayer()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_replayer"}
+
+    def _step(self) -> None:
         self._note_outline()
         uninterrupted(self._step_groups)
 

@@ -9,9 +9,8 @@ import rnnx
 from rnnx import nn, optim
 from rnnx._engine import fused, windows
 from rnnx._engine.layout import Window
-from rnnx._jit.recording import Recording
-from tests.engine.test_command_buffers import counted
 from tests.engine.test_masks import Draw
+from tests.engine.test_replay import counted
 from tests.helpers import assert_close, fast_paths, flatten, gradients, normal, paths, stepwise, weighted_sum
 
 
@@ -26,7 +25,7 @@ def cut(monkeypatch):
             made.append(self)
 
     def to(positions):
-        monkeypatch.setattr(windows, "_count", lambda cells, total: -(-total // positions))
+        monkeypatch.setattr(windows, "_count", lambda total, *memory: -(-total // positions))
         monkeypatch.setattr(windows, "Window", Noted)
         return made
 
@@ -201,9 +200,9 @@ def test_a_captured_update(device, cut, monkeypatch):
     assert len(made) == 5 * 3
 
     monkeypatch.setattr(windows, "Window", Window)  # noting a window is an effect, which no replay may skip
-    replays = counted(monkeypatch, Recording, "_run")
-    assert_close(losses(rnnx.capture, recompute=True), want)
-    assert bool(replays) == device._can_replay
+    captured = []
+    assert_close(losses(lambda plain: captured.append(rnnx.capture(plain)) or captured[0], recompute=True), want)
+    assert bool(captured[0].args[0].replays) == device._can_replay
 
 
 @pytest.mark.parametrize(("learns", "most"), [(False, 1.5), (True, 4)])

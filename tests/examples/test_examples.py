@@ -46,6 +46,11 @@ def test_the_decoder_learns_to_reverse_and_to_stop(scores):
     assert trained > 0.5 > untrained
 
 
+def test_each_stream_of_the_server_gets_what_it_would_get_alone(scores, recwarn):
+    error, largest = scores("serve", "--streams", 30, "--capacity", 8)
+    assert error < 1e-5 * largest and not recwarn.list
+
+
 def test_a_converted_model_learns_as_it_did_before(scores):
     with on_one_torch_thread():
         converted, plain, untrained = scores("convert", "--updates", 40, "--steps", 12)

@@ -1,6 +1,5 @@
 """RNNX_DEBUG=cache says why something was recorded, recorded again or refused."""
 
-import numpy as np
 import pytest
 
 import rnnx
@@ -72,16 +71,17 @@ def test_a_captured_function_names_the_guard_that_failed(reports):
     ]
 
 
-def test_other_lengths_and_a_new_gradient_are_named(reports):
-    layer, x = nn.GRU(3, 4), normal(5, 2, 3)
+def test_a_size_that_is_looked_at_and_a_new_gradient_are_named(reports):
+    layer = nn.GRU(3, 4)
     sgd = optim.SGD(layer.parameters(), lr=0.1)
-    learn = rnnx.capture(lambda x, lengths: layer(x, lengths=lengths)[0].sum().backward())
-    learn(x, np.array([5, 2]))
-    sgd.zero_grad()
-    learn(x, np.array([5, 3]))
-    learn(x, np.array([5, 3]))
-    _, lengths, gradient = reports("captured function")
-    assert lengths.endswith("because the values of a sequence's lengths, mask or reset changed")
+    learn = rnnx.capture(lambda x: (layer(x)[0].sum() / len(x)).backward())
+    for steps in (5, 6, 7):
+        sgd.zero_grad()
+        learn(normal(steps, 2, 3))
+    learn(normal(7, 2, 3))
+    _, shape, size, gradient = reports("captured function")
+    assert shape.endswith("because x is float32[6, 2, 3], and was float32[5, 2, 3]")
+    assert "because a size that it looks at changed, at " in size and size.endswith("len(x)).backward())")
     assert "because the grad of a Parameter of shape" in gradient
 
 
@@ -113,23 +113,21 @@ def test_automatic_replay(reports):
     assert reports("automatic replay")[0].endswith("your own code or a hook, which only rnnx.capture follows")
 
 
-def test_command_buffers(reports):
-    layer = nn.GRU(3, 4)
-    for steps in (5, 5, 5, 7, 7, 7):
-        layer(normal(steps, 2, 3))[0].sum().backward()
-    forward, backward, *again = reports("command buffer of GRU")
-    assert forward.startswith("is recorded, for pass: forward, steps: 5, batch: 2")
-    assert backward.startswith("is recorded, for pass: backward, steps: 5, batch: 2")
-    assert [line.split(";")[0] for line in again] == ["is recorded again, because steps is 7, and was 5"] * 2
+def test_the_cells_of_a_users_model(reports):
+    class Leaky(nn.Cell):
+        def forward(self, x, h):
+            return h / 2 + x
 
-    for _ in range(3):
-        layer(normal(5, 2, 3), lengths=[5, 2])
-    assert reports("command buffer of GRU") == ["is not recorded, because the call has a mask or a reset, or is empty"]
+    model = nn.Sequencer(Leaky(3))
+    for steps in (5, 5, 5, 7, 8, 9):
+        model(normal(steps, 2, 3))
+    first, again = reports("automatic replay of the cells of Leaky")
+    assert first.startswith("is recorded, for steps: 5, batch: 2")
+    assert again.startswith("is recorded again, because steps is 7, and was 5")
 
 
-def test_nothing_is_prepared_or_printed_while_it_is_off(device, monkeypatch, capsys):
+def test_nothing_is_printed_while_it_is_off(device, monkeypatch, capsys):
     monkeypatch.setattr(debug, "topics", frozenset())
-    monkeypatch.delattr(cache_log, "summarise")
     monkeypatch.delattr(cache_log.CacheLog, "__init__")
     layer = nn.GRU(3, 4)
     step = rnnx.capture(rnnx.no_grad()(layer.step))

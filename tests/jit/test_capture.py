@@ -110,7 +110,8 @@ def test_tokens_targets_and_flags_are_data(replaying):
     for wrong in ([7, 1, 1, 1], [1, 1, 1, 1]), ([1, 1, 1, 1], [1, 1, 7, 1]):
         with pytest.raises(IndexError, match="got 7"):
             captured(np.array(wrong[0]), arguments[1], live | True, reset, np.array(wrong[1]))
-    assert len(runs) == 1
+    captured(*arguments)
+    assert len(runs) == 3  # a bad call runs plainly, and costs no recording
 
 
 def test_an_id_computed_on_the_device_is_checked_at_the_next_read(replaying):
@@ -122,13 +123,13 @@ def test_an_id_computed_on_the_device_is_checked_at_the_next_read(replaying):
         rows.numpy()
 
 
-def test_other_lengths_record_again(cpu):
+def test_other_lengths_record_nothing(cpu):
     model = small_model().requires_grad_(False)
     run, runs = counted(lambda x, lengths: model(x, lengths=lengths))
     for lengths in ([6, 2], [1, 3], [6, 2], [1, 3]):
         for given in (np.array(lengths), rnnx.tensor(lengths) + 0):
             assert_close(run(X, given), model(X, lengths=lengths), 0)
-    assert len(runs) == 4
+    assert len(runs) == 2  # for an array and for a tensor
 
 
 def test_a_mask_from_outside_is_read_as_it_is_now(cpu):
@@ -327,7 +328,7 @@ def test_a_recordings_temporaries_share_memory(cpu):
 
     run, x = rnnx.capture(chain), np.zeros(100_000, "f")
     assert [run(x + n).numpy().max() for n in range(2)] == [50, 51]
-    assert run.args[0]._entries[0].size_bytes <= 4 * x.nbytes
+    assert 0 < sum(run.args[0]._entries[0].recording.buffer._capacities) <= 4 * x.nbytes
 
 
 class Decorated(nn.Linear):

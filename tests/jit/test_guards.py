@@ -261,7 +261,7 @@ def test_a_cell_inside_a_captured_function_reads_its_settings_as_they_are_now(de
 @pytest.mark.parametrize("is_refilled", [True, False])
 def test_each_batch_in_a_dataclass_is_read(device, is_refilled):
     double, batch = rnnx.capture(lambda batch: rnnx.tensor(batch.beta) * 2), Fields(np.zeros(3, "f"))
-    with pytest.warns(UserWarning, match="(beta|Fields).* keeps changing") as caught:
+    with pytest.warns(UserWarning, match="beta.* keeps changing|batch keeps changing .it is the Fields") as caught:
         for number in range(20):
             batch = batch if is_refilled else Fields(batch.beta.copy())
             batch.beta[:] = number

@@ -8,6 +8,7 @@ import torch
 
 import rnnx
 from rnnx import nn
+from rnnx._core.context import context, setting
 from tests.helpers import assert_close, gradients, normal, paths, stepwise, with_core
 
 IDS = np.arange(12).reshape(4, 3) * 5 % 7
@@ -109,7 +110,8 @@ def test_the_launches_do_not_depend_on_ids_or_masks(device, monkeypatch):
         monkeypatch.setitem(vars(device), name, spy(name, getattr(device, name)))
     for ids, mask in [(IDS, LIVE)] * 2 + [(IDS * 0 + 5, LIVE), (6 - IDS, LIVE & False)]:
         calls.append([])
-        update(model, rnnx.tensor(ids.T), rnnx.tensor(mask.T))
+        with setting(context, "replays", False):
+            update(model, rnnx.tensor(ids.T), rnnx.tensor(mask.T))
     assert calls[1] == calls[2] == calls[3]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import rnnx
 from rnnx import nn
-from tests.helpers import assert_close, normal
+from tests.helpers import Runs, assert_close, library, normal, with_core
 
 WRITES = {
     "copy_": lambda out, y: out.copy_(y),
@@ -118,3 +118,83 @@ def test_all_the_buffers_of_a_batch_norm_can_be_scaled(device):
         with pytest.raises(TypeError, match="float32 into int64"):
             norm.num_batches_tracked += 0.5
     assert_close(list(norm.buffers()), [mean / 2, variance / 2, 2], 0)
+
+
+ROWS = np.array([2, 0, -1])
+KEYS = {
+    "integer": 1,
+    "slices": (slice(1, None), Ellipsis, slice(None, None, 2)),
+    "rows": ROWS,
+    "a pool's slots": (slice(None), ROWS),
+    "last axis": (Ellipsis, ROWS),
+    "together": (slice(None), ROWS[:, None], ROWS),
+    "apart": (ROWS, slice(1, 3), ROWS),
+    "beside a slice": (slice(None, None, 2), ROWS, slice(1, 4, 2)),
+    "list": [0, 3],
+    "booleans": normal(4, 5) > 0,
+    "nothing": np.zeros(0, int),
+}
+
+
+def _assigned(m, key, dtype, is_number):
+    def own(part):
+        return m.tensor(part) if isinstance(part, np.ndarray) else part
+
+    x = m.tensor((normal(4, 5, 6) * 3).astype(dtype))
+    key = tuple(map(own, key)) if isinstance(key, tuple) else own(key)
+    x[key] = 7 if is_number else m.tensor((normal(*x[key].shape, seed=1) * 9).astype(dtype))
+    return x.numpy()
+
+
+@pytest.mark.parametrize("name", with_core(KEYS, ["a pool's slots"]))
+def test_assignment_is_pytorchs(device, name):
+    torch = library("torch")
+    for dtype, is_number in ("f", False), ("f", True), ("i8", False), ("?", False):
+        np.testing.assert_array_equal(*(_assigned(m, KEYS[name], dtype, is_number) for m in (rnnx, torch)), strict=True)
+
+
+def test_assignment_broadcasts_takes_the_last_of_equal_indices_and_may_read_what_it_writes(device):
+    x = rnnx.zeros(3, 2)
+    x[[1, 1, 2, 1]] = np.arange(4.0)[:, None]
+    assert x.tolist() == [[0, 0], [3, 3], [2, 2]]
+    x[rnnx.tensor([1, 2, 0])] = x
+    assert x.tolist() == [[2, 2], [0, 0], [3, 3]]
+    x.T[1, [0, 2]] = [5, 6]
+    assert x.tolist() == [[2, 5], [0, 0], [3, 6]]
+
+
+def test_a_bad_assignment_is_named_and_writes_nothing(device):
+    x, learning = rnnx.ones(3, 2), rnnx.ones(2, requires_grad=True)
+    for key, value, error, message in [
+        ([0, 3], 0, IndexError, "got 3"),
+        (rnnx.tensor([0, -4]), 0, IndexError, "got -4"),
+        ([0, 1], np.zeros((3, 2)), ValueError, r"broadcasts to x\[index\], \(2, 2\); got \(3, 2\)"),
+        (0, learning * 2, RuntimeError, "No gradient flows"),
+    ]:
+        with pytest.raises(error, match=message):
+            x[key] = value
+    with pytest.raises(ValueError, match="expanded"):
+        x[:1].expand(3, 2)[[0, 1]] = 0
+    assert x.tolist() == [[1, 1]] * 3
+    y = x * learning
+    x[[0]] = 2
+    with pytest.raises(RuntimeError, match="written in place"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("is_an_argument", [False, True])
+def test_a_captured_tick_gathers_and_scatters_any_streams(device, is_an_argument):
+    pool, want, rng, runs = rnnx.zeros(2, 9, 3), np.zeros((2, 9, 3), "f"), np.random.default_rng(0), Runs()
+
+    @rnnx.capture
+    def tick(slots, x, given):
+        runs.add()
+        own = pool if given is None else given
+        own[:, slots] = own[:, slots] / 2 + x
+
+    for number in range(20):
+        slots = rng.permutation(9)[: rng.integers(2, 9)]
+        tick(slots, x := normal(len(slots), 3, seed=number), pool if is_an_argument else None)
+        want[:, slots] = want[:, slots] / 2 + x
+    assert_close(pool, want)
+    assert len(runs) <= 2 or not device._can_replay

@@ -23,9 +23,11 @@ class Chunk(NamedTuple):
 
 def chunk_table(steps: Steps, teams: int, max_positions: int) -> list[tuple[Chunk, ...]]:
     """(launches, at most `teams`). Teams have about equal work, and a chunk has about `max_positions` or fewer."""
-    lengths = steps.lengths()
-    row_middles = np.cumsum(lengths) - lengths / 2
-    first_rows = np.searchsorted(row_middles, np.arange(teams) * steps.total / teams).tolist()
+    first_rows = [0]
+    if teams > 1:
+        lengths = steps.lengths()
+        row_middles = lengths.cumsum() - lengths / 2
+        first_rows = row_middles.searchsorted([team * steps.total / teams for team in range(teams)]).tolist()
     bounds = sorted({*first_rows, steps.rows})
     by_team = [_team_chunks(steps, top, bottom, max_positions) for top, bottom in itertools.pairwise(bounds)]
     return list(itertools.zip_longest(*by_team, fillvalue=Chunk()))

@@ -6,25 +6,28 @@ Work is counted in multiply-accumulates (MACs).
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rnnx.backends.array import FLOAT32, Array, DType
+from rnnx.backends.array import FLOAT32, Array, DType, start_of
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.contraction import fills_tiles, is_shared
-from rnnx.backends.codegen.cpu.chunks import chunk_table
+from rnnx.backends.codegen.cpu.chunks import Chunk, chunk_table
 from rnnx.backends.codegen.cpu.contraction import CpuContractions, TiledStage
 from rnnx.backends.codegen.cpu.cores import cores_for
 from rnnx.backends.codegen.cpu.nest import Nests, nest_macs, parallel_axis
 from rnnx.backends.codegen.cpu.stage import stage_source
 from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.launch import Kernel, ceil_div
-from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table, unit_by_unit
+from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_lines, step_table, unit_by_unit
 from rnnx.backends.codegen.solver import solver_arguments, solver_functions
 from rnnx.backends.ir.loop import At, Loop, Stage, Steps
 from rnnx.backends.runtime import placement, recording
+from rnnx.backends.symbolic import derive_array, derive_count, derive_object
 from rnnx.backends.thresholds import cpu as thresholds
 
 _FLAG_INTS = 32  # two cache lines, which some processors fetch together
@@ -60,6 +63,15 @@ def _streamed_weights(tiled: TiledStage) -> int:
 
 def _largest_divisor(number: int, limit: int) -> int:
     return max((divisor for divisor in range(1, limit + 1) if number % divisor == 0), default=1)
+
+
+class _Division(NamedTuple):
+    """How a call's steps are divided among launches, and its rows among the teams that have work."""
+
+    launches: int
+    teams: int
+    team_size: int
+    chunks: NDArray[np.int32]  # (launches, teams, the fields of a `Chunk`)
 
 
 class CpuLoop:
@@ -164,17 +176,19 @@ class CpuLoop:
                     break
         return chosen
 
-    def _chunks(self, steps: Steps, teams: int, team_size: int) -> tuple[int, int, Any]:
-        """The number of launches, the number of teams that have work, and the buffer of their chunks."""
+    def _division(self, steps: Steps) -> _Division:
+        device, length = self.device, len(steps)
+        macs = max(steps.total, length * thresholds.COMPUTE_BOUND_ROWS_L2) * self.position_macs
+        cores = cores_for(device.limits, macs, device.limits.wake_macs)
+        team_size = self.team_size(steps.total / length, cores)
         max_positions = max(1, thresholds.MAX_LAUNCH_MACS * team_size // self.position_macs)
         # Past this bound every table is the same, so loops on the same steps share one.
         max_positions = min(max_positions, steps.total * thresholds.MIN_LAUNCH_STEP_ROWS)
-        key = (self.matmuls, teams, max_positions)
+        key = (chunk_table, cores // team_size, max_positions)
         if key not in steps.built:
-            table = chunk_table(steps, teams, max_positions)
-            steps.built[key] = len(table), len(table[0]), self.device.ints(np.array(table))
-        found: tuple[int, int, Any] = steps.built[key]
-        return found
+            steps.built[key] = np.array(chunk_table(steps, *key[1:]), np.int32)
+        chunks = steps.built[key]
+        return _Division(chunks.shape[0], chunks.shape[1], team_size, chunks)
 
     @functools.cached_property
     def partitioned(self) -> PartitionedLoop | None:
@@ -198,8 +212,48 @@ class CpuLoop:
         else:
             self.run(steps, slots, weights)
 
+    @property
+    def takes_any_steps(self) -> bool:
+        """Whether `run` may be given symbolic steps."""
+        return self.loop.is_flat or bool(self.stage_matmuls or self.tiled)
+
     def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        device, length = self.device, len(steps)
+        """The steps reach the kernel in two tables. So one recording of its launches serves all that divide alike."""
+        device, division = self.device, derive_object(CpuLoop._division, self, steps)
+        if isinstance(division, _Division):
+            key = (device, id(division.chunks))
+            if key not in steps.built:
+                steps.built[key] = step_table(device, steps), device.ints(division.chunks)
+            self._launch(*division[:3], steps.built[key], slots, weights)
+            return
+        launches, teams, team_size = (derive_count(operator.getitem, division, index) for index in range(3))
+        lines = derive_array((steps.length, STEP_DEFINES["STEP_FIELDS"]), step_lines, steps)
+        chunks = derive_array((launches, teams, len(Chunk._fields)), operator.getitem, division, 3)
+        arrays = [start_of(array) for array in (device.upload(lines), device.upload(chunks), *slots)]
+        self._launch_on_arrays(launches, teams, team_size, arrays[:2], arrays[2:], weights)
+
+    @recording.operation()
+    def _launch_on_arrays(
+        self,
+        launches: int,
+        teams: int,
+        size: int,
+        tables: Sequence[Array],
+        slots: Sequence[Array],
+        weights: Sequence[Array],
+    ) -> None:
+        self._launch(launches, teams, size, [table.storage.data for table in tables], slots, weights)
+
+    def _launch(
+        self,
+        launches: int,
+        teams: int,
+        team_size: int,
+        tables: Sequence[Any],
+        slots: Sequence[Array],
+        weights: Sequence[Array],
+    ) -> None:
+        device, (lines, chunks) = self.device, tables
         buffers = [array.storage.data for array in slots]
         for stage, (_, weight, column, gates) in self.stage_matmuls:
             matrix = weights[weight]
@@ -212,22 +266,18 @@ class CpuLoop:
                 packed = self.contractions.packed(tiled, self.tables[number], slots[tiled.right.slot])
                 buffers.append(packed.storage.data)
 
-        macs = max(steps.total, length * thresholds.COMPUTE_BOUND_ROWS_L2) * self.position_macs
-        cores = cores_for(device.limits, macs, device.limits.wake_macs)
-        team_size = self.team_size(steps.total / length, cores)
-        launches, teams, chunks = self._chunks(steps, cores // team_size, team_size)
         threads = teams * team_size
         direction = -1 if self.loop.backward else 1
         scratch = device.empty((threads, thresholds.BLOCK_ROWS, self.gates_row), self.dtype).storage.data
         panels = self.contractions.scratch(threads, self.dtype) if self.tiled else (scratch, 0)
-        tables = (self.dims, step_table(device, steps), direction, chunks)
+        leading = (self.dims, lines, direction, chunks)
         team = (team_size, self.joins_steps, self.barrier_free)
         for launch in range(launches)[::direction]:
             flags = chunks  # a team of one reads none
             if team_size > 1:
                 # A float's zero is an int's too, and the kernel for it has been built already.
                 flags = device.full((threads * _FLAG_INTS,), 0, FLOAT32).storage.data
-            self.kernel(threads, *tables, launch, *team, flags, scratch, self.gates_row, *panels, *buffers)
+            self.kernel(threads, *leading, launch, *team, flags, scratch, self.gates_row, *panels, *buffers)
 
 
 class PartitionedLoop(CpuLoop):

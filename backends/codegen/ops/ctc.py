@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rnnx.backends.array import Array
+from rnnx.backends.array import Array, Shape
 from rnnx.backends.codegen.launch import LOOP_CAP, ceil_div, launches
 from rnnx.backends.codegen.launcher import Launcher
 from rnnx.backends.ir.ctc import Transcripts
@@ -16,10 +16,16 @@ def _inputs(x: Array, transcripts: Transcripts) -> tuple[object, ...]:
     return x.storage.data, x.offset, *x.strides, blank, labels.storage.data, steps.storage.data, lengths.storage.data
 
 
+def shapes(x: Array, transcripts: Transcripts, directions: int) -> tuple[Shape, Shape]:
+    """Of the losses and the lattice."""
+    (steps, rows, _), cells = x.shape, transcripts.labels.shape[1] + 1
+    return (rows,), (directions, rows, steps + 1, 2 * cells + 1)
+
+
 def paths(device: Launcher, x: Array, transcripts: Transcripts, directions: int) -> tuple[Array, Array]:
     (steps, rows, _), cells = x.shape, transcripts.labels.shape[1] + 1
     kernel = device.file_kernel("ops/ctc_paths", x.dtype, SHIFT_EVERY=_SHIFT_EVERY)
-    lattice = device.empty((directions, rows, steps + 1, 2 * cells + 1), x.dtype)
+    lattice = device.empty(shapes(x, transcripts, directions)[1], x.dtype)
     shifts, losses = device.empty((directions * rows,), x.dtype), device.empty((directions * rows,), x.dtype)
     arrays = (*_inputs(x, transcripts), lattice.storage.data, shifts.storage.data, losses.storage.data)
     iterations = 4 * ceil_div(cells, device.schedule.group) + cells // _SHIFT_EVERY + 4  # of a work-item, in one step

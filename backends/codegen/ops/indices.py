@@ -81,6 +81,14 @@ def group(device: Launcher, index: Array, count: int) -> Groups:
     return Groups(index, starts, sort(device, index, starts))
 
 
+def put(device: Launcher, x: Array, index: Array, y: Array) -> None:
+    (count, lines, width), span, y = y.shape, device.schedule.span, device.whole(y)
+    groups = group(device, index, x.shape[0])
+    kernel = device.file_kernel("ops/put", x.dtype, LANES=1, INDEX=index_type(x.storage.size))
+    arguments = (span, lines, width, x.storage.data, x.offset, *x.strides, *(a.storage.data for a in (*groups, y)))
+    device.run_tasks(kernel, count * lines * ceil_div(width, span), y.size, *arguments)
+
+
 def sum_groups(device: Launcher, x: Array, groups: Groups) -> Array:
     (count, width), kernel = x.shape, device.file_kernel("ops/sum_groups", x.dtype)
     block, vectors = max(_MIN_BLOCK, math.isqrt(count)), ceil_div(width, device.schedule.lanes(x.dtype))

@@ -34,13 +34,6 @@ class Saved:
     reserve: Any  # memory for one backward pass, which changes it
 
 
-class _Address:
-    """ctypes passes it as a pointer. It keeps its memory alive for as long as a recording may repeat the call."""
-
-    def __init__(self, memory: Any) -> None:
-        self._memory, self._as_parameter_ = memory, memory.ptr
-
-
 class Passes:
     def __init__(
         self, handle: Handle, stack: Stack, dtype: DType, lengths: NDArray[np.integer], algorithm: str
@@ -55,7 +48,8 @@ class Passes:
         self._output_shape = (int(lengths.sum()), stack.outputs)
         self._state_shapes = [(cells * rows, width) for width in stack.first.widths]
         with recording.unrecorded():
-            self._on_device = _Address(self.device.ints(lengths))
+            self._lengths_buffer = self.device.ints(lengths)
+        self._on_device = self._lengths_buffer.ptr
         with handle.card.active("describe a layer to cuDNN"):
             self.network = cached_network(handle, stack, dtype, algorithm, self.ragged)
             self._x, self._y = (
@@ -88,22 +82,23 @@ class Passes:
         """Runs one of cuDNN's three computing calls, which all end with the weights, the workspace and the reserve."""
         handle, network = self.handle, self.network
         work_bytes, reserve_bytes = self._sizes[reserve is not None]
-        reserve_arguments = (0, None) if reserve is None else (reserve_bytes, _Address(reserve))
         given = (handle, network.descriptor, *arguments, network.size_bytes, space)
-        converted = [_Address(pointer(x)) if isinstance(x, Array) else x for x in given]
 
-        def run() -> None:
-            with handle.card.active("run cuDNN"):
+        def run(*arrays: Array) -> None:
+            """It holds `self`, and so the memory of the lengths, for as long as a recording may repeat it."""
+            pointers = (pointer(array).ptr for array in arrays)
+            converted = [next(pointers) if slot is Array else slot for slot in slots]
+            reserve_arguments = (0, None) if reserve is None else (reserve_bytes, reserve.ptr)
+            with self.handle.card.active("run cuDNN"):
                 call(name, *converted, *handle.workspace(work_bytes), *reserve_arguments)
 
-        recording.run(self.device, debug.timed(f"cuDNN {name}", run, self.device.synchronize))
+        slots = [Array if isinstance(x, Array) else x for x in given]
+        timed = debug.timed(f"cuDNN {name}", run, self.device.synchronize)
+        recording.run_library(timed, *(x for x in given if isinstance(x, Array)))
 
     def _new_reserve(self) -> Any:
         """Plain memory, since it may be larger than any array."""
-        size_bytes = max(1, self._sizes[True][1])
-        if recording.active.recorder is not None:
-            recording.active.recorder.size_bytes += size_bytes
-        return self.handle.card.allocate(size_bytes)
+        return self.handle.card.allocate(max(1, self._sizes[True][1]))
 
     def _new_states(self) -> list[Array]:
         return [self.device.empty(shape, self.network.dtype) for shape in self._state_shapes]

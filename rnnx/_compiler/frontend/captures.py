@@ -21,6 +21,7 @@ from rnnx._core.context import context
 from rnnx._core.convert import NUMBERS
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.device import Device
+from rnnx.backends.symbolic import counting, pinned
 
 MIXES_ROWS = "it reduces, indexes or splits the batch axis"
 _ANY_KEY = random.Key()  # for a trace that is only looked at
@@ -99,7 +100,7 @@ class Captures:
         return len(self.tensors) - 1
 
     def scalar(self, number: Any) -> Node:
-        self.scalars.append(number.item() if isinstance(number, np.generic) else number)
+        self.scalars.append(number.item() if isinstance(number, np.generic) else pinned(number))
         return Node(ops.Scalar(len(self.scalars) - 1), (), (), self.dtype)
 
     def shared(self, tensor: Tensor) -> Node:
@@ -155,7 +156,7 @@ class Captures:
         return self.symbolic(node, shape, dtype)
 
     def locked_uniform(self, of: Tensor, owner: object) -> Tensor:
-        rows = np.arange(self.batch) if of.shape[:1] == (self.batch,) else None
+        rows = counting(self.batch) if of.shape[:1] == (self.batch,) else None
         return random.noise(of.device, self._site_key(next(self._sites)), of.shape, of.dtype, rows)
 
     def live_rows(self) -> None:

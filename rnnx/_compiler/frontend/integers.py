@@ -36,8 +36,10 @@ def _bound_of(tensor: Tensor) -> float:
         return 1
     source, recorder = mirror.origin_of(tensor._array).array, recording.active.recorder
     storage = source.storage
+    if recorder and storage not in recorder.uploaded:
+        return math.inf
     values = mirror.Origin(storage.whole(source.dtype)).values()  # of which a view may be far larger, as one_hot's is
-    if values is None or (recorder and (storage not in recorder.uploaded or storage in recorder.written)):
+    if values is None:
         return math.inf
     return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 

@@ -10,10 +10,12 @@ from numpy.typing import DTypeLike
 from rnnx._compiler.ir.node import Node
 from rnnx._core import Tensor
 from rnnx._core.context import context
+from rnnx._core.guarded_shape import for_caller
 from rnnx._core.transfer import destination
 from rnnx.backends.array import BOOL, DType, Shape
 from rnnx.backends.device import Device
 from rnnx.backends.registry import DeviceSpec
+from rnnx.backends.symbolic import open_scopes
 
 _OUR_NAMES = {"double": "to", "int": "to", "type": "to"}
 
@@ -53,7 +55,7 @@ class Symbolic(Tensor):
 
     @property
     def shape(self) -> Shape:
-        return self._shape
+        return for_caller(self._shape) if open_scopes else self._shape
 
     @property
     def dtype(self) -> DType:

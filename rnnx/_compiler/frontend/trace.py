@@ -293,7 +293,9 @@ class Trace(Captures):
         operands = tuple(t._node if isinstance(t, Symbolic) else self.shared(t) for t in (x, weight))
         positions = [window.positions for window in windows]
         node = Node(op, operands, (images, outputs, *positions), x.dtype)
-        return self.symbolic(node, (len(x), len(weight), *positions), x.dtype, int(is_in_filters and self.batch != 1))
+        return self.symbolic(
+            node, (x.shape[0], len(weight), *positions), x.dtype, int(is_in_filters and self.batch != 1)
+        )
 
     def lookup(self, table: Tensor, ids: Any, frozen: int | None, is_index: bool = False) -> Symbolic:
         if isinstance(table, Symbolic) or len(table) > _MAX_EXACT_INDEX:

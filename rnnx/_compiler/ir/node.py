@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from rnnx.backends.array import DType, Shape
 from rnnx.backends.ir.expr import walk
+from rnnx.backends.symbolic import open_scopes, pinned
 
 
 class InvalidGraphError(AssertionError):
@@ -49,6 +50,9 @@ class Node:
     width: int  # its number of elements
 
     def __new__(cls, op: Operation, operands: tuple[Node, ...], shape: Shape, dtype: DType) -> Node:
+        if open_scopes:  # of a recording's sizes, only the batch may vary under one graph
+            fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
+            op, shape = dataclasses.replace(op, **pinned(fields)), pinned(shape)
         if 1 in shape:
             shape = tuple([size for size in shape if size != 1])
         key = (op, operands, shape, dtype)

@@ -244,7 +244,7 @@ class GroupNorm(_Norm):
         x = self._input(x)
         if x.shape[1:2] != (self.num_channels,):
             raise ValueError(f"GroupNorm expects an input of shape (batch, {self.num_channels}, ...); got {x.shape}.")
-        groups = x.reshape(len(x), self.num_groups, math.prod(x.shape[1:]) // self.num_groups)
+        groups = x.reshape(x.shape[0], self.num_groups, math.prod(x.shape[1:]) // self.num_groups)
         y, by_channel = layer_norm(groups, None, None, self.eps).reshape(x.shape), (-1, *[1] * (x.ndim - 2))
         y = y if self.weight is None else y * self.weight.reshape(by_channel)
         return y if self.bias is None else y + self.bias.reshape(by_channel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from rnnx.backends.device import Operand
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.ir.expr import call, program
 from rnnx.backends.registry import DeviceSpec
+from rnnx.backends.symbolic import derive_object
 from rnnx.nn._layers.basic import blank
 from rnnx.nn._module.checks import check_sizes
 from rnnx.nn._module.module import Module
@@ -50,7 +52,8 @@ def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
     def backward(g: Array, *of_statistics: None) -> list[Array | None]:
         by_weight = compute.sum_to(compute.run(_TIMES_NORMALISED, [g, rows, mean, inverse], shape, dtype)[0], features)
         by_bias = compute.sum_to(g, features)
-        operands: list[Operand] = [g, rows, mean, inverse, scale, by_weight, by_bias, 1 / shape[0]]
+        share = derive_object(operator.truediv, 1, shape[0])
+        operands: list[Operand] = [g, rows, mean, inverse, scale, by_weight, by_bias, share]
         by_input = compute.run(_INPUT_GRADIENT, operands, shape, dtype)[0] if wanted else None
         pairs = (x, by_input), (weight, by_weight), (bias, by_bias)
         return [gradient for tensor, gradient in pairs if tensor is not None]
@@ -147,7 +150,7 @@ class BatchNorm1d(Module):
             return self._by_own_statistics(x)
         live, mark, x = on_host(flags).reshape(-1), x._rows_of, unmarked(x)
         rows = np.flatnonzero(live)
-        if len(rows) * math.prod(x.shape[1:-1]) > 1:
+        if rows.shape[0] * math.prod(x.shape[1:-1]) > 1:
             y = self._by_own_statistics(x if live.all() else take(x, rows))
             y = y if live.all() else take(y, np.where(live, np.cumsum(live) - 1, 0))
         elif self.running_mean is not None:  # the longest row has outlived the others

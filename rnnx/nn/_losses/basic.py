@@ -5,14 +5,17 @@ Targets and masks are data: whatever their values, a loss asks the same work of 
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from rnnx._core import Tensor, batch_rows, compute
 from rnnx._core.autograd import record
 from rnnx._core.convert import as_tensor, as_tensors, booleans, host_array, upload
+from rnnx._jit.auto_replay import replayed
 from rnnx._ops import ids
 from rnnx._ops.indexing import kept, take
 from rnnx._ops.pointwise import softplus
@@ -20,6 +23,8 @@ from rnnx.backends.array import BOOL, INT32, Array, Shape
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.ir.expr import call, program, where
 from rnnx.backends.runtime.ids import Bounds
+
+P = ParamSpec("P")
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -38,6 +43,19 @@ _NLL_GRADIENT = program(
     lambda g, e, total, column, label: where(label < 0, 0, g * (e / total - call("eq", column, label)))
 )
 _PICK_GRADIENT = program(lambda g, column, label: where(call("eq", column, label), g, 0))
+
+
+def _loss(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Gives it automatic replay. A mask on the host is checked there first, as it is without one."""
+    call = replayed(function)
+
+    @functools.wraps(function)
+    def loss(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if not isinstance(kwargs.get("mask"), (Tensor, type(None))):
+            kwargs["mask"] = booleans(kwargs["mask"], "mask")
+        return call(*args, **kwargs)
+
+    return loss
 
 
 def check_reduction(name: str, reduction: str) -> None:
@@ -179,6 +197,7 @@ class _Labelled:
         return record(compute.reshape(losses, shape[:1]), [self.scores], backward)
 
 
+@_loss
 def cross_entropy(
     input: Any,
     target: Any,
@@ -219,6 +238,7 @@ def cross_entropy(
     return live.result(losses, row_weights)
 
 
+@_loss
 def nll_loss(
     input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None, ignore_index: int = -100
 ) -> Tensor:
@@ -247,6 +267,7 @@ def _elements(name: str, input: Any, target: Any, mask: Any, reduction: str, *ex
     return live, [None if v is None else live.only(v.to(dtype=scores.dtype).expand(scores.shape)) for v in values]
 
 
+@_loss
 def mse_loss(input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None) -> Tensor:
     """The squared error. `mask` covers the target's leading axes, or all of them."""
     live, (x, y, weights) = _elements("mse_loss", input, target, mask, reduction, weight)
@@ -254,6 +275,7 @@ def mse_loss(input: Any, target: Any, *, mask: Any = None, reduction: str = "mea
     return live.result(losses if weights is None else losses * weights, weights)
 
 
+@_loss
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None, pos_weight: Any = None
 ) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -12,13 +13,14 @@ from rnnx._core import Tensor, random
 from rnnx._core.context import no_grad
 from rnnx._core.convert import as_tensor, as_tensors
 from rnnx._engine import dispatch
-from rnnx._engine.layout import Layout
+from rnnx._engine.layout import Index, Layout
 from rnnx._ops import ids
 from rnnx._ops.indexing import lookup, take
 from rnnx._ops.pointwise import where
 from rnnx.backends.errors import DTypeError
 from rnnx.backends.registry import DeviceSpec
 from rnnx.backends.runtime.ids import Bounds
+from rnnx.backends.symbolic import counting, derive_array, derive_arrays
 from rnnx.nn._layers.basic import blank
 from rnnx.nn._module.checks import check_sizes
 from rnnx.nn._module.module import Module
@@ -30,6 +32,14 @@ _NEVER = -1e30  # stands for -inf, so that a tag which nothing leads to makes no
 
 def _finite(scores: Tensor) -> Tensor:
     return scores.clamp(min=_NEVER)
+
+
+def _neighbours(layout: Layout) -> tuple[Index, Index, Index]:
+    """For each position the one before it in its row, and itself if there is none; and each row's last. -1 is none."""
+    indices = layout.packed_rows.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
+    latest = np.maximum.accumulate(np.pad(indices, ((1, 0), (0, 0)), constant_values=-1))
+    before = layout.pack(latest[:-1])
+    return before, np.where(before < 0, np.arange(len(before)), -1), latest[-1]
 
 
 class CRF(Module):
@@ -109,24 +119,22 @@ class CRF(Module):
 
     def _one_path(self, scores: Tensor, tags: ids.Rows, layout: Layout) -> tuple[Tensor, Tensor]:
         """The score of the path through `tags`, in the same two parts."""
-        count, device = len(scores), scores.device
-        indices = layout.packed_rows.reshape(layout.live.shape)  # which grow along a row, and are -1 at its dead steps
-        latest = np.maximum.accumulate(np.pad(indices, ((1, 0), (0, 0)), constant_values=-1))
-        before, last = layout.pack(latest[:-1]), latest[-1]
+        count, device = scores.shape[0], scores.device
+        before, first, last = derive_arrays([(count,), (count,), (layout.batch,)], _neighbours, layout.operand)
 
         def at(positions: Any) -> ids.Rows:
             """The tags at these positions, and none at -1."""
             picked = device.take(tags.index.view((count, 1), (1, 1)), positions)
-            present = ids.Rows.constant(np.minimum(positions, 0), self.tags, device)
+            present = ids.Rows.constant(derive_array(positions.shape, np.minimum, positions, 0), self.tags, device)
             return present.further(ids.Rows(picked, positions.shape, self.tags), 1)
 
-        def entries(table: Tensor, starts: Any) -> ids.Rows:
+        def entries(table: Tensor, stride: int) -> ids.Rows:
+            starts = derive_array((count,), operator.mul, counting(count), stride)
             return ids.Rows.constant(starts, table.numel(), device)
 
-        emitted = take(scores.flatten(), entries(scores, np.arange(count) * self.tags).further(tags, 1))
-        moves = entries(self.transitions, np.zeros(count, int)).further(at(before), self.tags).further(tags, 1)
-        begun = take(self.start, at(np.where(before < 0, np.arange(count), -1)))
-        return emitted + take(self.transitions.flatten(), moves) + begun, take(self.end, at(last))
+        emitted = take(scores.flatten(), entries(scores, self.tags).further(tags, 1))
+        moves = entries(self.transitions, 0).further(at(before), self.tags).further(tags, 1)
+        return emitted + take(self.transitions.flatten(), moves) + take(self.start, at(first)), take(self.end, at(last))
 
     def forward(self, scores: Any, targets: Any, *, lengths: Any = None, mask: Any = None) -> Tensor:
         """scores (steps, batch, tags) and targets (steps, batch) -> each row's negative log-likelihood, (batch,).
@@ -136,7 +144,7 @@ class CRF(Module):
         live, layout = self._laid_out(scores, lengths, mask)
         own_steps, own_end = self._one_path(live, self._tags(targets, layout), layout)
         all_steps, all_ends = self._all_paths(live, layout)
-        ends = where(as_tensor(layout.live.any(0), live), all_ends - own_end, 0)
+        ends = where(as_tensor(derive_array((layout.batch,), np.any, layout.live, 0), live), all_ends - own_end, 0)
         losses: Tensor = layout.unpack(all_steps - own_steps).sum(0) + ends
         return losses
 

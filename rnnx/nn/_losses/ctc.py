@@ -13,7 +13,6 @@ from rnnx._core import Tensor, compute, mirror
 from rnnx._core.autograd import record, wants_gradient
 from rnnx._core.context import watcher
 from rnnx._core.convert import as_tensor, integers
-from rnnx._core.mirror import Origin
 from rnnx._ops import ids
 from rnnx._ops.indexing import take
 from rnnx.backends.array import BOOL, Array
@@ -21,6 +20,7 @@ from rnnx.backends.device import Device, Operand
 from rnnx.backends.ir.ctc import Transcripts
 from rnnx.backends.ir.expr import call, program, where
 from rnnx.backends.runtime.ids import Bounds
+from rnnx.backends.symbolic import counting
 from rnnx.nn._losses.basic import check_reduction, checked_scores
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ _BLANK_RULE = "ctc_loss's targets may not hold the blank, {}. Number the labels 
 
 _BELOW = program(lambda position, length: position < length)
 _EQUAL = program(lambda label, blank: call("eq", label, blank))
-# `if_infinite` stands for x in a row that no path can spell. Only a mean has a `share` other than 0.
+# `if_infinite` stands for x in a row that no path can spell. Only a mean has a number of `rows` other than 0.
 _WEIGHTED = program(
-    lambda x, loss, if_infinite, length, share: (
-        where(call("eq", loss, math.inf), if_infinite, x) * where(share, share / call("maximum", length, 1), 1)
+    lambda x, loss, if_infinite, length, rows: (
+        where(call("eq", loss, math.inf), if_infinite, x) * where(rows, 1 / rows / call("maximum", length, 1), 1)
     )
 )
 
@@ -66,12 +66,12 @@ class _Rules(NamedTuple):
         self.no_blank.check(used == self.blank)
         return np.where(counts, labels, -1)
 
-    def hold_on_host(self, *origins: Origin) -> bool:
-        labels, steps, lengths = (origin.values() for origin in origins)
-        if labels is None or steps is None or lengths is None:
-            return False
-        self.checked(labels, steps, lengths)
-        return True
+
+def _hold_on_host(labels: Any, steps: Any, lengths: Any, rules: _Rules) -> bool:
+    if labels is None or steps is None or lengths is None:
+        return False
+    rules.checked(labels, steps, lengths)
+    return True
 
 
 def _from_host(
@@ -83,10 +83,10 @@ def _from_host(
 
 def _on_device(labels: Array, steps: Array, lengths: Array, rules: _Rules) -> Transcripts:
     device, (rows, width), flat = labels.device, labels.shape, (labels.size,)
-    if not ids.on_host_at_every_call(rules.hold_on_host, labels, steps, lengths):
+    if not ids.on_host_at_every_call(_hold_on_host, [labels, steps, lengths], rules):
         device.faults.expect()
     steps, lengths = device.locate(steps, rules.steps, None), device.locate(lengths, rules.lengths, None)
-    positions = [device.index(np.arange(width)), compute.reshape(lengths, (rows, 1))]
+    positions = [device.index(counting(width)), compute.reshape(lengths, (rows, 1))]
     counts = compute.reshape(compute.run(_BELOW, positions, labels.shape, lengths.dtype, BOOL)[0], flat)
     index = device.locate(compute.reshape(labels, flat), rules.labels, counts)
     device.locate(compute.run(_EQUAL, [index, rules.blank], flat, index.dtype)[0], rules.no_blank, None)
@@ -126,7 +126,7 @@ def _transcripts(
     labels = ids.as_ids(targets, device, "ctc_loss's targets")
     if labels.ndim == 1:
         labels = labels[None] if unbatched else _padded(labels, lengths)
-    if labels.ndim != 2 or len(labels) != rows:
+    if labels.ndim != 2 or labels.shape[0] != rows:
         raise ValueError(
             f"ctc_loss expects targets of shape ({rows}, longest), or one vector of them all; got {labels.shape}. "
             "Their batch comes first, as from data.pad(targets, batch_first=True)."
@@ -170,10 +170,10 @@ def ctc_loss(
     transcripts = _transcripts(x, targets, input_lengths, target_lengths, blank, unbatched)
     device, scores, rows = x.device, x._array, x.shape[1]
     losses, lattice = device.ctc_paths(scores, transcripts, 2 if wants_gradient(x) else 1)
-    share = 1 / max(rows, 1) if reduction == "mean" else 0
+    mean_of = max(rows, 1) if reduction == "mean" else 0
 
     def weighted(values: Array, if_infinite: float) -> Array:
-        operands: list[Operand] = [values, losses, 0 if zero_infinity else if_infinite, transcripts.lengths, share]
+        operands: list[Operand] = [values, losses, 0 if zero_infinity else if_infinite, transcripts.lengths, mean_of]
         return compute.run(_WEIGHTED, operands, (rows,), scores.dtype)[0]
 
     def backward(g: Array) -> list[Array]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,11 +17,10 @@ from rnnx._core.frames import is_ours
 from rnnx._core.transfer import destination
 from rnnx._engine import dispatch
 from rnnx._jit.attributes import Watched
-from rnnx._jit.auto_replay import release, replayer_of
+from rnnx._jit.auto_replay import ModuleReplayer, cache_of, is_small, release
 from rnnx._ops.writes import note_buffer
 from rnnx.backends.registry import DeviceSpec
 from rnnx.backends.runtime import recording
-from rnnx.backends.thresholds import host as thresholds
 from rnnx.nn._module.copies import Arguments, deep_copy
 from rnnx.nn._module.hooks import Hook, RemovableHandle
 from rnnx.nn._module.keys import prefix_advice
@@ -159,12 +157,11 @@ class Module(Watched, HasEffectCache):
         return self._is_unchanged() and all(child._keeps_rows_apart() for _, child in self._children())
 
     def _call_or_replay(self, method: Callable[..., Any], x: Any, *arguments: Any) -> Any:
-        """`method(x, *arguments)`. Without a graph, a small call that comes again is replayed."""
-        if context.grad_enabled or not dispatch.options.fuse:
+        """`method(x, *arguments)`. A small call that comes again is replayed, whatever its sizes and masks."""
+        replayer, options = cache_of(self, ModuleReplayer), dispatch.options
+        if replayer.hid_python_at is changes.last or options.recompute or not options.fuse or not is_small(x):
             return method(x, *arguments)
-        if math.prod(getattr(x, "shape", ())) > thresholds.AUTO_REPLAY_MAX_ELEMENTS:
-            return method(x, *arguments)
-        return replayer_of(self).call(method.__name__, method, (x, *arguments))
+        return replayer.call(method.__name__, method, (x, *arguments))
 
     def __setattr__(self, name: str, value: Any) -> None:
         before = vars(self).get(name)

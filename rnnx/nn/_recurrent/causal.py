@@ -8,18 +8,41 @@ import numpy as np
 
 from rnnx._core import Tensor
 from rnnx._core.context import context as current
-from rnnx._engine.layout import Layout
+from rnnx._engine.layout import Index, Layout
 from rnnx._ops.creation import zeros
 from rnnx._ops.indexing import take
 from rnnx._ops.matmul import linear
 from rnnx._ops.shapes import cat
 from rnnx.backends.errors import DTypeError
+from rnnx.backends.symbolic import derive_arrays
 from rnnx.nn._layers.basic import blank, fill_uniform
 from rnnx.nn._layers.convolutions import conv1d
 from rnnx.nn._module.checks import check_sizes
 from rnnx.nn._module.member import Writer
 from rnnx.nn._module.state import check_like, checked_state
 from rnnx.nn._recurrent.sequence import SequenceModule
+
+
+def _line_of(layout: Layout, kernel: int) -> tuple[Index, Index, Index]:
+    """Three indices, in which -1 stands for zeros.
+
+    sources  for each step of the line, its row among the input's and then the given state's
+    windows  for each position, where its window begins in the line
+    ends     for each row of the batch, where its last steps lie in the line
+    """
+    steps, history, lags = layout.steps, kernel - 1, np.arange(kernel - 1)
+    spans = layout.lengths + history
+    offsets = np.cumsum(spans) - spans
+    step_of = np.repeat(np.arange(len(steps.counts)), steps.counts)
+    windows = offsets[np.arange(steps.total) - steps.starts[step_of]] + step_of
+
+    sources = np.full(max(spans.sum(), kernel), -1)
+    sources[windows + history] = np.arange(steps.total)
+    is_given = layout.start_rows >= 0
+    sources[offsets[is_given, None] + lags] = steps.total + layout.start_rows[is_given, None] * history + lags
+
+    ends = np.append(offsets + layout.lengths, 0)[layout.final_segments, None] + lags
+    return sources, windows, np.where(layout.final_segments[:, None] < 0, -1, ends)
 
 
 class CausalConv(SequenceModule):
@@ -76,26 +99,15 @@ class CausalConv(SequenceModule):
 
     def _over_rows(self, x: Tensor, layout: Layout, earlier: Tensor) -> tuple[Tensor, Tensor]:
         steps = cat([earlier.transpose(0, 1), x.reshape(layout.length, layout.batch, self.input_size)])
-        return self._convolved(steps).reshape(len(x), self.output_size), steps[layout.length :].transpose(0, 1)
+        return self._convolved(steps).reshape(x.shape[0], self.output_size), steps[layout.length :].transpose(0, 1)
 
     def _over_segments(self, x: Tensor, layout: Layout, earlier: Tensor) -> tuple[Tensor, Tensor]:
         """The segments are laid end to end in one line, each after the steps that it starts from."""
-        steps, history, lags = layout.steps, self.kernel - 1, np.arange(self.kernel - 1)
-        spans = layout.lengths + history
-        offsets = np.cumsum(spans) - spans
-        step_of = np.repeat(np.arange(len(steps.counts)), steps.counts)
-        windows = offsets[np.arange(len(x)) - steps.starts[step_of]] + step_of  # where each position's begins
-
-        sources = np.full(max(spans.sum(), self.kernel), -1)  # among the rows of x, and then those of `earlier`
-        sources[windows + history] = np.arange(len(x))
-        is_given = layout.start_rows >= 0
-        sources[offsets[is_given, None] + lags] = len(x) + layout.start_rows[is_given, None] * history + lags
+        steps, history = layout.steps, self.kernel - 1
+        shapes = [(max(steps.total + steps.rows * history, self.kernel),), (steps.total,), (layout.batch, history)]
+        sources, windows, ends = derive_arrays(shapes, _line_of, layout.operand, self.kernel)
         line = take(cat([x, earlier.reshape(layout.batch * history, self.input_size)]), sources)
-
-        ends = np.append(offsets + layout.lengths, 0)[layout.final_segments, None] + lags
-        outputs = take(self._convolved(line[:, None])[:, 0], windows)
-        last_steps = take(line, np.where(layout.final_segments[:, None] < 0, -1, ends))
-        return outputs, last_steps
+        return take(self._convolved(line[:, None])[:, 0], windows), take(line, ends)
 
     def _or_zeros(self, state: Tensor | None, batch: int) -> Tensor:
         if state is not None:
@@ -106,7 +118,7 @@ class CausalConv(SequenceModule):
         self._check_rows(x)
         starts = layout.step_mask.starts([state])
         earlier = self._or_zeros(starts[0], layout.batch).reshape(layout.batch, self.kernel - 1, self.input_size)
-        convolve = self._over_rows if layout.is_dense and len(x) else self._over_segments
+        convolve = self._over_rows if layout.is_dense and x.shape[0] else self._over_segments
         y, last = convolve(x, layout, earlier)
         # A copy, since a view would keep the whole sequence alive.
         (final,) = layout.step_mask.finals([last.clone().reshape(layout.batch, self.state_size)], starts)
@@ -130,7 +142,7 @@ class CausalConv(SequenceModule):
         if current.cell is None or not is_plain:
             return super()._take_step(x, state, mask, reset, context)
         self._check_rows(x)
-        return self._row_by_row(x, self._or_zeros(self._check_state(state, len(x)), len(x)))
+        return self._row_by_row(x, self._or_zeros(self._check_state(state, x.shape[0]), x.shape[0]))
 
     def _export_to(self, writer: Writer, x: Any) -> Any:
         return writer.masked(writer.causal_conv(self, x))

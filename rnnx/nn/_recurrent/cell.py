@@ -119,20 +119,20 @@ class Cell(Module, Member):
                 "state's first tensor is the output. To return one separately, give the constructor an output_size."
             )
         return ValueError(
-            f"{name}.forward must return an output of shape {(len(like[0]), self._output_width)}, and then its next "
-            f"state: {state}; got {describe(result)}{others}."
+            f"{name}.forward must return an output of shape {(like[0].shape[0], self._output_width)}, and then its "
+            f"next state: {state}; got {describe(result)}{others}."
         )
 
     def _step(self, x: Inputs, states: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
         """The output if it is apart from the state, and then the next state. States come and go flat."""
         shaped = [
-            reshaped(state, (len(state), *shape)) for state, shape in zip(states, self._state_shapes, strict=True)
+            reshaped(state, (state.shape[0], *shape)) for state, shape in zip(states, self._state_shapes, strict=True)
         ]
         new = result = self._through_hooks(self.forward, x, self._packed(shaped), *args, **kwargs)
         outputs = []
         if self._output_width is not None:
             output, new = result if isinstance(result, (tuple, list)) and len(result) == 2 else (None, None)
-            expected = (len(states[0]), self._output_width), states[0].dtype
+            expected = (states[0].shape[0], self._output_width), states[0].dtype
             if not isinstance(output, Tensor) or (output.shape, output.dtype) != expected:
                 raise self._misreturned(result, shaped)
             outputs.append(output)
@@ -158,8 +158,8 @@ class Cell(Module, Member):
             return map_state(lambda part: part.squeeze(0), result)
         dtype, like = self._dtype_for(x, self), inputs.first(x)
         states = [
-            zeros(len(like), width, dtype=dtype, device=like.device) if part is None else part
-            for part, width in zip(self._parts(self._start(state, len(like))), self._widths, strict=True)
+            zeros(like.shape[0], width, dtype=dtype, device=like.device) if part is None else part
+            for part, width in zip(self._parts(self._start(state, like.shape[0])), self._widths, strict=True)
         ]
         if context.cell is None:
             dispatch.report(self, "stepwise", "it is called directly, a step at a time; an nn.Sequencer would fuse it")

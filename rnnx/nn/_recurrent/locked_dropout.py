@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from rnnx._core import Tensor
@@ -11,6 +12,7 @@ from rnnx._engine.layout import Layout
 from rnnx._ops.creation import ones
 from rnnx._ops.indexing import take
 from rnnx.backends.errors import DTypeError
+from rnnx.backends.symbolic import derive_array
 from rnnx.nn._layers.basic import dropout
 from rnnx.nn._module.checks import check_chances
 from rnnx.nn._module.member import Writer
@@ -47,7 +49,9 @@ class LockedDropout(SequenceModule):
                 raise DTypeError(f"LockedDropout needs floats; got {part.dtype}. Put it after the Embedding.")
             mask = dropout(ones(layout.batch, *part.shape[1:], dtype=part.dtype, device=part.device), self.p)
             if not layout.is_dense:
-                return part * take(mask, layout.positions % layout.batch)
+                return part * take(
+                    mask, derive_array(layout.positions.shape, operator.mod, layout.positions, layout.batch)
+                )
             return (part.reshape(layout.length, *mask.shape) * mask).reshape(part.shape)
 
         return inputs.each(dropped, x), None

@@ -6,12 +6,14 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnx._core import Tensor
 from rnnx._core.context import watcher
-from rnnx._core.convert import booleans, integers, on_host
+from rnnx._core.convert import booleans, host_operand, integers
 from rnnx._engine.layout import Flags, Layout, Masks, no_masks
 from rnnx.backends.runtime import recording
+from rnnx.backends.symbolic import derive_array, derive_object
 
 
 def axes_in_words(batch_first: bool) -> str:
@@ -44,12 +46,16 @@ class Grid(NamedTuple):
             raise ValueError(
                 f"{self.module} expects lengths of shape (batch,) = ({self.batch},), got {lengths.shape}. {cure}"
             )
-        wrong = lengths[(lengths < 0) | (lengths > self.length)]
+        wrong = lengths[lengths.view(np.uint64) > self.length]  # as a negative one then is
         if wrong.size:
             raise ValueError(f"A length must be from 0 to the input's {self.length} steps; got {wrong[0]}. {cure}")
         return np.arange(self.length)[:, None] < lengths
 
     def masks(self, lengths: Any, mask: Any, reset: Any) -> Masks:
+        given = [None if value is None else host_operand(value) for value in (lengths, mask, reset)]
+        return Masks.of(derive_object(Grid._masks, self, *given), self.length, self.batch)
+
+    def _masks(self, lengths: Any, mask: Any, reset: Any) -> Masks:
         live, cuts, fresh = no_masks(self.length, self.batch)
         if lengths is not None:
             live &= self._within(lengths)
@@ -77,9 +83,12 @@ def is_zero(x: Any, leading: int) -> Flags:
     """Which entries of the leading axes are all zeros."""
     if isinstance(x, dict):
         raise ValueError(f"mask_zero needs one array as the input; got a dict of {list(x)}. Pass a mask or a reset.")
-    if isinstance(x, Tensor):
-        recording.refuse("with mask_zero, it computes a whole sequence's mask from its input")
     if isinstance(x, Tensor) and x.dtype.kind == "f":
+        recording.refuse("with mask_zero, it computes a whole sequence's mask from its input")
         x = (x.detach() != 0).reshape(*x.shape[:leading], math.prod(x.shape[leading:])).amax(-1)
-    values = on_host(x)
+    zero: Flags = derive_array(x.shape[:leading], _all_zeros, host_operand(x), leading)
+    return zero
+
+
+def _all_zeros(values: NDArray[Any], leading: int) -> Flags:
     return np.asarray(~np.any(values != 0, axis=tuple(range(leading, values.ndim))))

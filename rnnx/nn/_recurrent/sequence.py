@@ -12,8 +12,9 @@ from rnnx._core.context import context as current
 from rnnx._core.context import side_effect, watcher
 from rnnx._core.convert import as_tensor, booleans
 from rnnx._engine import dispatch, inputs
-from rnnx._engine.layout import Layout
+from rnnx._engine.layout import Flags, Layout
 from rnnx._engine.step_mask import StepMask
+from rnnx.backends.symbolic import derive_array
 from rnnx.nn._module.checks import as_context, as_input
 from rnnx.nn._module.member import Member
 from rnnx.nn._module.module import Module
@@ -56,7 +57,7 @@ class SequenceModule(SequenceMember):
                 f"{type(self).__name__} expects an input of shape ({self._axes}, ...), got {got}. "
                 "For a single sequence, add a batch axis of size 1."
             )
-        if len({shape[:2] for shape in shapes.values()}) != 1:
+        if not shapes or any(shape[:2] != inputs.first(shapes)[:2] for shape in shapes.values()):
             raise ValueError(
                 f"{type(self).__name__} expects a dict of arrays that share their first two axes, ({self._axes}); got "
                 f"{got}. Pass what is the same at every step as context."
@@ -104,14 +105,13 @@ class SequenceModule(SequenceMember):
     def _run(self, x: Tensor, layout: Layout, state: Any, zeros_masked: bool = False) -> tuple[Tensor, Any]:
         own = layout
         if self.mask_zero and not zeros_masked:
-            zero = np.zeros(layout.length * layout.batch, bool)
-            zero[layout.positions] = is_zero(x, 1)
-            own = Layout(layout.masks.zeroed(zero.reshape(layout.length, layout.batch)), layout.reverse)
+            zero = derive_array((layout.length, layout.batch), _on_grid, is_zero(x, 1), layout.operand)
+            own = Layout(layout.masks.zeroed(zero), layout.reverse)
             own.context = layout.context
         with dispatch.recomputing(self.recompute):
             y, state = self._compute(own.repack(x, layout), own, state, zeros_masked or self.mask_zero)
         if self._remembers:
-            self._memory = layout.batch, detach_state(state)
+            self._memory = int(layout.batch), detach_state(state)
         return layout.repack(y, own), state
 
     def _with_context(self, layout: Layout, given: Any) -> Layout:
@@ -165,9 +165,10 @@ class SequenceModule(SequenceMember):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._forward_hooks:
             return self._through_hooks(self.forward, *args, **kwargs)
-        is_array = args and isinstance(args[0], (Tensor, np.ndarray, dict))
-        if current.grad_enabled or not is_array or any(kwargs.get(name) is not None for name in _MASKS):
+        if not (args and isinstance(args[0], (Tensor, np.ndarray, dict))):
             return self.forward(*args, **kwargs)
+        if kwargs and not self._has_own_forward():  # so that flags in a list are data to a replay too
+            kwargs |= {name: as_input(kwargs[name]) for name in _MASKS if kwargs.get(name) is not None}
         return self._call_or_replay(self._forward_with, args[0], args[1:], kwargs)
 
     def _forward_with(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -222,12 +223,19 @@ class SequenceModule(SequenceMember):
         )
         safe = inputs.each(step_mask.input, x)
         step_mask = step_mask.zeroed(x) if self.mask_zero else step_mask
-        layout = self._with_context(Layout.plain(1, len(like)).changed(step_mask=step_mask), context)
-        y, state = self._run(safe, layout, self._start(state, len(like)), self.mask_zero)
+        layout = self._with_context(Layout.plain(1, like.shape[0]).changed(step_mask=step_mask), context)
+        y, state = self._run(safe, layout, self._start(state, like.shape[0]), self.mask_zero)
         return inputs.each(step_mask.output, y), state
 
     def _is_unbatched(self, x: Any) -> bool:
         return False
+
+
+def _on_grid(flags: Flags, layout: Layout) -> Flags:
+    """(positions,) -> (steps, batch), with False at masked steps."""
+    grid = np.zeros(layout.length * layout.batch, bool)
+    grid[layout.positions] = flags
+    return grid.reshape(layout.length, layout.batch)
 
 
 def _forget(module: Module) -> None:

@@ -28,14 +28,14 @@ def waits(action):
 def test_a_training_step_never_waits_and_the_host_stays_out_of_the_loop(device):
     model = nn.Sequencer(nn.Embedding(9, 300), nn.LSTMCell(300, 60), nn.Linear(60, 9))
     adam, used = optim.Adam(model.parameters()), []
-    for steps in (2, 35, 45):
+    for steps in (2, 20, 25, 30, 35, 45):
         before, tokens = dict(counts), np.arange(2 * steps).reshape(steps, 2) % 8 + 1
         adam.zero_grad()
         nn.cross_entropy(model(tokens, lengths=[steps, 1])[0], tokens).backward()
         optim.clip_grad_norm_(model.parameters(), 1)
         adam.step()
         used.append({name: counts[name] - before[name] for name in counts})
-    assert used[1] == used[2] and used[1]["waits"] == 0
+    assert used[-2] == used[-1] and not any(step["waits"] for step in used[1:])
 
 
 def test_a_large_batch_is_uploaded_without_a_wait(device):

@@ -1,0 +1,264 @@
+"""Records the operations that one thread gives a device, so that they can run again without the Python that chose them.
+
+An array that the call made is a numbered buffer, and a replay gives it other memory. Older ones, such as parameters,
+stay where they are. An upload is no command: it is a constant, or the host makes it again before each replay.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnx.backends.array import AnyDevice, Array, DType, Handle, Shape, Storage, dense_strides, next_serial, plain
+from rnnx.backends.runtime.pinning import PinningRecorder
+from rnnx.backends.runtime.recording import Recorder, ResultShapes, recorded_by
+from rnnx.backends.symbolic import Scope, Symbolic, are_same, derive_object, value_of
+from rnnx.backends.symbolic.nested import found_in, replaced
+from rnnx.backends.symbolic.scope import Guard, inside, with_constants
+from rnnx.backends.symbolic.source import Writer, Written
+
+R = TypeVar("R")
+
+
+def _plain_argument(value: Array | Symbolic) -> Any:
+    return plain(value) if isinstance(value, Array) else value_of(value)
+
+
+def _owns_storage(array: Array, since: int) -> bool:
+    storage = array.storage
+    return storage.serial > since and storage.size == array.size and array.contiguous and not array.offset
+
+
+def exact(result: Any, since: int) -> Any:
+    """An operation's result, in which each array is the whole of a storage that is newer than the serial `since`."""
+    return replaced(result, Array, lambda array: array if _owns_storage(array, since) else array.device.copy(array))
+
+
+class BufferSpec(NamedTuple):
+    size: Any  # in elements
+    dtype: DType | None  # None for a `Handle`
+
+
+class View(Written):
+    """An array among a command's arguments. Its `storage` is an older one, or the number of a buffer."""
+
+    __slots__ = ("device", "dtype", "geometry", "size", "storage")
+
+    def __init__(self, storage: Storage | int, array: Array) -> None:
+        self.storage, self.device, self.dtype = storage, array.device, array.dtype
+        self.size, self.geometry = with_constants((array.storage.size, (array.shape, array.strides, array.offset)))
+        if isinstance(self.size, Symbolic) and not list(found_in(self.geometry, Symbolic)):
+            # Launches depend on a storage's size only for the width of their indices, and a recording's are all narrow.
+            shape, strides, offset = self.geometry
+            self.size = (
+                1 + offset + sum(max((size - 1) * stride, 0) for size, stride in zip(shape, strides, strict=True))
+            )
+
+    def written_by(self, writer: Writer) -> str:
+        if isinstance(self.storage, Storage):
+            storage = writer.constant(self.storage)
+        else:
+            device, size = writer.constant(self.device), writer.text(self.size)
+            storage = f"{writer.constant(Storage)}({device}, buffers[{self.storage}], {size})"
+        geometry = ", ".join(map(writer.text, self.geometry))
+        return f"{writer.constant(Array)}({storage}, {writer.constant(self.dtype)}, {geometry})"
+
+
+class HandleRef(Written):
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def written_by(self, writer: Writer) -> str:
+        return f"buffers[{self.number}]"
+
+
+class Command(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # with a `View` for each array
+    results: Sequence[int]  # the numbers of the buffers that it returns
+    writes: Sequence[Storage]  # the older storages that it writes
+
+    @property
+    def views(self) -> list[View]:
+        return list(found_in(self.arguments, View))
+
+    @property
+    def buffers(self) -> list[int]:
+        """The numbers of all that it reads, writes or returns."""
+        numbers = [view.storage for view in self.views if isinstance(view.storage, int)]
+        numbers += [handle.number for handle in found_in(self.arguments, HandleRef)]
+        return list(dict.fromkeys([*numbers, *self.results]))
+
+
+class CommandRecorder(Recorder):
+    """Each operation also runs at once, at this call's sizes. After a refusal, that is all that it does."""
+
+    allocated: weakref.WeakKeyDictionary[Storage, int]  # with their numbers
+    uploaded: weakref.WeakKeyDictionary[Storage, Storage]  # with the alias that the commands read
+    written: weakref.WeakSet[Storage]
+    guards_of_refusal: Sequence[Guard] | None = None  # those that came before it
+
+    def __init__(self, watcher: Any = None, scope: Scope | None = None) -> None:
+        self.watcher, self.scope = watcher, scope or Scope()
+        self.device: AnyDevice = None
+        self.aside = PinningRecorder()
+        self.buffers: list[BufferSpec] = []
+        self.arguments: list[int] = []  # the buffers that a replay is given
+        self.uploads: list[tuple[int, Any]] = []  # the buffers that are filled from a `HostArray`
+        self.commands: list[Command] = []
+        self.guards, self.checks, self.feeds = [], [], []
+        self.allocated, self.uploaded = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+        self.written = weakref.WeakSet()
+        self._handles: weakref.WeakKeyDictionary[Handle, int] = weakref.WeakKeyDictionary()
+        self._writes: list[Storage] = []  # that the next command makes
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with inside(self.scope), recorded_by(self):
+            yield
+
+    @property
+    def size_bytes(self) -> Any:
+        """Of all that was allocated."""
+        return sum(size * dtype.itemsize for size, dtype in self.buffers if dtype is not None)
+
+    def refuse(self, reason: str) -> None:
+        if self.refusal is None:
+            self.guards_of_refusal = list(self.scope.guards.values())
+        super().refuse(reason)
+
+    def use(self, device: AnyDevice) -> None:
+        if self.device is None:
+            self.device = device
+        elif device is not self.device:
+            self.refuse("it uses two devices")
+
+    def _number(self, size: Any, dtype: DType | None) -> int:
+        self.buffers.append(BufferSpec(with_constants(size), dtype))
+        return len(self.buffers) - 1
+
+    def _adopt(self, device: AnyDevice, data: Any, shape: Shape, dtype: DType) -> Array:
+        shape = with_constants(tuple(shape))
+        storage = Storage(device, data, math.prod(shape))
+        self.use(device)
+        self.allocated[storage] = self._number(storage.size, dtype)
+        return Array(storage, dtype, shape, dense_strides(shape))
+
+    def add_argument(self, storage: Storage, dtype: DType) -> None:
+        self.use(storage.device)
+        self.allocated[storage] = self._number(storage.size, dtype)
+        self.arguments.append(self.allocated[storage])
+
+    def empty(self, device: AnyDevice, shape: Shape, dtype: DType) -> Array:
+        return self._adopt(device, device.allocate(math.prod(value_of(tuple(shape))), dtype), shape, dtype)
+
+    def fill(self, array: Array, data: NDArray[Any]) -> None:
+        with recorded_by(None):
+            array.device.write(plain(array), value_of(data))
+        if isinstance(data, Symbolic) and data.scope is not None:
+            self.uploads.append((self.allocated[array.storage], data))
+        else:
+            self.uploaded[array.storage] = plain(array).alias().storage
+
+    def feed(self, device: AnyDevice, make: Callable[..., NDArray[Any]], shape: Shape | None) -> Array:
+        feed = make if shape is None else derive_object(functools.partial, make, shape)
+        with recorded_by(self.aside):
+            array = device.upload(value_of(feed)())
+        array = self._adopt(device, array.storage.data, array.shape if shape is None else shape, array.dtype)
+        self.feeds.append((self.allocated[array.storage], feed))
+        return array
+
+    def view(self, array: Array) -> View:
+        storage = array.storage
+        self.use(storage.device)
+        return View(self.uploaded.get(storage) or self.allocated.get(storage, storage), array)
+
+    def _reference(self, value: Array | Handle | np.ndarray) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        return self.view(value) if isinstance(value, Array) else HandleRef(self._handles[value])
+
+    def operate(self, function: Callable[..., R], arguments: tuple[Any, ...], shapes: ResultShapes) -> R:
+        since = next_serial()
+        with recorded_by(None):
+            result = exact(function(*replaced(arguments, (Array, Symbolic), _plain_argument)), since)
+        declared, numbers = iter(shapes(*arguments)), []
+
+        def adopt(part: Array | Handle) -> Array | Handle:
+            if isinstance(part, Handle):
+                self._handles[part] = self._number(0, None)
+            else:
+                shape = next(declared)
+                assert value_of(shape) == part.shape, function
+                part = self._adopt(part.device, part.storage.data, shape, part.dtype)
+            numbers.append(len(self.buffers) - 1)
+            return part
+
+        adopted: R = replaced(result, (Array, Handle), adopt)
+        if any(handle not in self._handles for handle in found_in(arguments, Handle)):
+            self.refuse("its backward pass goes on into a graph from outside")
+        if self.refusal is None:
+            references = replaced(with_constants(arguments), (Array, Handle, np.ndarray), self._reference)
+            self.commands.append(Command(function, references, numbers, self._writes))
+            self._writes = []
+        return adopted
+
+    def launch(self, kernel: Callable[..., None], arguments: tuple[Any, ...], is_kernel: bool = True) -> None:
+        self.refuse("it launches a kernel that is no part of an operation")
+        kernel(*value_of(arguments))
+
+    def note_write(self, storage: Storage) -> None:
+        device = storage.device
+        self.use(device)
+        self.written.add(storage)
+        if storage not in self.allocated:
+            self._writes.append(storage)
+        elif (constant := self.uploaded.pop(storage, None)) is not None:  # each replay now starts it from a copy
+            dtype = self.buffers[self.allocated[storage]].dtype
+            assert dtype is not None
+            with recorded_by(None):
+                constant.data = device.copy(constant.whole(dtype)).storage.data
+            device.assign(storage.whole(dtype), constant.whole(dtype))
+
+    def is_temporary(self, storage: Storage) -> bool:
+        """Whether each replay makes it anew."""
+        number = self.allocated.get(storage)
+        return number is not None and storage not in self.uploaded and number not in self.arguments
+
+    def as_results(self, arrays: Sequence[Array], apart: bool = False) -> list[Array]:
+        """Copies of those that a replay does not make anew. If `apart`, each is the whole of a storage of its own."""
+        results, taken = [], set[Storage]()
+        for array in arrays:
+            storage = array.storage
+            is_whole = are_same(array.offset, 0) and are_same(storage.size, array.size) and array.is_surely_dense
+            if not self.is_temporary(storage) or (apart and (storage in taken or not is_whole)):
+                array = storage.device.copy(array)
+            taken.add(storage)
+            results.append(array)
+        return results
+
+    def results(self, arrays: Sequence[Array]) -> list[View]:
+        """For a `CommandBuffer`, of arrays from `as_results`. They keep no memory alive."""
+        return [self.view(array) for array in arrays]
+
+    @staticmethod
+    def released(arrays: Sequence[Array]) -> list[Array]:
+        """The same memory as a replay would return it: with plain sizes, and under storages of its own."""
+        storages = {x.storage: Storage(x.device, x.storage.data, value_of(x.storage.size)) for x in arrays}
+        return [Array(storages[x.storage], x.dtype, *value_of((x.shape, x.strides, x.offset))) for x in arrays]
+
+    def detach_constants(self) -> None:
+        """A constant that outlives the call gets memory of its own, since someone may write to it."""
+        for storage, constant in list(self.uploaded.items()):
+            dtype = self.buffers[self.allocated[storage]].dtype
+            assert dtype is not None
+            storage.data = storage.device.copy(constant.whole(dtype)).storage.data
