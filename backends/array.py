@@ -186,14 +186,19 @@ class Array:
         return self.view(shape, tuple(reversed(strides)))
 
 
+def is_symbolic(array: Array) -> bool:
+    return Size in map(type, (*array.shape, *array.strides, array.offset, array.storage.size))
+
+
 def plain(array: Array, value: Callable[[Any], Any] = value_of) -> Array:
     """The same view with the `value` of each symbolic size."""
-    storage, view = array.storage, (array.shape, array.strides, array.offset)
+    if not is_symbolic(array):
+        return array
+    storage = array.storage
     if isinstance(storage.size, Size):
         storage = copy.copy(storage)
         storage.size = value(storage.size)
-    values = value(view)
-    return array if values is view and storage is array.storage else Array(storage, array.dtype, *values)
+    return Array(storage, array.dtype, *value((array.shape, array.strides, array.offset)))
 
 
 def start_of(array: Array, axes: int = 0) -> Array:

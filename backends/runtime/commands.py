@@ -11,17 +11,29 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import AnyDevice, Array, DType, Handle, Shape, Storage, dense_strides, next_serial, plain
+from rnnx.backends.array import (
+    AnyDevice,
+    Array,
+    DType,
+    Handle,
+    Shape,
+    Storage,
+    dense_strides,
+    is_symbolic,
+    next_serial,
+    plain,
+)
 from rnnx.backends.runtime.pinning import PinningRecorder
 from rnnx.backends.runtime.recording import Recorder, ResultShapes, recorded_by
-from rnnx.backends.symbolic import Scope, Symbolic, are_same, derive_object, value_of
+from rnnx.backends.symbolic import Scope, Size, Symbol, Symbolic, are_same, derive_object, value_of
 from rnnx.backends.symbolic.nested import found_in, replaced
-from rnnx.backends.symbolic.scope import Guard, inside, with_constants
+from rnnx.backends.symbolic.scope import Guard, inside, symbols_in, with_constants
 from rnnx.backends.symbolic.source import Writer, Written
 
 R = TypeVar("R")
@@ -49,26 +61,33 @@ class BufferSpec(NamedTuple):
 class View(Written):
     """An array among a command's arguments. Its `storage` is an older one, or the number of a buffer."""
 
-    __slots__ = ("device", "dtype", "geometry", "size", "storage")
+    __slots__ = ("device", "dtype", "geometry", "size", "storage", "symbols")
 
     def __init__(self, storage: Storage | int, array: Array) -> None:
         self.storage, self.device, self.dtype = storage, array.device, array.dtype
-        self.size, self.geometry = with_constants((array.storage.size, (array.shape, array.strides, array.offset)))
-        if isinstance(self.size, Symbolic) and not list(found_in(self.geometry, Symbolic)):
-            # Launches depend on a storage's size only for the width of their indices, and a recording's are all narrow.
+        self.size, self.geometry = array.storage.size, (array.shape, array.strides, array.offset)
+        self.symbols: Sequence[Symbol] = ()
+        if not is_symbolic(array):
+            return
+        self.size, self.geometry = with_constants((self.size, self.geometry))
+        if symbols_in(self.geometry):
+            self.symbols = symbols_in((self.size, self.geometry))
+        else:  # launches depend on a storage's size only for the width of their indices, and a recording's are narrow
             shape, strides, offset = self.geometry
-            self.size = (
-                1 + offset + sum(max((size - 1) * stride, 0) for size, stride in zip(shape, strides, strict=True))
-            )
+            self.size = 1 + offset + sum(max((n - 1) * stride, 0) for n, stride in zip(shape, strides, strict=True))
+
+    def array(self, buffers: Sequence[Any], size: int, geometry: tuple[Shape, Shape, int]) -> Array:
+        storage = self.storage
+        own = storage if isinstance(storage, Storage) else Storage(self.device, buffers[storage], size)
+        return Array(own, self.dtype, *geometry)
+
+    def constant_array(self, buffers: Sequence[Any]) -> Array:
+        return self.array(buffers, self.size, self.geometry)
 
     def written_by(self, writer: Writer) -> str:
-        if isinstance(self.storage, Storage):
-            storage = writer.constant(self.storage)
-        else:
-            device, size = writer.constant(self.device), writer.text(self.size)
-            storage = f"{writer.constant(Storage)}({device}, buffers[{self.storage}], {size})"
-        geometry = ", ".join(map(writer.text, self.geometry))
-        return f"{writer.constant(Array)}({storage}, {writer.constant(self.dtype)}, {geometry})"
+        if not self.symbols:
+            return f"{writer.constant(self)}.constant_array(buffers)"
+        return f"{writer.constant(self)}.array(buffers, {writer.text(self.size)}, {writer.text(self.geometry)})"
 
 
 class HandleRef(Written):
@@ -81,17 +100,18 @@ class HandleRef(Written):
         return f"buffers[{self.number}]"
 
 
-class Command(NamedTuple):
+@dataclass
+class Command:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # with a `View` for each array
     results: Sequence[int]  # the numbers of the buffers that it returns
     writes: Sequence[Storage]  # the older storages that it writes
 
-    @property
+    @functools.cached_property
     def views(self) -> list[View]:
-        return list(found_in(self.arguments, View))
+        return found_in(self.arguments, View)
 
-    @property
+    @functools.cached_property
     def buffers(self) -> list[int]:
         """The numbers of all that it reads, writes or returns."""
         numbers = [view.storage for view in self.views if isinstance(view.storage, int)]
@@ -143,11 +163,11 @@ class CommandRecorder(Recorder):
             self.refuse("it uses two devices")
 
     def _number(self, size: Any, dtype: DType | None) -> int:
-        self.buffers.append(BufferSpec(with_constants(size), dtype))
+        self.buffers.append(BufferSpec(size, dtype))
         return len(self.buffers) - 1
 
     def _adopt(self, device: AnyDevice, data: Any, shape: Shape, dtype: DType) -> Array:
-        shape = with_constants(tuple(shape))
+        shape = with_constants(tuple(shape)) if Size in map(type, shape) else tuple(shape)
         storage = Storage(device, data, math.prod(shape))
         self.use(device)
         self.allocated[storage] = self._number(storage.size, dtype)
@@ -182,10 +202,14 @@ class CommandRecorder(Recorder):
         self.use(storage.device)
         return View(self.uploaded.get(storage) or self.allocated.get(storage, storage), array)
 
-    def _reference(self, value: Array | Handle | np.ndarray) -> Any:
-        if isinstance(value, np.ndarray):
-            return value.copy()
-        return self.view(value) if isinstance(value, Array) else HandleRef(self._handles[value])
+    def _reference(self, value: Array | Handle | Symbolic | np.ndarray) -> Any:
+        if isinstance(value, Array):
+            return self.view(value)
+        if isinstance(value, Handle):
+            if value not in self._handles:
+                self.refuse("its backward pass goes on into a graph from outside")
+            return HandleRef(self._handles.get(value, 0))
+        return value.copy() if isinstance(value, np.ndarray) else with_constants(value)
 
     def operate(self, function: Callable[..., R], arguments: tuple[Any, ...], shapes: ResultShapes) -> R:
         since = next_serial()
@@ -203,11 +227,9 @@ class CommandRecorder(Recorder):
             numbers.append(len(self.buffers) - 1)
             return part
 
-        adopted: R = replaced(result, (Array, Handle), adopt)
-        if any(handle not in self._handles for handle in found_in(arguments, Handle)):
-            self.refuse("its backward pass goes on into a graph from outside")
+        adopted: R = result if result is None else replaced(result, (Array, Handle), adopt)
         if self.refusal is None:
-            references = replaced(with_constants(arguments), (Array, Handle, np.ndarray), self._reference)
+            references = replaced(arguments, (Array, Handle, Symbolic, np.ndarray), self._reference)
             self.commands.append(Command(function, references, numbers, self._writes))
             self._writes = []
         return adopted

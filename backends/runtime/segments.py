@@ -36,10 +36,10 @@ def _factors(symbols: Sequence[Symbol]) -> Factors:
 
 def _factors_of(command: Command, buffers: Sequence[BufferSpec]) -> Factors:
     results = [buffers[number] for number in command.results]
-    if any(result.dtype is None for result in results) or list(found_in(command.arguments, HandleRef)):
+    if any(result.dtype is None for result in results) or found_in(command.arguments, HandleRef):
         return None
-    views = [(view.size, view.geometry) for view in command.views]
-    return _factors(symbols_in((command.arguments, views, results)))
+    of_views = [symbol for view in command.views for symbol in view.symbols]
+    return _factors([*symbols_in((command.arguments, results)), *of_views])
 
 
 def _seldom_repeat(factors: dict[str, Symbol]) -> bool:

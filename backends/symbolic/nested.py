@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+Kind = type[Any] | tuple[type[Any], ...]
 
-def found_in(value: Any, kind: type[Any] | tuple[type[Any], ...]) -> Iterator[Any]:
+_ATOMS = frozenset({int, float, bool, str, type(None)})  # which most tuples, such as shapes, are made of
+
+
+def found_in(value: Any, kind: Kind) -> list[Any]:
     """The instances of `kind`, in order."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from found_in(item, kind)
+    found, waiting = [], [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, kind):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            if not _ATOMS.issuperset(map(type, value)):
+                waiting += reversed(value)
+        elif isinstance(value, dict):
+            waiting += reversed(value.values())
+    return found
 
 
-def replaced(value: Any, kind: type[Any] | tuple[type[Any], ...], replace: Callable[[Any], Any]) -> Any:
+def replaced(value: Any, kind: Kind, replace: Callable[[Any], Any]) -> Any:
     """A copy in which each instance of `kind` is replaced. A tuple that holds none stays the same object."""
     if isinstance(value, kind):
         return replace(value)
     if isinstance(value, dict):
         return {key: replaced(item, kind, replace) for key, item in value.items()}
+    if not isinstance(value, (tuple, list)):
+        return value
+    items, is_changed = list(value), False
+    for index, item in enumerate(value):
+        if type(item) not in _ATOMS and not (type(item) is tuple and _ATOMS.issuperset(map(type, item))):
+            items[index] = replaced(item, kind, replace)
+            is_changed |= items[index] is not item
     if isinstance(value, list):
-        return [replaced(item, kind, replace) for item in value]
-    if isinstance(value, tuple):
-        items = [replaced(item, kind, replace) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return getattr(type(value), "_make", tuple)(items)
-    return value
+        return items
+    return getattr(type(value), "_make", tuple)(items) if is_changed else value

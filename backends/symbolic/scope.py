@@ -18,7 +18,12 @@ SIZES, HOSTS, DATA = "sizes", "hosts", "data"  # the names of a call's inputs: s
 _next_number = itertools.count().__next__
 _GUARD_FRAMES = 24  # that are kept, among which a message finds the user's line
 
-Family = dict[Hashable, "Symbol"]  # the symbols of one recording, by their expressions
+
+class Family(dict[Hashable, "Symbol"]):
+    """The symbols of one recording, by their expressions."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
 
 
 class Symbolic:
@@ -113,7 +118,7 @@ class Scope:
     """A backward pass is recorded in a scope of its own, with the `family` and the `values` of a forward call."""
 
     def __init__(self, family: Family | None = None, values: Mapping[str, Any] | None = None) -> None:
-        self.family: Family = {} if family is None else family
+        self.family = Family() if family is None else family
         self.values = dict(values or {})  # by the symbols' names
         self.guards: dict[str, Guard] = {}
         self.pinned: set[str] = set()  # the names of arrays whose values are guarded
@@ -130,7 +135,7 @@ class Scope:
         operands = with_constants(operands)
         key = id(function), _identity(operands)
         if key not in self.family:
-            symbol = Symbol(self.family, f"v{_next_number()}", function, operands)
+            symbol = Symbol(self.family, f"v{next(self.family.numbers)}", function, operands)
             symbol.example = symbol.value_in(self)
             self.family[key] = symbol
         return self.family[key]

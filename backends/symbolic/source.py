@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,6 +23,11 @@ _SPELLINGS: dict[Callable[..., Any], str] = {
 }
 
 
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> types.CodeType:
+    return compile(source, __file__, "exec")
+
+
 class Written:
     """Something other than a symbol that has to be made anew in each replay."""
 
@@ -36,7 +43,7 @@ class Writer:
     def __init__(self, parameters: str, known: Iterable[str] = ()) -> None:
         self.lines = [f"def generated({parameters}):"]
         self.known = dict.fromkeys(known)  # an ordered set
-        self._constants: dict[str, Any] = {}
+        self._constants: dict[int, tuple[str, Any]] = {}  # each with its name, by its id
 
     def add(self, line: str) -> None:
         self.lines.append("    " + line)
@@ -53,9 +60,7 @@ class Writer:
             self.known.update(dict.fromkeys(names))
 
     def constant(self, value: Any) -> str:
-        name = f"c{id(value):x}"
-        self._constants[name] = value
-        return name
+        return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
 
     def call(self, function: Callable[..., Any], operands: Sequence[Any]) -> str:
         texts = [self.text(operand) for operand in operands]
@@ -78,7 +83,7 @@ class Writer:
             return value.written_by(self)
         if value is None or type(value) in (int, bool):
             return repr(value)
-        if not any(True for _ in found_in(value, (Symbolic, Written))):
+        if not isinstance(value, list) and not found_in(value, (Symbolic, Written)):
             return self.constant(value)
         if isinstance(value, dict):
             return f"{{{', '.join(f'{self.text(key)}: {self.text(item)}' for key, item in value.items())}}}"
@@ -88,7 +93,9 @@ class Writer:
         return f"({items})" if type(value) is tuple else f"{self.constant(type(value))}({items})"
 
     def function(self) -> Callable[..., Any]:
-        namespace = dict(self._constants)
-        exec(compile("\n".join([*self.lines, "    pass"]), __file__, "exec"), namespace)
-        function: Callable[..., Any] = namespace.pop("generated")
-        return function
+        namespace = dict(self._constants.values())
+        exec(_compiled("\n".join([*self.lines, "    pass"])), namespace)
+        # Each function needs code of its own, which the interpreter specialises for its globals.
+        function: Any = namespace.pop("generated")
+        function.__code__ = function.__code__.replace()
+        return function  # type: ignore[no-any-return]
