@@ -73,9 +73,10 @@ CAUSES_TO_AGREE = 4  # of the latest recordings, before a warning says that the 
 AUTO_REPLAY_MAX_ELEMENTS = 1 << 20
 AUTO_REPLAY_MAX_BYTES = 64 << 20
 
-# Steps of a call, from which a cell that is not fused is recorded and replayed. In training with 8 rows of 64 units,
-# recording took 2.3 times as long as a plain loop at 2 steps, 1.27 times at 6, 1.04 at 8 and 0.79 at 12.
-STEP_REPLAY_MIN_STEPS = 8
+# Steps that a cell which is not fused takes plainly, in one call or several, before one is recorded. In training with 8
+# rows of 64 units, on Zen 3, a call that recorded took 1.9 times as long as a plain loop at 8 steps, 1.04 times at 16 and
+# 0.78 at 24.
+STEP_REPLAY_MIN_STEPS = 12
 
 # Positions of a window, so that it pays for its Python and for reading the weights. Without these floors, an LSTM of
 # 512 or 1024 units took 1 to 7% longer in inference, and 6 to 16% longer in training with `recompute`.

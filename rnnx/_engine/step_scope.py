@@ -20,7 +20,7 @@ from rnnx._engine.inputs import Inputs, each
 from rnnx._engine.layout import Flags, Index
 from rnnx.backends.array import Array, DType, Shape
 from rnnx.backends.runtime import recording
-from rnnx.backends.symbolic import HostArray, derive_array, derive_object
+from rnnx.backends.symbolic import derive_array, derive_object
 
 Step = Callable[[Any, Sequence[Tensor]], Sequence[Tensor]]
 SiteKey = Callable[[int], random.Key]
@@ -33,12 +33,15 @@ class CallScope:
     tracks_rows     whether steps are given masked rows too, and so mark their tensors
     mixes_rows      a step has let one row see another
     may_mix_rows    a step may have, unseen: it read all its rows to the host, or summed them and asked for a size
+    is_replayed     its steps may be recorded, each on its own
+    has_function    a step has applied a `Function`
     """
 
     def __init__(self, site_key: SiteKey, batch: int) -> None:
         self.site_key, self.batch = site_key, batch
         self.live: Flags | None = None
         self.tracks_rows = self.mixes_rows = self.may_mix_rows = False
+        self.has_function = self.is_replayed = False
         self._locked: dict[tuple[int, int], random.Key] = {}
 
     def note_mixing(self) -> None:
@@ -51,13 +54,18 @@ class CallScope:
         if not context.in_hook and mixing.caller_reads_sizes(StepScope.run.__code__):
             self.may_mix_rows = True
 
-    def locked_key(self, owner: object, use: int, key: random.Key) -> random.Key:
-        """The key that `owner` first had for its n-th use in a step, since a branch may move it to another site."""
-        if (id(owner), use) not in self._locked:
+    def key_of(self, site: int) -> random.Key:
+        """The call draws it once, so a replay of one of its steps must not."""
+        with recording.unrecorded() if self.is_replayed else contextlib.nullcontext():
+            return self.site_key(site)
+
+    def locked_key(self, owner: int, use: int, key: random.Key) -> random.Key:
+        """The key that the module with the id `owner` first had for its n-th use in a step, since a branch may move it to another site."""
+        if (owner, use) not in self._locked:
             while key in self._locked.values():
                 key = key.under(0)
-            self._locked[id(owner), use] = key
-        return self._locked[id(owner), use]
+            self._locked[owner, use] = key
+        return self._locked[owner, use]
 
 
 def _key_of_step(key: random.Key, positions: Index, batch: int) -> random.Key:
@@ -66,12 +74,15 @@ def _key_of_step(key: random.Key, positions: Index, batch: int) -> random.Key:
 
 class StepScope:
     """The `context.CellScope` of one step. `positions` has one for each row that the step is given, and so has
-    `live` in a call with padding. In a step that is recorded for the others, both are symbolic."""
+    `live` in a call with padding. In a step that is recorded for the others, both are symbolic, and `each_call`
+    stands for the call of each replay."""
 
-    def __init__(self, call: CallScope, positions: Index, state: Tensor, live: Flags | None) -> None:
+    def __init__(
+        self, call: CallScope, positions: Index, state: Tensor, live: Flags | None, each_call: Any = None
+    ) -> None:
         self.call, self.positions, self._sites = call, positions, 0
         self.batch, self.dtype, self.device = len(positions), state.dtype, state.device
-        self._flags, self._is_replayed = live, isinstance(positions, HostArray)
+        self._flags, self._each_call = live, each_call or call
         self._live: Tensor | None = None
         self._uses = collections.Counter[int]()  # by the id of a locked mask's owner
 
@@ -93,10 +104,8 @@ class StepScope:
         self._sites += 1
         return self._sites - 1
 
-    def _key(self, site: int) -> random.Key:
-        """The call draws it once, so a replay of one of its steps must not."""
-        with recording.unrecorded() if self._is_replayed else contextlib.nullcontext():
-            return self.call.site_key(site)
+    def _key(self, site: int) -> Any:
+        return derive_object(CallScope.key_of, self._each_call, site)
 
     def uniform(self, shape: Shape, dtype: DType, of: Tensor | None = None) -> Tensor:
         """New at each step. With a row for each of the batch's, it is the noise that the fused path has."""
@@ -117,7 +126,8 @@ class StepScope:
         rows: Index | None = np.arange(self.call.batch) if of.shape[:1] == (self.call.batch,) else None
         if of.shape[:1] == (self.batch,) and not of._is_in_parameter:  # the step may have only the live rows
             rows = derive_array((self.batch,), operator.mod, self.positions, self.call.batch)
-        return random.noise(of.device, self.call.locked_key(owner, use, self._key(site)), of.shape, of.dtype, rows)
+        key = derive_object(CallScope.locked_key, self._each_call, id(owner), use, self._key(site))
+        return random.noise(of.device, key, of.shape, of.dtype, rows)
 
     def live_rows(self) -> Tensor | None:
         if self._live is None and self._flags is not None:
@@ -126,6 +136,7 @@ class StepScope:
 
     def note_function(self, function: Any, ctx: Any, outputs: Sequence[Array]) -> None:
         """Here each step has a node of its own."""
+        self.call.has_function = True
 
     def side_effect(self, what: str) -> None:
         """Here it does happen at every step."""

@@ -32,7 +32,6 @@ from rnnx._ops.shapes import cat, reshaped
 from rnnx.backends.errors import RangeError
 from rnnx.backends.runtime import recording
 from rnnx.backends.symbolic import open_scopes, pinned
-from rnnx.backends.thresholds import host as thresholds
 
 
 def _where(rows: Flags, chosen: Tensor | None, other: Tensor | None) -> Tensor:
@@ -67,15 +66,21 @@ def _step_on_joined(step: Any, joined: dict[Any, Tensor], states: Sequence[Tenso
     return results
 
 
+def _replayer(owner: object, step: Any, call: CallScope, replayed: int) -> tuple[StepReplayer, Inputs | None]:
+    """With the context, if there is one, which each step must be given `_joined` to its input."""
+    has_context = isinstance(step, functools.partial) and list(step.keywords) == ["context"] and not step.args
+    given, own = (step.keywords["context"], step.func) if has_context else (None, step)
+    is_own_step = getattr(own, "__self__", None) is owner
+    step = step if given is None else functools.partial(_step_on_joined, own)
+    return StepReplayer(owner, step, call, replayed, is_own_step), given
+
+
 class PaddedSteps:
     """Takes the steps of a call that has padding. The context is a part of their input, since its rows change too."""
 
-    def __init__(self, owner: object, step: Any, call: CallScope, may_record: bool, trace_mixes_rows: bool) -> None:
+    def __init__(self, owner: object, step: Any, call: CallScope, replayed: int, trace_mixes_rows: bool) -> None:
         self._owner, self._call = owner, call
-        self._context = step.keywords.get("context") if isinstance(step, functools.partial) else None
-        if self._context is not None:
-            step = functools.partial(_step_on_joined, step)
-        self._steps = StepReplayer(owner, step, call, may_record)
+        self._steps, self._context = _replayer(owner, step, call, replayed)
         self._is_first = self._may_count_rows = self._may_leak = True
         self._drops_rows = owner in mixing.mixers or (trace_mixes_rows and not needs_every_row(owner, call.batch))
 
@@ -197,14 +202,14 @@ def run(
         x = each(lambda part: reshaped(part, pinned(part.shape)), x)
     device, call = states[0].device, CallScope(site_key, layout.batch)
     can_record = context.replays and context.cell is None and recording.active.recorder is None and device._can_replay
-    may_record = replays and can_record and layout.length >= thresholds.STEP_REPLAY_MIN_STEPS
+    replayed = max(layout.length - 1, 0) if replays and can_record else 0
     lives = layout.live if layout.step_mask.live is None else layout.live & on_host(layout.step_mask.live)
     packed_rows = layout.packed_rows[layout.step_positions]
     steps: StepReplayer | PaddedSteps
     if lives.all():
-        steps = StepReplayer(owner, step, call, may_record)
+        steps, given = _replayer(owner, step, call, replayed)
     else:
-        steps = PaddedSteps(owner, step, call, may_record, trace_mixes_rows)
+        steps = PaddedSteps(owner, step, call, replayed, trace_mixes_rows)
         packed_rows = np.take_along_axis(packed_rows, copied_rows(lives), 1)
     if layout.steps.total:
         x = _in_rows(x, packed_rows)
@@ -212,8 +217,11 @@ def run(
     for t, live in enumerate(lives):
         states = zeroed(states, layout.cuts[t])
         if live.any():
-            arguments = layout.step_positions[t], each(itemgetter(t), x), states
-            states = steps(*arguments) if isinstance(steps, StepReplayer) else steps(*arguments, live)
+            positions, own = layout.step_positions[t], each(itemgetter(t), x)
+            if isinstance(steps, StepReplayer):
+                states = steps(positions, _joined(own, given), states)
+            else:
+                states = steps(positions, own, states, live)
         outputs.append(states[0])
     output = cat(outputs[::-1] if layout.reverse else outputs) if outputs else states[0][:0]
     return layout.repack(output, Layout.plain(layout.length, layout.batch)), zeroed(states, layout.cuts[-1])

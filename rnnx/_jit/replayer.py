@@ -176,9 +176,8 @@ class Replayer:
         if not device._can_replay:
             watcher.note_like(like)
             watcher.recorder.watcher = None  # which would be a cycle
-            self._add(
-                entry := Entry(call.description, call.sizes, Conditions(watcher), None, size_guards(()), like, summary)
-            )
+            entry = Entry(call.description, call.sizes, Conditions(watcher), None, size_guards(()), like, summary)
+            self._add(entry, watcher)
             if "cache" in debug.topics:
                 self._log(function).refused("it does no work on a device that can replay")
             return self._plainly(function, arguments, entry)
@@ -196,12 +195,13 @@ class Replayer:
             guards = (
                 None if attempt.recording else size_guards(recorder.guards_of_refusal or recorder.scope.guards.values())
             )
-            self._add(Entry(call.description, call.sizes, attempt.conditions, attempt.recording, guards, like, summary))
+            entry = Entry(call.description, call.sizes, attempt.conditions, attempt.recording, guards, like, summary)
+            self._add(entry, watcher)
         if attempt.refusal is not None:
             self._refused(function, attempt.refusal)
         return result
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: Entry, watcher: CallWatcher) -> None:
         for older in self._entries:  # which this one may have superseded
             if older.recording is not None:
                 older.recording.release_workspaces()

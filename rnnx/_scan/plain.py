@@ -43,9 +43,7 @@ def loop(
     layout = layout.pinned()
     call, step, batch = CallScope(site_key, layout.batch), functools.partial(_step, recurrence), layout.batch
     is_padded = recurrence.until is not None or not layout.live.all()
-    padded = (
-        stepwise.PaddedSteps(recurrence.module, step, call, False, recurrence.drops_masked_rows) if is_padded else None
-    )
+    padded = stepwise.PaddedSteps(recurrence.module, step, call, 0, recurrence.drops_masked_rows) if is_padded else None
     by_step = inputs.each(lambda part: unbind(part)[:: -1 if layout.reverse else 1], x)
     running: Flags = np.ones(batch, bool)
     taken: list[Sequence[Tensor] | None] = []

@@ -155,3 +155,48 @@ def test_a_wrong_token_in_a_replayed_step_is_an_error_of_the_call(device):
 
     with pytest.raises(IndexError, match="got 5"):
         nn.Sequencer(Reader())(np.arange(12).reshape(12, 1) // 2)
+
+
+class Sloped(rnnx.Function):
+    slope = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * Sloped.slope
+
+
+LATER = {
+    "plain": lambda m, h: h * m.scale + m.total,
+    "noise": lambda m, h: F.dropout(h) + m.locked(h)[0] @ F.dropout(m.wh.weight),
+    "constant read": lambda m, h: h * m.total[0].item(),
+    "held graph": lambda m, h: h * m.held,
+    "function": lambda m, h: Sloped.apply(h),
+}
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("masks", [{}, {"mask": normal(STEPS, 3) > -0.5}])
+@pytest.mark.parametrize("name", LATER)
+def test_later_calls_see_every_change(device, monkeypatch, name, masks):
+    def history():
+        rnnx.manual_seed(2)
+        cell, gain, seen = Unfused(LATER[name]), rnnx.ones(3, 4, requires_grad=True), []
+        model, cell.locked = nn.Sequencer(cell), nn.LockedDropout(0.5)
+        for number in range(6):
+            cell.total.add_(0.25)
+            cell.scale, cell.held = 1 + number // 3, cell.wx.bias * number
+            monkeypatch.setattr(Sloped, "slope", number + 1)
+            before = len(cell.calls)
+            y = model(normal(STEPS, 3, 3, seed=number), context=gain * number, **masks)[0]
+            seen.append([y, gradients(y, [gain, *cell.parameters()])])
+        return seen, len(cell.calls) - before
+
+    with stepwise():
+        want, _ = history()
+    got, last_calls = history()
+    assert_close(got, want, 2e-4)
+    assert last_calls <= (2 if name in ("plain", "noise") and not masks else 6)

@@ -23,12 +23,22 @@ class Findings(NamedTuple):
     refusals: dict[Hashable, str]  # why calls of a kind take a plain loop, for a caller that can then skip the trace
 
 
+class KeptSteps:
+    """What a cell that runs step by step keeps for its later calls. Like findings, its guards may hold the cell."""
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []  # a replayer's. The list is replaced, never changed
+        self.taken = 0  # steps, since one was last recorded
+        self.is_useful = True  # the latest recording served later calls too
+
+
 class EffectCache:
     """One module's findings, by the form of the call."""
 
     def __init__(self) -> None:
         self._findings: dict[Hashable, list[Findings]] = {}
         self.has_written = False  # at every step, the last time that it was followed
+        self.steps = KeptSteps()
 
     def clear(self) -> None:
         self._findings = {}
