@@ -227,7 +227,7 @@ class CommandRecorder(Recorder):
             numbers.append(len(self.buffers) - 1)
             return part
 
-        adopted: R = result if result is None else replaced(result, (Array, Handle), adopt)
+        adopted: R = replaced(result, (Array, Handle), adopt)
         if self.refusal is None:
             references = replaced(arguments, (Array, Handle, Symbolic, np.ndarray), self._reference)
             self.commands.append(Command(function, references, numbers, self._writes))

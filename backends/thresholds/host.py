@@ -62,8 +62,10 @@ MODEL_SEARCH_MAX_ITEMS = 256  # of a container that is looked into
 # a function starts with enough for FREE_RECORDINGS, and never has more.
 FREE_RECORDINGS = 8
 REPLAYS_PER_RECORDING = 8
-MISSES_BEFORE_PAUSING = 32  # in a row, after which only one call in CALLS_PER_LOOKUP is compared with the recordings
-CALLS_PER_LOOKUP = 16
+MISSES_BEFORE_PAUSING = 32  # in a row, after which most calls are not compared with the recordings
+MISSES_PER_SKIP = 8  # for each so many misses, one more call is skipped between two that are compared
+MAX_SKIPS = 255
+RETRY_GROWTH = 4  # and one is recorded each time that the misses have grown by this factor
 CAUSES_TO_AGREE = 4  # of the latest recordings, before a warning says that the same thing keeps changing
 
 # The timings below are of `cpu`, on two cores of an AMD EPYC (Zen 5).
@@ -73,9 +75,9 @@ CAUSES_TO_AGREE = 4  # of the latest recordings, before a warning says that the 
 AUTO_REPLAY_MAX_ELEMENTS = 1 << 20
 AUTO_REPLAY_MAX_BYTES = 64 << 20
 
-# Steps that a cell which is not fused takes plainly, in one call or several, before one is recorded. In training with 8
-# rows of 64 units, on Zen 3, a call that recorded took 1.9 times as long as a plain loop at 8 steps, 1.04 times at 16 and
-# 0.78 at 24.
+# Steps that a cell which is not fused takes plainly, in one call or several, before one is recorded. In training with
+# 8 rows of 64 units, on Zen 3, a call that recorded took 1.9 times as long as a plain loop at 8 steps, 1.04 times at 16
+# and 0.78 at 24. Later calls took 0.35 times as long at 8 steps.
 STEP_REPLAY_MIN_STEPS = 12
 
 # Positions of a window, so that it pays for its Python and for reading the weights. Without these floors, an LSTM of

@@ -88,8 +88,9 @@ def upload(data: Any, device: Device, dtype: DType | None = None, floats: DType 
     if dtype is None:
         dtype = floats if host.dtype.kind == "f" else host.dtype if host.dtype in DTYPES else INT64
     array = device.empty(host.shape, dtype)  # first, so that an impossible size is refused before it is converted
-    with np.errstate(over="ignore", invalid="ignore"):
-        host = host.astype(dtype, copy=False)
+    if host.dtype != dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            host = host.astype(dtype)
     device.fill(array, host)
     if dtype.kind != "f":  # likely to be token ids or a mask, which the host will want to see again
         mirror.keep(array, host)

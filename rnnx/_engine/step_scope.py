@@ -60,7 +60,7 @@ class CallScope:
             return self.site_key(site)
 
     def locked_key(self, owner: int, use: int, key: random.Key) -> random.Key:
-        """The key that the module with the id `owner` first had for its n-th use in a step, since a branch may move it to another site."""
+        """The key that a module, by its id, first had for its n-th use in a step: a branch may move that use."""
         if (owner, use) not in self._locked:
             while key in self._locked.values():
                 key = key.under(0)

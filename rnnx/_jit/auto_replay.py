@@ -43,7 +43,7 @@ class ModuleReplayer(AutoReplayer):
     def _is_worth_recording(self, function: Function, is_new: bool) -> bool:
         if not cast(Any, function).__self__._hides_python():
             return not is_new
-        self.hid_python_at, self.misses = changes.last, 0
+        self.hid_python_at, self.misses, self.skips = changes.last, 0, 0
         if "cache" in debug.topics:
             self._log(function).refused("it may run your own code or a hook, which only rnnx.capture follows")
         return False

@@ -53,8 +53,7 @@ class _Captured(Replayer):
     def _like_after_a_miss(self, function: Function, arguments: Sequence[Any]) -> Tensor | None:
         """The search for a model is slow, so a function that keeps missing repeats it only now and then."""
         before, change, count = self._steady_like
-        is_steady = count >= thresholds.MISSES_BEFORE_PAUSING and change is changes.last
-        if is_steady and self.misses > thresholds.MISSES_BEFORE_PAUSING and self.misses % thresholds.CALLS_PER_LOOKUP:
+        if self.skips and count >= thresholds.MISSES_BEFORE_PAUSING and change is changes.last:
             return before
         like = self._like(function, arguments)
         self._steady_like = like if type(like) is not Tensor else None, changes.last, count + 1 if like is before else 0
@@ -64,11 +63,12 @@ class _Captured(Replayer):
         if not trees.holds_array(arguments):
             return function(*arguments)
         like = entry.like if entry else self._like_after_a_miss(function, arguments)
-        if not trees.holds_array([value for value in arguments if not isinstance(value, np.ndarray)]):
-            return function(*[as_tensor(x, like) if isinstance(x, np.ndarray) else x for x in arguments])
+        given = [as_tensor(value, like) if isinstance(value, np.ndarray) else value for value in arguments]
+        if not trees.holds_array(given):
+            return function(*given)
         arrays: list[Any] = []
-        rebuild = trees.template(arguments, lambda value: isinstance(value, np.ndarray), arrays, whole=True)
-        return trees.call_on_copy(function, arguments, rebuild([as_tensor(array, like) for array in arrays]))
+        rebuild = trees.template(given, lambda value: isinstance(value, np.ndarray), arrays, whole=True)
+        return trees.call_on_copy(function, given, rebuild([as_tensor(array, like) for array in arrays]))
 
     def _subject(self, function: Function) -> str:
         return super()._subject(function.function if isinstance(function, _WithKeywords) else function)

@@ -69,7 +69,8 @@ class Replayer:
         self._logs: dict[str, cache_log.CacheLog] = {}
         self._credit, self._replays_credited = float(self.free_recordings), 0
         self.replays = self.recordings = 0
-        self.misses = 0  # in a row
+        self.misses = self._next_try = 0  # in a row; and how many of those it takes to record without credit
+        self.skips = 0  # the coming calls that run plainly, without a look at the recordings
 
     def _like(self, function: Function, arguments: Sequence[Any]) -> Tensor | None:
         """A tensor whose device and precision the arrays among the arguments take."""
@@ -89,7 +90,8 @@ class Replayer:
         """`name` tells apart the functions that share this replayer."""
         if active.recorder is not None or context.cell is not None or not context.replays:
             return self._plainly(function, arguments, None)
-        if self.misses >= thresholds.MISSES_BEFORE_PAUSING and self.misses % thresholds.CALLS_PER_LOOKUP:
+        if self.skips > 0:
+            self.skips -= 1
             self.misses += 1
             return self._plainly(function, arguments, None)
         settings, entries = (name, context.grad_enabled, chosen(), precision.level), self._entries
@@ -132,9 +134,14 @@ class Replayer:
         return self._plainly(function, arguments, None) if result is MISS else result
 
     def _can_pay(self) -> bool:
-        """For a recording. A function that only ever misses gets one each time that its misses have doubled."""
+        """For a recording, after one more miss. A function that only ever misses gets one more and more seldom."""
         if self.misses >= thresholds.MISSES_BEFORE_PAUSING:
-            return self.misses > thresholds.MISSES_BEFORE_PAUSING and self.misses.bit_count() == 1
+            self.skips = min(self.misses // thresholds.MISSES_PER_SKIP, thresholds.MAX_SKIPS)
+            if self.misses < self._next_try:
+                return False
+            self._next_try, self.skips = self.misses * thresholds.RETRY_GROWTH, 0
+            return True
+        self._next_try = 2 * thresholds.MISSES_BEFORE_PAUSING
         replays, self._replays_credited = self.replays - self._replays_credited, self.replays
         self._credit = min(self._credit + replays / thresholds.REPLAYS_PER_RECORDING, self.free_recordings)
         return self._credit >= 1

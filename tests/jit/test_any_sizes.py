@@ -270,7 +270,7 @@ def test_a_function_that_keeps_missing_says_why_once_and_is_seldom_recorded(devi
         for n in range(3, 2000):
             x = data[: n if "size" in cause else 5]
             assert_close(captured(x, n if "n keeps" in cause else 0), function(x, n), 0)
-    assert len(caught) == 1 and len(recordings) <= thresholds.FREE_RECORDINGS + 5
+    assert len(caught) == 1 and len(recordings) <= thresholds.FREE_RECORDINGS + 3
 
 
 @pytest.mark.on("cpu")
