@@ -27,6 +27,7 @@ class Version:
 
     writes = 0
     is_in_graph = False  # autograd has recorded an operation that read or made the storage
+    is_saved = True  # that operation's backward pass may read it. One that is sure not to says so
 
 
 class _CachedStorages:

@@ -165,6 +165,7 @@ class Executor:
         needed += [gradient.operand.slot for gradient in plan.weight_gradients]
         needed += [factor.slot for gradient in plan.outer_gradients for factor in gradient.factors]
         self._residuals = {name: slots[name] for name in needed if name in slots}
+        histories[0].storage.version.is_saved = ops.State(0) in self._residuals
         return [histories[0].narrow(0, steps.rows, steps.total), *self._final_states(histories, steps)]
 
     def _by_position(self, slots: Slots, buffer: BufferRef) -> Array:

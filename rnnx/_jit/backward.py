@@ -88,6 +88,8 @@ class Backward:
     def attach(self, tensors: list[Tensor], data: Sequence[Any], saved: Saved) -> None:
         """Makes a replay's outputs the results of one node of the caller's graph."""
         arrays = [tensors[index]._array for index in self._outputs]
+        for array in arrays:
+            array.storage.version.is_saved = id(array.storage.data) in map(id, saved.residuals)
         sources = [*map(data.__getitem__, self._given), *self._older]
         results = record_many(arrays, sources, functools.partial(self._run, saved))
         for index, result in zip(self._outputs, results, strict=True):

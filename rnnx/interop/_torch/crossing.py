@@ -189,7 +189,8 @@ class Crossing:
         """Each is dense, and the caller may change it in place: no other result has it, nor does the backward pass."""
         if not self._shares or self._on_card:
             return [result._array for result in results]
-        taken, arrays = {saved._array.storage} if saved.requires_grad else set(), []
+        storage = saved._array.storage
+        taken, arrays = {storage} if saved.requires_grad and storage.version.is_saved else set(), []
         for array in [result._array for result in results]:
             arrays.append(self.device.copy(array) if array.storage in taken or not array.contiguous else array)
             taken.add(arrays[-1].storage)

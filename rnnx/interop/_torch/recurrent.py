@@ -11,6 +11,7 @@ from rnnx._compiler.frontend.symbolic import Untraceable
 from rnnx._core import Tensor
 from rnnx._engine import dispatch
 from rnnx._engine.layout import Layout
+from rnnx._jit.auto_replay import AutoReplayer, cache_of, is_small
 from rnnx._jit.trace_cache import Declared
 from rnnx._ops.shapes import stack
 from rnnx.interop._torch.layer_call import Options
@@ -103,6 +104,16 @@ def run_layers(
     owner: object, options: Options, layout: Layout, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
     """The output and the final states of a whole layer, without dropout. x has the steps first, or is packed."""
+    function = functools.partial(_run_layers, owner, options)
+    if not is_small(x):
+        return function(layout, x, states, weights)
+    results: list[Tensor] = cache_of(owner, AutoReplayer).call(options, function, (layout, x, states, weights))
+    return results
+
+
+def _run_layers(
+    owner: object, options: Options, layout: Layout, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
+) -> list[Tensor]:
     count, sides = len(options.weight_names), options.directions
     steps = [_LayerCell(options, weights[first : first + count]).step for first in range(0, len(weights), count)]
     layers = [steps[first : first + sides] for first in range(0, len(steps), sides)]
