@@ -140,6 +140,12 @@ class Scope:
             self.family[key] = symbol
         return self.family[key]
 
+    def known(self, value: Any, function: Callable[..., Any], *operands: Any) -> Symbol:
+        """`symbol`, for one whose value in this call is at hand."""
+        symbol = Symbol(self.family, f"v{next(self.family.numbers)}", function, operands)
+        symbol.example = self.values[symbol.name] = value
+        return self.family.setdefault(symbol.name, symbol)
+
     def guard(self, test: Callable[..., Any], *operands: Any) -> bool:
         """Whether the test holds now. A replay is valid only where it has the same outcome."""
         symbol = self.symbol(test, *operands)

@@ -42,6 +42,7 @@ MAX_POINTWISE_PLANS = 4096  # cached combinations of an operation and its operan
 CAPTURE_MAX_BYTES = 256 << 20  # that a captured call may allocate in all, and still be replayed
 MAX_RECORDINGS = 32  # of one function or module
 MAX_MISSES_SEEN = 8  # the latest calls without a recording, whose shapes show which sizes vary
+MAX_COMMANDS_BEHIND_A_MASK = 32  # that a function computes, since a replay runs those twice
 MAX_BINDINGS = 512  # sets of shapes for which one recording keeps its sizes
 MAX_KEPT_LAUNCHES = 16_384  # of one recording, at all its sizes together: about 5 MB on `cpu`
 MISSES_PER_EVICTION = 16  # after that, new sizes that run as plain operations before one takes the oldest's place

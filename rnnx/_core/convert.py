@@ -103,7 +103,7 @@ def on_host(value: Any) -> NDArray[Any]:
         return host_array(value)
     array = value._array
     if watching := watcher():
-        values: NDArray[Any] = pinned(watching.note_structure(value))
+        values: NDArray[Any] = pinned(watching.note_structure(value, stays_symbolic=False))
         return values
     if array.dtype.kind == "f" or not array.size:
         return value.numpy()
@@ -113,7 +113,7 @@ def on_host(value: Any) -> NDArray[Any]:
 def host_operand(value: Any) -> Any:
     """`on_host`, for an operand of `derive`. In a recording it may be symbolic, so that its values stay data."""
     watching = watcher()
-    return watching.note_structure(value) if watching and isinstance(value, Tensor) else on_host(value)
+    return watching.note_structure(value, True) if watching and isinstance(value, Tensor) else on_host(value)
 
 
 def not_integers(value: Any, dtype: DType, what: str) -> DTypeError:

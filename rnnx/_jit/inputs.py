@@ -24,11 +24,11 @@ from rnnx.backends.symbolic.scope import DATA, HOSTS, SIZES, Guard
 from rnnx.backends.symbolic.size import size_of
 
 
-def _symbolic_sizes(scope: Scope, sizes: Shape, earlier: Sequence[Shape]) -> list[Any]:
+def _symbolic_sizes(scope: Scope, given: Symbol, earlier: Sequence[Shape]) -> list[Any]:
     """A size that has not varied in the `earlier` calls is a constant. Those that have varied alike are one symbol."""
-    given, found = scope.input(SIZES, sizes), list[Any]()
+    found = list[Any]()
     known: dict[Shape, Any] = {}
-    for index, values in enumerate(zip(sizes, *earlier, strict=True)):
+    for index, values in enumerate(zip(given.example, *earlier, strict=True)):
         symbol = scope.symbol(operator.getitem, given, index)
         if values in known or len(set(values)) == 1:
             scope.guard(operator.eq, symbol, known.setdefault(values, values[0]))
@@ -71,13 +71,14 @@ class Inputs:
         self._earlier = earlier
         self._values = list[Any]()
         self._data, self._hosts = scope.input(DATA, self._values), scope.input(HOSTS, call.hosts)
+        self.symbols = scope.input(SIZES, call.sizes), self._hosts, self._data
         self._data.example = None  # which would keep this call's tensors alive
         self.items: list[Input] = []
         self.views: list[Tensor] = []  # of the data that stay in place
         self.elements: Any = 0
 
     def of_arguments(self, arguments: Sequence[Any], like: Tensor | None) -> Any:
-        hosts, sizes = itertools.count(), iter(_symbolic_sizes(self._recorder.scope, self._call.sizes, self._earlier))
+        hosts, sizes = itertools.count(), iter(_symbolic_sizes(self._recorder.scope, self.symbols[0], self._earlier))
 
         def seen(leaf: Any) -> Any:
             if not isinstance(leaf, HostInput):

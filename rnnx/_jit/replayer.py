@@ -130,7 +130,7 @@ class Replayer:
             fits = entry.failed_guard is not None and entry.failed_guard(call.sizes) is None
             if fits and entry.conditions.admit(call.data) is not None:
                 return self._plainly(function, arguments, entry)
-        result = MISS if 0 in call.sizes else self._alone(self._missed_call, function, arguments, call, alike)
+        result = self._alone(self._missed_call, function, arguments, call, alike)
         return self._plainly(function, arguments, None) if result is MISS else result
 
     def _can_pay(self) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rnnx._core import Tensor, mirror
 from rnnx._core.context import watcher
 from rnnx._core.convert import on_host
-from rnnx._jit import trees
+from rnnx._jit import computed_masks, trees
 from rnnx._jit.attributes import AttributeRef, Watched
 from rnnx._jit.calls import Call, objects_in
 from rnnx._jit.inputs import Inputs
@@ -215,15 +215,18 @@ class CallWatcher:
             for base in kind.__mro__[: kind.__mro__.index(holder) + 1]:
                 self.observer.read(locations.class_attribute(base, name))
 
-    def note_structure(self, tensor: Tensor) -> Any:
+    def note_structure(self, tensor: Tensor, stays_symbolic: bool) -> Any:
         """The values of lengths or a mask, which decide what is launched. Those of an argument are a `HostArray`."""
         self.note_use(tensor)
         origin, recorder = mirror.origin_of(tensor._array), self.recorder
         root = origin.array.storage
         if root not in recorder.written and (values := self.inputs.values_in(root, tensor.dtype)) is not None:
             return origin.select(values)
+        inputs = self.inputs.items, self.inputs.symbols
+        if stays_symbolic and (computed := computed_masks.values_of(recorder, tensor._array, *inputs)) is not None:
+            return computed
         if root in recorder.written or (root in recorder.allocated and root not in recorder.uploaded):
-            recorder.refuse("it computes a whole sequence's lengths or mask, or a size, from its arguments")
+            recorder.refuse("the host needs values that it has computed, as for a boolean index or a size")
         elif root not in recorder.allocated:
             version, writes = root.version, root.version.writes
             recorder.guards.append(lambda: version.writes == writes)

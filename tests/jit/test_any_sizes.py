@@ -69,9 +69,9 @@ def test_a_thousand_calls_of_any_sizes_and_masks(device, recordings):
         with plainly():
             want = learn(x, state, masks)
         assert_close([learn(x, state, masks), captured(x, state, masks)], [want] * 2, 1e-5)
-    # Beside the first shapes, and those with a size that varies, there is a call without a live step.
-    assert recordings.count(learn) <= 5 + 3 * (device.backend == "cuda")
-    assert captured.args[0].replays > 0.75 * count
+    # Beside the first shapes, and those with a size that varies, there are calls without steps, rows or a live step.
+    assert recordings.count(learn) <= 8 + 3 * (device.backend == "cuda")
+    assert captured.args[0].replays > 0.85 * count
 
 
 class Leaky(nn.Cell):
@@ -169,6 +169,50 @@ def test_token_zero_masks_a_step_of_a_replay(device):
             want = model(tokens)
         assert_close([model(tokens), captured(tokens)], [want] * 2, 1e-5)
     assert captured.args[0].recordings <= 5
+
+
+COMPUTED = {
+    "mask": lambda model, x, tokens: model(x, mask=tokens != 0),
+    "lengths and reset": lambda model, x, tokens: model(x, lengths=(tokens > 0).sum(0), reset=x[..., 0] > 1),
+    "twice": lambda model, x, tokens: model(y := model(x, mask=tokens > 1)[0], mask=y[..., 0] > 0),
+    "mask_zero": lambda model, x, tokens: model(x * (tokens > 0)[..., None]),
+}
+
+
+@pytest.mark.on("cpu", "opencl:pocl", "cuda")
+@pytest.mark.parametrize("name", COMPUTED)
+def test_a_mask_may_be_computed_from_the_arguments(device, name):
+    model, rng = nn.GRU(3, 3, mask_zero=name == "mask_zero"), np.random.default_rng(0)
+
+    def learn(x, tokens):
+        return results_and_gradients(model, lambda: COMPUTED[name](model, x, tokens))
+
+    captured = rnnx.capture(learn)
+    for _ in range(20):
+        tokens = rng.integers(0, 4, rng.integers(3, 8, 2))
+        x = rnnx.tensor(rng.standard_normal((*tokens.shape, 3)))
+        with plainly():
+            want = learn(x, rnnx.tensor(tokens))
+        assert_close([captured(x, tokens), learn(x, rnnx.tensor(tokens))], [want] * 2, 1e-5)
+    assert captured.args[0].replays >= 13
+
+
+@pytest.mark.on("cpu")
+def test_a_mask_that_follows_a_write_or_a_draw_is_not_computed_ahead(device):
+    model, limit = nn.GRU(3, 3).requires_grad_(False), rnnx.zeros(())
+
+    def after_a_write(x):
+        limit.add_(0.25)
+        return model(x, mask=x[..., 0] > limit)[0]
+
+    for function in (after_a_write, lambda x: model(x, mask=rnnx.rand(5, 4) > 0.5)[0]):
+        found = []
+        for way in (function, rnnx.capture(function)):
+            rnnx.manual_seed(0)
+            limit.zero_()
+            with pytest.warns(UserWarning, match="has computed") if way is not function else contextlib.nullcontext():
+                found.append([way(rnnx.tensor(normal(5, 4, 3))) for _ in range(4)])
+        assert_close(*found, 0)
 
 
 def _gradient_of(function, *tensors):

@@ -239,12 +239,8 @@ def _reads(model, x):
     return y * y.sum().item()
 
 
-def _masks(model, x):
-    return model(x, mask=x[..., 0] > 0)[0].detach()
-
-
-def _zeros(model, x):
-    return nn.Sequencer(*model, mask_zero=True)(x)[0].detach()
+def _chooses(model, x):
+    return x[x > 0]
 
 
 def _has_a_graph(model, x):
@@ -255,8 +251,7 @@ def _has_a_graph(model, x):
     "function, reason",
     [
         (_reads, r"reads a tensor's values, at .*\.item\(\)"),
-        (_masks, r"mask, or a size, from its arguments, at .*mask=x"),
-        (_zeros, "mask_zero.*, at .*test_capture"),
+        (_chooses, r"as for a boolean index or a size, at .*x\[x > 0\]"),
         (_has_a_graph, r"graph is still alive, at .*return model\(x\)"),
     ],
 )

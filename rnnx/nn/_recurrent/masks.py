@@ -12,7 +12,6 @@ from rnnx._core import Tensor
 from rnnx._core.context import watcher
 from rnnx._core.convert import booleans, host_operand, integers
 from rnnx._engine.layout import Flags, Layout, Masks, no_masks
-from rnnx.backends.runtime import recording
 from rnnx.backends.symbolic import derive_array, derive_object
 
 
@@ -84,7 +83,6 @@ def is_zero(x: Any, leading: int) -> Flags:
     if isinstance(x, dict):
         raise ValueError(f"mask_zero needs one array as the input; got a dict of {list(x)}. Pass a mask or a reset.")
     if isinstance(x, Tensor) and x.dtype.kind == "f":
-        recording.refuse("with mask_zero, it computes a whole sequence's mask from its input")
         x = (x.detach() != 0).reshape(*x.shape[:leading], math.prod(x.shape[leading:])).amax(-1)
     zero: Flags = derive_array(x.shape[:leading], _all_zeros, host_operand(x), leading)
     return zero

@@ -86,9 +86,22 @@ def test_an_update_is_one_graph_between_each_two_calls_of_a_library(device):
     for x in X[:3]:
         update(x)
     used = used_by(lambda: update(X[3]))
-    # cuDNN's forward pass, and its two backward ones with the clearing of the weights' gradients between them
-    assert used["graphs"] == (4 if paths(model, X[0]) == ["cudnn"] else 1)
-    assert used["waits"] == 0 and used["launches"] == 0
+    if paths(model, X[0]) == ["cudnn"]:  # whose two passes launch a few kernels of ours, to move its weights
+        assert used["graphs"] >= 2 and used["launches"] <= 20 and used["waits"] == 0
+    else:
+        assert (used["graphs"], used["launches"], used["waits"]) == (1, 0, 0)
+
+
+@pytest.mark.double
+@pytest.mark.on(CUDA_ALONE)
+def test_new_shapes_are_plain_launches_and_those_that_come_again_a_graph(device):
+    layer = nn.GRU(3, 4)
+    step = rnnx.capture(rnnx.no_grad(layer.step))
+    for batch in (2, 3, 9):
+        step(normal(batch, 3))
+    new, again = (used_by(lambda: step(normal(5, 3))) for _ in range(2))
+    assert new["graphs"] == 0 < new["launches"] and again["graphs"] == 1
+    assert used_by(lambda: step(normal(5, 3)))["launches"] == 0 and step.args[0].recordings == 2
 
 
 @pytest.mark.double

@@ -1,0 +1,71 @@
+"""A mask that a function computes from its arguments, as `tokens != 0`, which the host needs before a replay can start.
+
+The few commands that it comes from are a command buffer of their own, which runs first, and whose result is read.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from rnnx._core import Tensor
+from rnnx._jit.inputs import Input
+from rnnx.backends.array import Array, Shape, Storage, plain
+from rnnx.backends.runtime import recording
+from rnnx.backends.runtime.binding import Binding
+from rnnx.backends.runtime.command_buffer import CommandBuffer
+from rnnx.backends.runtime.commands import Command, CommandRecorder
+from rnnx.backends.symbolic import HostArray, Scope
+from rnnx.backends.thresholds import host as thresholds
+
+
+def _commands_behind(recorder: CommandRecorder, storage: Storage) -> list[Command] | None:
+    """All that may have written it, and what those read. None unless they can run before the others, and again."""
+    given = {*recorder.arguments, *(number for number, _ in recorder.uploads)}
+    needed, commands = {recorder.allocated[storage]}, list[Command]()
+    for command in reversed(recorder.commands):
+        if not needed.isdisjoint(set(command.buffers) - given):
+            commands.insert(0, command)
+            needed.update(command.buffers)
+    older = [view.storage for command in commands for view in command.views if isinstance(view.storage, Storage)]
+    written = {recorder.allocated.get(storage, storage) for storage in recorder.written}
+    fed = {number for number, _ in recorder.feeds}
+    is_pure = written.isdisjoint([*needed, *older]) and fed.isdisjoint(needed)
+    return commands if is_pure and len(commands) <= thresholds.MAX_COMMANDS_BEHIND_A_MASK else None
+
+
+class _Prefix:
+    def __init__(
+        self, recorder: CommandRecorder, commands: list[Command], array: Array, items: Sequence[Input]
+    ) -> None:
+        part = copy.copy(recorder)
+        part.commands, part.feeds, part.checks = commands, [], []
+        part.buffers, part.scope = recorder.buffers.copy(), Scope(recorder.scope.family)  # whose guards come before it
+        self._arguments = {index: item.is_transposed for index, item in enumerate(items) if item.storage is not None}
+        from_host = [n for n, index in enumerate(self._arguments) if not isinstance(items[index].original, Tensor)]
+        self._buffer = CommandBuffer(part, recorder.results([array]), from_host=from_host)
+
+    def __call__(self, sizes: Shape, hosts: Sequence[Any], data: Sequence[Any]) -> NDArray[Any]:
+        def argument(value: Any, is_transposed: bool) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return value.device.whole(value._array.mT if is_transposed else value._array).storage.data
+
+        binding = self._buffer.bind(sizes, hosts, data)
+        assert isinstance(binding, Binding)
+        (array,), _ = self._buffer.run(binding, [argument(data[i], own) for i, own in self._arguments.items()])
+        values: NDArray[Any] = array.device.download(array)
+        return values
+
+
+def values_of(recorder: CommandRecorder, array: Array, items: Sequence[Input], inputs: Sequence[Any]) -> Any:
+    """A `HostArray` of a temporary's values, or None. `inputs` are the symbols of the call's sizes, hosts and data."""
+    is_temporary = recorder.refusal is None and recorder.is_temporary(array.storage)
+    if not is_temporary or (commands := _commands_behind(recorder, array.storage)) is None:
+        return None
+    with recording.recorded_by(None):
+        values = array.device.download(plain(array))
+    return HostArray(recorder.scope.known(values, _Prefix(recorder, commands, array, items), *inputs), array.shape)
