@@ -50,7 +50,18 @@ def _owns_storage(array: Array, since: int) -> bool:
 
 def exact(result: Any, since: int) -> Any:
     """An operation's result, in which each array is the whole of a storage that is newer than the serial `since`."""
-    return replaced(result, Array, lambda array: array if _owns_storage(array, since) else array.device.copy(array))
+    copies: list[tuple[Array, Array]] = []
+
+    def owning(array: Array) -> Array:
+        if _owns_storage(array, since):
+            return array
+        copies.append((array, array.device.empty(array.shape, array.dtype)))
+        return copies[-1][1]
+
+    result = replaced(result, Array, owning)
+    if copies:
+        copies[0][0].device.assign_many(copies)
+    return result
 
 
 class BufferSpec(NamedTuple):

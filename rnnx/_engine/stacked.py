@@ -61,29 +61,38 @@ def _forward(layer: Layer, x: Array, states: Any, weights: Any, training: bool, 
     return output, finals, Handle(backward) if training else None
 
 
-@operation(
-    lambda backward, seed, of_finals, x, states, weights: [a.shape for a in found_in((x, states, weights), Array)]
-)
-def _backward(backward: Handle, seed: Array, of_finals: Any, x: Array, states: Any, weights: Any) -> list[Array]:
-    """The gradients of x, of the states that were given, and of `weights`, unless that is empty."""
+def _reversed_axes(array: Array) -> Array:
+    """A library keeps a matrix as (outputs, inputs), so this way its gradient is dense."""
+    return array.permute(range(len(array.shape))[::-1])
+
+
+def _backward_shapes(backward: Handle, seed: Array, of_finals: Any, x: Array, states: Any, weights: Any) -> list[Shape]:
+    return [*(a.shape for a in found_in((x, states), Array)), *(w.shape[::-1] for w in found_in(weights, Array))]
+
+
+@operation(_backward_shapes)
+def _backward(backward: Handle, seed: Array, of_finals: Any, x: Array, states: Any, weights: Any) -> Any:
+    """The gradients of x and of the states that were given; and those of `weights`, with their axes reversed."""
     found = backward.value(seed, of_finals, bool(weights))
     of_states = [found.states[number] for number, state in enumerate(states) if state is not None]
-    return [found.x, *of_states, *(found.weights[number][role] for number, own in enumerate(weights) for role in own)]
+    of_weights = [found.weights[number][role] for number, own in enumerate(weights) for role in own]
+    return [found.x, *of_states], list(map(_reversed_axes, of_weights))
 
 
 def _run_live(layer: Layer, weights: Weights, x: Tensor, states: States, rows: int) -> list[Tensor]:
     recording.refuse_keeping_graph("a library keeps what its backward pass needs")
     device, parameters = x.device, [weight for own in weights for weight in own.values()]
     inputs = [x, *(state for state in states if state is not None), *parameters]
-    count, learns = len(inputs), any(map(wants_gradient, parameters))
+    learns = any(map(wants_gradient, parameters))
     given = device.whole(x._array), [None if state is None else device.whole(state._array) for state in states]
     arrays = [{role: weight._array for role, weight in own.items()} for own in weights]
     output, finals, handle = _forward(layer, *given, arrays, any(map(wants_gradient, inputs)), rows)
 
     def backward(of_output: Array | None, *of_finals: Array | None) -> list[Array | None]:
         seed = device.full(output.shape, 0, output.dtype) if of_output is None else device.whole(of_output)
-        found = _backward(handle, seed, [g and device.whole(g) for g in of_finals], *given, arrays if learns else [])
-        return [*found, *[None] * (count - len(found))]
+        seeds = seed, [g and device.whole(g) for g in of_finals]
+        of_data, of_weights = _backward(handle, *seeds, *given, arrays if learns else [])
+        return [*of_data, *(map(_reversed_axes, of_weights) if learns else [None] * len(parameters))]
 
     return record_many([output, *finals], inputs, backward)
 

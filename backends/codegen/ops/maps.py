@@ -114,16 +114,18 @@ class Maps:
         kernel(*arguments)
 
     def run_many(self, program: Program, jobs: Sequence[Job], dtype: DType) -> None:
-        together: dict[tuple[Any, ...], list[list[Array]]] = {}  # by their inputs' kinds, and what they have in common
+        # By their inputs' kinds, and what they have in common: the arrays without axes, and each job's others.
+        together: dict[tuple[Any, ...], tuple[list[Array], list[list[Array]]]] = {}
         for inputs, outputs in jobs:
             kinds, shape = tuple([_kind(x, dtype) for x in inputs]), outputs[0].shape
             if dtype.kind != "f" or None in kinds or not shape or any(_kind(y, dtype) != "dense" for y in outputs):
                 self.run(program, [x.broadcast(shape) if isinstance(x, Array) else x for x in inputs], outputs, dtype)
             elif 0 not in shape:
                 arrays, numbers = _arrays_and_numbers((*inputs, *outputs), dtype)
-                shared = tuple([array for array in arrays if not array.shape])
-                together.setdefault((kinds, tuple(numbers), shared), []).append([x for x in arrays if x.shape])
-        for (kinds, numbers, shared), sets in together.items():
+                shared = [array for array in arrays if not array.shape]
+                key = kinds, tuple(numbers), tuple([(id(x.storage.data), x.offset) for x in shared])
+                together.setdefault(key, (shared, []))[1].append([x for x in arrays if x.shape])
+        for (kinds, numbers, _), (shared, sets) in together.items():
             kernel = self._many_kernel(program, kinds, dtype)
             common = [*numbers, *(part for array in shared for part in (array.storage.data, array.offset))]
             for first in range(0, len(sets), SETS):

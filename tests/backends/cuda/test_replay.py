@@ -87,7 +87,7 @@ def test_an_update_is_one_graph_between_each_two_calls_of_a_library(device):
         update(x)
     used = used_by(lambda: update(X[3]))
     if paths(model, X[0]) == ["cudnn"]:  # whose two passes launch a few kernels of ours, to move its weights
-        assert used["graphs"] >= 2 and used["launches"] <= 20 and used["waits"] == 0
+        assert used["graphs"] >= 2 and used["launches"] <= 14 and used["waits"] == 0
     else:
         assert (used["graphs"], used["launches"], used["waits"]) == (1, 0, 0)
 
