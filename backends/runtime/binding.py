@@ -53,13 +53,16 @@ class Binder:
         results: Sequence[View],
         uploads: Sequence[Any],
         inherited: Sequence[str],
+        slots: Sequence[Sequence[Any]],
+        reserve: Callable[[Sequence[int]], None],
     ) -> None:
+        """`slots` has the bytes of each buffer in each slot. For each new binding, `reserve` gets the slots' bytes."""
         guards = list(recorder.scope.guards.values())
         keys = tuple(None if s.factors is None else tuple(s.factors.values()) for s in segments)
         sizes = tuple(recorder.buffers[number].size for number in lasting)
         geometries = tuple(view.geometry for view in results)
         always_live = [command.arguments for s in segments if s.factors is None for command in s.commands]
-        needed = symbols_in(([guard.symbol for guard in guards], keys, sizes, geometries, always_live))
+        needed = symbols_in(([guard.symbol for guard in guards], keys, sizes, geometries, always_live, slots))
         # If the shapes decide everything, a binding is kept, and so holds only integers.
         self._kept: dict[tuple[int, ...], Binding] | None = {} if all(s.inputs == {SIZES} for s in needed) else None
 
@@ -68,6 +71,8 @@ class Binder:
         allocator, specs = recorder.device.allocator, [recorder.buffers[number] for number in lasting]
         allocators = "".join(f"{writer.call(allocator, spec)}, " for spec in specs)
         fields = [writer.text(keys), writer.text(sizes), f"({allocators})", writer.text(geometries)]
+        largest = "".join(f"max({', '.join(dict.fromkeys(map(writer.text, slot)))}, 0), " for slot in slots)
+        writer.add(f"{writer.constant(reserve)}(({largest}))")
         for symbol in needed:
             writer.evaluate(symbol)
         if self._kept is None:

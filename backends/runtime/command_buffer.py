@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,19 @@ class _Prepared:
                 packing.refresh()
             self._packed_at = latest
         self._run(buffers)
+
+
+class _Capacities:
+    """The most that each slot has had to hold. Bindings and launches are kept only once it covers them."""
+
+    def __init__(self, slots: int) -> None:
+        self.bytes: Sequence[int] = [0] * slots  # it is replaced, never changed
+        self._lock = threading.RLock()
+
+    def grow(self, needs: Sequence[int]) -> None:
+        if len(needs) > len(self.bytes) or any(map(operator.gt, needs, self.bytes)):
+            with self._lock:
+                self.bytes = [max(pair) for pair in itertools.zip_longest(needs, self.bytes, fillvalue=0)]
 
 
 class _Workspace(NamedTuple):
@@ -108,12 +122,15 @@ class CommandBuffer:
 
         self._segments = segments_of(recorder.commands, self._specs, external)
         made = [*uploads.values(), *(feed for _, feed in self._feeds if isinstance(feed, Symbolic))]
-        self.bind = Binder(recorder, self._segments, self._fresh, views, made, inherited)
+        self._first_scratch = 1 + max(self._slots.values(), default=-1)  # among the slots
+        self._capacities = _Capacities(self._first_scratch)
+        slots: list[list[Any]] = [[] for _ in range(self._first_scratch)]
+        for number, slot in self._slots.items():
+            slots[slot].append(self._bytes(number))
+        self.bind = Binder(recorder, self._segments, self._fresh, views, made, inherited, slots, self._capacities.grow)
         for segment in self._segments:
             segment.known = self.bind.known
         self._written = {storage for segment in self._segments for storage in segment.written}
-        self._first_scratch = 1 + max(self._slots.values(), default=-1)  # among the slots
-        self._capacities: Sequence[int] = [0] * self._first_scratch  # in bytes. It is replaced, never changed
         self._idle: list[_Workspace] = []
         self._lock = threading.RLock()
         self._launches = self._misses = 0
@@ -136,19 +153,8 @@ class CommandBuffer:
         pairs = zip(self._slots, self._sizes(binding.values), strict=True)
         return {number: size * self._specs[number].dtype.itemsize for number, size in pairs}  # type: ignore[union-attr]
 
-    def _reserve(self, needs: Sequence[tuple[int, int]]) -> None:
-        """Grows each slot to so many bytes. Launches are kept only after this, so they always fit a new workspace."""
-        known = self._capacities
-        if any(slot >= len(known) or size > known[slot] for slot, size in needs):
-            with self._lock:
-                capacities = list(self._capacities)
-                for slot, size in needs:
-                    capacities += [0] * (slot + 1 - len(capacities))
-                    capacities[slot] = max(capacities[slot], size)
-                self._capacities = capacities
-
     def _new_workspace(self) -> _Workspace:
-        capacities = self._capacities
+        capacities = self._capacities.bytes
         memory = [self.device.allocate(-(-size // INT32.itemsize), INT32) for size in capacities]
         buffers = [None] * len(self._specs) + memory[self._first_scratch :]
         for number, slot in self._slots.items():
@@ -182,28 +188,19 @@ class CommandBuffer:
         stale = [packing for packing in recorder.packings if not self._written.isdisjoint(packing.sources)]
         launches = [*(launch for packing in stale for launch in packing.launches), *recorder.launches]
         run = one_by_one(launches) if "time" in debug.topics else self.device.prepare(launches, segment.kept)
-        self._reserve(list(enumerate(recorder.scratch_bytes, self._first_scratch)))
+        self._capacities.grow([0] * self._first_scratch + recorder.scratch_bytes)
         with self._lock:
             self._launches += len(launches) + 1
             self._packings.update(stale)
             segment.prepared[key] = _Prepared(run, [p for p in recorder.packings if p not in stale], len(launches) + 1)
 
-    def _reserve_for(self, binding: Binding) -> dict[int, int]:
-        slot_bytes = self._slot_bytes(binding)
-        self._reserve([(self._slots[number], size) for number, size in slot_bytes.items()])
-        return slot_bytes
-
-    def _write_workspace(self, writer: Writer, plans: Sequence[str]) -> None:
-        own = writer.constant(self)
+    def _write_workspace(self, writer: Writer) -> None:
+        own, capacities = writer.constant(self), writer.constant(self._capacities)
         if self._is_staged:
-            writer.add(f"slot_bytes = {own}._reserve_for(binding)")
-        elif plans:
-            writer.add(f"if {' or '.join(f'{plan} is None' for plan in plans)}: {own}._reserve_for(binding)")
-        else:
-            writer.add(f"{own}._reserve_for(binding)")
+            writer.add(f"slot_bytes = {own}._slot_bytes(binding)")
         writer.add(f"try: workspace = {writer.constant(self._idle)}.pop()")
         writer.add(f"except IndexError: workspace = {own}._new_workspace()")
-        writer.add(f"if workspace.capacities is not {own}._capacities: workspace = {own}._new_workspace()")
+        writer.add(f"if workspace.capacities is not {capacities}.bytes: workspace = {own}._new_workspace()")
         writer.add("buffers = workspace.buffers.copy()")
 
     def _write_fills(self, writer: Writer, arguments: Sequence[str]) -> None:
@@ -243,7 +240,7 @@ class CommandBuffer:
         """Adds the lines that run `binding` on these variables. Returns the results' names, and the residuals' list."""
         lookups = [f"{writer.constant(s.prepared)}.get(binding.keys[{i}])" for i, s in enumerate(self._segments)]
         plans = list(map(writer.variable, lookups))
-        self._write_workspace(writer, plans)
+        self._write_workspace(writer)
         fresh = {n: writer.variable(f"binding.allocators[{index}]()") for index, n in enumerate(self._fresh)}
         outside = {number: arguments[index] for index, number in self._given} | fresh
         if self._is_staged:

@@ -60,14 +60,24 @@ class Node:
         self.retained: tuple[tuple[int, weakref.ref[Tensor]], ...] = ()  # outputs that keep their gradient
         self.serial = next_serial()
 
-    def checked_backward(self) -> Backward:
-        if self.backward is None:
+    def is_freed(self, seeds: Sequence[Any]) -> bool:
+        """For a backward pass that has these gradients of its outputs."""
+        return self.backward is None
+
+    def is_written(self, seeds: Sequence[Any]) -> bool:
+        return sum(map(_WRITES, self.versions)) != self.writes
+
+    def free(self, seeds: Sequence[Any]) -> None:
+        self.backward, self.edges, self.copies = None, [], ()
+
+    def checked_backward(self, seeds: Sequence[Any]) -> Backward:
+        if self.backward is None or self.is_freed(seeds):
             raise RuntimeError(
                 "backward() reached a part of the graph that an earlier backward() has freed. If a state is carried "
                 "from batch to batch, cut it with nn.detach_state(state). To go through a graph twice, pass "
                 "retain_graph=True the first time."
             )
-        if sum(map(_WRITES, self.versions)) != self.writes:
+        if self.is_written(seeds):
             raise RuntimeError(
                 "backward() reached a tensor that has been written in place since it was used, by copy_, an "
                 "optimiser's step or load_state_dict. Call backward() before the write, or compute the loss again."
@@ -239,12 +249,12 @@ def _flow(seeds: Sequence[tuple[Edge, Array]], retain_graph: bool, since: int = 
         for index, reference in node.retained:
             if (tensor := reference()) is not None and (total := totals[index]) is not None:
                 send(tensor, total)
-        backward = node.backward if since and node.backward else node.checked_backward()
+        backward = node.backward if since and node.backward else node.checked_backward(totals)
         for edge, part in zip(node.edges, backward(*totals), strict=True):
             if edge is not None and part is not None:
                 send(edge, part)
         if not retain_graph:
-            node.backward, node.edges, node.copies = None, [], ()
+            node.free(totals)
 
     for root, gradient in seeds:
         send(root, gradient)

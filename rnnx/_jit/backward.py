@@ -13,7 +13,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rnnx._core import Tensor
-from rnnx._core.autograd import edge_of, gradients_between, record_many
+from rnnx._core.autograd import edge_of, gradients_between
+from rnnx._jit.replay_node import ReplayNode, reaches
 from rnnx._jit.watcher import CallWatcher, EffectsOnly
 from rnnx._observe.tracer import observed
 from rnnx.backends.array import Array, Shape, Storage, dense_strides, plain
@@ -48,6 +49,7 @@ class Backward:
         watcher.note_differentiated(outputs)
         self._family, self._since, self._follows = watcher.recorder.scope.family, watcher.since, watcher.follows_python
         self._outputs = [index for index, output in enumerate(outputs) if output._requires_grad]
+        self._others = [index for index, output in enumerate(outputs) if not output._requires_grad]
         self._roots = [edge_of(outputs[index]) for index in self._outputs]
         self._shapes = [outputs[index].shape for index in self._outputs]
 
@@ -56,6 +58,12 @@ class Backward:
         self._older = [*watcher.learning.values(), *map(Tensor._wrap, watcher.in_graph.values())]
         self._leaves = [items[index].edge for index in self._given]
         self._leaves += map(edge_of, self._older)
+        self._leaves += [None] * len(self._others)  # as inputs, since the backward pass may read them
+        storages = [outputs[index]._array.storage for index in self._outputs]
+        storages += [items[index].storage or items[index].original._array.storage for index in self._given]
+        storages += [tensor._array.storage for tensor in self._older]
+        storages += [outputs[index]._array.storage for index in self._others]
+        self._reaches = reaches(self._roots, [storage.version for storage in storages], self._since)
         for item in items:
             if item.edge is not None:  # through which the template would keep the caller's graph alive
                 item.edge[0].edges = []
@@ -90,10 +98,10 @@ class Backward:
         arrays = [tensors[index]._array for index in self._outputs]
         for array in arrays:
             array.storage.version.is_saved = id(array.storage.data) in map(id, saved.residuals)
-        sources = [*map(data.__getitem__, self._given), *self._older]
-        results = record_many(arrays, sources, functools.partial(self._run, saved))
-        for index, result in zip(self._outputs, results, strict=True):
-            tensors[index] = result
+        sources = [*map(data.__getitem__, self._given), *self._older, *map(tensors.__getitem__, self._others)]
+        node = ReplayNode(sources, arrays, functools.partial(self._run, saved), self._reaches)
+        for number, index in enumerate(self._outputs):
+            tensors[index]._origin, tensors[index]._requires_grad = (node, number), True
 
     def _run(self, saved: Saved, *seeds: Array | None) -> Gradients:
         if recording.active.recorder is not None:  # which is refused, for going on into this graph

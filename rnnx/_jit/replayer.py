@@ -131,7 +131,11 @@ class Replayer:
             if fits and entry.conditions.admit(call.data) is not None:
                 return self._plainly(function, arguments, entry)
         result = self._alone(self._missed_call, function, arguments, call, alike)
-        return self._plainly(function, arguments, None) if result is MISS else result
+        try:
+            return self._plainly(function, arguments, None) if result is MISS else result
+        except Exception:
+            self._missed.clear()  # so that the same mistake, made again, gets the same message
+            raise
 
     def _can_pay(self) -> bool:
         """For a recording, after one more miss. A function that only ever misses gets one more and more seldom."""

@@ -189,3 +189,49 @@ def test_weights_whose_packing_cannot_be_recorded_are_never_stale(device, monkey
         with stepwise():
             want = layer(x)
         assert_close(layer(x), want)
+
+
+def test_results_that_share_no_part_of_the_graph_go_backward_in_turn(device):
+    def program():
+        model = nn.BiSequencer(nn.GRUCell(3, 4))
+        for _ in range(4):
+            y, (forwards, backwards) = model(normal(5, 2, 3))
+            forwards.sum().backward()
+            backwards.sum().backward()
+            with pytest.raises(RuntimeError, match="has freed"):
+                y.sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    both_ways(program)
+
+
+def test_a_write_spoils_only_the_results_that_depend_on_it(device):
+    def program():
+        model = nn.Sequencer(nn.GRUCell(3, 4), nn.Linear(4, 2))
+        for _ in range(4):
+            y, (h,) = model(normal(5, 2, 3))
+            model[1].weight.copy_(0.5)
+            h.sum().backward(retain_graph=True)
+            with pytest.raises(RuntimeError, match="written in place"):
+                y.sum().backward()
+        return [weight.grad for weight in model[0].parameters()]
+
+    both_ways(program)
+
+
+def test_a_mistake_gets_the_same_message_each_time(device):
+    for _ in range(3):
+        with pytest.raises(TypeError, match=r"float64. Convert them with np.asarray"):
+            nn.cross_entropy(rnnx.ones(4, 3), np.zeros(4))
+
+
+def test_a_table_may_grow_while_the_launches_stay_the_same(device):
+    """Each call has as many live steps, and more steps."""
+
+    def program():
+        model = nn.Sequencer(nn.BatchNorm1d(3), nn.GRUCell(3, 4))
+        for lengths in ([20, 20], [21, 19], [22, 18], [23, 17], [39, 1]):
+            model(normal(40, 2, 3), lengths=lengths)[0].square().sum().backward()
+        return [weight.grad for weight in model.parameters()], model[0].running_var
+
+    both_ways(program)
