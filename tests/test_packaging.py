@@ -30,6 +30,7 @@ def test_a_wheel_from_a_clone_without_links_trains(tmp_path, opencl):
         kernels = {f"rnnx/{file.relative_to(ROOT).as_posix()}" for file in ROOT.glob("kernels_cl/**/*.cl")}
         assert kernels and kernels <= set(wheel.namelist())
         assert "rnnx/backends/cpu/pool.c" in wheel.namelist()
+        assert "rnnx/interop/_c/templates/dialect.c" in wheel.namelist()
         wheel.extractall(site)
     result = python("-m", "rnnx", "train", "--batches", 2, cwd=tmp_path, PYTHONPATH=site, RNNX_BACKEND=opencl._spec)
     assert "validation loss" in result.stdout, result.stderr

@@ -51,6 +51,15 @@ def _calls_into(library: str) -> re.Pattern[str]:
     return re.compile("|".join(re.findall(r"^INLINE \w+ (rx_\w+)", read(library), re.MULTILINE)))
 
 
+def libraries_called_by(body: str) -> list[str]:
+    """Of the rarer math files, in the order in which they must be included."""
+    found: list[str] = []
+    for library in reversed(_ON_DEMAND):
+        if any(map(_calls_into(library).search, [body, *map(read, found)])):
+            found.insert(0, library)
+    return found
+
+
 def type_defines(dtype: DType) -> Defines:
     return {"REAL": C_TYPES[dtype], "BITS": 8 * dtype.itemsize if dtype.kind == "f" else 0}
 
@@ -68,10 +77,8 @@ def assemble(
 ) -> str:
     """A whole program that computes in `dtype`."""
     defines = {**type_defines(dtype), **defines}
-    for library in reversed(_ON_DEMAND):
-        if _calls_into(library).search(body):
-            body = f"{read(library)}\n{body}"
-    return "\n".join([header(defines), *map(read, (f"dialects/{dialect}", "dialects/prelude", *libraries)), body])
+    files = (f"dialects/{dialect}", "dialects/prelude", *libraries, *libraries_called_by(body))
+    return "\n".join([header(defines), *map(read, files), body])
 
 
 def literal(value: float, dtype: DType) -> str:

@@ -50,6 +50,12 @@ def _converted(case: str) -> Case:
     return Case(about, _LARGE, ["torch"], "converted", needs="torch")
 
 
+def _exported(layer: str) -> Case:
+    shapes = [f"2000x{sizes}" for sizes in ("1x16", "8x32", "1x40", "40x64", "32x128", "64x256")]
+    about = f"a stream through {layer} from interop.to_c, on one core and a frame to a call"
+    return Case(about, shapes, ["onnxruntime"], "exported", "steps x inputs x hidden")
+
+
 _LARGE = ("200x8x32x64x1", "50x50x65x128x2", "100x16x201x256x1", "64x64x512x512x1", "35x20x650x650x2")
 _STREAMS = ("100x1x1x16x1", "100x1x128x128x1", "100x1x64x128x2", "100x1x256x256x3", "100x16x64x256x1")
 _SMALL = ("30x1x40x100x2", "20x8x8x32x1", "10x32x16x64x2")
@@ -86,6 +92,8 @@ CASES = {
         ["torch", "onnxruntime"],
         "varying",
     ),
+    "c_lstm": _exported("an LSTM"),
+    "c_gru": _exported("a GRU"),
     "mamba": _cell("a selective state-space layer", "channels x state", "256x8x256x16", "1000x2x96x8"),
     "deltanet": _cell("the gated delta rule", "heads x size", "256x8x4x64", "500x16x2x16"),
     "attention": _cell("a GRU decoder with additive attention", "source x hidden", "30x32x40x256", "20x64x12x96"),

@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Sequence
 
 import rnnx
-from rnnx._cli import bench, devices, sample, train
+from rnnx._cli import bench, devices, export, sample, train
 
-_COMMANDS = {"devices": devices, "train": train, "sample": sample, "bench": bench}
+_COMMANDS = {"devices": devices, "train": train, "sample": sample, "export": export, "bench": bench}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -26,16 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=SEED, help="for a repeatable sample")
 
 
-def _generate(model: nn.Sequencer, ids: list[int], args: argparse.Namespace) -> Iterator[int]:
-    generator, step = np.random.default_rng(args.seed), rnnx.capture(model.step)
+def generate(
+    model: nn.Sequencer, path: str, ids: list[int], length: int, temperature: float, seed: int | None
+) -> Iterator[int]:
+    generator, step = np.random.default_rng(seed), rnnx.capture(model.step)
     logits, state = model(np.array(ids)[:, None])
     logits = logits[-1]
-    for _ in range(args.length):
+    for _ in range(length):
         scores = logits.numpy()[0].astype(np.float64)
         if not np.isfinite(scores).all():
-            raise ValueError(f"{args.model} gives scores that are not finite. Train it again with a lower --lr.")
+            raise ValueError(f"{path} gives scores that are not finite. Train it again with a lower --lr.")
         # Adding Gumbel noise and taking the largest is a draw from the softmax, at any temperature.
-        token = int(np.argmax(scores + args.temperature * generator.gumbel(size=len(scores))))
+        token = int(np.argmax(scores + temperature * generator.gumbel(size=len(scores))))
         yield token
         logits, state = step(np.array([token]), state)
 
@@ -55,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="replace")
     print(prime, end="")
     with rnnx.no_grad():
-        for token in _generate(model, ids, args):
+        for token in generate(model, args.model, ids, args.length, args.temperature, args.seed):
             print(vocabulary[token], end="", flush=True)
     print()
     return 0

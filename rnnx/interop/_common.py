@@ -18,3 +18,8 @@ def reordered(weight: NDArray[Any], source: Sequence[str], target: Sequence[str]
     """The gates along the first axis, from one order to another. Each order is a string of the gates' letters."""
     gates = dict(zip(source, np.split(weight, len(source)), strict=True))
     return np.concatenate([gates[name] for name in target])
+
+
+def is_converted(module: Any) -> bool:
+    """Whether its `forward` is rnnx's, in place of its class's own."""
+    return getattr(vars(module).get("forward"), "replaces_class_forward", False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rnnx.interop._fuse import check_torch_module
 
@@ -40,8 +40,3 @@ def revert(model: Model) -> Model:
     for layer in converted.layers_in(model):
         converted.uninstall(layer)
     return model
-
-
-def is_converted(module: Any) -> bool:
-    """Whether its `forward` is rnnx's, in place of its class's own."""
-    return getattr(vars(module).get("forward"), "replaces_class_forward", False)

@@ -9,7 +9,7 @@ from rnnx import nn
 from rnnx._core import Tensor, random
 from rnnx._core.frames import users_level
 from rnnx._ops.creation import tensor
-from rnnx.interop._convert import is_converted
+from rnnx.interop._common import is_converted
 from rnnx.nn._module.containers import Numbered
 
 _LAYER = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
@@ -71,7 +71,7 @@ def _kind(module: Any) -> str:
     raise ValueError(f"from_torch takes PyTorch's {', '.join(_ARGUMENTS)}; got {name}. Convert its parts one by one.")
 
 
-def _values(name: str, tensor: Any) -> Any:
+def values_of(name: str, tensor: Any) -> Any:
     """NumPy has no bfloat16, so half precision is widened."""
     if tensor.is_meta:
         raise ValueError(f"{name} is on PyTorch's meta device, so it has no values. Load the model's weights first.")
@@ -81,7 +81,7 @@ def _values(name: str, tensor: Any) -> Any:
     return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).numpy()
 
 
-def _constructed(kind: str, module: Any) -> nn.Module:
+def constructed(kind: str, module: Any) -> nn.Module:
     """rnnx's equal of a module, with its options but none of its tensors or members."""
     arguments = {name: getattr(module, name) for name in _ARGUMENTS[kind]}
     if not isinstance(arguments.get("bias", True), int):  # the attribute is the bias itself
@@ -111,7 +111,7 @@ class _Copier:
 
     def _parameter(self, name: str, weight: Any) -> nn.Parameter:
         if id(weight) not in self._copies:
-            values = _values(name, weight)
+            values = values_of(name, weight)
             if values.dtype.kind != "f":
                 raise ValueError(f"rnnx's weights are real floats; {name} is {weight.dtype}. Make it a buffer.")
             if weight.numel() and (first := self._names.setdefault(weight.data_ptr(), name)) != name:
@@ -125,7 +125,7 @@ class _Copier:
 
     def _buffer(self, name: str, buffer: Any) -> Tensor:
         if id(buffer) not in self._copies:
-            values = _values(name, buffer)
+            values = values_of(name, buffer)
             self._copies[id(buffer)] = tensor(values, values.dtype if values.dtype.kind == "f" else None)
         return cast(Tensor, self._copies[id(buffer)])
 
@@ -151,7 +151,7 @@ class _Copier:
             return cast(nn.Module, self._copies[id(module)])
         kind = _kind(module)
         _warn_of_lost_hooks(module)
-        result = self._copies[id(module)] = _constructed(kind, module)
+        result = self._copies[id(module)] = constructed(kind, module)
         if kind == "ParameterList" and len(module) != len(module._parameters):
             raise ValueError("This ParameterList holds something that is not a parameter. Take that out first.")
         self._copy_tensors(module, result, prefix)

@@ -3,6 +3,7 @@
 import itertools
 import re
 import runpy
+import shutil
 import sys
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import rnnx
 from examples import dates
 from examples.cells import __main__ as cells
-from tests.helpers import ROOT, library, on_one_torch_thread
+from tests.helpers import ROOT, library, need, on_one_torch_thread
 
 library("pandas"), library("conllu")
 
@@ -132,3 +133,9 @@ def test_the_tagger_and_the_classifier_read_their_fields_formats(scores, tmp_pat
     rows = "@classLabel true x y\n@data\n1,2,3:0,0,1:x\n5,1:7,9:y\n \n\n"
     (tmp_path / "a.ts").write_text("".join(f"@{line}\n" for line in header.split("|")) + rows)
     assert scores("classifier", "a.ts", "a.ts") == [1, 1]
+
+
+def test_the_exported_amplifier_plays_a_wav_file(scores):
+    need("cc", shutil.which("cc"))
+    ours, baseline = scores("amplifier", "--updates", 60)
+    assert ours < baseline / 2

@@ -1,4 +1,7 @@
-"""One step of a module, traced on the values of an ONNX graph."""
+"""One step of a module, traced on the values of an ONNX graph.
+
+A value's name stands for (steps, batch, all of its shape flattened). A context has no steps.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +15,13 @@ from rnnx._compiler.ir import ops
 from rnnx._compiler.ir.node import Node, Outputs
 from rnnx._core import Tensor
 from rnnx._engine import inputs
-from rnnx.backends.array import BOOL, INT64, DType, Shape
+from rnnx.backends.array import DType
 from rnnx.backends.device import Device
 from rnnx.backends.ir.expr import walk
+from rnnx.interop._exporting import Value, Values
 from rnnx.interop._onnx.graph import Graph, IntegerInput, Leaves
 
 _TRACED_BATCH = 3
-
-
-class Value(NamedTuple):
-    name: str  # (steps, batch, all of `shape` flattened); a context has no steps. Booleans are held as floats
-    shape: Shape
-    kind: str = "f"  # or "i" or "b"
-
-    def dtype(self, floats: DType) -> DType:
-        return {"i": INT64, "b": BOOL}.get(self.kind, floats)
-
-
-Values = Value | dict[Any, Value]
 
 
 class _OfContext(NamedTuple):

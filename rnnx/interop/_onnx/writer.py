@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,19 +18,16 @@ from rnnx._engine import inputs
 from rnnx._ops.creation import zeros
 from rnnx.backends.array import FLOAT32, INT64
 from rnnx.backends.device import Device
+from rnnx.interop._exporting import Refusal, Value, Values, needs_context
 from rnnx.interop._onnx import recurrence
 from rnnx.interop._onnx.graph import Graph
 from rnnx.interop._onnx.layers import OnnxLayer
 from rnnx.interop._onnx.recurrence import Flags
-from rnnx.interop._onnx.steps import Step, Value, Values, trace_step
+from rnnx.interop._onnx.steps import Step, trace_step
 from rnnx.nn._module.member import Member
 from rnnx.nn._recurrent.layers import RecurrentLayer
 
 Sizes = Sequence[int | str]
-
-
-class Refusal(ValueError):  # noqa: N818 (users see a ValueError)
-    """The model cannot be written, whatever its input is."""
 
 
 class OnnxWriter:
@@ -119,8 +115,7 @@ class OnnxWriter:
         return Value(g("Concat", *(y for y, _ in results), axis=-1), shape), [finals for _, finals in results]
 
     def cell(self, cell: nn.Cell, x: Values) -> Value:
-        lacks_context = self.context is None and cell._takes_context()
-        if lacks_context and inspect.signature(cell.forward).parameters["context"].default is not None:
+        if self.context is None and needs_context(cell):
             raise self.refusal(cell, "it takes a context. Pass an example of one as context=")
         shapes = [("batch", width) for width in cell._widths]
         unread = [] if cell._output_width is None else [self._filled(("batch", cell._output_width))]

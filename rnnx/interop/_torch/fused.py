@@ -23,7 +23,7 @@ from rnnx.backends.array import INT32
 from rnnx.backends.device import Device
 from rnnx.backends.errors import DeviceError, RangeError
 from rnnx.interop._torch import functions
-from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, Crossing
+from rnnx.interop._torch.crossing import NARROW, OUR_DTYPES, THEIR_DTYPES, Crossing
 from rnnx.interop._torch.proxy import Proxy
 from rnnx.interop._torch.translator import Translator
 
@@ -67,8 +67,16 @@ def _symbolic_of(translator: Translator, value: Any) -> Tensor | None:
     return ours
 
 
-def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, states: Sequence[Tensor], batch: int) -> Any:
-    """The `Step` of a `FusedCall`. `dtypes` are those of the input in PyTorch."""
+def traced_step(
+    recurrence: Recurrence,
+    crossing: Crossing,
+    dtypes: Any,
+    x: Any,
+    states: Sequence[Tensor],
+    batch: int,
+    of_context: Any = None,
+) -> Any:
+    """The `Step` of a `FusedCall`. `dtypes` are those of the input in PyTorch. An export's context is symbolic too."""
     translator, contract, trace = Translator(crossing), recurrence.contract, context.cell
     trace.foreign = functools.partial(_symbolic_of, translator)  # type: ignore[union-attr]
 
@@ -88,6 +96,9 @@ def _step(recurrence: Recurrence, crossing: Crossing, dtypes: Any, x: Any, state
     try:
         x = {name: proxy(x[name], own) for name, own in dtypes.items()} if isinstance(x, dict) else proxy(x, dtypes)
         given = [proxy(state, spec.dtype) for state, spec in zip(states, contract.states, strict=True)]
+        if of_context is not None:
+            proxies = inputs.each(lambda part: proxy(part, THEIR_DTYPES[part.dtype]), of_context)
+            recurrence = recurrence._replace(context=proxies)
         with functions.noticed(), setting(context, "grad_enabled", context.grad_enabled):
             with translator:
                 returned = recurrence.call(x, given)
@@ -123,7 +134,7 @@ def run(call: Call, crossing: Crossing, tracer: Tracer, admit: Callable[[Traced]
         specs = [_our_spec(spec, crossing) for spec in contract.states]
         x = inputs.each(lambda part: crossing.enter(_as_real(part)), call.x)
         states = [None if state is None else crossing.enter(_as_real(state)) for state in call.states]
-        step = functools.partial(_step, recurrence, crossing, inputs.each(lambda part: part.dtype, call.x))
+        step = functools.partial(traced_step, recurrence, crossing, inputs.each(lambda part: part.dtype, call.x))
         dtype = OUR_DTYPES[crossing.dtype]
         fused = FusedCall(
             tracer, step, x, states, specs, layout.batch, dtype, crossing.device, random.CallKey().of_site

@@ -1,4 +1,4 @@
-"""What a Sequencer, and `to_onnx`, ask of each thing in a stack.
+"""What a Sequencer, and the exporters, ask of each thing in a stack.
 
 `Module._as_member` gives a module's `Member`. Cells and sequence modules are their own, and the rest get an adapter.
 """
