@@ -59,12 +59,16 @@ class LoopTrial:
         return [self._uniform(shape, -(shape[0] ** -0.5), shape[0] ** -0.5, seed) for seed, shape in shapes]
 
     def results(self, run: RunLoop) -> list[NDArray[Any]]:
-        """All that the loop writes. Its inputs are positive, so that a root or a logarithm of one is a number."""
+        """All that the loop leaves. Its inputs are positive, so that a root or a logarithm of one is a number."""
         steps = Steps(np.array(_TRIAL_COUNTS), _TRIAL_COUNTS[0])
         slots = [self._uniform(shape, 0.25, 1, seed) for seed, shape in enumerate(self.slot_shapes(steps))]
         run(steps, slots, self.weights)
         written = {store.target.slot for stage in self.loop.stages for store in stage.stores}
-        return [self.device.download(slots[slot]) for slot in sorted(written)]
+        results = {slot: self.device.download(slots[slot]) for slot in sorted(written - self.loop.scratch_slots)}
+        # Of a state without a history, only what each row's last step wrote is ever read.
+        last_steps = np.zeros(steps.rows, int) if self.loop.backward else steps.lengths() - 1
+        last_rows = steps.first_rows(At.PONG)[last_steps] + np.arange(steps.rows)
+        return [each[last_rows] if self.kinds[slot] in (At.PING, At.PONG) else each for slot, each in results.items()]
 
     def workload(self, size: SizeClass, run: RunLoop) -> Callable[[], None]:
         macs = sum(depth * columns for depth, columns in self.weight_shapes.values())

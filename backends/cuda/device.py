@@ -70,6 +70,7 @@ class CudaDevice(KernelDevice):
             loops_are_capped=False,
             item_registers=255,
             has_grid_barrier=bool(properties.get("cooperativeLaunch")),
+            has_shuffles=True,
             has_tensor_cores=capability >= (8, 0),
         )
         self.schedule = GpuSchedule(self)

@@ -122,6 +122,12 @@ class Loop:
         is_checkpointed = any(ref.at in (At.BEFORE, At.AFTER) for stage in self.stages for ref in stage.refs)
         return not is_checkpointed and not any(stage.axes for stage in self.stages)
 
+    @property
+    def scratch_slots(self) -> set[int]:
+        """Those that only pass values between the stages of a step. A device need not write them at all."""
+        stores = [store for stage in self.stages for store in stage.stores]
+        return {store.target.slot for store in stores if store.target.at is At.ROW and not store.add}
+
 
 class Steps:
     """How many rows are live at each step, which never grows."""

@@ -36,8 +36,8 @@ MATMUL_TILE_DEPTHS = (16, 4)
 SPLIT_K_BLOCKS_PER_CORE = 2
 SPLIT_K_MIN_DEPTH = 128
 
-# The cost model of time loops. It ranks the candidates, and decides alone under RNNX_TUNE=0 and for loops with axes.
-# All are unmeasured. Two of the kernels that it picks were simulated (docs/gpu.md), which checks none of these.
+# The cost model of time loops. It ranks the candidates, and decides alone under RNNX_TUNE=0.
+# All are unmeasured. A few of the kernels that it picks were simulated (docs/gpu.md), which checks none of these.
 
 # Cycles for a kernel launch, a grid barrier, one round of a stage's epilogue, and a load from global memory.
 LAUNCH_CYCLES = 15_000
@@ -58,6 +58,15 @@ NEST_NODE_CYCLES = 4
 NEST_LANE_CYCLES = 8
 # Blocks of a nest that one core runs at once without slowing any.
 NEST_BLOCKS_PER_CORE = 4
+# With a state in registers: the arithmetic instructions that a function such as exp, a shuffle, and a load or a store
+# are worth; the cycles until a shuffle's result; and the warps that one core runs at once without slowing any.
+FUNCTION_INSTRUCTIONS = 10
+SHUFFLE_INSTRUCTIONS = 8
+ACCESS_INSTRUCTIONS = 2
+SHUFFLE_CYCLES = 30
+WARPS_AT_FULL_SPEED = 8
+# Rows of the batch for each of which the best register-resident layout is a candidate.
+RESIDENT_PLANNED_ROWS = (TYPICAL_ROWS, 1, 4, 64, 256)
 
 # A candidate is not timed if its estimated cycles are more than this many times the best. A bound on build time.
 AUTOTUNE_MAX_SLOWDOWN = 8
@@ -70,6 +79,8 @@ WORKING_REGISTERS = 92
 # The same on tensor cores, and what each tile of 16 columns adds for its sums and its prefetched weights.
 TENSOR_WORKING_REGISTERS = 116
 TENSOR_REGISTERS_PER_COLUMN_TILE = 12
+# Registers that the register-resident strategy keeps from a step's values, for addresses and temporaries.
+RESIDENT_WORKING_REGISTERS = 64
 # Columns of a matmul for one thread, past which a strategy does not fit.
 MAX_THREAD_COLUMNS = 8
 # Registers for the next step's inputs, past which the block-persistent strategy does not fit.
@@ -91,6 +102,14 @@ MIN_LOOP_BLOCK_SIZE = 32
 THREAD_ROWS_WITH_REGISTER_WEIGHTS = 2
 # Bytes of a left operand that a thread of the grid-persistent strategy loads before it waits for any.
 LEFT_BYTES_IN_FLIGHT = 128
+# Threads in a register-resident block. Its warps are independent, so small blocks spread them over more cores.
+RESIDENT_BLOCK_SIZE = 128
+# What that strategy takes at most: a state's elements in one thread, its axes, and a loop's states and stages. Bounds
+# on the time to plan and to build.
+RESIDENT_MAX_TILE = 64
+RESIDENT_MAX_AXES = 4
+RESIDENT_MAX_STATES = 16
+RESIDENT_MAX_STAGES = 48
 # Blocks for one row of a loop with axes.
 NEST_MAX_BLOCKS_PER_ROW = 4096
 # A nest's reduction is unrolled by this, to keep loads in flight, if its program has at most so many nodes.

@@ -1,6 +1,6 @@
 // The words of dialects/opencl.cl, in CUDA C as NVRTC takes it without any header. A vector is always one element.
 
-#ifdef SHARED_MEMORY_QUADS  // a time loop, which should not spill registers to make room for a second block
+#ifdef TIME_LOOP  // which should not spill registers to make room for a second block
 #define KERNEL extern "C" __global__ void __launch_bounds__(GROUP, 1)
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(GROUP)
@@ -14,6 +14,7 @@
 #define ITEMS ((int)gridDim.x * GROUP)
 #define SYNC_LOCAL __syncthreads()
 #define SYNC_ALL __syncthreads()
+#define SHUFFLE_XOR(x, lanes) __shfl_xor_sync(0xFFFFFFFFu, x, lanes)
 #define INLINE __device__ __forceinline__
 
 #define long long long  // OpenCL's has 64 bits, on Windows too

@@ -361,7 +361,9 @@ def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, sha
     if sharing[1] == "barrier" and not device.limits.has_grid_barrier:
         pytest.skip("its groups cannot wait for each other")
     monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.RowSplit(*sharing))
-    with rnnx.use(with_limits(device)):
+    other = with_limits(device)
+    other.schedule.preferred = "global memory"
+    with rnnx.use(other):
         assert_like_the_loop(nn.Sequencer(GatedDeltaNet(5, 36, heads=2)), inputs(4, 3, 5), lengths=[4, 1, 3])
 
 

@@ -1,23 +1,41 @@
-"""Time loops over vectors on a GPU: the candidate kernels, their ranking by the cost model, and autotuning."""
+"""Time loops on a GPU: the candidate kernels, their ranking by the cost model, and autotuning."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from rnnx.backends.array import Array
+from rnnx.backends.codegen.gpu.nests import GpuNests
+from rnnx.backends.codegen.gpu.resident.strategy import resident_plans
 from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersistent
 from rnnx.backends.codegen.gpu.strategies.grid_persistent import GridPersistent
 from rnnx.backends.codegen.gpu.strategies.per_step import PerStep
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Strategy, Tile
 from rnnx.backends.codegen.gpu.strategies.tensor_cores import TensorCores
+from rnnx.backends.codegen.launch import Kernel
 from rnnx.backends.codegen.loop_trial import LoopTrial, SizeClass
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Steps
 from rnnx.backends.runtime import precision, tuner
 from rnnx.backends.thresholds import gpu as thresholds
+
+
+class Plan(Protocol):
+    """One way to run a loop."""
+
+    def cycles(self, rows: int) -> float:
+        """The cost model's estimate for one step."""
+
+    @property
+    def key(self) -> str:
+        """Equal for plans that run the same kernel."""
+
+    def build(self) -> Kernel: ...
+
+    def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None: ...
 
 
 class Candidate(NamedTuple):
@@ -42,14 +60,19 @@ CANDIDATES = {
     "per-step, 8 rows": Candidate(partial(PerStep, partitions=1), _PER_STEP_TILES),
     "per-step, 16 rows": Candidate(partial(PerStep, partitions=4), [Tile(16, 2, 16), Tile(16, 1, 16)]),
 }
-# The others are checked against this one, which relies on no grid barrier and keeps nothing on the chip between steps.
-_REFERENCE = "per-step, 8 rows"
+GLOBAL_MEMORY = "global memory"
+# The others are checked against the one of these that a loop has, which keeps nothing on the chip between steps.
+_REFERENCES = ("per-step, 8 rows", GLOBAL_MEMORY)
 _TOLERANCES = {precision.HIGHEST: tuner.TOLERANCE, precision.HIGH: 4e-3, precision.MEDIUM: 2e-2}
 
 
-def ranked(spec: LoopSpec) -> dict[str, Strategy]:
-    """The candidates that fit the device, by their estimated cycles, fewest first. Nothing is built."""
-    plans: dict[str, Strategy] = {}
+def _plans_with_axes(spec: LoopSpec) -> dict[str, Plan]:
+    nests = GpuNests(spec.device, spec.loop, spec.dtype)
+    return {**resident_plans(spec), **({GLOBAL_MEMORY: nests} if nests.fits else {})}
+
+
+def _plans_for_vectors(spec: LoopSpec) -> dict[str, Plan]:
+    plans: dict[str, Plan] = {}
     may_round = spec.precision != precision.HIGHEST and any(stage.matmuls for stage in spec.loop.stages)
     for name, candidate in CANDIDATES.items():
         if candidate.rounds_operands and not may_round:
@@ -59,7 +82,13 @@ def ranked(spec: LoopSpec) -> dict[str, Strategy]:
             if plan.fits:
                 plans[name] = plan
                 break
-    return dict(sorted(plans.items(), key=lambda item: item[1].cycles))
+    return plans
+
+
+def ranked(spec: LoopSpec) -> dict[str, Plan]:
+    """The candidates that fit the device, by their estimated cycles, fewest first. Nothing is built."""
+    plans = _plans_for_vectors(spec) if spec.loop.is_flat else _plans_with_axes(spec)
+    return dict(sorted(plans.items(), key=lambda item: item[1].cycles(thresholds.TYPICAL_ROWS)))
 
 
 class GpuLoop:
@@ -71,7 +100,7 @@ class GpuLoop:
             raise DeviceError("one step of the cell needs more local memory, or longer loops, than this device has")
         self.spec = spec
         self.plans = {name: plan for name, plan in plans.items() if name.startswith(preferred)} or plans
-        self._chosen: dict[SizeClass, Strategy] = {}
+        self._chosen: dict[SizeClass, Plan] = {}
         self._build_one()
 
     def _build_one(self) -> None:
@@ -89,20 +118,22 @@ class GpuLoop:
             del self.plans[name]
             warnings.warn(f"{self.spec.device} will not use '{name}' for a cell's loop: {failure}", stacklevel=2)
 
-    def _autotune(self, size: SizeClass) -> Strategy:
+    def _autotune(self, size: SizeClass) -> Plan:
         device, loop, dtype, level = self.spec
         trial = LoopTrial(device, loop, dtype)
-        max_cycles = thresholds.AUTOTUNE_MAX_SLOWDOWN * min(plan.cycles for plan in self.plans.values())
-        reference = _REFERENCE if _REFERENCE in self.plans else next(reversed(self.plans))
+        cycles = {name: plan.cycles(size.rows) for name, plan in self.plans.items()}
+        likeliest = {name: self.plans[name] for name in sorted(cycles, key=cycles.__getitem__)}
+        max_cycles = thresholds.AUTOTUNE_MAX_SLOWDOWN * min(cycles.values())
+        reference = next((name for name in _REFERENCES if name in self.plans), next(reversed(self.plans)))
         # At small widths several candidates generate the same kernel, and only the first of those is timed.
         by_kernel = {self.plans[reference].key: reference}
-        for name, plan in self.plans.items():
-            if plan.cycles <= max_cycles:
+        for name, plan in likeliest.items():
+            if cycles[name] <= max_cycles:
                 by_kernel.setdefault(plan.key, name)
         problem = tuner.Problem(
             title=trial.title(size) + ("" if level == precision.HIGHEST else f", at {level} precision"),
             key="\n".join(by_kernel),
-            candidates={name: plan for name, plan in self.plans.items() if name in by_kernel.values()},
+            candidates={name: plan for name, plan in likeliest.items() if name in by_kernel.values()},
             simplest=reference,
             trial=trial.results,
             workload=partial(trial.workload, size),
@@ -110,8 +141,8 @@ class GpuLoop:
         )
         return tuner.choose(device, problem)
 
-    def choose(self, steps: Steps) -> Strategy:
-        if not tuner.is_on():
+    def choose(self, steps: Steps) -> Plan:
+        if not tuner.is_on() or len(self.plans) == 1:
             return next(iter(self.plans.values()))
         size = SizeClass.of(steps)
         if size not in self._chosen:

@@ -1,4 +1,4 @@
-"""Time loops with axes on a GPU, such as those of matrix states and attention. See kernels_cl/gpu/nests.cl."""
+"""The global-memory strategy, which runs any loop with axes, such as attention. See kernels_cl/gpu/nests.cl."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from rnnx.backends.codegen.gpu.solver_pass import SolverPass
 from rnnx.backends.codegen.launch import Kernel, ceil_div, launches
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_table
 from rnnx.backends.codegen.solver import solver_functions
-from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.loop import Loop, Steps
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.packed_weights import pack_cached
@@ -52,8 +51,6 @@ class GpuNests:
         self.choose = functools.lru_cache(maxsize=256)(self._choose)
         self._kernel = functools.cache(self._build)
         self._steps_per_launch = functools.cache(self._count_steps_per_launch)
-        if not self._steps_per_launch(thresholds.NEST_MAX_BLOCKS_PER_ROW):
-            raise DeviceError("one step of the cell needs longer loops than this device has")
 
     def _count_steps_per_launch(self, blocks: int) -> int:
         iterations = sum(each.iterations(blocks, self.dtype.itemsize) for each in self.passes)
@@ -104,14 +101,19 @@ class GpuNests:
     def _choose(self, rows: int) -> RowSplit:
         return min(self._candidates(rows), key=functools.partial(self._cycles, rows))
 
-    def _build(self, cooperative: bool) -> tuple[Kernel, Any]:
-        """The kernel, and a buffer of the sizes that it reads."""
+    @functools.cached_property
+    def _source(self) -> tuple[str, list[int]]:
+        """The kernel's, and the sizes that it reads."""
         emitter, stages = LoopSource(self.nests, self.dtype), []
         for number, passes in enumerate(self.stage_passes):
             stages += [each.source(number, emitter) for each in passes]
             stages.append("END_STAGE;")
         parameters, functions = ",\n".join(emitter.slot_parameters()), solver_functions(self.nests, "gpu")
-        body = source.fill("gpu/nests", functions=functions, parameters=parameters, stages=stages)
+        return source.fill("gpu/nests", functions=functions, parameters=parameters, stages=stages), emitter.dims
+
+    def _build(self, cooperative: bool) -> tuple[Kernel, Any]:
+        """The kernel, and a buffer of its sizes."""
+        body, dims = self._source
         defines = {
             "COUNTER_INTS": COUNTER_INTS,
             "STAGES": len(self.stage_passes),
@@ -120,12 +122,24 @@ class GpuNests:
             **STEP_DEFINES,
         }
         with recording.unrecorded():
-            return self.device.compile("gpu_nests", body, self.dtype, **defines), self.device.ints(emitter.dims)
+            return self.device.compile("gpu_nests", body, self.dtype, **defines), self.device.ints(dims)
 
-    def built(self) -> GpuNests:
-        """Itself, after building the kernel, so that a failure shows before the loop is run."""
-        self._kernel(False)
-        return self
+    def build(self) -> Kernel:
+        return self._kernel(False)[0]
+
+    @property
+    def fits(self) -> bool:
+        return self._steps_per_launch(thresholds.NEST_MAX_BLOCKS_PER_ROW) > 0
+
+    def cycles(self, rows: int) -> float:
+        """The cost model's estimate for one step."""
+        return self._cycles(rows, self.choose(rows))
+
+    @property
+    def key(self) -> str:
+        """Equal for plans that run the same kernel on the same sizes."""
+        body, dims = self._source
+        return f"{self.dtype} {self.loop.backward} {dims}\n{body}"
 
     def _all_slots(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> list[Array]:
         """The loop's slots, and those that `as_nests` adds: one for matmuls' results, and one for each weight."""

@@ -7,7 +7,6 @@ from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.gpu.contraction import GpuContractions
 from rnnx.backends.codegen.gpu.loop import GpuLoop
 from rnnx.backends.codegen.gpu.matmul import GpuMatmul
-from rnnx.backends.codegen.gpu.nests import GpuNests
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
 from rnnx.backends.codegen.launch import MAX_BLOCKS, ceil_div
 from rnnx.backends.codegen.schedule import RunLoop
@@ -53,6 +52,4 @@ class GpuSchedule:
         return self._contract(a, b, summed)
 
     def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
-        if not loop.is_flat:
-            return GpuNests(self.device, loop, dtype).built()
         return GpuLoop(LoopSpec(self.device, loop, dtype, level), self.preferred)

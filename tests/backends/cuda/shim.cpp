@@ -12,7 +12,9 @@ Index threadIdx, blockIdx, gridDim;
 
 constexpr int GUARD = 4096, WATCHED = 32;
 alignas(32) char launch_memory[(256 << 10) + GUARD];  // the running block's dynamic shared memory
-struct Meter { size_t starts[WATCHED], sizes[WATCHED], loaded[WATCHED], block_barriers, grid_barriers; } meter;
+struct Meter {
+    size_t starts[WATCHED], sizes[WATCHED], loaded[WATCHED], stored[WATCHED], block_barriers, grid_barriers;
+} meter;
 
 namespace {
 
@@ -40,7 +42,7 @@ jmp_buf scheduler;
 Thread *running;
 void (*body)(void **);
 void **body_arguments;
-bool diverged;
+bool diverged, has_warps;
 
 void yield(State state)
 {
@@ -83,7 +85,7 @@ bool advance(Block &block, int threads, bool backward)
         for (; block.next < threads; ++block.next) {
             Thread *const thread = block.threads[block.next], *const first = block.threads[0];
             threadIdx.x = backward ? threads - 1 - block.next : block.next;
-            if (thread != first && thread->state == FRESH && first->state == DONE) {  // a kernel without barriers
+            if (thread != first && thread->state == FRESH && first->state == DONE && !has_warps) {  // no barriers
                 body(body_arguments);
                 continue;
             }
@@ -98,17 +100,17 @@ bool advance(Block &block, int threads, bool backward)
     }
 }
 
-void count_load(size_t address, size_t size)
+void count(size_t *bytes, size_t address, size_t size)
 {
     for (int i = 0; i < WATCHED && meter.sizes[i]; ++i) {
-        if (address - meter.starts[i] < meter.sizes[i]) meter.loaded[i] += size;
+        if (address - meter.starts[i] < meter.sizes[i]) bytes[i] += size;
     }
 }
 
 }  // namespace
 
 void __syncthreads() { yield(AT_BARRIER); }
-void __syncwarp() { yield(WITH_WARP); }
+void __syncwarp() { has_warps = true, yield(WITH_WARP); }
 
 // To add nothing is to poll. A block runs on until it does, and so gets as far ahead as its barriers let it.
 unsigned atomicAdd(unsigned *counter, unsigned value)
@@ -121,17 +123,17 @@ unsigned atomicAdd(unsigned *counter, unsigned value)
 // What g++ calls at each access of a metered kernel.
 extern "C" {
 #define HOOKS(size) \
-    void __asan_load##size##_noabort(size_t address) { count_load(address, size); } \
-    void __asan_store##size##_noabort(size_t) {}
+    void __asan_load##size##_noabort(size_t address) { count(meter.loaded, address, size); } \
+    void __asan_store##size##_noabort(size_t address) { count(meter.stored, address, size); }
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __asan_loadN_noabort(size_t address, size_t size) { count_load(address, size); }
-void __asan_storeN_noabort(size_t, size_t) {}
+void __asan_loadN_noabort(size_t address, size_t size) { count(meter.loaded, address, size); }
+void __asan_storeN_noabort(size_t address, size_t size) { count(meter.stored, address, size); }
 }
 
 int run_grid(void (*thread)(void **), void **arguments, int count, int threads, int shared,
              bool backward, bool cooperative)
 {
-    body = thread, body_arguments = arguments, gridDim.x = count, diverged = false;
+    body = thread, body_arguments = arguments, gridDim.x = count, diverged = has_warps = false;
     const int resident = cooperative ? count : 1;
     while ((int)pool.size() < resident * threads) pool.push_back(new Thread);
     std::memset(launch_memory + shared, UNWRITTEN, GUARD);

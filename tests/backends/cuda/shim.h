@@ -10,11 +10,21 @@
 struct Index { unsigned x; };
 extern Index threadIdx, blockIdx, gridDim;
 void __syncthreads();
+void __syncwarp();
 unsigned atomicAdd(unsigned *counter, unsigned value);
 int run_grid(void (*thread)(void **), void **arguments, int blocks, int threads, int shared,
              bool backward, bool cooperative);
 
 inline void __threadfence() {}
+template <class T> T __shfl_xor_sync(unsigned, T value, int lanes)
+{
+    static T offered[1024];
+    offered[threadIdx.x] = value;
+    __syncwarp();
+    value = offered[threadIdx.x ^ lanes];
+    __syncwarp();
+    return value;
+}
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 

@@ -11,7 +11,7 @@ from rnnx.backends.runtime import cache
 
 HERE = Path(__file__).parent
 backward = False  # the order of threads and blocks: a missing barrier may show in only one
-metered = False  # whether the kernels that are built now report their loads
+metered = False  # whether the kernels that are built now report their loads and stores
 
 _PROBLEMS = {
     1: "only some threads reached a barrier, or an instruction of their warp",
@@ -23,10 +23,10 @@ _CALL_AT_EACH_LOAD = ("-fsanitize=kernel-address", "--param=asan-instrumentation
 
 
 class Meter(ctypes.Structure):
-    """Sums over all blocks: the bytes loaded from each of some buffers, and the barriers."""
+    """Sums over all blocks: the bytes loaded from and stored to each of some buffers, and the barriers."""
 
     _fields_ = (
-        *((name, ctypes.c_size_t * 32) for name in ("starts", "sizes", "loaded")),
+        *((name, ctypes.c_size_t * 32) for name in ("starts", "sizes", "loaded", "stored")),
         *((name, ctypes.c_size_t) for name in ("block_barriers", "grid_barriers")),
     )
 
@@ -62,7 +62,10 @@ def build(text, name):
     _scheduler()
     headers = "".join((HERE / file).read_text() for file in ["shim.h", *["shim_wmma.h"] * ("WORD_VALUES" in text)])
     source = f"{headers}\n{text.replace('extern __shared__', 'extern')}\nEXPORT({name})\n"
-    options = [*(_CHECK_ALIGNMENT if name == "gpu_loop" else ()), *(_CALL_AT_EACH_LOAD if metered else ())]
+    options = [
+        *(_CHECK_ALIGNMENT if name in ("gpu_loop", "gpu_resident") else ()),
+        *(_CALL_AT_EACH_LOAD if metered else ()),
+    ]
     library = ctypes.PyDLL(_library(source, "-Wl,-Bsymbolic", *options))
     found = (ctypes.c_int * 1024)()
     sizes = found[: library.parameter_sizes(found)]

@@ -10,7 +10,7 @@ import pytest
 import rnnx
 from rnnx.backends.codegen.gpu.nests import GpuNests
 from tests import workload
-from tests.backends.codegen.gpu import loops
+from tests.backends.codegen.gpu import loops, matrices
 from tests.backends.cuda import shim
 from tests.helpers import assert_close
 from tests.targets import CUDA_ALONE, found, with_limits
@@ -26,8 +26,10 @@ def card(**limits):
 
 @functools.cache
 def nests():
-    with mock.patch.object(GpuNests, "built", lambda self: self._kernel(True) and self):  # with its barriers
-        sources = workload.sources(card(), workload.remember)
+    with mock.patch.object(GpuNests, "build", lambda self: self._kernel(True)):  # with its barriers
+        device = card()
+        device.schedule.preferred = "global memory"
+        sources = workload.sources(device, workload.remember)
     return [(name, text) for name, text in sources if name == "gpu_nests" and "#define COOPERATIVE 1" in text]
 
 
@@ -37,6 +39,8 @@ def kernels():
     speech = workload.sources(card(), workload.recognise)
     sources += [(name, text) for name, text in speech if name.startswith(("ctc", "sum_products"))]
     sources += nests()
+    for loop in matrices.loops_of("Mamba", 41, 7):
+        sources += matrices.programs(loops.top_candidate(card(), loop))
     for strategy in ("grid-persistent", "per-step"):
         device = card()
         device.schedule.preferred = strategy
@@ -86,6 +90,14 @@ def test_the_top_candidate_spills_no_register(architecture, cell, units):
     for loop in loops.of(cell, units):
         _, text = loops.program(loops.top_candidate(card(**CARDS[architecture]), loop))
         assert not spills(text, architecture)
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("cell, sizes", matrices.REAL)
+def test_a_state_in_registers_is_not_spilled(architecture, cell, sizes):
+    for loop in matrices.loops_of(cell, *sizes):
+        programs = matrices.programs(loops.top_candidate(card(**CARDS[architecture]), loop))
+        assert programs and not any(spills(text, architecture) for _, text in programs)
 
 
 def test_loops_with_axes_spill_no_register():

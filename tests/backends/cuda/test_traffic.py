@@ -1,4 +1,4 @@
-"""What a step of an LSTM with peepholes loads from global memory, and how often it waits. The shim counts both."""
+"""What a step moves to and from global memory, and how often it waits. The shim counts both."""
 
 import ctypes
 from typing import NamedTuple
@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from rnnx._engine.checkpoints import Checkpoints
+from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersistent
 from rnnx.backends.codegen.gpu.strategies.grid_persistent import GridPersistent
 from rnnx.backends.codegen.loop_trial import LoopTrial
-from rnnx.backends.ir.loop import Steps
-from tests.backends.codegen.gpu import loops
+from rnnx.backends.ir.loop import At, Steps
+from rnnx.backends.thresholds import host as host_thresholds
+from tests.backends.codegen.gpu import loops, matrices
 from tests.backends.cuda import card_double, shim
 from tests.targets import CUDA_ALONE, found, with_limits
 
@@ -100,3 +103,37 @@ def test_an_h100_keeps_768_units_on_most_of_its_cores(card):
         plan = loops.top_candidate(card(loops.H100), loop)
         assert isinstance(plan, GridPersistent) and not any(tiling.global_quads for tiling in plan.tilings)
         assert 96 <= plan.blocks * (16 // plan.rows) <= 132
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("cell, sizes, size", [("DeltaNet", (2, 64), 2 * 64 * 64), ("Mamba", (256, 16), 256 * 16)])
+def test_a_state_in_registers_has_no_traffic_and_no_barrier(card, monkeypatch, cell, sizes, size, backward):
+    loop = matrices.loops_of(cell, *sizes)[backward]
+    device, rows = card(loops.V100), 2
+    core, trial, meter = loops.top_candidate(device, loop).core, LoopTrial(device, loop, FLOAT32), shim.meter()
+    with monkeypatch.context() as patch:
+        patch.setattr(shim, "metered", True)
+        core.kernel = core.build()
+    large = [slot for slot, width in enumerate(loop.widths) if width >= size]
+
+    def traffic(length):
+        """Elements loaded and stored, for each slot that is as wide as the state."""
+        steps = Steps(np.full(length, rows), rows)
+        shapes = [*trial.slot_shapes(steps), (steps.total, core.loop.widths[-1])]
+        slots = [device.full(shape, 0.01, FLOAT32) for shape in shapes]
+        ctypes.memset(ctypes.byref(meter), 0, ctypes.sizeof(meter))
+        for index, slot in enumerate(large):
+            meter.starts[index], meter.sizes[index] = slots[slot].storage.data.ptr, 4 * slots[slot].size
+        # Going forward, one checkpoint falls within these steps, however many they are.
+        monkeypatch.setattr(host_thresholds, "CHECKPOINT_MIN_INTERVAL", length - 1)
+        core(steps if backward else Checkpoints(steps, 1, 0).forward, slots)
+        device.synchronize()
+        assert (meter.block_barriers, meter.grid_barriers) == (0, 0)
+        return np.array([meter.loaded[: len(large)], meter.stored[: len(large)]]) // 4
+
+    short = traffic(5)
+    loaded, stored = traffic(7) - short
+    assert short[1].sum() >= rows * size and not stored.any()
+    for slot, elements in zip(large, loaded, strict=True):
+        is_history = backward and trial.kinds[slot] is At.BEFORE  # the forward states, which the gradient needs
+        assert elements == (2 * rows * size if is_history else 0)

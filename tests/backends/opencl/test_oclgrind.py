@@ -68,9 +68,28 @@ def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
 )
 def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, split):
     forced = "from rnnx.backends.codegen.gpu import nests as g\ng.GpuNests._choose = lambda *_: "
-    forced += f"g.RowSplit{split}"
+    forced += f"g.RowSplit{split}\ndevice.schedule.preferred = 'global memory'"
     code = forced + TRAIN.format(sizes={"steps": 3, "rows": 2}).replace("train", "remember")
     result = oclgrind(code, schedule, "--max-wgsize", "32")
+    assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
+
+
+@pytest.mark.parametrize(
+    "cell, sizes",
+    [
+        ("Mamba", (13, 7)),
+        *(pytest.param(cell, (2, 18), marks=pytest.mark.exhaustive) for cell in ("DeltaNet", "mLSTM", "rwkv7")),
+    ],
+)
+def test_a_state_in_registers_has_no_race_and_no_stray_access(cell, sizes):
+    code = f"""
+from tests.backends.codegen.gpu import matrices
+device.schedule.preferred = "register-resident"
+assert all(matrices.resident_plans(device, loop) for loop in matrices.loops_of({cell!r}, *{sizes}))
+helpers.assert_close(*(matrices.train(each, {cell!r}, {sizes}, [2, 3]) for each in (device, "numpy")))
+print("agreed")
+"""
+    result = oclgrind(code, "gpu", "--max-wgsize", "32")
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
 
 

@@ -40,12 +40,16 @@ def tuning(monkeypatch):
 class Wrong(BlockPersistent):
     """The cost model's favourite, and fast. It leaves out a quarter of each matmul's inner dimension."""
 
-    cycles = property(lambda self: super().cycles - 2)
+    def cycles(self, rows):
+        return super().cycles(rows) - 2
+
     text = property(lambda self: super().text.replace("(weights)[c].w", "0"))
 
 
 class Slow(BlockPersistent):
-    cycles = property(lambda self: super().cycles - 1)
+    def cycles(self, rows):
+        return super().cycles(rows) - 1
+
     key = "slow"
 
     def __call__(self, *arguments):
@@ -86,7 +90,8 @@ def test_neither_a_wrong_nor_a_slow_candidate_is_taken(device, monkeypatch):
 @ON_A_GPU
 def test_a_faulty_candidate_is_reported_once_and_each_class_of_sizes_is_timed_once(device, monkeypatch):
     class Later(Unbuildable):
-        cycles = property(lambda self: super().cycles + 1)
+        def cycles(self, rows):
+            return super().cycles(rows) + 1
 
     plant(monkeypatch, Unbuildable, Later)
     device = with_limits(device)

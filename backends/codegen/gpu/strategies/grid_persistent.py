@@ -37,9 +37,8 @@ class GridPersistent(Partitioned):
         # All blocks must be resident. Each core can hold one, since no block takes more than a core's resources.
         return self.device.limits.has_grid_barrier and self.blocks <= self.partition_cores and super().fits
 
-    @property
-    def cycles(self) -> float:
-        return super().cycles + thresholds.GRID_BARRIER_CYCLES * max(1, self.barriers)
+    def cycles(self, rows: int) -> float:
+        return super().cycles(rows) + thresholds.GRID_BARRIER_CYCLES * max(1, self.barriers)
 
     def _fill_load_left(self, file: str, emitter: Emitter, left: Ref, row_quads: int, quad_bytes: int) -> str:
         """Each row of `left_tile` has `row_quads` quads, and making one loads `quad_bytes`."""

@@ -49,9 +49,8 @@ class PerStep(Partitioned):
         # A launch may run two phases, and for each of them the kernel goes through the loops of all.
         return super().iterations() * min(2, len(self.phases))
 
-    @property
-    def cycles(self) -> float:
-        return super().cycles + thresholds.LAUNCH_CYCLES * self.barriers
+    def cycles(self, rows: int) -> float:
+        return super().cycles(rows) + thresholds.LAUNCH_CYCLES * self.barriers
 
     def matmuls(self, emitter: Emitter, stage: Stage) -> list[str]:
         lines = []

@@ -135,9 +135,8 @@ class Strategy(abc.ABC):
     def arithmetic_cycles(self, tiling: Tiling) -> int:
         return self.rows * tiling.elements(tiling.quads) // thresholds.MULTIPLICATIONS_PER_CYCLE
 
-    @property
-    def cycles(self) -> float:
-        """The cost model's estimate for one step of a typical batch. It only ranks the candidates."""
+    def cycles(self, rows: int) -> float:
+        """The cost model's estimate for one step. It only ranks the candidates."""
         rounds = sum(ceil_div(self.rows * self.block_units(stage), self.block_size) for stage in self.loop.stages)
         per_block = thresholds.EPILOGUE_CYCLES * rounds
         for tiling in self.tilings:
@@ -148,7 +147,7 @@ class Strategy(abc.ABC):
             per_block += tiling.elements(tiling.shared_quads) // thresholds.SHARED_LOADS_PER_CYCLE
             per_block += global_loads // thresholds.GLOBAL_LOADS_PER_CYCLE
         cores = self.device.limits.cores
-        tiles = ceil_div(min(thresholds.TYPICAL_ROWS, cores), self.rows)
+        tiles = ceil_div(min(rows, cores), self.rows)
         waves = ceil_div(tiles * self.blocks, cores)
         return waves * per_block
 
@@ -195,7 +194,7 @@ class Strategy(abc.ABC):
         return f"{self.dtype} {self.defines()}\n{self.text}"
 
     def build(self) -> Kernel:
-        defines = {"SHARED_MEMORY_QUADS": self.shared_memory_quads, **self.defines()}
+        defines = {"SHARED_MEMORY_QUADS": self.shared_memory_quads, "TIME_LOOP": 1, **self.defines()}
         return self.device.compile("gpu_loop", self.text, self.dtype, **defines)
 
     kernel = functools.cached_property(build)

@@ -10,7 +10,7 @@ import pytest
 
 from rnnx.backends.array import FLOAT32
 from tests import workload
-from tests.backends.codegen.gpu import loops
+from tests.backends.codegen.gpu import loops, matrices
 from tests.helpers import need
 from tests.targets import GPU_SCHEDULE, with_limits
 
@@ -27,7 +27,7 @@ def kernels(device):
     found = workload.sources(radeon)
     for cell, units in [("peepholes", 64), ("peepholes", 130), ("layer norm", 520)]:
         found += [loops.program(loops.top_candidate(radeon, loop)) for loop in loops.of(cell, units)]
-    found += [(name, text) for name, text in workload.sources(radeon, workload.remember) if name == "gpu_nests"]
+    found += [(name, text) for name, text in workload.sources(radeon, workload.remember) if name.startswith("gpu_")]
     speech = workload.sources(radeon, workload.recognise)
     found += [(name, text) for name, text in speech if name.startswith(("ctc", "sum_products"))]
     a, b = (radeon.empty((1, 2, 2), FLOAT32) for _ in range(2))
@@ -48,7 +48,7 @@ def build(card, text):
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_builds_without_calls_or_spills(device, card):
-    assert {"gpu_loop", "gpu_nests", "gpu_matmul", "map", "take", "uniform_noise", "sum_products"} <= {
+    assert {"gpu_loop", "gpu_nests", "gpu_resident", "gpu_matmul", "map", "take", "uniform_noise", "sum_products"} <= {
         name for name, _ in kernels(device)
     }
     for name, text in kernels(device):
@@ -65,6 +65,14 @@ def test_the_top_candidate_spills_no_register(device, cell, units):
     for loop in loops.of(cell, units):
         _, text = loops.program(loops.top_candidate(with_limits(device, **loops.RADEON), loop))
         assert re.findall(r"ScratchSize: (\d+)", build("gfx906", text).stdout)[-1] == "0"
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+@pytest.mark.parametrize("cell, sizes", matrices.REAL)
+def test_a_state_in_registers_is_not_spilled(device, cell, sizes):
+    for loop in matrices.loops_of(cell, *sizes):
+        for name, text in matrices.programs(loops.top_candidate(with_limits(device, **loops.RADEON), loop)):
+            assert re.findall(r"ScratchSize: (\d+)", build("gfx906", text).stdout)[-1] == "0", name
 
 
 def test_an_unresolved_call_would_be_noticed():

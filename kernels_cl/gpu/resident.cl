@@ -1,0 +1,86 @@
+// The register-resident strategy: a matrix state stays in registers through the steps [low, high).
+//
+// A row of the batch has ROW_WARPS warps of WARP_SIZE threads, which never need each other's results. Along axis n of
+// the state, a thread has registers r<n> for some indices from i<n> on, and holds every value of the step there.
+
+// On a CPU this kernel runs only in tests, and PoCL would spend long on optimising it.
+#if defined(__OPENCL_VERSION__) && (defined(__x86_64__) || defined(__aarch64__))
+#pragma clang optimize off
+#endif
+
+// Its error is about that of rounding its argument, and a state's decay may take one for every element.
+#if defined(QUICK_EXP) && BITS == 32
+#define rx_exp(x) QUICK_EXP(x)
+#endif
+
+#define EACH(r, count) UNROLL for (int r = 0; r < (count); ++r)
+
+// Between four neighbours in memory and four registers that lie `pitch` apart. Both pointers are to the last.
+#define LOAD_QUAD(registers, pitch, memory) { \
+        const Quad quad = *(GLOBAL const Quad *)((memory) - 3); \
+        (registers)[-3 * (pitch)] = quad.x, (registers)[-2 * (pitch)] = quad.y; \
+        (registers)[-(pitch)] = quad.z, (registers)[0] = quad.w; \
+    }
+#define STORE_QUAD(registers, pitch, memory) { \
+        Quad quad; \
+        quad.x = (registers)[-3 * (pitch)], quad.y = (registers)[-2 * (pitch)]; \
+        quad.z = (registers)[-(pitch)], quad.w = (registers)[0]; \
+        *(GLOBAL Quad *)((memory) - 3) = quad; \
+    }
+
+// COMBINE_LANES reduces each of `count` totals over the lanes whose numbers differ in the bits of `mask`. All of those
+// get the same result.
+#if SHUFFLES
+#define OFFER(totals, count, offset)
+#define SYNC_LANES
+#define COMBINE_LANES(COMBINE, totals, count, offset, mask) \
+    EACH(bit, 5) if ((mask) >> bit & 1) EACH(r, count) totals[r] = COMBINE(totals[r], SHUFFLE_XOR(totals[r], 1 << bit))
+#else  // through shared memory, which assumes nothing about the hardware's own warps
+#define OFFER(totals, count, offset) EACH(r, count) exchange[((offset) + r) * GROUP + LOCAL_ID] = totals[r]
+#define SYNC_LANES SYNC_LOCAL
+#define COMBINE_LANES(COMBINE, totals, count, offset, mask) \
+    EACH(r, count) { \
+        const int first = ((offset) + r) * GROUP + (LOCAL_ID & ~(mask)); \
+        totals[r] = exchange[first]; \
+        EACH(other, (mask) + 1) \
+            if (other && !(other & ~(mask))) totals[r] = COMBINE(totals[r], exchange[first + other]); \
+    }
+#endif
+
+// The line of the row's step with this number in the launch, or of its last one.
+#define READ_STEP(line, turn) \
+    EACH(field, STEP_FIELDS) \
+        line[field] = steps[(BACKWARD ? MAX(end - 1 - (turn), low) : MIN(low + (turn), end - 1)) * STEP_FIELDS + field]
+
+KERNEL gpu_resident(const int first_block, const int low, const int high,
+                    const int first_position,   // of the step `low`
+                    GLOBAL const int *steps,    // (length, STEP_FIELDS)
+                    GLOBAL const int *lengths,  // (rows,)
+                    GLOBAL real *exports,       // a line for each of the launch's positions, for resident_finish.cl
+                    $parameters)
+{
+#if !SHUFFLES
+    SHARED real exchange[EXCHANGED * GROUP];
+#endif
+    const int block = first_block + GROUP_ID, row = block / ROW_BLOCKS;
+    const int warp = (block % ROW_BLOCKS * GROUP + LOCAL_ID) / WARP_SIZE;
+    const int active = ROW_BLOCKS * GROUP == ROW_WARPS * WARP_SIZE || warp < ROW_WARPS;
+    const int end = MIN(high, lengths[row]);
+    $indices
+    $registers
+
+    // Inputs are fetched a step ahead, and so the lines that say where they are two steps ahead.
+    int now[STEP_FIELDS], next[STEP_FIELDS], later[STEP_FIELDS];
+    READ_STEP(now, 0);
+    READ_STEP(next, 1);
+    $load_once
+    $load_first
+    _Pragma("unroll 1") for (int turn = 0; turn < end - low; ++turn) {
+        const int is_last = turn == end - low - 1;
+        $advance
+        READ_STEP(later, turn + 2);
+        $load_next
+        $step
+        EACH(field, STEP_FIELDS) now[field] = next[field], next[field] = later[field];
+    }
+}
