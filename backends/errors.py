@@ -2,7 +2,19 @@
 
 
 class DeviceError(RuntimeError):
-    """A device cannot be used, or cannot do what was asked. The message gives the cause and the cure."""
+    """A device cannot be used, or cannot do what was asked. The message gives the cause and the cure.
+
+    Example:
+        ```python
+        import rnnx
+
+        try:
+            chosen = rnnx.device("opencl:no such card")
+        except rnnx.DeviceError as error:
+            print(error)
+            chosen = rnnx.device("numpy")
+        ```
+    """
 
 
 class SettingError(DeviceError):

@@ -71,7 +71,21 @@ def _resolve(spec: str) -> Device:
 
 
 def device(spec: DeviceSpec = None) -> Device:
-    """The device that `spec` names, such as "numpy", "cuda" or "opencl:radeon". None is the current default."""
+    """The device that a name stands for. One that cannot be used raises a `DeviceError`.
+
+    Args:
+        spec: A name, such as "numpy", "cpu", "cuda" or "opencl:radeon". None is the current default.
+
+    Returns:
+        A device, with `.backend`, `.name` and `.emulated`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.device("numpy").backend == "numpy"
+        ```
+    """
     if isinstance(spec, Device):
         return spec
     if spec is None:
@@ -94,12 +108,33 @@ def advice() -> str | None:
 
 
 def devices() -> list[Device]:
-    """Every device that works. `rnnx devices` also shows those that do not, and why."""
+    """Every device that works. `rnnx devices` also shows those that do not, and why.
+
+    Example:
+        ```python
+        import rnnx
+
+        for device in rnnx.devices():
+            print(device.backend, device.name)
+        ```
+    """
     return [entry.device for entry in listings() if entry.device is not None]
 
 
 def use(spec: DeviceSpec) -> Scope:
-    """Make `spec` the default device inside a `with` block, or in a decorated function."""
+    """Make `spec` the default device inside a `with` block, or in a decorated function.
+
+    Args:
+        spec: A device, or a name that `rnnx.device` takes.
+
+    Example:
+        ```python
+        import rnnx
+
+        with rnnx.use("numpy"):
+            assert rnnx.zeros(3).device.backend == "numpy"
+        ```
+    """
     return Scope(_chosen.get, _chosen.set, lambda: device(spec))
 
 
@@ -116,7 +151,16 @@ Device._unpickle = _unpickled
 
 
 def synchronize() -> None:
-    """Wait until the default device has finished all its work."""
+    """Wait until the default device has finished all its work.
+
+    Example:
+        ```python
+        import rnnx
+
+        y = rnnx.randn(64, 64) @ rnnx.randn(64, 64)
+        rnnx.synchronize()  # as before reading a clock
+        ```
+    """
     chosen = device()
     chosen.synchronize()
     chosen.raise_fault()

@@ -106,7 +106,23 @@ def write_atomically(path: Path, data: bytes) -> None:
 def save(
     path: PathLike, model: Module, optimizer: Optimizer | None = None, extra: Mapping[str, Any] | None = None
 ) -> None:
-    """Write the model's weights, the optimiser's state and `extra`, a dict of JSON data and arrays. It is atomic."""
+    """Writes a model's weights as a safetensors file, with whatever else resumes its training. The write is atomic.
+
+    Args:
+        path: The file to write.
+        model: The module whose `state_dict` is saved.
+        optimizer: An optimiser whose state is saved too.
+        extra: A dict of JSON data and arrays, which `load` returns.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn, optim
+
+        model = nn.GRU(3, 8)
+        rnnx.save("run.safetensors", model, optim.Adam(model.parameters()), extra={"epoch": 3})
+        ```
+    """
     if not isinstance(model, Module) or not isinstance(extra, (Mapping, type(None))):
         raise TypeError(
             f"save takes a path, a module, an optimiser and a dict; got a {type(model).__name__} as the module and a "
@@ -180,7 +196,26 @@ def _check_ties(model: Module, weights: Arrays) -> None:
 
 
 def load(path: PathLike, model: Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
-    """Restore the model and the optimiser, and return `extra`. If the file does not fit, both stay as they were."""
+    """Restores a model and its optimiser from a file, in place. If the file does not fit, both stay as they were.
+
+    Args:
+        path: The file to read.
+        model: A module with the names and the shapes that were saved.
+        optimizer: An optimiser of the kind that was saved, or None to leave its state out.
+
+    Returns:
+        The `extra` of `save`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        rnnx.save("run.safetensors", nn.GRU(3, 8), extra={"epoch": 3})
+        model = nn.GRU(3, 8)
+        assert rnnx.load("run.safetensors", model) == {"epoch": 3}
+        ```
+    """
     contents = read(path)
     try:
         model._checked_state(contents.weights, strict=True)

@@ -29,6 +29,22 @@ class Vocabulary:
 
     Either may be None. Without `unknown`, encoding a new token is an error. With the same two,
     `Vocabulary(saved.tokens)` gives every token the id that it had, so `tokens` is all that a file needs.
+
+    Args:
+        tokens: All the tokens of a corpus, with their repeats.
+        min_count: A token that occurs less often is left out.
+        max_size: The largest number of ids, with those of `padding` and `unknown`.
+        padding: The token that pads a batch.
+        unknown: The token that stands for any other.
+
+    Example:
+        ```python
+        from rnnx import data
+
+        vocabulary = data.Vocabulary("to be or not to be".split())
+        assert vocabulary.encode(["to", "be", "happy"]).tolist() == [2, 3, 1]
+        assert vocabulary.decode([2, 3, 1]) == ["to", "be", "<unk>"]
+        ```
     """
 
     def __init__(
@@ -64,9 +80,11 @@ class Vocabulary:
         return number
 
     def encode(self, tokens: Iterable[Hashable]) -> NDArray[np.int64]:
+        """The ids of a sequence of tokens, as a NumPy vector of int64."""
         return np.fromiter(map(self.__getitem__, tokens), np.int64)
 
     def decode(self, ids: ArrayLike) -> list[Any]:
+        """The tokens of a vector of ids, as a list."""
         numbers = integers(ids, "Token ids")
         if numbers.ndim != 1:
             raise ValueError(f"decode takes one sequence of ids; got shape {numbers.shape}.")
@@ -106,7 +124,26 @@ def pad(
     value: float = 0,
     batch_first: bool = False,
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Sequences (steps, ...) of any lengths -> a batch (longest, sequences, ...) and its `mask`."""
+    """Pads sequences of any lengths into one batch.
+
+    Args:
+        sequences: Arrays or lists of shape (steps, ...), which differ only in their steps.
+        side: Where the padding goes, "right" or "left".
+        value: What the padding holds.
+        batch_first: Whether the results have the batch before the steps.
+
+    Returns:
+        Two NumPy arrays. The batch is (longest, sequences, ...). Its `mask` is (longest, sequences), and False at the
+            padding.
+
+    Example:
+        ```python
+        from rnnx import data
+
+        batch, mask = data.pad([[1, 2, 3], [4]], batch_first=True)
+        assert batch.tolist() == [[1, 2, 3], [4, 0, 0]] and mask[1].tolist() == [True, False, False]
+        ```
+    """
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right'; got {side!r}.")
     arrays = _arrays(sequences)
@@ -119,9 +156,28 @@ def pad(
 def pack(
     sequences: Iterable[ArrayLike], steps: int, *, value: float = 0, batch_first: bool = False
 ) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[np.bool_]]:
-    """Several sequences to a row of `steps` -> a batch (steps, rows, ...), its `mask` and its `reset`.
+    """Packs several sequences into each row of a batch, so that little of it is padding.
 
     From the longest on, each goes to the fullest row that has room. Only lengths count, so targets pack like inputs.
+
+    Args:
+        sequences: Arrays or lists of shape (steps, ...), which differ only in their steps.
+        steps: The length of a row. No sequence may be longer.
+        value: What the padding holds.
+        batch_first: Whether the results have the batch before the steps.
+
+    Returns:
+        Three NumPy arrays. The batch is (steps, rows, ...). Its `mask` and its `reset`, which is True at each
+            sequence's first step, are (steps, rows).
+
+    Example:
+        ```python
+        from rnnx import data
+
+        batch, mask, reset = data.pack([[1, 2], [3, 4, 5], [6]], steps=4, batch_first=True)
+        assert batch.tolist() == [[3, 4, 5, 6], [1, 2, 0, 0]]
+        assert reset[0].tolist() == [True, False, False, True]
+        ```
     """
     _check_counts(steps=steps)
     arrays = _arrays(sequences)
@@ -147,9 +203,23 @@ def pack(
 def batch_by_length(
     lengths: ArrayLike, batch: int, *, seed: int | np.random.Generator | None = None
 ) -> list[NDArray[np.intp]]:
-    """The numbers of all the sequences, in batches of at most `batch` with similar lengths.
+    """Groups sequences of similar lengths into batches.
 
-    With a seed or a generator, both the batches and sequences of equal length come in random order.
+    Args:
+        lengths: The length of each sequence, (sequences,).
+        batch: The largest number of sequences in a batch.
+        seed: A seed or a NumPy generator. With one, both the batches and sequences of equal length come in random
+            order.
+
+    Returns:
+        A vector of indices into `lengths` for each batch. Every sequence is in exactly one.
+
+    Example:
+        ```python
+        from rnnx import data
+
+        assert [rows.tolist() for rows in data.batch_by_length([9, 2, 8, 3], 2)] == [[1, 3], [2, 0]]
+        ```
     """
     _check_counts(batch=batch)
     sizes = integers(lengths, "lengths")
@@ -167,6 +237,20 @@ class Streams:
 
     Each window is (inputs, targets), both (steps, batch, ...), with the targets one step on. It continues the window
     before it, so carry the state. The last may be shorter. Fewer than `batch` steps at the end are left out.
+
+    Args:
+        sequence: The whole sequence, (length, ...).
+        batch: The number of rows.
+        steps: The length of a window.
+
+    Example:
+        ```python
+        import numpy as np
+        from rnnx import data
+
+        inputs, targets = data.Streams(np.arange(20), batch=2, steps=3)[0]
+        assert inputs.T.tolist() == [[0, 1, 2], [10, 11, 12]] and (targets == inputs + 1).all()
+        ```
     """
 
     def __init__(self, sequence: ArrayLike, batch: int, steps: int) -> None:

@@ -16,8 +16,20 @@ _exact: weakref.WeakSet[Storage] = weakref.WeakSet()
 def set_float32_matmul_precision(precision: str) -> None:
     """Let every matmul, and so every cell, round its float32 operands where the device is quicker for it.
 
-    "highest", the default, rounds nothing. "high" allows TF32, with 11 significant bits, and "medium" allows
-    bfloat16, with 8. Sums, states, parameters and gradients stay float32. It holds for all threads and devices.
+    Sums, states, parameters and gradients stay float32. It holds for all threads and devices.
+
+    Args:
+        precision: "highest", the default, rounds nothing. "high" allows TF32, with 11 significant bits, and "medium"
+            allows bfloat16, with 8.
+
+    Example:
+        ```python
+        import rnnx
+
+        rnnx.set_float32_matmul_precision("medium")
+        y = rnnx.randn(4, 8) @ rnnx.randn(8, 8)
+        rnnx.set_float32_matmul_precision("highest")
+        ```
     """
     global level
     if not isinstance(precision, str) or precision not in LEVELS:
@@ -29,7 +41,15 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 
 def get_float32_matmul_precision() -> str:
-    """What `set_float32_matmul_precision` allows. A device that would gain nothing keeps full precision anyway."""
+    """What `set_float32_matmul_precision` allows. A device that would gain nothing keeps full precision anyway.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.get_float32_matmul_precision() in ("highest", "high", "medium")
+        ```
+    """
     return level
 
 

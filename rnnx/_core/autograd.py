@@ -198,7 +198,13 @@ class _Sum:
 
 
 def backward(root: Tensor, grad: TensorLike | None = None, retain_graph: bool = False) -> None:
-    """Add to `.grad` of every leaf that this was computed from. `grad` is this tensor's own gradient."""
+    """Adds to `.grad` of every leaf that this tensor was computed from.
+
+    Args:
+        root: This tensor.
+        grad: Its own gradient, of its shape. A tensor of one element needs none.
+        retain_graph: Whether to keep the graph for another backward pass.
+    """
     side_effect("it calls backward")
     if not root._requires_grad:
         raise RuntimeError(

@@ -98,7 +98,17 @@ def no_grad() -> Scope: ...
 @overload
 def no_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
 def no_grad(function: Any = None, /) -> Any:
-    """Record no gradients inside a `with` block, or in a decorated function, generator or coroutine."""
+    """Record no gradients inside a `with` block, or in a decorated function, generator or coroutine.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        with rnnx.no_grad():
+            assert not nn.Linear(3, 8)(rnnx.ones(3)).requires_grad
+        ```
+    """
     return _NO_GRAD if function is None else _NO_GRAD(function)
 
 
@@ -107,7 +117,17 @@ def enable_grad() -> Scope: ...
 @overload
 def enable_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
 def enable_grad(function: Any = None, /) -> Any:
-    """Record gradients again inside `no_grad`, and used as that is."""
+    """Record gradients again inside `no_grad`, and used as that is.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        with rnnx.no_grad(), rnnx.enable_grad():
+            assert nn.Linear(3, 8)(rnnx.ones(3)).requires_grad
+        ```
+    """
     return _ENABLE_GRAD if function is None else _ENABLE_GRAD(function)
 
 

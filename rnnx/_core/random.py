@@ -56,18 +56,56 @@ def set_rank(rank: int) -> None:
 
 
 def manual_seed(seed: int) -> None:
-    """Make initial weights, random tensors and dropout repeatable. They are the same on every backend."""
+    """Make initial weights, random tensors and dropout repeatable. They are the same on every backend.
+
+    They are not PyTorch's numbers.
+
+    Args:
+        seed: An integer.
+
+    Example:
+        ```python
+        import rnnx
+
+        rnnx.manual_seed(7)
+        first = rnnx.randn(3)
+        rnnx.manual_seed(7)
+        assert rnnx.randn(3).tolist() == first.tolist()
+        ```
+    """
     set_rng_state({"seed": operator.index(seed) & _MASK, "draws": 0})
 
 
 def get_rng_state() -> dict[str, int]:
-    """All that decides the next random numbers. It fits in the `extra` of `rnnx.save`."""
+    """All that decides the next random numbers. It fits in the `extra` of `rnnx.save`.
+
+    Example:
+        ```python
+        import rnnx
+
+        state = rnnx.get_rng_state()
+        first = rnnx.rand(3)
+        rnnx.set_rng_state(state)
+        assert rnnx.rand(3).tolist() == first.tolist()
+        ```
+    """
     recording.refuse("it reads the random state")
     return asdict(thread.state or state)
 
 
 def set_rng_state(new_state: Mapping[str, int]) -> None:
-    """Go on from a state that `get_rng_state` returned, on any backend."""
+    """Go on from a state that `get_rng_state` returned, on any backend.
+
+    Example:
+        ```python
+        import rnnx
+
+        state = rnnx.get_rng_state()
+        first = rnnx.rand(3)
+        rnnx.set_rng_state(state)
+        assert rnnx.rand(3).tolist() == first.tolist()
+        ```
+    """
     side_effect("it sets the random state")
     numbers = [new_state.get(name) for name in ("seed", "draws")] if isinstance(new_state, Mapping) else [None]
     if not all(isinstance(number, Integral) and 0 <= int(number) <= _MASK for number in numbers):

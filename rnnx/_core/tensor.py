@@ -31,7 +31,21 @@ _NUMPY_CALLS_METHODS = (np.shape, np.ndim, np.squeeze, np.flip)  # these call ou
 
 
 class Tensor(Methods):
-    """An array on a device that can record how it was computed. Make one with `rnnx.tensor`."""
+    """An array on a device that can record how it was computed. Make one with `rnnx.tensor`.
+
+    It has broadcasting arithmetic, `@` and comparisons, and is indexed by slices, `None`, `...`, integer arrays and
+    booleans. The functions of `rnnx` are its methods wherever PyTorch's are. Gradients accumulate in `grad`, and there
+    are no gradients of gradients.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, 2.0], requires_grad=True)
+        (x * x).sum().backward()
+        assert x.grad.tolist() == [2.0, 4.0]
+        ```
+    """
 
     __slots__ = ("__weakref__", "_array", "_grad", "_lookup", "_origin", "_requires_grad", "_rows_of")
     __array_ufunc__ = None  # so that `ndarray * tensor` comes here, and keeps the graph
@@ -63,25 +77,31 @@ class Tensor(Methods):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis, as a tuple."""
         return for_caller(self._array.shape) if open_scopes else self._array.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def dim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def numel(self) -> int:
+        """The number of elements."""
         count: int = for_caller(math.prod(self.shape))
         return count
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype."""
         return self._array.dtype
 
     @property
     def device(self) -> Device:
+        """The device that holds the values."""
         device: Device = self._array.storage.device
         return device
 
@@ -92,6 +112,7 @@ class Tensor(Methods):
 
     @property
     def requires_grad(self) -> bool:
+        """Whether gradients flow to it. A leaf's may be set."""
         return self._requires_grad
 
     @requires_grad.setter

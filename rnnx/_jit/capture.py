@@ -125,16 +125,29 @@ class _CapturedFunction(functools.partial[Any]):
 def capture(function: Callable[..., R]) -> Callable[..., R]:
     """A function with the same results and effects, whose later calls replay its work on the device, without Python.
 
-        step = rnnx.capture(model.step)
-        with rnnx.no_grad():
-            for frame in frames:
-                y, state = step(frame, state)
-
     Arguments and results are tensors, NumPy arrays, numbers, None, and tuples, lists and dicts of them. Arrays reach
     the function as tensors. Steps, batch, lengths, masks and resets may differ from call to call. Another dtype, number
     or grad mode records again. So does a change to anything that the function's own code read: a size, a module, a
-    global, a closure's variable, a setting. A function with an effect on Python,
-    such as a `print`, an `append` or a draw from a NumPy generator, runs plainly, and warns once.
+    global, a closure's variable, a setting. A function with an effect on Python, such as a `print`, an `append` or a
+    draw from a NumPy generator, runs plainly, and warns once.
+
+    Args:
+        function: Any callable, such as a model's `step` or a whole training step.
+
+    Returns:
+        The captured function, which takes the same arguments.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        step, state = rnnx.capture(nn.GRU(3, 8).step), None
+        with rnnx.no_grad():
+            for frame in rnnx.randn(10, 1, 3):
+                y, state = step(frame, state)
+        assert y.shape == (1, 8)
+        ```
     """
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"capture takes a function, a method or a module, as in capture(model.step); got {function!r}.")

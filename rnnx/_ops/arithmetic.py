@@ -19,34 +19,95 @@ if TYPE_CHECKING:
 
 
 def rsqrt(x: TensorLike) -> Tensor:
-    """1 / sqrt(x)."""
+    """1 / sqrt(x).
+
+    As `torch.rsqrt`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.rsqrt(rnnx.tensor([4.0])).tolist() == [0.5]
+        ```
+    """
     return 1 / sqrt(x)
 
 
 def square(x: TensorLike) -> Tensor:
-    """x * x."""
+    """x * x.
+
+    As `torch.square`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.square(x).tolist() == [1.0, 4.0, 9.0]
+        ```
+    """
     return power(as_tensor(x), 2)
 
 
 def reciprocal(x: TensorLike) -> Tensor:
-    """1 / x."""
+    """1 / x.
+
+    As `torch.reciprocal`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.reciprocal(rnnx.tensor([4.0])).tolist() == [0.25]
+        ```
+    """
     return 1 / as_tensor(x)
 
 
 def floor(x: TensorLike) -> Tensor:
-    """Rounded down. Its gradient is zero."""
+    """Rounded down. Its gradient is zero.
+
+    As `torch.floor`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.floor(rnnx.tensor([-1.5, 1.5])).tolist() == [-2.0, 1.0]
+        ```
+    """
     x = as_tensor(x)
     return apply("floor", x) if x.dtype.kind == "f" else clone(x)
 
 
 def ceil(x: TensorLike) -> Tensor:
-    """Rounded up. Its gradient is zero."""
+    """Rounded up. Its gradient is zero.
+
+    As `torch.ceil`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.ceil(rnnx.tensor([-1.5, 1.5])).tolist() == [-1.0, 2.0]
+        ```
+    """
     x = as_tensor(x)
     return -floor(-x) if x.dtype.kind == "f" else clone(x)
 
 
 def rounded(x: TensorLike, decimals: int = 0) -> Tensor:
-    """To the nearest number with that many decimals; a tie goes to the even one. Its gradient is zero."""
+    """To the nearest number with that many decimals; a tie goes to the even one. Its gradient is zero.
+
+    As `torch.round`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.round(rnnx.tensor([0.5, 1.5])).tolist() == [0.0, 2.0]
+        ```
+    """
     x, scale = as_tensor(x), 10.0 ** abs(decimals)
     if x.dtype.kind != "f":
         if decimals < 0:
@@ -58,12 +119,34 @@ def rounded(x: TensorLike, decimals: int = 0) -> Tensor:
 
 
 def fmod(x: TensorLike, other: TensorLike) -> Tensor:
-    """The remainder of x / other with the sign of x, as in C: `fmod(-7, 3)` is -1, where `-7 % 3` is 2."""
+    """The remainder of x / other with the sign of x, as in C: `fmod(-7, 3)` is -1, where `-7 % 3` is 2.
+
+    As `torch.fmod`. An integer tensor's zeros, as divisors, give zero.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.fmod(x, 2).tolist() == [1.0, 0.0, 1.0]
+        ```
+    """
     return divided("fmod", x, other)
 
 
 def lerp(x: TensorLike, end: TensorLike, weight: TensorLike) -> Tensor:
-    """x + weight * (end - x), measured from the nearer end, so that both ends are exact."""
+    """x + weight * (end - x), measured from the nearer end, so that both ends are exact.
+
+    As `torch.lerp`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.lerp(rnnx.zeros(3), x, 0.5).tolist() == [0.5, -1.0, 1.5]
+        ```
+    """
     share = as_tensors([x, end, weight], "lerp", keep_numbers=True)[2]
     start, stop = as_tensors([x, end], "lerp")
     way: Tensor = stop - start
@@ -73,14 +156,36 @@ def lerp(x: TensorLike, end: TensorLike, weight: TensorLike) -> Tensor:
 
 
 def logaddexp(x: TensorLike, other: TensorLike) -> Tensor:
-    """log(exp(x) + exp(other)), without overflow."""
+    """log(exp(x) + exp(other)), without overflow.
+
+    As `torch.logaddexp`.
+
+    Example:
+        ```python
+        import rnnx
+
+        y = rnnx.logaddexp(rnnx.zeros(1), rnnx.zeros(1))
+        assert rnnx.allclose(y, rnnx.tensor([0.6931]), atol=1e-4)
+        ```
+    """
     a, b = map(as_floats, as_tensors([x, other], "logaddexp"))
     gap = where(a == b, 0, a - b).abs()  # two infinities have no difference
     return maximum(a, b) + softplus(-gap)
 
 
 def masked_fill(x: TensorLike, mask: TensorLike, value: TensorLike) -> Tensor:
-    """x, with `value` wherever the boolean mask holds."""
+    """x, with `value` wherever the boolean mask holds.
+
+    As `torch.masked_fill`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.masked_fill(x, x < 0, 0).tolist() == [1.0, 0.0, 3.0]
+        ```
+    """
     x = as_tensor(x)
     mask = as_tensor(mask, x)
     if mask.dtype != BOOL:
@@ -95,20 +200,53 @@ def masked_fill(x: TensorLike, mask: TensorLike, value: TensorLike) -> Tensor:
 
 
 def isnan(x: TensorLike) -> Tensor:
-    """Where x is NaN."""
+    """Where x is NaN.
+
+    As `torch.isnan`.
+
+    Example:
+        ```python
+        import math
+        import rnnx
+
+        assert rnnx.isnan(rnnx.tensor([1.0, math.nan])).tolist() == [False, True]
+        ```
+    """
     x = as_tensor(x)
     return apply("ne", x, x)
 
 
 def isfinite(x: TensorLike) -> Tensor:
-    """Where x is neither NaN nor infinite."""
+    """Where x is neither NaN nor infinite.
+
+    As `torch.isfinite`.
+
+    Example:
+        ```python
+        import math
+        import rnnx
+
+        assert rnnx.isfinite(rnnx.tensor([1.0, math.inf])).tolist() == [True, False]
+        ```
+    """
     return as_floats(x).abs() < math.inf
 
 
 def nan_to_num(
     x: TensorLike, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    """x, with NaN and the infinities replaced; by default with zero and with the dtype's extremes."""
+    """x, with NaN and the infinities replaced; by default with zero and with the dtype's extremes.
+
+    As `torch.nan_to_num`.
+
+    Example:
+        ```python
+        import math
+        import rnnx
+
+        assert rnnx.nan_to_num(rnnx.tensor([1.0, math.nan])).tolist() == [1.0, 0.0]
+        ```
+    """
     x = as_tensor(x)
     if x.dtype.kind != "f":
         return clone(x)
@@ -128,5 +266,16 @@ def isclose(
 
 
 def allclose(x: TensorLike, other: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Whether |x - other| <= atol + rtol * |other| everywhere. It waits for the device."""
+    """Whether |x - other| <= atol + rtol * |other| everywhere. It waits for the device.
+
+    As `torch.allclose`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.allclose(x, x + 1e-7)
+        ```
+    """
     return not (~isclose(x, other, rtol, atol, equal_nan)).sum().item()

@@ -21,7 +21,17 @@ if TYPE_CHECKING:
 
 
 def flatten(x: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    """The axes from `start_dim` to `end_dim` as one."""
+    """The axes from `start_dim` to `end_dim` as one.
+
+    As `torch.flatten`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.flatten(rnnx.ones(2, 3, 4), 1).shape == (2, 12)
+        ```
+    """
     x = as_tensor(x)
     first, last = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim)
     if first > last:
@@ -30,7 +40,17 @@ def flatten(x: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def t(x: TensorLike) -> Tensor:
-    """A matrix, transposed."""
+    """A matrix, transposed.
+
+    As `torch.t`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.t(rnnx.ones(2, 3)).shape == (3, 2)
+        ```
+    """
     x = as_tensor(x)
     if x.ndim > 2:
         raise ValueError(f"t takes at most two axes; got shape {x.shape}. Name the two with transpose.")
@@ -38,7 +58,17 @@ def t(x: TensorLike) -> Tensor:
 
 
 def split(x: TensorLike, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    """Parts of the given sizes along `dim`; or of one size, of which the last may be smaller."""
+    """Parts of the given sizes along `dim`; or of one size, of which the last may be smaller.
+
+    As `torch.split`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.split(rnnx.ones(4, 6), [1, 5], -1)[1].shape == (4, 5)
+        ```
+    """
     x, sizes = as_tensor(x), sizes_of([split_size_or_sections])
     axis = existing_axis(x, dim, "split")
     length = x.shape[axis]
@@ -54,7 +84,18 @@ def split(x: TensorLike, split_size_or_sections: int | Sequence[int], dim: int =
 
 
 def unbind(x: TensorLike, dim: int = 0) -> tuple[Tensor, ...]:
-    """Each slice along `dim`, without that axis."""
+    """Each slice along `dim`, without that axis.
+
+    As `torch.unbind`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.unbind(x, 1)[0].tolist() == [1.0, 3.0]
+        ```
+    """
     x = as_tensor(x)
     axis = existing_axis(x, dim, "unbind")
     return tuple(narrowed(x, axis, index, 1).squeeze(axis) for index in range(x.shape[axis]))
@@ -70,7 +111,17 @@ def _repeated(x: Tensor, axis: int, count: int, interleaved: bool) -> Tensor:
 
 
 def repeat(x: TensorLike, *repeats: int | Sequence[int]) -> Tensor:
-    """Copies of the whole, that many along each axis. Further counts add leading axes."""
+    """Copies of the whole, that many along each axis. Further counts add leading axes.
+
+    As `torch.Tensor.repeat`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.repeat(rnnx.arange(2), 2).tolist() == [0, 1, 0, 1]
+        ```
+    """
     x, counts = as_tensor(x), sizes_of(repeats)
     if len(counts) < x.ndim or min(counts, default=0) < 0:
         raise ValueError(f"repeat needs a count of 0 or more for each axis of {x.shape}; got {counts}.")
@@ -81,7 +132,17 @@ def repeat(x: TensorLike, *repeats: int | Sequence[int]) -> Tensor:
 
 
 def repeat_interleave(x: TensorLike, repeats: Any, dim: int | None = None) -> Tensor:
-    """Each slice along `dim`, or each element, `repeats` times in a row. Each may have a count of its own."""
+    """Each slice along `dim`, or each element, `repeats` times in a row. Each may have a count of its own.
+
+    As `torch.repeat_interleave`. A tensor of counts decides the result's shape, so the host reads it.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.repeat_interleave(rnnx.arange(2), 2).tolist() == [0, 0, 1, 1]
+        ```
+    """
     x = flatten(x) if dim is None else as_tensor(x)
     axis, counts = existing_axis(x, dim or 0, "repeat_interleave"), integers(repeats, "repeat_interleave's repeats")
     if counts.shape not in ((), (1,), (x.shape[axis],)) or (counts < 0).any():
@@ -94,7 +155,18 @@ def repeat_interleave(x: TensorLike, repeats: Any, dim: int | None = None) -> Te
 
 
 def roll(x: TensorLike, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
-    """Shifted along `dims`, or as if flattened. What leaves at one end comes back at the other."""
+    """Shifted along `dims`, or as if flattened. What leaves at one end comes back at the other.
+
+    As `torch.roll`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.roll(x, 1).tolist() == [3.0, 1.0, -2.0]
+        ```
+    """
     x = as_tensor(x)
     if dims is None:
         return reshaped(roll(flatten(x), shifts, 0), x.shape)
@@ -120,13 +192,35 @@ def _matrices(x: TensorLike, what: str) -> Tensor:
 
 
 def tril(x: TensorLike, diagonal: int = 0) -> Tensor:
-    """Each matrix, with zeros above that diagonal."""
+    """Each matrix, with zeros above that diagonal.
+
+    As `torch.tril`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.tril(x).tolist() == [[1.0, 0.0], [3.0, 4.0]]
+        ```
+    """
     x = _matrices(x, "tril")
     return where(_diagonals(x.shape[-2], x.shape[-1], x) <= diagonal, x, False)
 
 
 def triu(x: TensorLike, diagonal: int = 0) -> Tensor:
-    """Each matrix, with zeros below that diagonal."""
+    """Each matrix, with zeros below that diagonal.
+
+    As `torch.triu`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.triu(x).tolist() == [[1.0, 2.0], [0.0, 4.0]]
+        ```
+    """
     x = _matrices(x, "triu")
     return where(_diagonals(x.shape[-2], x.shape[-1], x) >= diagonal, x, False)
 
@@ -134,7 +228,14 @@ def triu(x: TensorLike, diagonal: int = 0) -> Tensor:
 def diagonal(x: TensorLike, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The elements whose index along `dim2` exceeds that along `dim1` by `offset`, along a last axis in place of both.
 
-    rnnx.diagonal(covariances, dim1=-2, dim2=-1)  # (batch, n, n) -> (batch, n)
+    As `torch.diagonal`. It copies, unless the two axes are neighbours in memory.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.diagonal(rnnx.ones(5, 3, 3), dim1=-2, dim2=-1).shape == (5, 3)
+        ```
     """
     x = _matrices(x, "diagonal")
     pair = [axis_of(dim1, x.ndim), axis_of(dim2, x.ndim)]
@@ -149,7 +250,18 @@ def diagonal(x: TensorLike, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
 
 
 def diag(x: TensorLike, diagonal: int = 0) -> Tensor:
-    """That diagonal of a matrix; or, of a vector, the square matrix that has it there."""
+    """That diagonal of a matrix; or, of a vector, the square matrix that has it there.
+
+    As `torch.diag`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.diag(x).tolist() == [1.0, 4.0]
+        ```
+    """
     x, row, column = as_tensor(x), max(-diagonal, 0), max(diagonal, 0)
     if x.ndim not in (1, 2):
         raise ValueError(f"diag needs a vector or a matrix; got shape {x.shape}.")

@@ -20,7 +20,22 @@ if TYPE_CHECKING:
 
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False) -> Tensor:
-    """A copy of `data`. Floats become float32 unless `dtype` says otherwise; a tensor keeps its dtype and device."""
+    """A tensor with a copy of `data`.
+
+    Args:
+        data: A number, nested lists, an array or a tensor. The result has its shape.
+        dtype: By default floats become float32, NumPy's float64 too, and a tensor keeps its dtype.
+        device: A device or its name. By default a tensor keeps its own, and other data goes to the default device.
+        requires_grad: Whether it gets a gradient.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0, 3.0]])
+        assert x.shape == (1, 3) and x.dtype == rnnx.float32
+        ```
+    """
     if isinstance(data, Tensor):
         moved = data.detach().to(device, dtype)._array
         array = moved.device.copy(moved)
@@ -50,7 +65,17 @@ def full(
     device: DeviceSpec = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor of one value, whose kind gives the dtype: bool, int64 or float32."""
+    """A tensor of one value, whose kind gives the dtype: bool, int64 or float32.
+
+    As `torch.full`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.full((2,), 7).tolist() == [7, 7]
+        ```
+    """
     shape = shape_of([size])
     if is_number(fill_value):
         kind = to_dtype(dtype, {"b": BOOL, "f": FLOAT32}.get(np.asarray(fill_value).dtype.kind, INT64))
@@ -65,14 +90,34 @@ def full(
 def zeros(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of zeros, as in `zeros(2, 3)` or `zeros((2, 3))`."""
+    """A tensor of zeros, as in `zeros(2, 3)` or `zeros((2, 3))`.
+
+    As `torch.zeros`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.zeros(2).tolist() == [0.0, 0.0]
+        ```
+    """
     return full(shape_of(size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def ones(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of ones, as in `ones(2, 3)` or `ones((2, 3))`."""
+    """A tensor of ones, as in `ones(2, 3)` or `ones((2, 3))`.
+
+    As `torch.ones`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.ones(2).tolist() == [1.0, 1.0]
+        ```
+    """
     return full(shape_of(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
@@ -84,7 +129,18 @@ def full_like(
     device: DeviceSpec = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`full` with the shape, dtype and device of x."""
+    """`full` with the shape, dtype and device of x.
+
+    As `torch.full_like`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.full_like(x, 7).tolist() == [7.0, 7.0, 7.0]
+        ```
+    """
     shape, dtype, device = like(x, dtype, device)
     return full(shape, fill_value, dtype=dtype, device=device, requires_grad=requires_grad)
 
@@ -92,14 +148,36 @@ def full_like(
 def zeros_like(
     x: TensorLike, *, dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """`zeros` with the shape, dtype and device of x."""
+    """`zeros` with the shape, dtype and device of x.
+
+    As `torch.zeros_like`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.zeros_like(x).tolist() == [0.0, 0.0, 0.0]
+        ```
+    """
     return full_like(x, 0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def ones_like(
     x: TensorLike, *, dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """`ones` with the shape, dtype and device of x."""
+    """`ones` with the shape, dtype and device of x.
+
+    As `torch.ones_like`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.ones_like(x).tolist() == [1.0, 1.0, 1.0]
+        ```
+    """
     return full_like(x, 1, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
@@ -112,7 +190,17 @@ def arange(
     device: DeviceSpec = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """From `start` up to, and without, `end`; or `arange(end)`. Integers give int64, and any float float32."""
+    """From `start` up to, and without, `end`; or `arange(end)`. Integers give int64, and any float float32.
+
+    As `torch.arange`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.arange(1, 7, 2).tolist() == [1, 3, 5]
+        ```
+    """
     bounds = (0, start, step) if end is None else (start, end, step)
     first, stop, stride = (host_array(bound).item() for bound in bounds)
     if not (stride and 0 <= (stop - first) / stride < math.inf):
@@ -130,7 +218,17 @@ def linspace(
     device: DeviceSpec = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`steps` evenly spaced numbers, with both ends."""
+    """`steps` evenly spaced numbers, with both ends.
+
+    As `torch.linspace`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.linspace(0, 1, 3).tolist() == [0.0, 0.5, 1.0]
+        ```
+    """
     (count,) = shape_of([steps])
     return tensor(np.linspace(float(start), float(end), count), dtype, device, requires_grad)
 
@@ -143,6 +241,16 @@ def eye(
     device: DeviceSpec = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A matrix of n rows and m columns, or n, with ones on its diagonal."""
+    """A matrix of n rows and m columns, or n, with ones on its diagonal.
+
+    As `torch.eye`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.eye(2).tolist() == [[1.0, 0.0], [0.0, 1.0]]
+        ```
+    """
     rows, columns = (arange(size, device=device) for size in shape_of([n, n if m is None else m]))
     return (rows[:, None] == columns).to(dtype=to_dtype(dtype)).requires_grad_(requires_grad)

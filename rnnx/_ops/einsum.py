@@ -124,7 +124,17 @@ def _contracted(a: _Term, b: _Term, needed: Sequence[Label]) -> _Term:
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Sums of products, as in `einsum("bsd,bd->bs", memory, h)`. The operands are contracted from left to right."""
+    """Sums of products, as in `einsum("bsd,bd->bs", memory, h)`. The operands are contracted from left to right.
+
+    As `torch.einsum`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.einsum("bsd,bd->bs", rnnx.ones(4, 10, 8), rnnx.ones(4, 8)).shape == (4, 10)
+        ```
+    """
     if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
         operands = tuple(operands[0])
     if not isinstance(equation, str) or not operands:

@@ -26,7 +26,18 @@ _HOST = (HOST_MEMORY, 0)
 
 
 def from_numpy(ndarray: NDArray[Any]) -> Tensor:
-    """A copy on the default device. Unlike `tensor`, it keeps float64."""
+    """A copy on the default device. Unlike `tensor`, it keeps float64.
+
+    As `torch.from_numpy`. PyTorch's shares the array's memory, and this does not.
+
+    Example:
+        ```python
+        import numpy as np
+        import rnnx
+
+        assert rnnx.from_numpy(np.ones(3)).dtype == rnnx.float64
+        ```
+    """
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy takes a NumPy array; got {type(ndarray).__name__}. Use rnnx.tensor for that.")
     return Tensor._wrap(upload(ndarray, registry.device(), floats=FLOAT64 if ndarray.dtype == FLOAT64 else FLOAT32))
@@ -47,6 +58,16 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     """Any library's array. One on an NVIDIA card stays there, and one on the host goes to the default device.
 
     It shares the memory of floats wherever that device can.
+
+    As `torch.from_dlpack`.
+
+    Example:
+        ```python
+        import numpy as np
+        import rnnx
+
+        assert rnnx.from_dlpack(np.ones((2, 3))).shape == (2, 3)
+        ```
     """
     if not hasattr(ext_tensor, "__dlpack_device__"):
         raise TypeError(

@@ -24,31 +24,44 @@ class FunctionContext:
 
 
 class Function:
-    """Subclass it with two static methods, and call `apply`. Neither method records a graph.
+    """An operation with a backward pass of your own. Subclass it with two static methods, and call `apply`.
 
-    class Reverse(rnnx.Function):
-        @staticmethod
-        def forward(ctx, x, scale):
-            ctx.scale = scale
-            return x
+    Neither method records a graph. Their `ctx` carries any attribute from `forward` to `backward`, and has
+    `save_for_backward`, `saved_tensors` and `needs_input_grad`, as in PyTorch.
 
-        @staticmethod
-        def backward(ctx, grad):
-            return -ctx.scale * grad, None  # one for each argument of forward
+    Example:
+        ```python
+        import rnnx
 
-    y = Reverse.apply(x, 0.1)
+        class Reverse(rnnx.Function):
+            @staticmethod
+            def forward(ctx, x, scale):
+                ctx.scale = scale
+                return x
+
+            @staticmethod
+            def backward(ctx, grad):
+                return -ctx.scale * grad, None  # one for each argument of forward
+
+        x = rnnx.ones(2, requires_grad=True)
+        Reverse.apply(x, 0.5).sum().backward()
+        assert x.grad.tolist() == [-0.5, -0.5]
+        ```
     """
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
+        """Computes a tensor, or a tuple of them, from the arguments of `apply`. A subclass defines it."""
         raise NotImplementedError("A Function must define a static forward(ctx, *args).")
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        """Maps each output's gradient to a gradient, or None, for each argument. A subclass defines it."""
         raise NotImplementedError("A Function must define a static backward(ctx, *grads).")
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
+        """Returns `forward(ctx, *args)`, and records `backward` as its backward pass."""
         for argument in args:
             if isinstance(argument, Tensor) and argument._trace is not None:
                 return argument._trace.function(cls, args)

@@ -138,7 +138,19 @@ def rows_between(x: Tensor, first: int, end: int) -> Tensor:
 
 
 def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
-    """Classes (...) -> (..., num_classes) of int64. By default the largest class is read from the device."""
+    """Maps classes, (...), to int64 vectors, (..., num_classes), that are 1 at the class and 0 elsewhere.
+
+    As `torch.nn.functional.one_hot`. Without `num_classes`, the values decide the result's shape, so the host reads
+    them.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx.nn import functional as F
+
+        assert F.one_hot(rnnx.tensor([2, 0]), 3).tolist() == [[0, 0, 1], [1, 0, 0]]
+        ```
+    """
     classes = as_tensor(tensor)
     device, count = classes.device, int(classes.amax()) + 1 if num_classes == -1 else num_classes
     if count < 1:
@@ -356,7 +368,18 @@ def _line_starts(shape: Shape, of_index: Shape, axis: int) -> NDArray[np.int64]:
 
 
 def gather(x: TensorLike, dim: int, index: TensorLike) -> Tensor:
-    """Along dim 1 of a matrix, `result[i, j] = x[i, index[i, j]]`; likewise along any axis."""
+    """Along dim 1 of a matrix, `result[i, j] = x[i, index[i, j]]`; likewise along any axis.
+
+    As `torch.gather`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.gather(x, 1, rnnx.tensor([[1], [0]])).tolist() == [[2.0], [3.0]]
+        ```
+    """
     x = as_tensor(x)
     chosen, axis = as_ids(index, x.device, "gather's indices"), axis_of(dim, x.ndim)
     if chosen.ndim != x.ndim or any(n > x.shape[a] for a, n in enumerate(chosen.shape) if a != axis):

@@ -80,12 +80,24 @@ def solve_ex(a: TensorLike, b: TensorLike, left: bool = True) -> tuple[Tensor, T
 
 
 def solve(A: TensorLike, B: TensorLike, *, left: bool = True) -> Tensor:  # noqa: N803 (PyTorch's names)
-    """X with `A @ X == B`, or without `left`, `X @ A == B`; by Gaussian elimination with partial pivoting.
+    """X with `A @ X == B`, by Gaussian elimination with partial pivoting.
 
-    A is (..., n, n), with n up to 32. B is (..., n, k), and the leading axes broadcast; or it is vectors, of shape (n,)
-    or `A.shape[:-1]`. Without `left` it is (..., k, n). A singular A raises, at the next read at the latest.
+    A singular A raises a `ValueError`, at the next read at the latest.
 
-        gain = rnnx.linalg.solve(innovation_covariance, see @ covariance).mT
+    Args:
+        A: Square matrices, (..., n, n), with n from 1 to 32.
+        B: (..., n, k), whose leading axes broadcast with A's; or vectors, of shape (n,) or `A.shape[:-1]`.
+        left: If False, it solves `X @ A == B`, and B is (..., k, n).
+
+    Returns:
+        X, with the shape of B after broadcasting.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.allclose(rnnx.linalg.solve([[4.0, 2.0], [2.0, 3.0]], [8.0, 8.0]), [1.0, 2.0])
+        ```
     """
     x, info = solve_ex(A, B, left)
     require(info == 0, f"linalg.solve {_SINGULAR}")
@@ -100,12 +112,27 @@ def solve_triangular(
     left: bool = True,
     unitriangular: bool = False,
 ) -> Tensor:
-    """X with `A @ X == B`, or without `left`, `X @ A == B`; where only the `upper` or the lower triangle of A is read.
+    """X with `A @ X == B`, where only one triangle of A is read.
 
-    A is (..., n, n), with n up to 32. B is (..., n, k), or without `left` (..., k, n). The leading axes broadcast.
-    `unitriangular` takes the diagonal for ones. As in PyTorch, a zero on the diagonal gives infinities or NaN.
+    As in PyTorch, a zero on the diagonal gives infinities or NaN.
 
-        whitened = rnnx.linalg.solve_triangular(rnnx.linalg.cholesky(covariance), error[..., None], upper=False)
+    Args:
+        A: Square matrices, (..., n, n), with n from 1 to 32.
+        B: (..., n, k), whose leading axes broadcast with A's.
+        upper: Whether the upper triangle is read, or the lower.
+        left: If False, it solves `X @ A == B`, and B is (..., k, n).
+        unitriangular: Whether to take the diagonal for ones.
+
+    Returns:
+        X, with the shape of B after broadcasting.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.linalg.solve_triangular([[2.0, 0.0], [1.0, 3.0]], [[2.0], [7.0]], upper=False)
+        assert rnnx.allclose(x, [[1.0], [2.0]])
+        ```
     """
     a, b = _operands("linalg.solve_triangular", A, B)
     _check_fit("linalg.solve_triangular", a, b, left)
@@ -122,11 +149,22 @@ def inv_ex(a: TensorLike) -> tuple[Tensor, Tensor]:
 
 
 def inv(A: TensorLike) -> Tensor:  # noqa: N803 (PyTorch's name)
-    """The inverse of each matrix of A, which is (..., n, n) with n up to 32.
+    """The inverse of each matrix. For `inv(A) @ B`, `solve` is faster and more accurate.
 
-    A singular one raises, at the next read at the latest. For `inv(A) @ B`, `solve` is faster and more accurate.
+    A singular one raises a `ValueError`, at the next read at the latest.
 
-        precision = rnnx.linalg.inv(covariance)
+    Args:
+        A: Square matrices, (..., n, n), with n from 1 to 32.
+
+    Returns:
+        The inverses, (..., n, n).
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.allclose(rnnx.linalg.inv([[2.0, 0.0], [0.0, 4.0]]), [[0.5, 0.0], [0.0, 0.25]])
+        ```
     """
     x, info = inv_ex(A)
     require(info == 0, f"linalg.inv {_SINGULAR}")
@@ -143,10 +181,22 @@ def cholesky_ex(a: TensorLike, upper: bool = False) -> tuple[Tensor, Tensor]:
 def cholesky(A: TensorLike, *, upper: bool = False) -> Tensor:  # noqa: N803 (PyTorch's name)
     """The lower triangular L with `L @ L.mT == A`, or with `upper`, its transpose.
 
-    A is (..., n, n), with n up to 32. It is taken to be symmetric: only that triangle is read, and its gradient is
-    symmetric. One that is not positive definite raises, at the next read at the latest.
+    A is taken to be symmetric: only that triangle is read, and its gradient is symmetric. One that is not positive
+    definite raises a `ValueError`, at the next read at the latest.
 
-        sample = mean + (rnnx.linalg.cholesky(covariance) @ rnnx.randn_like(mean)[..., None])[..., 0]
+    Args:
+        A: Square matrices, (..., n, n), with n from 1 to 32.
+        upper: Whether to give the upper triangular factor.
+
+    Returns:
+        The factors, (..., n, n).
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.allclose(rnnx.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]), [[2.0, 0.0], [1.0, 3.0]])
+        ```
     """
     factor, info = cholesky_ex(A, upper)
     require(info == 0, f"linalg.cholesky {_INDEFINITE}")
@@ -154,11 +204,21 @@ def cholesky(A: TensorLike, *, upper: bool = False) -> Tensor:  # noqa: N803 (Py
 
 
 def slogdet(A: TensorLike) -> SignAndLog:  # noqa: N803 (PyTorch's name)
-    """The `sign` of each matrix's determinant, and `logabsdet`, the logarithm of its size, which cannot overflow.
+    """The sign of each matrix's determinant, and the logarithm of its absolute value, which cannot overflow.
 
-    A is (..., n, n), with n up to 32, and both results are (...). A singular matrix gives 0 and -inf.
+    Args:
+        A: Square matrices, (..., n, n), with n from 1 to 32.
 
-        entropy = 0.5 * rnnx.linalg.slogdet(2 * math.pi * math.e * covariance).logabsdet
+    Returns:
+        A named tuple of `sign` and `logabsdet`, both (...). A singular matrix gives 0 and -inf.
+
+    Example:
+        ```python
+        import rnnx
+
+        sign, logabsdet = rnnx.linalg.slogdet([[0.0, 2.0], [3.0, 0.0]])
+        assert rnnx.allclose(sign * logabsdet.exp(), -6.0)
+        ```
     """
     (a,) = _operands("linalg.slogdet", A)
     found = run_solver("lu", a)

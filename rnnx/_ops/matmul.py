@@ -93,7 +93,17 @@ def _operands(a: TensorLike, b: TensorLike, what: str) -> list[Tensor]:
 
 
 def matmul(x: TensorLike, other: TensorLike) -> Tensor:
-    """`x @ other`, by NumPy's rules for vectors and for leading axes."""
+    """`x @ other`, by NumPy's rules for vectors and for leading axes.
+
+    As `torch.matmul`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.matmul(rnnx.ones(5, 2, 3), rnnx.ones(3, 4)).shape == (5, 2, 4)
+        ```
+    """
     a, b = _operands(x, other, "A matrix product")
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise ValueError(
@@ -110,7 +120,17 @@ def matmul(x: TensorLike, other: TensorLike) -> Tensor:
 
 
 def bmm(x: TensorLike, mat2: TensorLike) -> Tensor:
-    """(batch, m, k) @ (batch, k, n)."""
+    """A matmul for each of a batch: (batch, m, k) @ (batch, k, n) gives (batch, m, n).
+
+    As `torch.bmm`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.bmm(rnnx.ones(5, 2, 3), rnnx.ones(5, 3, 4)).shape == (5, 2, 4)
+        ```
+    """
     a, b = as_tensors([x, mat2], "bmm")
     if (a.ndim, b.ndim) != (3, 3) or a.shape[0] != b.shape[0]:
         raise ValueError(
@@ -120,7 +140,17 @@ def bmm(x: TensorLike, mat2: TensorLike) -> Tensor:
 
 
 def outer(x: TensorLike, vec2: TensorLike) -> Tensor:
-    """(m,) and (n,) -> (m, n)."""
+    """The product of each element of one vector with each of another: (m,) and (n,) give (m, n).
+
+    As `torch.outer`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.outer(rnnx.ones(2), rnnx.ones(3)).shape == (2, 3)
+        ```
+    """
     a, b = as_tensors([x, vec2], "outer")
     if (a.ndim, b.ndim) != (1, 1):
         raise ValueError(

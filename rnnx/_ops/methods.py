@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from rnnx._core.convert import TensorLike
 
 
-def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
+def _operator(op: str, swap: bool = False, doc: str | None = None) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
@@ -45,6 +45,7 @@ def _operator(op: str, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
             raise DTypeError("& and | need boolean tensors. Compare first, as in (x > 0) & (y > 0).")
         return pointwise.apply(op, other, self) if swap else pointwise.apply(op, self, other)
 
+    method.__doc__ = doc
     return method
 
 
@@ -90,18 +91,22 @@ class Methods:
         return arranging.split(self, split_size, dim)
 
     def float(self: Any) -> Tensor:
+        """The values as float32."""
         return as_tensor(self).to(dtype=FLOAT32)
 
     def long(self: Any) -> Tensor:
+        """The values as int64."""
         return as_tensor(self).to(dtype=INT64)
 
     def bool(self: Any) -> Tensor:
+        """Where the values are not zero."""
         return as_tensor(self if self.dtype == BOOL else self != 0)
 
     def __iter__(self: Any) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
     def __neg__(self: Any) -> Tensor:
+        """`-x`."""
         return pointwise.apply("neg", self)
 
     def __pos__(self: Any) -> Tensor:
@@ -129,8 +134,8 @@ class Methods:
     __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
     __rfloordiv__, __rmod__ = _operator("floor_divide", swap=True), _operator("remainder", swap=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
+    __lt__, __gt__ = _operator("lt", doc="`self < other`."), _operator("lt", swap=True, doc="`self > other`.")
+    __le__, __ge__ = _operator("le", doc="`self <= other`."), _operator("le", swap=True, doc="`self >= other`.")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
@@ -238,7 +243,7 @@ class Methods:
     unbind = arranging.unbind
 
     lt, le, gt, ge = __lt__, __le__, __gt__, __ge__
-    eq, ne = _operator("eq"), _operator("ne")
+    eq, ne = _operator("eq", doc="`self == other`."), _operator("ne", doc="`self != other`.")
     neg = __neg__
     add, sub, mul, div, mm = spellings.add, spellings.sub, spellings.mul, spellings.div, spellings.mm
     clamp_min, clamp_max = spellings.clamp_min, spellings.clamp_max

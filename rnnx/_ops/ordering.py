@@ -27,14 +27,36 @@ def _mirrored(x: Tensor) -> Tensor:
 
 
 def amin(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The smallest value over `dim`, or over everything. Ties share the gradient equally."""
+    """The smallest value over `dim`, or over everything. Ties share the gradient equally.
+
+    As `torch.amin`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.amin(x, 1).tolist() == [1.0, 3.0]
+        ```
+    """
     x = as_tensor(x)
     filled_axes(x, dim, "amin")
     return _mirrored(amax(_mirrored(x), dim, keepdim))
 
 
 def argmin(x: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The index of the first smallest value along `dim`, or in the flattened tensor."""
+    """The index of the first smallest value along `dim`, or in the flattened tensor.
+
+    As `torch.argmin`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.argmin(x).tolist() == 1
+        ```
+    """
     x = as_tensor(x)
     filled_axes(x, dim, "argmin")
     return argmax(_mirrored(x), dim, keepdim)
@@ -56,7 +78,18 @@ def _along(x: Tensor, dim: Any, keepdim: bool, what: str) -> Chosen:
 
 
 def largest(x: TensorLike, dim: Any = None, keepdim: bool = False, *, other: TensorLike | None = None) -> Any:
-    """The largest value of all. With a `dim`, the first largest and their indices. With a tensor, `maximum`."""
+    """The largest value of all. With a `dim`, the first largest and their indices. With a tensor, `maximum`.
+
+    As `torch.max`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.max(x, 1).values.tolist() == [2.0, 4.0]
+        ```
+    """
     x = as_tensor(x)
     if other is not None or not isinstance(dim, _AXES):
         return maximum(x, dim if other is None else other)
@@ -64,7 +97,18 @@ def largest(x: TensorLike, dim: Any = None, keepdim: bool = False, *, other: Ten
 
 
 def smallest(x: TensorLike, dim: Any = None, keepdim: bool = False, *, other: TensorLike | None = None) -> Any:
-    """The smallest value of all. With a `dim`, the first smallest and their indices. With a tensor, `minimum`."""
+    """The smallest value of all. With a `dim`, the first smallest and their indices. With a tensor, `minimum`.
+
+    As `torch.min`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.min(x, 1).values.tolist() == [1.0, 3.0]
+        ```
+    """
     x = as_tensor(x)
     if other is not None or not isinstance(dim, _AXES):
         return minimum(x, dim if other is None else other)
@@ -75,7 +119,18 @@ def smallest(x: TensorLike, dim: Any = None, keepdim: bool = False, *, other: Te
 
 
 def sort(x: TensorLike, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Chosen:
-    """The values in order along `dim`, and their indices. Equal ones always keep their order."""
+    """The values in order along `dim`, and their indices. Equal ones always keep their order.
+
+    As `torch.sort`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.sort(x).values.tolist() == [-2.0, 1.0, 3.0]
+        ```
+    """
     x = as_tensor(x)
     if not x.ndim:
         return _first_largest(x, axis_of(dim, 0))
@@ -83,7 +138,18 @@ def sort(x: TensorLike, dim: int = -1, descending: bool = False, *, stable: bool
 
 
 def argsort(x: TensorLike, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
-    """The indices of `sort`."""
+    """The indices of `sort`.
+
+    As `torch.argsort`. It is always stable.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.argsort(x).tolist() == [1, 0, 2]
+        ```
+    """
     x = as_tensor(x)
     axis = axis_of(dim, x.ndim)
     return top_indices(x, x.shape[axis], axis, bool(descending)) if x.ndim else argmax(x)

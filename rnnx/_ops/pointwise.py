@@ -150,7 +150,18 @@ def apply(op: str, *values: TensorLike) -> Tensor:
 
 
 def power(x: TensorLike, exponent: TensorLike) -> Tensor:
-    """Common exponents take a shortcut, which also keeps integers exact."""
+    """x to the power of `exponent`. Common exponents take a shortcut, which also keeps integers exact.
+
+    As `torch.pow`. Integers give floats, unless the exponent is a Python integer that is not negative.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.pow(x, 2).tolist() == [1.0, 4.0, 9.0]
+        ```
+    """
     if isinstance(exponent, NUMBERS) and not isinstance(x, NUMBERS):
         (base,) = as_tensors([x], "pow")
         exact = base.dtype.kind != "f" and isinstance(exponent, (int, np.integer)) and exponent >= 0
@@ -185,7 +196,8 @@ def _public_function(op: str) -> Callable[..., Tensor]:
     row = FUNCTIONS[op]
     function = binary if "{1}" in row.source else unary
     function.__name__ = function.__qualname__ = op
-    function.__doc__ = row.doc
+    shapes = "The operands broadcast" if function is binary else "The result has the shape of x"
+    function.__doc__ = f"{row.doc}\n\nElementwise, with PyTorch's meaning of `{op}`. {shapes}."
     return function
 
 
@@ -224,7 +236,18 @@ tanh: _Unary = PUBLIC["tanh"]
 
 
 def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    """x limited to [min, max]. Either bound may be left out."""
+    """x limited to [min, max]. Either bound may be left out.
+
+    As `torch.clip`. `clamp` is the same function.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.clip(x, -1, 2).tolist() == [1.0, -1.0, 2.0]
+        ```
+    """
     if min is None and max is None:
         raise ValueError("clip needs min, max or both; got neither.")
     (x,) = as_tensors([x], "clip")
@@ -235,7 +258,18 @@ def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = 
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
-    """`a` where the condition holds, else `b`."""
+    """`a` where the condition holds, else `b`.
+
+    As `torch.where`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.where(x > 0, x, 0).tolist() == [1.0, 0.0, 3.0]
+        ```
+    """
     condition, *values = as_tensors([condition, a, b], "where", keep_numbers=True)
     if not isinstance(condition, NUMBERS) and condition.dtype not in (BOOL, dtypes("where", [condition, *values])[0]):
         condition = condition != 0  # a cast to the values' dtype could round it to zero

@@ -58,7 +58,18 @@ def filled_axes(x: Tensor, dim: Dims, what: str) -> list[int]:
 
 
 def total(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The sum over `dim`, or over everything. Booleans and integers give int64."""
+    """The sum over `dim`, or over everything. Booleans and integers give int64.
+
+    As `torch.sum`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.sum(x, 1, keepdim=True).tolist() == [[3.0], [7.0]]
+        ```
+    """
     x = as_tensor(x)
     axes = axes_of(dim, x.ndim)
     if x._rows_of is not None:
@@ -67,14 +78,36 @@ def total(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def mean(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The mean over `dim`, or over everything. The mean of booleans is the fraction that is true."""
+    """The mean over `dim`, or over everything. The mean of booleans is the fraction that is true.
+
+    As `torch.mean`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.mean(x, 0).tolist() == [2.0, 3.0]
+        ```
+    """
     x = as_floats(x)
     count = count_along(x, axes_of(dim, x.ndim))
     return total(without_padding(x, dim), dim, keepdim) / count
 
 
 def amax(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The largest value over `dim`, or over everything. Ties share the gradient equally."""
+    """The largest value over `dim`, or over everything. Ties share the gradient equally.
+
+    As `torch.amax`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.amax(x, 1).tolist() == [2.0, 4.0]
+        ```
+    """
     x = as_tensor(x)
     return _reduce(for_maximum(x, dim), "max", filled_axes(x, dim, "amax"), keepdim)
 
@@ -117,7 +150,18 @@ def top_indices(x: Tensor, k: int, axis: int, largest: bool = True) -> Tensor:
 
 
 def argmax(x: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The index of the first largest value along `dim`, or in the flattened tensor."""
+    """The index of the first largest value along `dim`, or in the flattened tensor.
+
+    As `torch.argmax`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.argmax(x).tolist() == 2
+        ```
+    """
     x = as_tensor(x)
     axes = filled_axes(x, dim, "argmax")
     found = top_indices(x, 1, axes[0]) if len(axes) == 1 else top_indices(x.reshape(-1), 1, 0)
@@ -130,7 +174,18 @@ class Chosen(NamedTuple):
 
 
 def topk(x: TensorLike, k: int, dim: int = -1, largest: bool = True) -> Chosen:
-    """The k largest (or smallest) values along `dim`, best first, and their indices. NaN counts as the largest."""
+    """The k largest (or smallest) values along `dim`, best first, and their indices. NaN counts as the largest.
+
+    As `torch.topk`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.topk(x, 2).indices.tolist() == [2, 0]
+        ```
+    """
     x = as_tensor(x)
     axis = axis_of(dim, x.ndim)
     if not x.ndim or not 0 <= k <= x.shape[axis]:
@@ -145,12 +200,33 @@ def _shifted(x: TensorLike, dim: int) -> Tensor:
 
 
 def softmax(x: TensorLike, dim: int = -1) -> Tensor:
-    """exp(x) / sum(exp(x)) along `dim`, without overflow."""
+    """exp(x) / sum(exp(x)) along `dim`, without overflow.
+
+    As `torch.softmax`. `dim` is the last axis by default.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.softmax(rnnx.zeros(2), 0).tolist() == [0.5, 0.5]
+        ```
+    """
     powers = _shifted(x, dim).exp()
     return powers / total(without_padding(powers, dim), dim, keepdim=True)
 
 
 def log_softmax(x: TensorLike, dim: int = -1) -> Tensor:
-    """The logarithm of `softmax`, without overflow or underflow."""
+    """The logarithm of `softmax`, without overflow or underflow.
+
+    As `torch.log_softmax`. `dim` is the last axis by default.
+
+    Example:
+        ```python
+        import rnnx
+
+        y = rnnx.log_softmax(rnnx.zeros(2), 0)
+        assert rnnx.allclose(y, rnnx.tensor([-0.6931, -0.6931]), atol=1e-4)
+        ```
+    """
     shifted = _shifted(x, dim)
     return shifted - total(without_padding(shifted.exp(), dim), dim, keepdim=True).log()

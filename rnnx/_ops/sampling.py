@@ -82,7 +82,17 @@ def _uniform(what: str, shape: Shape, dtype: DTypeLike | None, device: DeviceSpe
 def randn(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of standard normal numbers, which `manual_seed` makes repeatable."""
+    """A tensor of standard normal numbers, which `manual_seed` makes repeatable.
+
+    As `torch.randn`. A seed does not give PyTorch's numbers.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.randn(2, 3).shape == (2, 3)
+        ```
+    """
     shape = shape_of(size)
     if _batch_axis(shape, device) is not None:  # by Box and Muller's transform
         radius = (-2 * (1 - _uniform("randn", shape, dtype, device)).log()).sqrt()
@@ -96,7 +106,17 @@ def randn(
 def rand(
     *size: int | Sequence[int], dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """A tensor of numbers that are uniform in [0, 1)."""
+    """A tensor of numbers that are uniform in [0, 1).
+
+    As `torch.rand`. A seed does not give PyTorch's numbers.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.rand(2, 3).shape == (2, 3)
+        ```
+    """
     uniform = _uniform("rand", shape_of(size), dtype, device)
     return uniform.requires_grad_() if requires_grad else uniform
 
@@ -104,7 +124,17 @@ def rand(
 def randn_like(
     x: TensorLike, *, dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """`randn` with the shape, dtype and device of x."""
+    """`randn` with the shape, dtype and device of x.
+
+    As `torch.randn_like`. A seed does not give PyTorch's numbers.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.randn_like(rnnx.ones(2, 3)).shape == (2, 3)
+        ```
+    """
     shape, dtype, device = like(x, dtype, device)
     return randn(shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
@@ -112,7 +142,17 @@ def randn_like(
 def rand_like(
     x: TensorLike, *, dtype: DTypeLike | None = None, device: DeviceSpec = None, requires_grad: bool = False
 ) -> Tensor:
-    """`rand` with the shape, dtype and device of x."""
+    """`rand` with the shape, dtype and device of x.
+
+    As `torch.rand_like`. A seed does not give PyTorch's numbers.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.rand_like(rnnx.ones(2, 3)).shape == (2, 3)
+        ```
+    """
     shape, dtype, device = like(x, dtype, device)
     return rand(shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
@@ -125,7 +165,17 @@ def randint(
     dtype: DTypeLike | None = None,
     device: DeviceSpec = None,
 ) -> Tensor:
-    """Integers from `low` to `high - 1`, as in `randint(2, 10, (3,))`, or from zero, as in `randint(10, (3,))`."""
+    """Integers from `low` to `high - 1`, as in `randint(2, 10, (3,))`, or from zero, as in `randint(10, (3,))`.
+
+    As `torch.randint`. A seed does not give PyTorch's numbers.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.randint(2, 10, (3,)).shape == (3,)
+        ```
+    """
     if size is None:
         low, high, size = None, low, high
     elif high is None:
@@ -144,7 +194,17 @@ def randint(
 
 
 def randperm(n: int, *, dtype: DTypeLike | None = None, device: DeviceSpec = None) -> Tensor:
-    """The integers below n, in a random order."""
+    """The integers below n, in a random order.
+
+    As `torch.randperm`. A seed does not give PyTorch's numbers.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.randperm(3).sort().values.tolist() == [0, 1, 2]
+        ```
+    """
     (count,) = shape_of([n])
     return _drawn(
         "randperm", lambda source, shape: source.permutation(*shape), (count,), to_dtype(dtype, INT64), device
@@ -152,7 +212,17 @@ def randperm(n: int, *, dtype: DTypeLike | None = None, device: DeviceSpec = Non
 
 
 def bernoulli(x: TensorLike, p: float | None = None) -> Tensor:
-    """1 with the chance x, and otherwise 0. Given `p`, that is the chance, and x gives only the shape."""
+    """1 with the chance x, and otherwise 0. Given `p`, that is the chance, and x gives only the shape.
+
+    As `torch.bernoulli`. The device checks the chances, so an impossible one raises at the next read.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.bernoulli(rnnx.tensor([0.0, 1.0])).tolist() == [0.0, 1.0]
+        ```
+    """
     x = as_tensor(x)
     chances = as_floats(x if p is None else as_tensor(p, x))
     require((chances >= 0) & (chances <= 1), "bernoulli needs chances from 0 to 1; got {id} outside that.")
@@ -184,7 +254,18 @@ def _by_sum_tree(weights: Tensor, count: int) -> Tensor:
 
 
 def multinomial(x: TensorLike, num_samples: int, replacement: bool = False) -> Tensor:
-    """Indices into a vector of weights, or into each row of a matrix of them, drawn in proportion to those."""
+    """Indices into a vector of weights, or into each row of a matrix of them, drawn in proportion to those.
+
+    As `torch.multinomial`. The device checks the weights, so an impossible one raises at the next read. Without
+    replacement, it goes on to weights of zero once the others are used up.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.multinomial(rnnx.tensor([0.0, 5.0, 0.0]), 1).tolist() == [1]
+        ```
+    """
     x = as_floats(x).detach()
     if x.ndim not in (1, 2) or not x.shape[-1]:
         raise ValueError(f"multinomial needs weights of shape (classes,) or (rows, classes); got {x.shape}.")

@@ -51,7 +51,18 @@ def _accumulated(x: Tensor, axis: int) -> Tensor:
 
 
 def cumsum(x: TensorLike, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
-    """The sum of each element along `dim` and all before it. Booleans and integers give int64."""
+    """The sum of each element along `dim` and all before it. Booleans and integers give int64.
+
+    As `torch.cumsum`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.cumsum(x, 0).tolist() == [1.0, -1.0, 2.0]
+        ```
+    """
     x = as_tensor(x).to(dtype=dtype)
     terms, axis = x if x.dtype.kind == "f" else x.to(dtype=INT64), axis_of(dim, x.ndim)
     return (_accumulated(terms, axis) if x.ndim else clone(terms)).to(dtype=dtype)
@@ -60,7 +71,15 @@ def cumsum(x: TensorLike, dim: int, *, dtype: DTypeLike | None = None) -> Tensor
 def logcumsumexp(x: TensorLike, dim: int) -> Tensor:
     """`log(cumsum(exp(x), dim))`, without overflow or underflow. The result has the shape of x.
 
-    rnnx.logcumsumexp(rnnx.tensor([-1000.0, 0.0, 0.0]), 0)  # [-1000, 0, log(2)]
+    As `torch.logcumsumexp`.
+
+    Example:
+        ```python
+        import rnnx
+
+        y = rnnx.logcumsumexp(rnnx.tensor([-1000.0, 0.0, 0.0]), 0)
+        assert rnnx.allclose(y, rnnx.tensor([-1000.0, 0.0, 0.6931]), atol=1e-4)
+        ```
     """
     x = as_floats(x)
     axis = axis_of(dim, x.ndim)

@@ -53,7 +53,15 @@ def index_add(x: TensorLike, dim: int, index: TensorLike, source: TensorLike, *,
 
     `index` is a vector of integers. `source` has the shape of x, but for `len(index)` along `dim`.
 
-        rnnx.zeros(batch, nodes, 8).index_add(1, receivers, messages)  # messages is (batch, edges, 8)
+    As `torch.index_add`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.index_add(rnnx.zeros(2), 0, rnnx.tensor([1, 1, 0]), x).tolist() == [3.0, -1.0]
+        ```
     """
     x, source = as_tensors([x, source], "index_add")
     axis, ids = existing_axis(x, dim, "index_add"), as_tensor(as_ids(index, x.device, "index_add's indices"), x)

@@ -87,18 +87,50 @@ def _copied(x: Tensor) -> Tensor:
 
 
 def clone(x: TensorLike) -> Tensor:
-    """A dense copy, through which gradients flow."""
+    """A dense copy, through which gradients flow.
+
+    As `torch.clone`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.clone(x).tolist() == [1.0, -2.0, 3.0]
+        ```
+    """
     return _copied(as_tensor(x))
 
 
 def contiguous(x: TensorLike) -> Tensor:
-    """x itself if it is dense, and otherwise a copy."""
+    """x itself if it is dense, and otherwise a copy.
+
+    As `torch.Tensor.contiguous`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.contiguous(x.T).tolist() == [[1.0, 3.0], [2.0, 4.0]]
+        ```
+    """
     x = as_tensor(x)
     return x if x._trace is not None or x._array.is_surely_dense else _copied(x)
 
 
 def reshape(x: TensorLike, *shape: int | Sequence[int]) -> Tensor:
-    """The same elements in another shape, of which one size may be -1."""
+    """The same elements in another shape, of which one size may be -1.
+
+    As `torch.reshape`. `view` is the same function, so it copies where PyTorch's would refuse.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.reshape(rnnx.ones(2, 6), (3, -1)).shape == (3, 4)
+        ```
+    """
     x, asked = as_tensor(x), sizes_of(shape)
     size, known = math.prod(x.shape), math.prod(n for n in asked if n != -1)
     resolved = tuple(size // known if n == -1 and known else n for n in asked)
@@ -111,7 +143,17 @@ def reshape(x: TensorLike, *shape: int | Sequence[int]) -> Tensor:
 
 
 def permute(x: TensorLike, *dims: int | Sequence[int]) -> Tensor:
-    """The axes in the order `dims`."""
+    """The axes in the order `dims`.
+
+    As `torch.permute`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.permute(rnnx.ones(2, 3, 4), (2, 0, 1)).shape == (4, 2, 3)
+        ```
+    """
     x = as_tensor(x)
     axes = tuple(axis_of(dim, x.ndim) for dim in sizes_of(dims))
     if sorted(axes) != list(range(x.ndim)):
@@ -120,28 +162,68 @@ def permute(x: TensorLike, *dims: int | Sequence[int]) -> Tensor:
 
 
 def transpose(x: TensorLike, dim0: int, dim1: int) -> Tensor:
-    """Two axes swapped."""
+    """Two axes swapped.
+
+    As `torch.transpose`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.transpose(rnnx.ones(2, 3, 4), 0, 1).shape == (3, 2, 4)
+        ```
+    """
     x = as_tensor(x)
     a, b = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
     return permuted(x, tuple({a: b, b: a}.get(axis, axis) for axis in range(x.ndim)))
 
 
 def squeeze(x: TensorLike, dim: int | Sequence[int] | None = None) -> Tensor:
-    """Without the axes of size 1: all of them, or those among `dim`."""
+    """Without the axes of size 1: all of them, or those among `dim`.
+
+    As `torch.squeeze`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.squeeze(rnnx.ones(1, 3, 1), 0).shape == (3, 1)
+        ```
+    """
     x = as_tensor(x)
     axes = axes_of(dim, x.ndim)
     return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if axis not in axes or size != 1))
 
 
 def unsqueeze(x: TensorLike, dim: int) -> Tensor:
-    """With a new axis of size 1 at `dim`."""
+    """With a new axis of size 1 at `dim`.
+
+    As `torch.unsqueeze`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.unsqueeze(rnnx.ones(2, 3), 1).shape == (2, 1, 3)
+        ```
+    """
     x = as_tensor(x)
     axis = axis_of(dim, x.ndim + 1)
     return reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def expand(x: TensorLike, *sizes: int | Sequence[int]) -> Tensor:
-    """Repeats axes of size 1, and adds leading ones, without a copy. -1 keeps a size."""
+    """Repeats axes of size 1, and adds leading ones, without a copy. -1 keeps a size.
+
+    As `torch.Tensor.expand`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.expand(rnnx.ones(3, 1), 2, -1, 4).shape == (2, 3, 4)
+        ```
+    """
     x, asked = as_tensor(x), sizes_of(sizes)
     new = len(asked) - x.ndim
     shape = tuple(x.shape[i - new] if n == -1 and i >= new >= 0 else n for i, n in enumerate(asked))
@@ -161,7 +243,17 @@ def existing_axis(x: Tensor, dim: int, what: str) -> int:
 
 
 def chunk(x: TensorLike, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """At most `chunks` equal parts along `dim`, of which the last may be smaller."""
+    """At most `chunks` equal parts along `dim`, of which the last may be smaller.
+
+    As `torch.chunk`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.chunk(rnnx.ones(4, 6), 3, -1)[0].shape == (4, 2)
+        ```
+    """
     x = as_tensor(x)
     axis = existing_axis(x, dim, "chunk")
     if chunks < 1:
@@ -173,7 +265,18 @@ def chunk(x: TensorLike, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def flip(x: TensorLike, *axes: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
-    """Reversed along the given axes."""
+    """Reversed along the given axes.
+
+    As `torch.flip`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert rnnx.flip(x, [0]).tolist() == [3.0, -2.0, 1.0]
+        ```
+    """
     x = as_tensor(x)
     for axis in axes_of(sizes_of(axes) if dims is None else dims, x.ndim):
         x = narrowed(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
@@ -188,7 +291,17 @@ def _parts(tensors: Sequence[TensorLike], what: str) -> list[Tensor]:
 
 
 def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
-    """Joins tensors along an existing axis."""
+    """Joins tensors along an existing axis.
+
+    As `torch.cat`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.cat([rnnx.ones(2, 3), rnnx.ones(2, 1)], 1).shape == (2, 4)
+        ```
+    """
     parts = _parts(tensors, "cat")
     axis = existing_axis(parts[0], dim, "cat")
     others = [(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
@@ -198,7 +311,17 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
-    """Joins tensors of one shape along a new axis."""
+    """Joins tensors of one shape along a new axis.
+
+    As `torch.stack`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.stack([rnnx.ones(3), rnnx.ones(3)], 1).shape == (3, 2)
+        ```
+    """
     parts = _parts(tensors, "stack")
     if any(part.shape != parts[0].shape for part in parts):
         raise ValueError(f"stack needs tensors of one shape; got {[part.shape for part in parts]}. Pad them first.")

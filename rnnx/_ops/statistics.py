@@ -22,12 +22,34 @@ def _count(x: Tensor, dim: Dims) -> int:
 
 
 def any_true(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Whether some element over `dim`, or over everything, is not zero."""
+    """Whether some element over `dim`, or over everything, is not zero.
+
+    As `torch.any`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.any(x > 3, 1).tolist() == [False, True]
+        ```
+    """
     return total(without_padding(as_tensor(x) != 0, dim), dim, keepdim) > 0
 
 
 def all_true(x: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Whether no element over `dim`, or over everything, is zero."""
+    """Whether no element over `dim`, or over everything, is zero.
+
+    As `torch.all`.
+
+    Example:
+        ```python
+        import rnnx
+
+        x = rnnx.tensor([[1.0, 2.0], [3.0, 4.0]])
+        assert rnnx.all(x > 1, 1).tolist() == [False, True]
+        ```
+    """
     return ~any_true(as_tensor(x) == 0, dim, keepdim)
 
 
@@ -39,7 +61,17 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    """The squared distances from the mean, summed and divided by n - 1; or by n - `correction`; or, if biased, by n."""
+    """The squared distances from the mean, summed and divided by n - 1; or by n - `correction`; or, if biased, by n.
+
+    As `torch.var`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.var(rnnx.tensor([1.0, 3.0, 5.0])).tolist() == 4.0
+        ```
+    """
     if isinstance(dim, bool):  # as in x.var(False)
         dim, unbiased = None, dim
     if correction is None:
@@ -67,12 +99,32 @@ def std(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`.
+
+    As `torch.std`.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.std(rnnx.tensor([1.0, 3.0, 5.0])).tolist() == 2.0
+        ```
+    """
     return _root(var(x, dim, unbiased, keepdim, correction=correction), 2)
 
 
 def norm(x: TensorLike, p: Any = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """sum(|x| ** p) ** (1 / p) over `dim`, or over everything. p may be infinite, or 0 to count. "fro" is 2."""
+    """sum(|x| ** p) ** (1 / p) over `dim`, or over everything. p may be infinite, or 0 to count. "fro" is 2.
+
+    As `torch.norm`. `p="nuc"` is refused.
+
+    Example:
+        ```python
+        import rnnx
+
+        assert rnnx.norm(rnnx.tensor([3.0, 4.0])).tolist() == 5.0
+        ```
+    """
     x, p = as_floats(x), 2 if p in ("fro", None) else p
     if isinstance(p, str):
         raise ValueError(f"norm takes a number or 'fro' as p; got {p!r}.")
@@ -84,7 +136,18 @@ def norm(x: TensorLike, p: Any = "fro", dim: Dims = None, keepdim: bool = False)
 
 
 def logsumexp(x: TensorLike, dim: Dims, keepdim: bool = False) -> Tensor:
-    """log(sum(exp(x))) over `dim`, without overflow."""
+    """log(sum(exp(x))) over `dim`, without overflow.
+
+    As `torch.logsumexp`.
+
+    Example:
+        ```python
+        import rnnx
+
+        y = rnnx.logsumexp(rnnx.zeros(1, 2), 1)
+        assert rnnx.allclose(y, rnnx.tensor([0.6931]), atol=1e-4)
+        ```
+    """
     x = as_floats(x)
     if not _count(x, dim):
         return total(x, dim, keepdim).log()

@@ -140,27 +140,41 @@ def scan(
     until: Callable[[Any], Any] | None = None,
     recompute: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `state, y = step(state, x)` over the steps of `xs`, fused. Returns the final state and the stacked `y`.
+    """Runs `state, y = step(state, x)` over the steps of `xs`, fused. For PyTorch's tensors, use `interop.scan`.
+
+    `init`, `xs` and `y` are tensors or None, or tuples, lists, dicts, named tuples and dataclasses of them.
+
+    Args:
+        step: Any callable that returns `(state, y)`. The modules and tensors that it closes over get their gradients.
+        init: The first state. Each tensor is (batch, ...), and keeps its shape and its dtype.
+        xs: The inputs. Each tensor is (steps, batch, ...). Without any, `x` is None.
+        steps: How many steps to take, if there is no `xs`.
+        batch_first: Whether `xs`, the outputs, `mask` and `reset` have the batch before the steps.
+        reverse: Whether to run from the last step to the first. The outputs keep the order of `xs`.
+        lengths: (batch,) integers, for right padding. They may be in any order, and 0 is allowed.
+        mask: (steps, batch) booleans. At a False step `y` is zero, the state passes through, and `x` is never read.
+        reset: (steps, batch) booleans. At a True step a new sequence starts, from a zero state, not from `init`.
+        until: A function that gives (batch,) booleans from each new state. Once a row's is True, its later steps are
+            masked.
+        recompute: Whether to keep the states only at intervals, and compute the rest again in the backward pass. It
+            trades time for memory.
+
+    Returns:
+        The final state, and every step's `y` stacked as (steps, batch, ...).
+
+    Example:
+        ```python
+        import rnnx
+
+        weight = rnnx.randn(8, 8, requires_grad=True)
 
         def step(h, x):
             h = (x + h @ weight).tanh()
             return h, h
 
-        h, ys = rnnx.scan(step, rnnx.zeros(batch, 32), xs)
-
-    `init`, `xs` and `y` are tensors or None, or tuples, lists, dicts, named tuples and dataclasses of them.
-
-    step         any callable. The modules and tensors that it closes over get their gradients
-    init         the first state. Each tensor is (batch, ...), and keeps its shape and its dtype
-    xs           each tensor is (steps, batch, ...). Without any, `x` is None
-    steps        how many to take, if there is no `xs`
-    batch_first  `xs`, the outputs, `mask` and `reset` have the batch before the steps
-    reverse      run from the last step to the first. The outputs keep the order of `xs`
-    lengths      (batch,): right padding, in any order; 0 is allowed
-    mask         (steps, batch): at a False step `y` is zero, the state passes through, and `x` is never read
-    reset        (steps, batch): at a True step a new sequence starts, from a zero state
-    until        gives (batch,) booleans from each new state. Once a row's is True, its later steps are masked
-    recompute    keep the states only at intervals, and compute the rest again in the backward pass
+        h, ys = rnnx.scan(step, rnnx.zeros(4, 8), rnnx.randn(10, 4, 8))
+        assert h.shape == (4, 8) and ys.shape == (10, 4, 8)
+        ```
     """
     check_functions(step, until)
     like = next((leaf for leaf in trees.flatten((init, xs))[1] if isinstance(leaf, Tensor)), None)

@@ -57,7 +57,25 @@ def _split(tensors: Sequence[Tensor], joined: Any) -> Iterator[tuple[Tensor, Ten
 
 
 class World:
-    """The ranks of a job, from `init()`. Every rank must make the same calls, in the same order."""
+    """The ranks of a job, from `init()`. Every rank must make the same calls, in the same order.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        world = rnnx.distributed.init()
+        model = nn.Linear(3, 1)
+        world.broadcast(model)
+        x = rnnx.randn(8, 3)[world.rank :: world.size]
+        model(x).mean().backward()
+        world.average_gradients(model, weight=len(x))
+        ```
+    """
 
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
@@ -129,6 +147,10 @@ class World:
 
         With a loss that is a mean over live positions, and their number as `weight`, that is the gradient of the whole
         batch. A missing gradient counts as zeros, and stays None only where every rank lacks it.
+
+        Args:
+            model: A module that has the same parameters on every rank.
+            weight: This rank's count, at least 0. A rank that has run out of data passes 0.
         """
         weight = float(weight)
         if not 0 <= weight < math.inf:
@@ -156,6 +178,18 @@ def init() -> World:
     """Join the job that mpiexec or srun started; without one, a world of one. Call it before making any tensor.
 
     Each rank then takes its own device and cores, and its own dropout. An uncaught exception ends every rank.
+
+    Returns:
+        The `World`, which is the same at every call.
+
+    Example:
+        ```python
+        import rnnx
+
+        world = rnnx.distributed.init()
+        if world.rank == 0:
+            print(f"training on {world.size} ranks")
+        ```
     """
     world = World(_launch.communicator())
     if world.size > 1:

@@ -10,16 +10,26 @@ Model = TypeVar("Model")
 
 
 def convert(model: Model) -> Model:
-    """Makes every `torch.nn.LSTM`, `GRU` and `RNN` in a PyTorch model run on rnnx, in place. Returns `model`.
-
-        model = rnnx.interop.convert(model)
-        y, (h, c) = model.lstm(x)
-        print(rnnx.explain(model, x))
-
-    model  any `torch.nn.Module`, which may itself be such a layer
+    """Makes every `torch.nn.LSTM`, `GRU` and `RNN` in a PyTorch model run on rnnx, in place.
 
     Each layer keeps its class, its parameters, its hooks, its arguments and their shapes. A call is PyTorch's own under
     tracing, export, scripting and half precision, and wherever that is faster; `rnnx.explain` says which and why.
+
+    Args:
+        model: Any `torch.nn.Module`, which may itself be such a layer.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        ```python
+        import torch
+        import rnnx
+
+        lstm = rnnx.interop.convert(torch.nn.LSTM(3, 8))
+        y, (h, c) = lstm(torch.randn(10, 4, 3))
+        assert y.shape == (10, 4, 8)
+        ```
     """
     check_torch_module("convert", model, "rnnx's own layers need no converting.")
     from rnnx.interop._torch import converted
@@ -30,9 +40,22 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place, so that nothing of rnnx is left in the model or in a pickle of it. Returns `model`.
+    """Undoes `convert`, in place, so that nothing of rnnx is left in the model or in a pickle of it.
 
-    torch.save(rnnx.interop.revert(model), "model.pt")
+    Args:
+        model: A `torch.nn.Module` that was converted.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        ```python
+        import torch
+        import rnnx
+
+        model = rnnx.interop.convert(torch.nn.GRU(3, 8))
+        torch.save(rnnx.interop.revert(model), "model.pt")
+        ```
     """
     check_torch_module("revert", model, "rnnx's own layers need no reverting.")
     from rnnx.interop._torch import converted

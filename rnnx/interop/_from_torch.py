@@ -166,6 +166,24 @@ class _Copier:
 
 
 def from_torch(module: Any) -> Any:
-    """A copy of a PyTorch layer or cell, on the default device, with its mode and its tied and frozen weights."""
+    """A copy of a PyTorch layer or cell, on the default device, with its mode and its tied and frozen weights.
+
+    Args:
+        module: A layer or a container of `torch.nn` that `rnnx.nn` has under the same name. One with its own `forward`
+            is refused.
+
+    Returns:
+        The module of `rnnx.nn`. It shares no memory with the original.
+
+    Example:
+        ```python
+        import torch
+        import rnnx
+
+        original, x = torch.nn.LSTM(3, 8), torch.randn(10, 4, 3)
+        y, _ = rnnx.interop.from_torch(original)(x.numpy())
+        assert rnnx.allclose(y, original(x)[0].detach().numpy(), atol=1e-5)
+        ```
+    """
     with random.keeping_the_state():
         return _Copier().module(module)

@@ -37,16 +37,28 @@ def fuse(
 ) -> Any:
     """A `torch.nn.Module` that runs a PyTorch cell over whole sequences, fused, under PyTorch's autograd.
 
-        layer = rnnx.interop.fuse(MyCell(64, 256), state_size=(256, 256))
-        y, state = layer(x, reset=done)
+    Args:
+        module: One whose `forward(x, state)` follows the contract of `nn.Cell`; or PyTorch's `LSTMCell`, `GRUCell`,
+            `RNNCell`, `LSTM`, `GRU` or `RNN`, which need no `state_size`. It stays the owner of its parameters.
+        state_size: An int for one (batch, size) tensor, or a tuple with a size or a shape for each of several.
+        output_size: The size of the output, if `forward` returns `(output, state)`.
+        batch_first: Whether the batch comes before the steps. By default False, or what PyTorch's layer has.
+        reverse: Whether to run from the last step to the first.
+        device: Such as "opencl:radeon", to copy the tensors there and back. By default it runs in their own memory.
 
-    module       one whose `forward(x, state)` follows the contract of `nn.Cell`; or PyTorch's LSTMCell, GRUCell,
-                 RNNCell, LSTM, GRU or RNN, which need no `state_size`. It stays the owner of its parameters
-    state_size   an int for one (batch, size) tensor, or a tuple with a size or a shape for each of several
-    output_size  if `forward` returns (output, state)
-    batch_first  by default False, or what PyTorch's layer has
-    reverse      run from the last step to the first
-    device       such as "opencl:radeon", to copy the tensors there and back. By default it runs in their own memory
+    Returns:
+        A module that maps x, (steps, batch, ...), and an optional state to the outputs and the final state. It takes
+            `lengths`, `mask` and `reset`, as `nn.Sequencer` does.
+
+    Example:
+        ```python
+        import torch
+        import rnnx
+
+        layer = rnnx.interop.fuse(torch.nn.GRUCell(3, 8))
+        y, h = layer(torch.randn(10, 4, 3), lengths=[10, 7, 2, 5])
+        assert y.shape == (10, 4, 8) and h.shape == (4, 8)
+        ```
     """
     cure = "For a function, call rnnx.interop.scan. One of rnnx's own cells is fused by nn.Sequencer."
     check_torch_module("fuse", module, cure)

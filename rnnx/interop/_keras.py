@@ -177,6 +177,23 @@ def from_keras(layer: Any) -> Any:
     """A copy of a Keras 3 LSTM, GRU, SimpleRNN or Bidirectional: batch first, and in eval mode as Keras calls it.
 
     It returns every step and the final state, whatever `return_sequences` and `return_state` are.
+
+    Args:
+        layer: The Keras layer, which must have been built.
+
+    Returns:
+        A sequence module, which takes (batch, steps, features).
+
+    Example:
+        ```python
+        import keras
+        import rnnx
+
+        original = keras.layers.GRU(8)
+        original.build((None, None, 3))
+        y, state = rnnx.interop.from_keras(original)(rnnx.randn(4, 10, 3))
+        assert y.shape == (4, 10, 8)
+        ```
     """
     both = _kind(layer, *_LAYERS, "Bidirectional") == "Bidirectional"
     if (layer.forward_layer if both else layer).go_backwards:

@@ -105,11 +105,27 @@ def _name_of(owner: Any, names: dict[int, str]) -> str:
 
 
 def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
-    """Calls `model(*args, **kwargs)`, changing nothing, and returns a record for each recurrent module and scan.
+    """Calls a model, changing nothing, and says how each recurrent module and scan in it ran.
 
-    `model` is a module or any function, of rnnx's or of PyTorch's. A record has `.name`, `.path` ("cudnn", "fused" or
-    "stepwise") and `.reason`: why no faster path was taken. The path of a converted PyTorch layer is "pytorch" where
-    the call is PyTorch's own.
+    Args:
+        model: A module or any function, of rnnx's or of PyTorch's.
+        *args: The arguments of the call.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A record for each, which together print as a table. A record has `.name`, `.path`
+            ("cudnn", "fused" or "stepwise") and `.reason`, which says why no faster path was taken. The path of a
+            converted PyTorch layer is "pytorch" where the call is PyTorch's own.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        model = nn.Sequencer(nn.GRUCell(3, 8), nn.Linear(8, 2))
+        (record,) = rnnx.explain(model, rnnx.randn(10, 4, 3))
+        print(record.name, record.path, record.reason)
+        ```
     """
     if not callable(model):
         raise TypeError(f"explain needs a module or a function, then a call's arguments; got {type(model).__name__}.")

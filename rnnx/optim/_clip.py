@@ -32,9 +32,26 @@ def _norm(arrays: list[Array], order: float) -> Tensor:
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """Scale the gradients so that their joint norm is at most `max_norm`, and return the norm that they had.
+    """Scales the gradients in place, so that their joint norm is at most `max_norm`. It does not wait for the device.
 
-    It does not wait for the device.
+    Args:
+        parameters: A tensor or several. Those without a gradient are skipped.
+        max_norm: The largest norm that is left as it is.
+        norm_type: The order of the norm, above 0. It may be infinite.
+
+    Returns:
+        The norm that they had, as a tensor without axes.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn, optim
+
+        weight = nn.Parameter([0.0, 0.0])
+        weight.grad = [3.0, 4.0]
+        assert optim.clip_grad_norm_(weight, 1.0).item() == 5.0
+        assert rnnx.allclose(weight.grad, [0.6, 0.8])
+        ```
     """
     norm_type = float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):

@@ -298,6 +298,6 @@ class Optimizer:
         return groups, state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the settings and the buffers, all or nothing."""
+        """Restores the settings and the buffers from a `state_dict`, rnnx's or PyTorch's, all or nothing."""
         recording.refuse("it loads an optimiser's state")
         self.param_groups, self._state = self._checked_state(state)

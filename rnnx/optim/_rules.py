@@ -26,7 +26,34 @@ def _gradient(v: SimpleNamespace) -> Expr:
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum. For each parameter p with a gradient g:
+
+    ```text
+    b = momentum * b + (1 - dampening) * g    (b = g at the first step, and without momentum)
+    p = p - lr * b                            (with nesterov, p - lr * (g + momentum * b))
+    ```
+
+    Args:
+        params: The parameters; or groups of them, each a dict with "params" and any settings of its own.
+        lr: The learning rate.
+        momentum: The share of b that each step keeps.
+        dampening: The share of g that b leaves out.
+        weight_decay: This times the parameter is added to its gradient. An infinite weight is left as it is.
+        nesterov: Whether to use Nesterov's momentum. It needs a momentum and no dampening.
+        maximize: Whether to climb the gradient instead.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn, optim
+
+        model = nn.GRU(3, 8)
+        optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        model(rnnx.randn(10, 4, 3))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ```
+    """
 
     def __init__(
         self,
@@ -73,7 +100,36 @@ class SGD(Optimizer):
 
 
 class RMSprop(Optimizer):
-    """Divides the gradient by a running root mean square of it."""
+    """Divides the gradient by a running root mean square of it. For each parameter p with a gradient g:
+
+    ```text
+    v = alpha * v + (1 - alpha) * g * g
+    b = momentum * b + g / (sqrt(v) + eps)
+    p = p - lr * b
+    ```
+
+    Args:
+        params: The parameters; or groups of them, each a dict with "params" and any settings of its own.
+        lr: The learning rate.
+        alpha: The share of v that each step keeps.
+        eps: Added to the denominator.
+        weight_decay: This times the parameter is added to its gradient. An infinite weight is left as it is.
+        momentum: The share of b that each step keeps.
+        centered: Whether to subtract the square of g's running mean from v, under the root.
+        maximize: Whether to climb the gradient instead.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn, optim
+
+        model = nn.GRU(3, 8)
+        optimizer = optim.RMSprop(model.parameters(), lr=1e-3)
+        model(rnnx.randn(10, 4, 3))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ```
+    """
 
     def __init__(
         self,
@@ -119,7 +175,36 @@ class RMSprop(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015). Its weight decay is added to the gradient, unless it is decoupled as AdamW's."""
+    """Adam (Kingma and Ba, 2015). At step t, for each parameter p with a gradient g:
+
+    ```text
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g * g
+    p = p - lr * (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps)
+    ```
+
+    Args:
+        params: The parameters; or groups of them, each a dict with "params" and any settings of its own.
+        lr: The learning rate.
+        betas: (beta1, beta2), the shares of the running means of the gradient and of its square that each step keeps.
+        eps: Added to the denominator.
+        weight_decay: This times the parameter is added to its gradient. An infinite weight is left as it is.
+        amsgrad: Whether to divide by the largest running mean square so far.
+        maximize: Whether to climb the gradient instead.
+        decoupled_weight_decay: Whether the decay shrinks the weights directly instead, as in `AdamW`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn, optim
+
+        model = nn.GRU(3, 8)
+        optimizer = optim.Adam(model.parameters(), lr=1e-3)
+        model(rnnx.randn(10, 4, 3))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ```
+    """
 
     _uses_step = True
 
@@ -179,7 +264,31 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+    """Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019).
+
+    Each step sets `p = p * (1 - lr * weight_decay)`, and then makes `Adam`'s update.
+
+    Args:
+        params: The parameters; or groups of them, each a dict with "params" and any settings of its own.
+        lr: The learning rate.
+        betas: (beta1, beta2), the shares of the running means of the gradient and of its square that each step keeps.
+        eps: Added to the denominator.
+        weight_decay: The rate of that decay. An infinite weight is left as it is.
+        amsgrad: Whether to divide by the largest running mean square so far.
+        maximize: Whether to climb the gradient instead.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn, optim
+
+        model = nn.GRU(3, 8)
+        optimizer = optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1)
+        model(rnnx.randn(10, 4, 3))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ```
+    """
 
     def __init__(
         self,

@@ -21,7 +21,23 @@ Factor = Callable[[int], float]
 
 
 class LambdaLR(LRScheduler):
-    """The first rate times `lr_lambda(steps so far)`. It may be a list, with a function for each group."""
+    """Sets the rate to the first rate times `lr_lambda(steps so far)`.
+
+    Args:
+        optimizer: An optimiser of `rnnx.optim`.
+        lr_lambda: The function, or a list with one for each group.
+        last_epoch: -1 starts a schedule. Another number resumes after that step, once the optimiser's state is loaded.
+
+    Example:
+        ```python
+        from rnnx import nn, optim
+
+        optimizer = optim.SGD(nn.Linear(3, 8).parameters(), lr=1.0)
+        warm_up = optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 4))
+        warm_up.step()
+        assert optimizer.lr == 0.5
+        ```
+    """
 
     _scales_rates = False
 
@@ -32,6 +48,7 @@ class LambdaLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
+        """The rates that `step` sets, one for each group. To read the current ones, use `get_last_lr`."""
         groups = zip(self._groups(), self.base_lrs, self.lr_lambdas, strict=True)
         return [first * factor(self.last_epoch) for _, first, factor in groups]
 
@@ -48,7 +65,25 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` steps."""
+    """Multiplies the rate by `gamma` every `step_size` steps.
+
+    Args:
+        optimizer: An optimiser of `rnnx.optim`.
+        step_size: The number of steps between changes.
+        gamma: The factor.
+        last_epoch: -1 starts a schedule. Another number resumes after that step, once the optimiser's state is loaded.
+
+    Example:
+        ```python
+        from rnnx import nn, optim
+
+        optimizer = optim.SGD(nn.Linear(3, 8).parameters(), lr=1.0)
+        scheduler = optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+        for _ in range(5):
+            scheduler.step()
+        assert optimizer.lr == 0.25
+        ```
+    """
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         self._check("gamma", gamma, gamma >= 0, "at least 0")
@@ -56,12 +91,28 @@ class StepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
+        """The rates that `step` sets, one for each group. To read the current ones, use `get_last_lr`."""
         is_due = self.last_epoch and self.last_epoch % self.step_size == 0
         return [rate * self.gamma if is_due else rate for rate in self._rates()]
 
 
 class ExponentialLR(LRScheduler):
-    """Multiplies the rate by `gamma` at every step."""
+    """Multiplies the rate by `gamma` at every step.
+
+    Args:
+        optimizer: An optimiser of `rnnx.optim`.
+        gamma: The factor.
+        last_epoch: -1 starts a schedule. Another number resumes after that step, once the optimiser's state is loaded.
+
+    Example:
+        ```python
+        from rnnx import nn, optim
+
+        optimizer = optim.SGD(nn.Linear(3, 8).parameters(), lr=1.0)
+        optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.9).step()
+        assert optimizer.lr == 0.9
+        ```
+    """
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self._check("gamma", gamma, gamma >= 0, "at least 0")
@@ -69,6 +120,7 @@ class ExponentialLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
+        """The rates that `step` sets, one for each group. To read the current ones, use `get_last_lr`."""
         return [rate * self.gamma if self._step_count > 1 else rate for rate in self._rates()]
 
 
@@ -78,7 +130,28 @@ def _falling_cosine(progress: float) -> float:
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Half a cosine from the first rate down to `eta_min` in `T_max` steps. After those it rises again."""
+    """Half a cosine from the first rate down to `eta_min` in `T_max` steps. After those it rises again.
+
+    ```text
+    lr = eta_min + (first rate - eta_min) * (1 + cos(pi * steps / T_max)) / 2
+    ```
+
+    Args:
+        optimizer: An optimiser of `rnnx.optim`.
+        T_max: The number of steps down to the lowest rate.
+        eta_min: The lowest rate.
+        last_epoch: -1 starts a schedule. Another number resumes after that step, once the optimiser's state is loaded.
+
+    Example:
+        ```python
+        import math
+        from rnnx import nn, optim
+
+        optimizer = optim.SGD(nn.Linear(3, 8).parameters(), lr=1.0)
+        optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=2).step()
+        assert math.isclose(optimizer.lr, 0.5)
+        ```
+    """
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:  # noqa: N803
         self._check("T_max", T_max, T_max > 0, "more than 0")
@@ -86,6 +159,7 @@ class CosineAnnealingLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
+        """The rates that `step` sets, one for each group. To read the current ones, use `get_last_lr`."""
         if self._step_count == 1:
             return self._rates()
         before, now = (_falling_cosine(step / self.T_max) for step in (self.last_epoch - 1, self.last_epoch))
@@ -97,8 +171,38 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class OneCycleLR(LRScheduler):
-    """Up from `max_lr / div_factor` to `max_lr`, and down to almost nothing (Smith and Topin, 2017). Step it after
-    every batch. The momentum, or Adam's first beta, goes the opposite way."""
+    """Takes the rate up to `max_lr`, and then down to almost nothing (Smith and Topin, 2017).
+
+    Step it after every batch. The momentum, or Adam's first beta, goes the opposite way.
+
+    Args:
+        optimizer: An optimiser of `rnnx.optim`.
+        max_lr: The highest rate, or a list with one for each group.
+        total_steps: The number of batches in the whole run.
+        epochs: Without `total_steps`, that is this times `steps_per_epoch`.
+        steps_per_epoch: The number of batches in an epoch.
+        pct_start: The share of the steps in which the rate rises.
+        anneal_strategy: The curve of each phase, "cos" or "linear".
+        cycle_momentum: Whether the momentum changes too.
+        base_momentum: The momentum at the highest rate, or a list of them.
+        max_momentum: The momentum at the start and at the end, or a list of them.
+        div_factor: The first rate is `max_lr / div_factor`.
+        final_div_factor: The last rate is the first over this.
+        three_phase: Whether the rate falls back to the first as fast as it rose, and only then to the last.
+        last_epoch: -1 starts a schedule. Another number resumes after that step, once the optimiser's state is loaded.
+
+    Example:
+        ```python
+        import math
+        from rnnx import nn, optim
+
+        optimizer = optim.SGD(nn.Linear(3, 8).parameters(), lr=1.0)
+        scheduler = optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=100)
+        for _ in range(29):
+            scheduler.step()
+        assert math.isclose(optimizer.lr, 0.1)
+        ```
+    """
 
     _scales_rates = False
 
@@ -168,6 +272,7 @@ class OneCycleLR(LRScheduler):
         return float(end + (start - end) * left)
 
     def get_lr(self) -> list[float]:
+        """The rates that `step` sets, one for each group. To read the current ones, use `get_last_lr`."""
         return [self._annealed(group, "lr") for group in self._groups()]
 
     def _set_rates(self, rates: Sequence[float]) -> None:
@@ -177,6 +282,7 @@ class OneCycleLR(LRScheduler):
             group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
 
     def step(self) -> None:
+        """Sets the next rates and momenta. Call it after the optimiser's step, at most `total_steps` times."""
         with recording.unrecorded():
             is_over = self.last_epoch >= self.total_steps
         if is_over:
@@ -198,7 +304,30 @@ def _phase(start: tuple[str, str], end: tuple[str, str], end_step: float) -> dic
 
 
 class ReduceLROnPlateau(Scheduler):
-    """Multiplies the rate by `factor` once more than `patience` scores in a row have not been the best so far."""
+    """Multiplies the rate by `factor` once more than `patience` scores in a row have not been the best so far.
+
+    Args:
+        optimizer: An optimiser of `rnnx.optim`.
+        mode: "min" if lower scores are better, or "max".
+        factor: The factor, which is less than 1.
+        patience: How many scores in a row may fail to be the best.
+        threshold: The margin by which a score must beat the best.
+        threshold_mode: "rel" if that margin is a share of the best score, or "abs".
+        cooldown: How many scores after a reduction do not count as failures.
+        min_lr: The lowest rate, or a list with one for each group.
+        eps: A reduction of no more than this is not made.
+
+    Example:
+        ```python
+        from rnnx import nn, optim
+
+        optimizer = optim.SGD(nn.Linear(3, 8).parameters(), lr=1.0)
+        scheduler = optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+        for validation_loss in [2.0, 2.1, 2.2]:
+            scheduler.step(validation_loss)
+        assert optimizer.lr == 0.5
+        ```
+    """
 
     def __init__(
         self,

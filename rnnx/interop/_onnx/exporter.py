@@ -83,13 +83,27 @@ def to_onnx(
     example: Any = None,
     context: Any = None,
 ) -> None:
-    """Write a cell or a sequence module, such as a layer or a Sequencer, as it computes in eval mode.
+    """Writes a model as an ONNX file, as it computes in eval mode.
 
-    A layer from `fuse` or `convert` will do too.
-    The model's input is `x`, and its outputs are `y` and each tensor of the final state: `final_0`, `final_1`, ...
-    `lengths=True` adds the input `lengths`, and `state=True` the inputs `state_0`, `state_1`, ...
-    `example` is an input, for a model whose weights do not show what it takes. `context` is an example of one, and
-    adds the input `context`. For a dict, each array has its own name: `x_KEY`, `context_KEY` or `y_KEY`.
+    The file's input is `x`, and its outputs are `y` and each tensor of the final state: `final_0`, `final_1` and so on.
+    For a dict, each array has its own name: `x_KEY`, `context_KEY` or `y_KEY`.
+
+    Args:
+        model: A cell or a sequence module, such as a layer or a `Sequencer`.
+        path: The file to write.
+        lengths: Whether to add the input `lengths`.
+        state: Whether to add the inputs `state_0`, `state_1` and so on.
+        example: An input, for a model whose weights do not show what it takes.
+        context: An example of a context. It adds the input `context`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        model = nn.Sequencer(nn.GRU(3, 8), nn.Linear(8, 2))
+        rnnx.interop.to_onnx(model, "model.onnx", lengths=True, state=True)
+        ```
     """
     with exportable("to_onnx", model) as ours:
         modules = [module for _, module in ours._named_modules()]

@@ -228,6 +228,22 @@ def from_onnx(path_or_model: Any) -> dict[str, Any]:
 
     The layers have rnnx's call and shapes: pass `sequence_lens` as `lengths`, and `initial_h` and `initial_c` as the
     state. Where names repeat, later ones end in #2, #3 and so on.
+
+    Args:
+        path_or_model: The path of an ONNX file, or an `onnx.ModelProto`.
+
+    Returns:
+        A dict of the layers, by name.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        rnnx.interop.to_onnx(nn.GRU(3, 8), "gru.onnx")
+        (gru,) = rnnx.interop.from_onnx("gru.onnx").values()
+        assert gru(rnnx.randn(10, 4, 3))[0].shape == (10, 4, 8)
+        ```
     """
     layers = {}
     for node, scope in _recurrent_nodes(_loaded(path_or_model)):

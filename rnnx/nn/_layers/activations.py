@@ -22,7 +22,20 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 
 def gelu(input: Any, approximate: str = "none") -> Tensor:
-    """x times the normal distribution's chance of less than x. approximate="tanh" estimates that by a tanh."""
+    """x times the normal distribution's chance of less than x. approximate="tanh" estimates that by a tanh.
+
+    As `torch.nn.functional.gelu`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx.nn import functional as F
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        y = F.gelu(x)
+        assert rnnx.allclose(y, rnnx.tensor([0.8413, -0.0455, 2.996]), atol=1e-4)
+        ```
+    """
     x = as_tensor(input)
     if approximate == "tanh":
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))

@@ -57,7 +57,30 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
 
 
 class Linear(Module):
-    """`x @ weight.T + bias`: (..., in_features) -> (..., out_features)."""
+    """An affine map of the last axis: `x @ weight.T + bias`.
+
+    The parameters start uniform within `1 / sqrt(in_features)` of zero.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's.
+        bias: Whether there is a bias.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - x: (..., in_features).
+        - y: (..., out_features).
+        - weight: (out_features, in_features).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert nn.Linear(3, 8)(rnnx.randn(10, 4, 3)).shape == (10, 4, 8)
+        ```
+    """
 
     _needs_features = True
 
@@ -83,11 +106,33 @@ class Linear(Module):
         return self._shown(self.in_features, self.out_features) + ", bias=False" * (self.bias is None)
 
     def forward(self, x: Any) -> Tensor:
+        """Maps (..., in_features) to (..., out_features)."""
         return linear(x, self.weight, self.bias)
 
 
 class Embedding(Module):
-    """Token ids (...) -> vectors (..., embedding_dim). The row `padding_idx` starts at zero and gets no gradient."""
+    """Looks up a learnt vector for each token id: `weight[ids]`.
+
+    The vectors start standard normal. An id out of range raises an `IndexError`, at the next read at the latest.
+
+    Args:
+        num_embeddings: The number of ids.
+        embedding_dim: The size of each vector.
+        padding_idx: An id whose vector starts at zero and gets no gradient.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - ids: integers of any shape, (...).
+        - y: (..., embedding_dim).
+
+    Example:
+        ```python
+        from rnnx import nn
+
+        assert nn.Embedding(100, 8, padding_idx=0)([[5, 7, 0]]).shape == (1, 3, 8)
+        ```
+    """
 
     def __init__(
         self,
@@ -108,7 +153,20 @@ class Embedding(Module):
 
     @classmethod
     def from_pretrained(cls, embeddings: Any, freeze: bool = True, padding_idx: int | None = None) -> Embedding:
-        """With a copy of a (num_embeddings, embedding_dim) table, which learns only with `freeze=False`."""
+        """An `Embedding` with a copy of a given table.
+
+        Args:
+            embeddings: The table, (num_embeddings, embedding_dim).
+            freeze: If False, the table learns.
+            padding_idx: An id whose vector gets no gradient.
+
+        Example:
+            ```python
+            from rnnx import nn
+
+            assert nn.Embedding.from_pretrained([[1.0, 2.0], [3.0, 4.0]])([1]).tolist() == [[3.0, 4.0]]
+            ```
+        """
         table = as_floats(as_tensor(detached(embeddings)))
         if table.ndim != 2:
             raise ValueError(f"from_pretrained needs a table with a row for each id; got shape {table.shape}.")
@@ -124,13 +182,28 @@ class Embedding(Module):
         return self._shown(self.num_embeddings, self.embedding_dim, padding_idx=None)
 
     def forward(self, ids: Any) -> Tensor:
+        """Maps token ids, (...), to their vectors, (..., embedding_dim)."""
         if isinstance(ids, Tensor):
             as_tensors([self.weight, ids], "Embedding")
         return lookup(self.weight, ids, self.padding_idx)
 
 
 class Dropout(Module):
-    """In training, zeroes each element with chance p, and scales the rest by 1 / (1 - p)."""
+    """In training, zeroes each element with chance p, and scales the rest by 1 / (1 - p).
+
+    It takes floats of any shape, and keeps that shape. In eval mode it returns its input.
+
+    Args:
+        p: The chance, from 0 to 1.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert set(nn.Dropout(0.5)(rnnx.ones(100)).tolist()) == {0.0, 2.0}
+        ```
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         check_chances(self, p=p)
@@ -143,6 +216,7 @@ class Dropout(Module):
         return not (self.training and self.p) and super()._keeps_rows_apart()
 
     def forward(self, x: Any) -> Tensor:
+        """Applies a new mask to x in training, and returns x in eval mode."""
         return dropout(as_tensor(x), self.p if self.training else 0)
 
 
@@ -163,7 +237,31 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
-    """Gives the last axes, `normalized_shape`, a mean of 0 and a variance of 1, then scales and shifts them."""
+    """Gives the last axes a mean of 0 and a variance of 1, then scales and shifts them.
+
+    ```text
+    y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias
+    ```
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last few.
+        eps: Added to the variance, which is the biased one.
+        elementwise_affine: Whether there are a weight and a bias, of shape `normalized_shape`. They start at 1 and 0.
+        bias: If False, there is only the weight.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - x and y: `(..., *normalized_shape)`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert rnnx.allclose(nn.LayerNorm(2)([[1.0, 3.0]]), [[-1.0, 1.0]], atol=1e-4)
+        ```
+    """
 
     def __init__(
         self,
@@ -184,13 +282,37 @@ class LayerNorm(_Norm):
         return self._shown(self.normalized_shape, eps=1e-5)
 
     def forward(self, x: Any) -> Tensor:
+        """Normalises the last axes of x, which must be `normalized_shape`."""
         x, shape = self._input(x), self.normalized_shape
         check_last_axes("LayerNorm", x, shape)
         return layer_norm(x, self.weight, self.bias, self.eps, len(shape))
 
 
 class RMSNorm(_Norm):
-    """Divides the last axes, `normalized_shape`, by their root mean square, then scales them."""
+    """Divides the last axes by their root mean square, then scales them.
+
+    ```text
+    y = x / sqrt(mean(x * x) + eps) * weight
+    ```
+
+    Args:
+        normalized_shape: The size of the last axis, or the sizes of the last few.
+        eps: Added to the mean square. None is the machine epsilon of the input's dtype.
+        elementwise_affine: Whether there is a weight, of shape `normalized_shape`. It starts at 1.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - x and y: `(..., *normalized_shape)`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert rnnx.allclose(nn.RMSNorm(2)([[3.0, -3.0]]), [[1.0, -1.0]])
+        ```
+    """
 
     def __init__(
         self,
@@ -208,6 +330,7 @@ class RMSNorm(_Norm):
         return self._shown(self.normalized_shape, eps=None)
 
     def forward(self, x: Any) -> Tensor:
+        """Normalises the last axes of x, which must be `normalized_shape`."""
         x = as_floats(self._input(x))
         check_last_axes("RMSNorm", x, self.normalized_shape)
         eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
@@ -216,7 +339,28 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """(batch, channels, ...): gives each group of channels a mean of 0 and a variance of 1, then scales and shifts."""
+    """Gives each group of a row's channels a mean of 0 and a variance of 1, then scales and shifts each channel.
+
+    Args:
+        num_groups: The number of groups. It must divide `num_channels`.
+        num_channels: The size of axis 1.
+        eps: Added to the variance.
+        affine: Whether there are a weight and a bias for each channel. They start at 1 and 0.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        bias: If False, there is only the weight.
+
+    Shapes:
+        - x and y: (batch, num_channels, ...). A group's statistics cover the further axes too.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert nn.GroupNorm(2, 6)(rnnx.randn(4, 6, 10)).shape == (4, 6, 10)
+        ```
+    """
 
     def __init__(
         self,
@@ -241,6 +385,7 @@ class GroupNorm(_Norm):
         return self._shown(self.num_groups, self.num_channels, eps=1e-5, affine=True)
 
     def forward(self, x: Any) -> Tensor:
+        """Normalises x, of shape (batch, num_channels, ...)."""
         x = self._input(x)
         if x.shape[1:2] != (self.num_channels,):
             raise ValueError(f"GroupNorm expects an input of shape (batch, {self.num_channels}, ...); got {x.shape}.")
@@ -251,17 +396,40 @@ class GroupNorm(_Norm):
 
 
 class Identity(Module):
-    """Returns its input. It takes any arguments, so that it can replace any layer."""
+    """Returns its input. It takes any arguments, so that it can replace any layer.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        x = rnnx.ones(3)
+        assert nn.Identity(64, bias=False)(x) is x
+        ```
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     def forward(self, x: Any) -> Any:
+        """Returns x."""
         return x
 
 
 class GELU(Module):
-    """`nn.functional.gelu` as a module."""
+    """x times the normal distribution's chance of less than x, for each element of a tensor of any shape.
+
+    Args:
+        approximate: "none", or "tanh" to estimate that chance by a tanh.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert rnnx.allclose(nn.GELU()([0.0, 1.0]), [0.0, 0.8413], atol=1e-4)
+        ```
+    """
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -270,39 +438,90 @@ class GELU(Module):
         return self._shown(approximate="none")
 
     def forward(self, x: Any) -> Tensor:
+        """`nn.functional.gelu(x, approximate)`."""
         return gelu(x, self.approximate)
 
 
 class SiLU(Module):
-    """`x * x.sigmoid()` as a module."""
+    """`x * sigmoid(x)`, for each element of a tensor of any shape.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert rnnx.allclose(nn.SiLU()([0.0, 1.0]), [0.0, 0.7311], atol=1e-4)
+        ```
+    """
 
     def forward(self, x: Any) -> Tensor:
+        """`x * x.sigmoid()`."""
         return BY_NAME["silu"](as_tensor(x))
 
 
 class Tanh(Module):
-    """`x.tanh()` as a module."""
+    """The hyperbolic tangent of each element of a tensor of any shape.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert rnnx.allclose(nn.Tanh()([0.0, 1.0]), [0.0, 0.7616], atol=1e-4)
+        ```
+    """
 
     def forward(self, x: Any) -> Tensor:
+        """`x.tanh()`."""
         return as_tensor(x).tanh()
 
 
 class Sigmoid(Module):
-    """`x.sigmoid()` as a module."""
+    """`1 / (1 + exp(-x))`, for each element of a tensor of any shape.
+
+    Example:
+        ```python
+        from rnnx import nn
+
+        assert nn.Sigmoid()([0.0]).tolist() == [0.5]
+        ```
+    """
 
     def forward(self, x: Any) -> Tensor:
+        """`x.sigmoid()`."""
         return as_tensor(x).sigmoid()
 
 
 class ReLU(Module):
-    """`x.relu()` as a module."""
+    """`max(x, 0)`, for each element of a tensor of any shape.
+
+    Example:
+        ```python
+        from rnnx import nn
+
+        assert nn.ReLU()([-1.0, 2.0]).tolist() == [0.0, 2.0]
+        ```
+    """
 
     def forward(self, x: Any) -> Tensor:
+        """`x.relu()`."""
         return as_tensor(x).relu()
 
 
 class LogSoftmax(Module):
-    """`x.log_softmax(dim)` as a module."""
+    """`x - log(sum(exp(x)))` along one axis, without overflow. The result has the shape of x.
+
+    Args:
+        dim: The axis of the classes.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert rnnx.allclose(nn.LogSoftmax()(rnnx.randn(4, 5)).exp().sum(-1), rnnx.ones(4))
+        ```
+    """
 
     _needs_features = True
 
@@ -313,4 +532,5 @@ class LogSoftmax(Module):
         return self._shown(dim=-1)
 
     def forward(self, x: Any) -> Tensor:
+        """`x.log_softmax(dim)`."""
         return as_tensor(x).log_softmax(self.dim)

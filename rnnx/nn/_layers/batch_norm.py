@@ -62,11 +62,33 @@ def _normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
 
 
 class BatchNorm1d(Module):
-    """(batch, features) or (batch, features, steps): gives each feature a mean of 0 and a variance of 1, then scales
-    and shifts it. Training takes the batch's statistics, and `eval()` their running averages.
+    """Gives each feature a mean of 0 and a variance of 1 over the batch, then scales and shifts it.
 
-    As a member of a `Sequencer` it is given the live steps alone, so padding never enters the statistics. Inside
-    a cell it takes those of each step's live rows, or the running averages at a step that has only one.
+    Training takes the batch's statistics, and `eval()` their running averages. As a member of a `Sequencer` it is given
+    the live steps alone, so padding never enters the statistics. Inside a cell it takes those of each step's live rows,
+    or the running averages at a step that has only one.
+
+    Args:
+        num_features: The size of axis 1.
+        eps: Added to the variance.
+        momentum: The share of each new batch in the running averages. None gives all batches so far an equal share.
+        affine: Whether there are a weight and a bias for each feature. They start at 1 and 0.
+        track_running_stats: If False, there are no running averages, and eval mode takes the batch's statistics too.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        bias: If False, there is only the weight.
+
+    Shapes:
+        - x and y: (batch, num_features) or (batch, num_features, steps).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        y = nn.BatchNorm1d(3)(rnnx.randn(16, 3) + 5)
+        assert rnnx.allclose(y.mean(0), rnnx.zeros(3), atol=1e-4)
+        ```
     """
 
     _needs_features = True
@@ -184,6 +206,7 @@ class BatchNorm1d(Module):
         return y if self.bias is None else y + self.bias
 
     def forward(self, x: Any) -> Tensor:
+        """Normalises x, of shape (batch, num_features) or (batch, num_features, steps)."""
         x = self._checked(x)
         normalise = self._by_batch if self._uses_batch else self._by_averages
         return normalise(x) if x.ndim == 2 else normalise(x.transpose(1, 2)).transpose(1, 2)

@@ -114,7 +114,18 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """What `nn.Conv1d` computes, with a weight of (outputs, channels / groups, kernel)."""
+    """What `nn.Conv1d` computes, with a weight of (outputs, channels / groups, kernel).
+
+    As `torch.nn.functional.conv1d`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx.nn import functional as F
+
+        assert F.conv1d(rnnx.ones(4, 3, 10), rnnx.ones(8, 3, 5)).shape == (4, 8, 6)
+        ```
+    """
     return _convolution("conv1d", 1, (input, weight, bias), stride, padding, dilation, groups)
 
 
@@ -183,20 +194,78 @@ class Convolution(Module):
         return _WithinSteps(self)
 
     def forward(self, x: Any) -> Tensor:
+        """Maps (batch, in_channels, ...) to (batch, out_channels, ...). The batch axis may be left out."""
         settings = (self.stride, self.padding, self.dilation, self.groups, self.padding_mode)
         return _convolution(type(self).__name__, self._rank, (x, self.weight, self.bias), *settings)
 
 
 class Conv1d(Convolution):
-    """(batch, in_channels, steps) -> (batch, out_channels, new steps).
+    """A convolution along the last axis, as `torch.nn.Conv1d`.
 
-    There are (steps + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1 of those.
+    To convolve over time in a `Sequencer`, use `CausalConv`.
+
+    Args:
+        in_channels: The number of channels in the input.
+        out_channels: The number in the output.
+        kernel_size: The number of taps.
+        stride: The distance between one window and the next.
+        padding: How much to add at both ends; or "valid" for none; or "same" to keep the size, which needs a stride of
+            1.
+        dilation: The distance between taps.
+        groups: Splits the channels into this many groups that are convolved apart. It must divide both counts.
+        bias: Whether there is a bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - x: (batch, in_channels, steps), with or without the batch.
+        - y: (batch, out_channels, new steps). There are `(steps + 2 * padding - dilation * (kernel_size - 1) - 1) //
+          stride + 1` of those.
+        - weight: (out_channels, in_channels / groups, kernel_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert nn.Conv1d(3, 8, 5, stride=2, padding=2)(rnnx.randn(4, 3, 20)).shape == (4, 8, 10)
+        ```
     """
 
     _rank = 1
 
 
 class Conv2d(Convolution):
-    """(batch, in_channels, height, width) -> (batch, out_channels, ...), along each axis as `Conv1d`."""
+    """A convolution along the last two axes, as `torch.nn.Conv2d`.
+
+    `kernel_size`, `stride`, `padding` and `dilation` each take one number for both axes, or a pair.
+
+    Args:
+        in_channels: The number of channels in the input.
+        out_channels: The number in the output.
+        kernel_size: The number of taps.
+        stride: The distance between one window and the next.
+        padding: How much to add at both ends; or "valid" for none; or "same" to keep the size, which needs a stride of
+            1.
+        dilation: The distance between taps.
+        groups: Splits the channels into this many groups that are convolved apart. It must divide both counts.
+        bias: Whether there is a bias.
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - x: (batch, in_channels, height, width), with or without the batch.
+        - y: (batch, out_channels, new height, new width), each of which follows `Conv1d`'s rule.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert nn.Conv2d(1, 8, 3, padding="same")(rnnx.randn(4, 1, 6, 5)).shape == (4, 8, 6, 5)
+        ```
+    """
 
     _rank = 2

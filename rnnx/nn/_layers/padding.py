@@ -30,7 +30,19 @@ def _border(x: Tensor, axis: int, count: int, at_end: bool, mode: str, value: fl
 
 
 def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """`pad` has a count before and one after for each axis, from the last. A negative one cuts elements off."""
+    """Pads the last axes. `pad` has a count before and one after for each, from the last. A negative one cuts.
+
+    As `torch.nn.functional.pad`. The modes are "constant", "reflect", "replicate" and "circular".
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx.nn import functional as F
+
+        x = rnnx.tensor([1.0, -2.0, 3.0])
+        assert F.pad(x, (1, 0)).tolist() == [0.0, 1.0, -2.0, 3.0]
+        ```
+    """
     x, counts = as_tensor(input), sizes_of([pad])
     if mode not in _MODES or (value and mode != "constant"):
         raise ValueError(f"pad's mode is one of {', '.join(_MODES)}, and only the first takes a value; got {mode!r}.")

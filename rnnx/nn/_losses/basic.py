@@ -208,9 +208,34 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Logits (..., classes) against class numbers (...), or against probabilities (..., classes).
+    """The cross entropy of logits against their targets: `-log_softmax(input)[target]`.
 
-    `mask` covers the target's leading axes. The mean is over the live elements, and 0 if there are none.
+    Classes are on the **last** axis, where PyTorch has them on axis 1.
+
+    Args:
+        input: Logits, (..., classes).
+        target: Class numbers, (...); or probabilities, (..., classes).
+        mask: Booleans that cover the leading axes of (...), or all of them. What a False element holds reaches neither
+            the loss nor any gradient.
+        reduction: "mean" over the live elements, which is 0 if there are none; "sum"; or "none".
+        weight: (classes,), a factor for each class. With class numbers as targets, the mean divides by the sum of their
+            weights.
+        ignore_index: A class number that counts as masked.
+        label_smoothing: The share of each target, from 0 to 1, that is spread evenly over all the classes.
+
+    Returns:
+        A tensor without axes; or with "none", each element's loss, which is zero where it is masked.
+
+    Example:
+        ```python
+        import math
+        import rnnx
+        from rnnx import nn
+
+        tokens = rnnx.tensor([[3, 1], [2, 0]])  # (steps, batch), padded with 0
+        loss = nn.cross_entropy(rnnx.zeros(2, 2, 5), tokens, mask=tokens != 0)
+        assert math.isclose(loss.item(), math.log(5), rel_tol=1e-5)
+        ```
     """
     name = "cross_entropy"
     if not 0 <= label_smoothing <= 1:
@@ -242,7 +267,31 @@ def cross_entropy(
 def nll_loss(
     input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None, ignore_index: int = -100
 ) -> Tensor:
-    """Log-probabilities (..., classes) against class numbers (...). Masks work as in `cross_entropy`."""
+    """The negative log-likelihood: `-input[target]`.
+
+    Classes are on the **last** axis, where PyTorch has them on axis 1.
+
+    Args:
+        input: Log-probabilities, (..., classes).
+        target: Class numbers, (...).
+        mask: Booleans that cover the target's leading axes, or all of them. What a False element holds reaches neither
+            the loss nor any gradient.
+        reduction: "mean" over the live elements, which is 0 if there are none; "sum"; or "none".
+        weight: (classes,), a factor for each class. With class numbers as targets, the mean divides by the sum of their
+            weights.
+        ignore_index: A class number that counts as masked.
+
+    Returns:
+        A tensor without axes; or with "none", each element's loss, which is zero where it is masked.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert nn.nll_loss(rnnx.tensor([[-0.5, -1.0]]), [1]).item() == 1.0
+        ```
+    """
     scores = checked_scores("nll_loss", input, target)
     weights = _class_weights("nll_loss", weight, scores)
     labelled = _Labelled("nll_loss", scores, target, mask, reduction, ignore_index)
@@ -269,7 +318,27 @@ def _elements(name: str, input: Any, target: Any, mask: Any, reduction: str, *ex
 
 @_loss
 def mse_loss(input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None) -> Tensor:
-    """The squared error. `mask` covers the target's leading axes, or all of them."""
+    """The squared error: `(input - target) ** 2`.
+
+    Args:
+        input: Floats of any shape.
+        target: Values of the same shape. They are not broadcast.
+        mask: Booleans that cover the target's leading axes, or all of them. What a False element holds reaches neither
+            the loss nor any gradient.
+        reduction: "mean" over the live elements, which is 0 if there are none; "sum"; or "none".
+        weight: A factor for each element, which broadcasts to the input. The mean divides by the sum of the live ones.
+
+    Returns:
+        A tensor without axes; or with "none", each element's loss, which is zero where it is masked.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        assert nn.mse_loss(rnnx.tensor([1.0, 9.0]), [3.0, 0.0], mask=[True, False]).item() == 4.0
+        ```
+    """
     live, (x, y, weights) = _elements("mse_loss", input, target, mask, reduction, weight)
     losses = (x - y) ** 2
     return live.result(losses if weights is None else losses * weights, weights)
@@ -279,7 +348,34 @@ def mse_loss(input: Any, target: Any, *, mask: Any = None, reduction: str = "mea
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, *, mask: Any = None, reduction: str = "mean", weight: Any = None, pos_weight: Any = None
 ) -> Tensor:
-    """Logits against probabilities of the same shape. `mask` covers the target's leading axes, or all of them."""
+    """The cross entropy of `sigmoid(input)` against probabilities, without overflow.
+
+    ```text
+    loss = -weight * (pos_weight * target * log(sigmoid(input)) + (1 - target) * log(1 - sigmoid(input)))
+    ```
+
+    Args:
+        input: Logits of any shape.
+        target: Probabilities of the same shape.
+        mask: Booleans that cover the target's leading axes, or all of them. What a False element holds reaches neither
+            the loss nor any gradient.
+        reduction: "mean" over the live elements, which is 0 if there are none; "sum"; or "none".
+        weight: A factor for each element, which broadcasts to the input.
+        pos_weight: A factor for the positive term, which broadcasts likewise.
+
+    Returns:
+        A tensor without axes; or with "none", each element's loss, which is zero where it is masked.
+
+    Example:
+        ```python
+        import math
+        import rnnx
+        from rnnx import nn
+
+        loss = nn.binary_cross_entropy_with_logits(rnnx.zeros(2), [0.0, 1.0])
+        assert math.isclose(loss.item(), math.log(2), rel_tol=1e-5)
+        ```
+    """
     name = "binary_cross_entropy_with_logits"
     live, (x, y, weights, positive) = _elements(name, input, target, mask, reduction, weight, pos_weight)
     losses = (1 - y) * softplus(x) + (y if positive is None else y * positive) * softplus(-x)

@@ -43,11 +43,37 @@ def _neighbours(layout: Layout) -> tuple[Index, Index, Index]:
 
 
 class CRF(Module):
-    """Scores whole paths of tags: `start[first] + transitions[from, to] + ... + end[last]`, plus each step's score for
-    its tag. A path goes through a row's live steps, whatever lies between them. A score of -inf forbids a choice.
+    """A linear-chain conditional random field, which scores whole paths of tags.
 
-        loss = crf(scores, targets, lengths=lengths).mean()
-        tags = crf.decode(scores, lengths=lengths)
+    ```text
+    score(path) = start[first] + sum of scores[t, tag] + sum of transitions[from, to] + end[last]
+    loss = log(sum over all paths of exp(score(path))) - score(targets)
+    ```
+
+    A path goes through a row's live steps, whatever lies between them. A score of -inf forbids a choice.
+
+    Args:
+        tags: The number of tags.
+        batch_first: Whether the scores, the tags and the mask have the batch before the steps.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+
+    Shapes:
+        - scores: (steps, batch, tags).
+        - targets, and the result of `decode`: (steps, batch).
+        - loss: (batch,).
+        - start and end: (tags,).
+        - transitions: (tags, tags).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        crf, scores, lengths = nn.CRF(5), rnnx.randn(6, 2, 5), [6, 4]
+        crf(scores, rnnx.randint(5, (6, 2)), lengths=lengths).mean().backward()
+        assert crf.decode(scores, lengths=lengths).shape == (6, 2)
+        ```
     """
 
     def __init__(
@@ -137,9 +163,16 @@ class CRF(Module):
         return emitted + take(self.transitions.flatten(), moves) + take(self.start, at(first)), take(self.end, at(last))
 
     def forward(self, scores: Any, targets: Any, *, lengths: Any = None, mask: Any = None) -> Tensor:
-        """scores (steps, batch, tags) and targets (steps, batch) -> each row's negative log-likelihood, (batch,).
+        """The negative log-likelihood of each row's targets.
 
-        A masked step's score and target are never read. A row without a live step has a loss of 0.
+        Args:
+            scores: (steps, batch, tags).
+            targets: The right tags, (steps, batch).
+            lengths: (batch,) integers, for right padding.
+            mask: (steps, batch) booleans. A False step is never read.
+
+        Returns:
+            The losses, (batch,). A row without a live step has a loss of 0.
         """
         live, layout = self._laid_out(scores, lengths, mask)
         own_steps, own_end = self._one_path(live, self._tags(targets, layout), layout)
@@ -150,7 +183,16 @@ class CRF(Module):
 
     @no_grad
     def decode(self, scores: Any, *, lengths: Any = None, mask: Any = None) -> Tensor:
-        """scores (steps, batch, tags) -> the tags (steps, batch) of each row's best path, with -1 at masked steps."""
+        """Each row's best path, by the Viterbi algorithm.
+
+        Args:
+            scores: (steps, batch, tags).
+            lengths: (batch,) integers, for right padding.
+            mask: (steps, batch) booleans. A False step is never read.
+
+        Returns:
+            The tags, (steps, batch), with -1 at masked steps.
+        """
         live, layout = self._laid_out(scores, lengths, mask)
         transitions = _finite(self.transitions)
         arrivals = transitions.T

@@ -153,13 +153,32 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """The negative log of the summed chances of all the alignments of the steps with each row's target.
+    """Connectionist temporal classification: the negative log of the summed chances of all of a target's alignments.
 
-    log_probs  (steps, batch, classes), from `log_softmax`. As in PyTorch, the gradient counts on that
-    targets    (batch, longest), padded with anything; or one vector of them all, end to end
+    Args:
+        log_probs: (steps, batch, classes), from `log_softmax`. As in PyTorch, the gradient counts on that. A single
+            sequence may be (steps, classes).
+        targets: (batch, longest), padded with anything; or one vector of them all, end to end. They may not hold the
+            blank.
+        input_lengths: (batch,), each row's number of steps.
+        target_lengths: (batch,), each row's number of labels.
+        blank: The class that stands for no label.
+        reduction: "mean", which first divides each row's loss by its target's length; "sum"; or "none".
+        zero_infinity: A target that is too long for its steps has an infinite loss and a gradient of NaN. This makes
+            both zero.
 
-    The mean first divides each row's loss by its target's length. A target that is too long for its steps has an
-    infinite loss and a gradient of NaN, or with `zero_infinity` zeros for both.
+    Returns:
+        A tensor without axes; or with "none", each row's loss, (batch,).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        log_probs = rnnx.randn(12, 2, 5).log_softmax(-1)
+        losses = nn.ctc_loss(log_probs, [[1, 2, 2], [4, 3, 0]], [12, 9], [3, 2], reduction="none")
+        assert losses.shape == (2,)
+        ```
     """
     check_reduction("ctc_loss", reduction)
     x = checked_scores("ctc_loss", log_probs, targets)

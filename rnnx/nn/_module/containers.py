@@ -49,26 +49,54 @@ class Numbered(Module):
 
 
 class ModuleList(Numbered):
-    """A list whose modules belong to the module that holds it."""
+    """A list whose modules belong to the module that holds it.
+
+    Args:
+        modules: The first members. They are named 0, 1 and so on.
+
+    Example:
+        ```python
+        from rnnx import nn
+
+        layers = nn.ModuleList([nn.GRU(3, 8)]).append(nn.GRU(8, 8))
+        assert len(layers) == 2 and "1.weight_ih_l0" in layers.state_dict()
+        ```
+    """
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self._extend(modules)
 
     def append(self, module: Module) -> ModuleList:
+        """Adds a module at the end, and returns the list."""
         return self.extend([module])
 
     def extend(self, modules: Iterable[Module]) -> ModuleList:
+        """Adds several modules at the end, and returns the list."""
         self._extend(modules)
         return self
 
 
 class Sequential(Numbered):
-    """Calls its modules in turn. To run cells or recurrent layers, use a `Sequencer`."""
+    """Calls its modules in turn. To run cells or recurrent layers, use a `Sequencer`.
+
+    Args:
+        *modules: The members, each of which is given the result of the one before.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        head = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
+        assert head(rnnx.randn(4, 8)).shape == (4, 2)
+        ```
+    """
 
     def __init__(self, *modules: Module) -> None:
         self._extend(modules)
 
     def forward(self, x: Any) -> Any:
+        """Passes x through each member in turn."""
         for module in self:
             if isinstance(x, tuple) and x and isinstance(x[0], Tensor):
                 self._refuse_state(module)
@@ -91,7 +119,21 @@ class Sequential(Numbered):
 
 
 class ModuleDict(Module):
-    """A dict whose modules belong to the module that holds it. It keeps their order."""
+    """A dict whose modules belong to the module that holds it. It keeps their order.
+
+    Args:
+        modules: A dict of modules, or (key, module) pairs. A key is a string without a dot, and is not one of the
+            class's attributes.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        heads = nn.ModuleDict({"tags": nn.Linear(8, 5), "words": nn.Linear(8, 100)})
+        assert heads["tags"](rnnx.randn(4, 8)).shape == (4, 5)
+        ```
+    """
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         self.update(modules or {})
@@ -123,30 +165,49 @@ class ModuleDict(Module):
         return key in self._by_key()
 
     def keys(self) -> KeysView[str]:
+        """The keys, in order."""
         return self._by_key().keys()
 
     def values(self) -> ValuesView[Module]:
+        """The modules, in order."""
         return self._by_key().values()
 
     def items(self) -> ItemsView[str, Module]:
+        """The (key, module) pairs, in order."""
         return self._by_key().items()
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        """Adds or replaces modules, from a dict or from (key, module) pairs."""
         for key, module in dict(modules).items():
             self[key] = module
 
     def pop(self, key: str) -> Any:
+        """Removes the module under `key`, and returns it."""
         module = self[key]
         delattr(self, key)
         return module
 
     def clear(self) -> None:
+        """Removes every module."""
         for key in self:
             self.pop(key)
 
 
 class ParameterList(Module):
-    """A list whose parameters belong to the module that holds it. Any other tensor or array becomes one."""
+    """A list whose parameters belong to the module that holds it. Any other tensor or array becomes one.
+
+    Args:
+        values: The first parameters. They are named 0, 1 and so on.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        scales = nn.ParameterList([rnnx.ones(8), rnnx.ones(4)])
+        assert [scale.shape for scale in scales.parameters()] == [(8,), (4,)]
+        ```
+    """
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         self.extend(() if values is None else values)
@@ -163,9 +224,11 @@ class ParameterList(Module):
         return self._shown(*(parameter.shape for parameter in self))
 
     def append(self, value: Any) -> ParameterList:
+        """Adds a parameter at the end, and returns the list."""
         return self.extend([value])
 
     def extend(self, values: Iterable[Any]) -> ParameterList:
+        """Adds several parameters at the end, and returns the list."""
         if isinstance(values, Tensor):
             raise TypeError("ParameterList takes a list of tensors; got a single one. Put it in brackets.")
         for index, value in enumerate(list(values), len(self)):

@@ -52,7 +52,28 @@ class Mismatch(NamedTuple):
 
 
 class Module(Watched, HasEffectCache):
-    """The base of every layer and model. Parameters and modules that are set as attributes belong to it."""
+    """The base of every layer and model. Parameters and modules that are set as attributes belong to it.
+
+    Subclass it, write `forward`, and call the instance.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        class Classifier(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gru, self.head = nn.GRU(3, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                _, h = self.gru(x)
+                return self.head(h[-1])
+
+        model = Classifier()
+        assert model(rnnx.randn(10, 4, 3)).shape == (4, 2) and "head.bias" in model.state_dict()
+        ```
+    """
 
     training = True
     _buffers: Mapping[str, bool] = {}  # whether each is saved
@@ -98,6 +119,7 @@ class Module(Watched, HasEffectCache):
     __deepcopy__ = deep_copy
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call computes. A subclass defines it. Call the module itself, so that its hooks run."""
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +133,26 @@ class Module(Watched, HasEffectCache):
         """Call `hook(module, args, output)` after each `forward`. A result other than None replaces the output.
 
         A hook on a cell, or on a module inside one, sees every step, so that cell runs step by step.
+
+        Args:
+            hook: The function.
+            prepend: Whether it runs before the hooks that are already there.
+            with_kwargs: Whether it is called as `hook(module, args, kwargs, output)`.
+
+        Returns:
+            A handle, whose `remove()` takes the hook off.
+
+        Example:
+            ```python
+            import rnnx
+            from rnnx import nn
+
+            layer, shapes = nn.Linear(3, 8), []
+            handle = layer.register_forward_hook(lambda module, args, output: shapes.append(output.shape))
+            layer(rnnx.ones(4, 3))
+            handle.remove()
+            assert shapes == [(4, 8)]
+            ```
         """
         if not callable(hook):
             raise TypeError(f"A forward hook is a function of (module, args, output); got {hook!r}.")
@@ -176,7 +218,13 @@ class Module(Watched, HasEffectCache):
         super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
-        """Add a tensor that moves with the module and, if `persistent`, is saved with it, but is not learnt."""
+        """Adds a tensor that moves with the module, but is not learnt.
+
+        Args:
+            name: The attribute that holds it.
+            tensor: A tensor, an array or None.
+            persistent: Whether it is in `state_dict`, and so is saved.
+        """
         self._buffers = {**self._buffers, name: persistent}
         setattr(self, name, tensor)
 
@@ -195,6 +243,7 @@ class Module(Watched, HasEffectCache):
         return _each_once(self._children())
 
     def children(self) -> Iterator[Module]:
+        """The modules that are its attributes, each once."""
         return (child for _, child in _each_once(self._children()))
 
     def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
@@ -202,6 +251,7 @@ class Module(Watched, HasEffectCache):
         return _each_once((name[:-1], module) for name, module in self._named_modules(prefix and f"{prefix}."))
 
     def modules(self) -> Iterator[Module]:
+        """This module and all under it, depth first, each once."""
         return (module for _, module in _each_once(self._named_modules()))
 
     def apply(self: M, fn: Callable[[Module], object]) -> M:
@@ -231,11 +281,12 @@ class Module(Watched, HasEffectCache):
         return tensors
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """A tied parameter comes once, under its first name."""
+        """`parameters`, each with its dotted name. A tied one comes once, under its first name."""
         modules = self._named_modules()
         return _each_once((prefix + name, p) for prefix, module in modules for name, p in module._own_parameters())
 
     def parameters(self) -> Iterator[Parameter]:
+        """The parameters of this module and of all under it. A tied one comes once."""
         return (parameter for _, parameter in self.named_parameters())
 
     def _any_parameter(self) -> Parameter | None:
@@ -276,7 +327,25 @@ class Module(Watched, HasEffectCache):
         return [(own[name], value) for name, value in values.items()], mismatch
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Mismatch:
-        """Copy in anything array-like, all or nothing. With `strict`, the names must be exactly this module's."""
+        """Copies values into the parameters and buffers, all or nothing.
+
+        Args:
+            state: Anything array-like by name, such as a `state_dict` of rnnx's or of PyTorch's.
+            strict: Whether the names must be exactly this module's. The shapes must fit either way.
+
+        Returns:
+            A named tuple of `missing_keys` and `unexpected_keys`.
+
+        Example:
+            ```python
+            import rnnx
+            from rnnx import nn
+
+            trained, fresh = nn.GRU(3, 8), nn.GRU(3, 8)
+            fresh.load_state_dict(trained.state_dict())
+            assert rnnx.allclose(fresh.weight_hh_l0, trained.weight_hh_l0)
+            ```
+        """
         pairs, mismatch = self._checked_state(state, strict)
         for tensor, value in pairs:
             tensor.copy_(value)
@@ -290,12 +359,13 @@ class Module(Watched, HasEffectCache):
                     visit(child)
 
     def train(self: M, mode: bool = True) -> M:
-        """Set the mode, and call each member's `train`."""
+        """Sets training mode, or eval mode if `mode` is False, here and in every member. Returns the module."""
         self.training = bool(mode)
         self._visit_members(lambda child: child.train(mode))
         return self
 
     def eval(self: M) -> M:
+        """`train(False)`: turns dropout off, and has `BatchNorm1d` use its running averages. Returns the module."""
         return self.train(False)
 
     def zero_grad(self) -> None:
@@ -304,12 +374,18 @@ class Module(Watched, HasEffectCache):
             parameter.grad = None
 
     def requires_grad_(self: M, requires_grad: bool = True) -> M:
+        """Has every parameter learn, or with False freezes them all. Returns the module."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
 
     def to(self: M, device: DeviceSpec | DTypeLike = None, dtype: DTypeLike | None = None) -> M:
-        """Move in place: parameters stay the same objects, so ties and optimisers hold. `dtype` is for floats."""
+        """Moves the module in place, and returns it. Parameters stay the same objects, so ties and optimisers hold.
+
+        Args:
+            device: A device or its name, such as "cuda". A dtype may stand here too. None keeps the device.
+            dtype: The new dtype of the parameters and buffers that are floats. None keeps theirs.
+        """
         target, kind = destination(device, dtype)
         modules = [module for _, module in self._named_modules()]
         tensors = [*self.parameters(), *self._held_buffers()]

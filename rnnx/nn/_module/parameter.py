@@ -10,7 +10,22 @@ from rnnx.backends.array import Array
 
 
 class Parameter(Tensor):
-    """A copy of `data` that a module learns. Set it as an attribute, and `parameters()` lists it."""
+    """A tensor that a module learns. Set it as an attribute, and `parameters()` lists it.
+
+    Args:
+        data: The first values, of any shape. They are copied.
+        requires_grad: Whether it gets a gradient.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        module = nn.Module()
+        module.scale = nn.Parameter(rnnx.ones(8))
+        assert list(module.state_dict()) == ["scale"]
+        ```
+    """
 
     __slots__ = ()
     _is_parameter = True

@@ -18,12 +18,48 @@ def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
 
 
 def detach_state(state: Any) -> Any:
-    """Any state, cut off from the graph, for truncated backpropagation."""
+    """The same state, cut off from the graph, for truncated backpropagation through time.
+
+    Args:
+        state: A state as any cell or sequence module returns it.
+
+    Returns:
+        A state of the same structure and shapes.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        lstm = nn.LSTM(3, 8)
+        _, state = lstm(rnnx.randn(10, 4, 3))
+        h, c = nn.detach_state(state)
+        assert not h.requires_grad
+        ```
+    """
     return map_state(lambda tensor: tensor.detach(), state)
 
 
 def select_state(state: Any, rows: Any) -> Any:
-    """Any state with only the batch's `rows`, which may repeat, as in a beam search. It keeps the graph."""
+    """The chosen rows of the batch, from every tensor of a state. It keeps the graph.
+
+    Args:
+        state: A state as any cell or sequence module returns it.
+        rows: A vector of indices into the batch. They may repeat, as in a beam search.
+
+    Returns:
+        A state of the same structure, with a batch of `len(rows)`.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        _, state = nn.LSTM(3, 8)(rnnx.randn(10, 2, 3))
+        h, c = nn.select_state(state, [1, 1, 0])
+        assert h.shape == (1, 3, 8)
+        ```
+    """
     return map_state(lambda tensor: tensor[..., rows, :], state)
 
 

@@ -46,10 +46,36 @@ def _line_of(layout: Layout, kernel: int) -> tuple[Index, Index, Index]:
 
 
 class CausalConv(SequenceModule):
-    """`Conv1d`'s weights, over a step and the `kernel - 1` live steps before it since the last reset.
+    """A convolution over a step and the `kernel - 1` live steps before it, since the last reset.
 
-    (steps, batch, inputs) -> (steps, batch, outputs). The state is those earlier steps, oldest first, as
-    (batch, (kernel - 1) * inputs). So `step`, and a sequence in chunks, equal one call.
+    ```text
+    y[t] = bias + sum over k of weight[:, :, k] @ x[t - (kernel - 1) + k]
+    ```
+
+    It has `Conv1d`'s weights and a recurrent layer's call. The earlier steps are its state, so `step`, and a sequence
+    in chunks, equal one call.
+
+    Args:
+        inputs: The number of features in a step of the input.
+        outputs: The number in a step of the output.
+        kernel: How many steps an output sees, its own included.
+        groups: Splits the inputs and the outputs into this many groups that are convolved apart. It must divide both.
+        bias: Whether there is a bias.
+        batch_first: Whether the input, the output and the masks have the batch before the steps.
+
+    Shapes:
+        - x: (steps, batch, inputs).
+        - y: (steps, batch, outputs).
+        - state: (batch, (kernel - 1) * inputs), oldest step first.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        y, state = nn.CausalConv(3, 8, kernel=4)(rnnx.randn(10, 2, 3))
+        assert y.shape == (10, 2, 8) and state.shape == (2, 9)
+        ```
     """
 
     def __init__(

@@ -25,12 +25,27 @@ from rnnx.nn._module.state import check_like, checked_state, describe, map_state
 
 
 class Cell(Module, Member):
-    """One step of a recurrence. `forward(x, state)` returns the next state, whose first tensor is the output.
+    """The base of a cell: one step of a recurrence. Subclass it, and write `forward(x, state)`.
 
-    With an int `state_size` the state is one (batch, size) tensor; with a tuple, a tuple of them. An entry of that
-    tuple may be a shape, in which `forward` then takes and returns the tensor; everywhere else it is flat.
-    With an `output_size`, `forward` returns (output, state). With a parameter named `context`, it gets the call's.
-    In a `Sequencer`, `forward` is traced once for each call and runs fused over all the steps.
+    `forward` returns the next state, whose first tensor is the output. If it has a parameter named `context`, it gets
+    the call's. In a `Sequencer`, `forward` is traced once for each call and runs fused over all the steps;
+    `rnnx.explain` says if it cannot. Called directly, a cell takes one step, and a state of None is zeros.
+
+    Args:
+        state_size: An int for a state of one tensor, or a tuple for a tuple of them. An entry of that tuple may be a
+            shape.
+        output_size: The size of an output that is no part of the state. With one, `forward` returns `(output, state)`.
+
+    Shapes:
+        - x: (batch, ...), or a dict of such tensors.
+        - state: each tensor is (batch, size). One that was given a shape is `(batch, *shape)` in `forward`, and flat
+          everywhere else.
+        - output: (batch, output_size), if there is one.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
 
         class Elman(nn.Cell):
             def __init__(self, inputs, hidden):
@@ -39,6 +54,10 @@ class Cell(Module, Member):
 
             def forward(self, x, h):
                 return (self.wx(x) + self.wh(h)).tanh()
+
+        y, (h,) = nn.Sequencer(Elman(3, 8))(rnnx.randn(10, 4, 3))
+        assert y.shape == (10, 4, 8) and h.shape == (4, 8)
+        ```
     """
 
     _is_recurrent = True

@@ -125,7 +125,51 @@ class BuiltInCell(Cell):
 
 
 class LSTMCell(BuiltInCell):
-    """One step of an LSTM: x (batch, input_size), (h, c) -> (h, c). The options are those of `nn.LSTM`."""
+    """One step of an LSTM: `h, c = cell(x, (h, c))`.
+
+    ```text
+    i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
+    c' = gate(f) * c + gate(i) * act(g)
+    h' = gate(o) * act(c')
+    ```
+
+    A call takes one step, and a state of None is zeros. In a `Sequencer` it runs fused over a whole sequence.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        hidden_size: The number of units.
+        bias: Whether there are biases, `bias_ih` and `bias_hh`.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        proj_size: If not 0, h' is projected to this size by `weight_hr`.
+        activation: `act` in the equations. A function of a tensor, or one of "tanh", "sigmoid", "relu", "softplus",
+            "softsign", "hard_sigmoid", "hard_tanh", "leaky_relu", "elu", "selu", "silu", "identity" and "linear".
+        gate_activation: `gate` in the equations, given likewise.
+        peephole: Whether the gates also see the cell state, through the diagonal weights `weight_peephole`. The gates i
+            and f see c, and o sees c'.
+        layer_norm: Whether to normalise the results of the input matmul and the recurrent one, before their biases, and
+            c' on its way to h'.
+        recurrent_dropout: The chance of dropout on h as it enters the recurrent matmul, with one mask for each row and
+            call.
+        weight_dropout: The chance of dropout on `weight_hh` (DropConnect), with one mask for each call.
+        zoneout: The chance that a unit of the state keeps its old value. Eval mode uses the expectation.
+
+    Shapes:
+        - x: (batch, input_size).
+        - h: (batch, proj_size or hidden_size).
+        - c: (batch, hidden_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        cell = nn.LSTMCell(3, 8, peephole=True)
+        h, c = cell(rnnx.randn(4, 3))
+        h, c = cell(rnnx.randn(4, 3), (h, c))
+        assert h.shape == c.shape == (4, 8)
+        ```
+    """
 
     _option_defaults: ClassVar = {
         **BuiltInCell._option_defaults,
@@ -179,6 +223,7 @@ class LSTMCell(BuiltInCell):
         )
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Tensor]:
+        """The next `(h, c)`, from x of shape (batch, input_size) and the state `(h, c)`."""
         act, gate = resolve(self.activation), resolve(self.gate_activation)
         h, c = state
         i, f, g, o = (self._project(x, self.weight_ih, "ih") + self._project(*self._recurrent(h), "hh")).chunk(4, -1)
@@ -193,7 +238,48 @@ class LSTMCell(BuiltInCell):
 
 
 class GRUCell(BuiltInCell):
-    """One step of a GRU: x (batch, input_size), h -> h. The options are those of `nn.GRU`."""
+    """One step of a GRU: `h = cell(x, h)`.
+
+    ```text
+    r = gate(W_ir x + b_ir + W_hr h + b_hr)
+    z = gate(W_iz x + b_iz + W_hz h + b_hz)
+    n = act(W_in x + b_in + r * (W_hn h + b_hn))
+    h' = (1 - z) * n + z * h
+    ```
+
+    A call takes one step, and a state of None is zeros. In a `Sequencer` it runs fused over a whole sequence.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        hidden_size: The number of units.
+        bias: Whether there are biases, `bias_ih` and `bias_hh`.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        activation: `act` in the equations. A function of a tensor, or one of "tanh", "sigmoid", "relu", "softplus",
+            "softsign", "hard_sigmoid", "hard_tanh", "leaky_relu", "elu", "selu", "silu", "identity" and "linear".
+        gate_activation: `gate` in the equations, given likewise.
+        reset_after: If False, the reset gate comes before the recurrent matmul, as in `W_hn (r * h) + b_hn`.
+        layer_norm: Whether to normalise the results of the input matmul and the recurrent one, before their biases.
+        recurrent_dropout: The chance of dropout on h as it enters the recurrent matmul, with one mask for each row and
+            call.
+        weight_dropout: The chance of dropout on `weight_hh` (DropConnect), with one mask for each call.
+        zoneout: The chance that a unit of the state keeps its old value. Eval mode uses the expectation.
+
+    Shapes:
+        - x: (batch, input_size).
+        - h: (batch, hidden_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        cell = nn.GRUCell(3, 8)
+        h = cell(rnnx.randn(4, 3))
+        y, (h,) = nn.Sequencer(cell)(rnnx.randn(10, 4, 3), (h,))  # ten more steps, fused
+        assert y.shape == (10, 4, 8) and h.shape == (4, 8)
+        ```
+    """
 
     _option_defaults: ClassVar = {**BuiltInCell._option_defaults, "gate_activation": "sigmoid", "reset_after": True}
 
@@ -231,6 +317,7 @@ class GRUCell(BuiltInCell):
         )
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
+        """The next h, of shape (batch, hidden_size), from x of shape (batch, input_size) and h."""
         act, gate = resolve(self.activation), resolve(self.gate_activation)
         x_r, x_z, x_n = self._project(x, self.weight_ih, "ih").chunk(3, -1)
         seen, weight = self._recurrent(h)
@@ -245,7 +332,41 @@ class GRUCell(BuiltInCell):
 
 
 class RNNCell(BuiltInCell):
-    """One step of an Elman network: x (batch, input_size), h -> h. The options are those of `nn.RNN`."""
+    """One step of an Elman network: `h = cell(x, h)`.
+
+    ```text
+    h' = act(W_ih x + b_ih + W_hh h + b_hh)
+    ```
+
+    A call takes one step, and a state of None is zeros. In a `Sequencer` it runs fused over a whole sequence.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        hidden_size: The number of units.
+        bias: Whether there are biases, `bias_ih` and `bias_hh`.
+        nonlinearity: `act` in the equation, by name, such as "tanh" or "relu".
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        activation: `act` as a function of a tensor, or as any name that `LSTM` takes. Give this or `nonlinearity`.
+        layer_norm: Whether to normalise the results of the input matmul and the recurrent one, before their biases.
+        recurrent_dropout: The chance of dropout on h as it enters the recurrent matmul, with one mask for each row and
+            call.
+        weight_dropout: The chance of dropout on `weight_hh` (DropConnect), with one mask for each call.
+        zoneout: The chance that a unit of the state keeps its old value. Eval mode uses the expectation.
+
+    Shapes:
+        - x: (batch, input_size).
+        - h: (batch, hidden_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        h = nn.RNNCell(3, 8)(rnnx.randn(4, 3), rnnx.zeros(4, 8))
+        assert h.shape == (4, 8)
+        ```
+    """
 
     def __init__(
         self,
@@ -282,5 +403,6 @@ class RNNCell(BuiltInCell):
         )
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
+        """The next h, of shape (batch, hidden_size), from x of shape (batch, input_size) and h."""
         total = self._project(x, self.weight_ih, "ih") + self._project(*self._recurrent(h), "hh")
         return self._zoneout(resolve(self.activation)(total), h)

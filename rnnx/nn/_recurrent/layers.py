@@ -149,9 +149,22 @@ class RecurrentLayer(SequenceModule):
         reset: Any = None,
         context: Any = None,
     ) -> tuple[Tensor, Any]:
-        """x (steps, batch, input_size) -> outputs (steps, batch, directions * size) and the final state.
+        """Runs over a batch of sequences.
 
-        A state's tensors are (layers * directions, batch, size). Without a batch axis in x, no argument has one.
+        With `batch_first`, x, the output, `mask` and `reset` have the batch before the steps. Without a batch axis in
+        x, no argument has one.
+
+        Args:
+            x: (steps, batch, input_size).
+            state: h, or an LSTM's `(h, c)`, each (num_layers * directions, batch, size). None is zeros.
+            lengths: (batch,) integers, for right padding. They may be in any order, and 0 is allowed.
+            mask: (steps, batch) booleans. At a False step the output is zero, the state passes through, and the input
+                is never read.
+            reset: (steps, batch) booleans. At a True step a new sequence starts, from a zero state.
+            context: Must be None, since a built-in layer reads no context.
+
+        Returns:
+            The outputs, (steps, batch, directions * size), and the final state.
         """
         x = as_input(x)
         if context is not None or not self._is_unbatched(x):
@@ -169,13 +182,63 @@ class RecurrentLayer(SequenceModule):
 
 
 class LSTM(RecurrentLayer):
-    """A long short-term memory, with the gates in PyTorch's order. Its state is (h, c).
+    """A long short-term memory over whole sequences. Its state is `(h, c)`.
 
-        i, f, g, o = W_ih x + b_ih + W_hh h + b_hh
-        c = gate(f) * c + gate(i) * activation(g)
-        h = gate(o) * activation(c)
+    Each layer computes, at each step:
 
-    The keyword-only options are described in docs/cells.md. They combine, and all run fused.
+    ```text
+    i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
+    c' = gate(f) * c + gate(i) * act(g)
+    h' = gate(o) * act(c')
+    ```
+
+    Call it as `y, state = layer(x, state=None, lengths=None, mask=None, reset=None)`; `forward` describes the masks. A
+    state of None is zeros. The parameters have PyTorch's names, such as `weight_ih_l0`, so its `state_dict` loads
+    unchanged. The options combine, and all run fused.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        hidden_size: The number of units.
+        num_layers: How many layers are stacked. Each reads the output of the one below.
+        bias: Whether there are biases, `bias_ih` and `bias_hh`.
+        batch_first: Whether the input, the output and the masks have the batch before the steps. The state never does.
+        dropout: The chance of dropout, in training, on the output of each layer but the last.
+        bidirectional: Whether each layer also runs from the last step to the first. The two outputs are concatenated.
+        proj_size: If not 0, h' is projected to this size by `weight_hr`.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        activation: `act` in the equations. A function of a tensor, or one of "tanh", "sigmoid", "relu", "softplus",
+            "softsign", "hard_sigmoid", "hard_tanh", "leaky_relu", "elu", "selu", "silu", "identity" and "linear".
+        gate_activation: `gate` in the equations, given likewise.
+        peephole: Whether the gates also see the cell state, through the diagonal weights `weight_peephole`. The gates i
+            and f see c, and o sees c'.
+        layer_norm: Whether to normalise the results of the input matmul and the recurrent one, before their biases, and
+            c' on its way to h'.
+        recurrent_dropout: The chance of dropout on h as it enters the recurrent matmul, with one mask for each row and
+            call.
+        weight_dropout: The chance of dropout on `weight_hh` (DropConnect), with one mask for each call.
+        zoneout: The chance that a unit of the state keeps its old value. Eval mode uses the expectation.
+        mask_zero: Whether a step whose input is all zeros gives a zero output and a zero state.
+        recompute: Whether to keep the states only at intervals, and compute the rest again in the backward pass. It
+            trades time for memory.
+
+    Shapes:
+        - x: (steps, batch, input_size), or (steps, input_size) for a single sequence, whose y and state have no batch
+          axis either.
+        - y: (steps, batch, directions * size), the last layer's h at every step. The size is
+          `proj_size or hidden_size`.
+        - h: (num_layers * directions, batch, size).
+        - c: (num_layers * directions, batch, hidden_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        lstm = nn.LSTM(3, 8, num_layers=2)
+        y, (h, c) = lstm(rnnx.randn(10, 4, 3), lengths=[10, 7, 2, 5])
+        assert y.shape == (10, 4, 8) and h.shape == c.shape == (2, 4, 8)
+        ```
     """
 
     _cell_type = LSTMCell
@@ -227,13 +290,59 @@ class LSTM(RecurrentLayer):
 
 
 class GRU(RecurrentLayer):
-    """A gated recurrent unit, with the gates in PyTorch's order. Its state is h.
+    """A gated recurrent unit over whole sequences. Its state is h.
 
-        r, z = gate(W_i{r,z} x + b_i{r,z} + W_h{r,z} h + b_h{r,z})
-        n = activation(W_in x + b_in + r * (W_hn h + b_hn))    or, without reset_after, W_hn (r * h) + b_hn
-        h = (1 - z) * n + z * h
+    Each layer computes, at each step:
 
-    The keyword-only options are described in docs/cells.md. They combine, and all run fused.
+    ```text
+    r = gate(W_ir x + b_ir + W_hr h + b_hr)
+    z = gate(W_iz x + b_iz + W_hz h + b_hz)
+    n = act(W_in x + b_in + r * (W_hn h + b_hn))
+    h' = (1 - z) * n + z * h
+    ```
+
+    Call it as `y, state = layer(x, state=None, lengths=None, mask=None, reset=None)`; `forward` describes the masks. A
+    state of None is zeros. The parameters have PyTorch's names, such as `weight_ih_l0`, so its `state_dict` loads
+    unchanged. The options combine, and all run fused.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        hidden_size: The number of units.
+        num_layers: How many layers are stacked. Each reads the output of the one below.
+        bias: Whether there are biases, `bias_ih` and `bias_hh`.
+        batch_first: Whether the input, the output and the masks have the batch before the steps. The state never does.
+        dropout: The chance of dropout, in training, on the output of each layer but the last.
+        bidirectional: Whether each layer also runs from the last step to the first. The two outputs are concatenated.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        activation: `act` in the equations. A function of a tensor, or one of "tanh", "sigmoid", "relu", "softplus",
+            "softsign", "hard_sigmoid", "hard_tanh", "leaky_relu", "elu", "selu", "silu", "identity" and "linear".
+        gate_activation: `gate` in the equations, given likewise.
+        reset_after: If False, the reset gate comes before the recurrent matmul, as in `W_hn (r * h) + b_hn`.
+        layer_norm: Whether to normalise the results of the input matmul and the recurrent one, before their biases.
+        recurrent_dropout: The chance of dropout on h as it enters the recurrent matmul, with one mask for each row and
+            call.
+        weight_dropout: The chance of dropout on `weight_hh` (DropConnect), with one mask for each call.
+        zoneout: The chance that a unit of the state keeps its old value. Eval mode uses the expectation.
+        mask_zero: Whether a step whose input is all zeros gives a zero output and a zero state.
+        recompute: Whether to keep the states only at intervals, and compute the rest again in the backward pass. It
+            trades time for memory.
+
+    Shapes:
+        - x: (steps, batch, input_size), or (steps, input_size) for a single sequence, whose y and state have no batch
+          axis either.
+        - y: (steps, batch, directions * hidden_size), the last layer's h at every step.
+        - h: (num_layers * directions, batch, hidden_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        gru = nn.GRU(3, 8, bidirectional=True)
+        y, h = gru(rnnx.randn(10, 4, 3), lengths=[10, 7, 2, 5])
+        assert y.shape == (10, 4, 16) and h.shape == (2, 4, 8)
+        ```
     """
 
     _cell_type = GRUCell
@@ -283,9 +392,54 @@ class GRU(RecurrentLayer):
 
 
 class RNN(RecurrentLayer):
-    """An Elman network, h = activation(W_ih x + b_ih + W_hh h + b_hh). Its state is h.
+    """An Elman network over whole sequences. Its state is h.
 
-    The keyword-only options are described in docs/cells.md. They combine, and all run fused.
+    Each layer computes, at each step:
+
+    ```text
+    h' = act(W_ih x + b_ih + W_hh h + b_hh)
+    ```
+
+    Call it as `y, state = layer(x, state=None, lengths=None, mask=None, reset=None)`; `forward` describes the masks. A
+    state of None is zeros. The parameters have PyTorch's names, such as `weight_ih_l0`, so its `state_dict` loads
+    unchanged. The options combine, and all run fused.
+
+    Args:
+        input_size: The number of features in a step of the input.
+        hidden_size: The number of units.
+        num_layers: How many layers are stacked. Each reads the output of the one below.
+        nonlinearity: `act` in the equation, by name, such as "tanh" or "relu".
+        bias: Whether there are biases, `bias_ih` and `bias_hh`.
+        batch_first: Whether the input, the output and the masks have the batch before the steps. The state never does.
+        dropout: The chance of dropout, in training, on the output of each layer but the last.
+        bidirectional: Whether each layer also runs from the last step to the first. The two outputs are concatenated.
+        device: Where the parameters are made. None is the default device.
+        dtype: Their dtype. None is float32.
+        activation: `act` as a function of a tensor, or as any name that `LSTM` takes. Give this or `nonlinearity`.
+        layer_norm: Whether to normalise the results of the input matmul and the recurrent one, before their biases.
+        recurrent_dropout: The chance of dropout on h as it enters the recurrent matmul, with one mask for each row and
+            call.
+        weight_dropout: The chance of dropout on `weight_hh` (DropConnect), with one mask for each call.
+        zoneout: The chance that a unit of the state keeps its old value. Eval mode uses the expectation.
+        mask_zero: Whether a step whose input is all zeros gives a zero output and a zero state.
+        recompute: Whether to keep the states only at intervals, and compute the rest again in the backward pass. It
+            trades time for memory.
+
+    Shapes:
+        - x: (steps, batch, input_size), or (steps, input_size) for a single sequence, whose y and state have no batch
+          axis either.
+        - y: (steps, batch, directions * hidden_size), the last layer's h at every step.
+        - h: (num_layers * directions, batch, hidden_size).
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        rnn = nn.RNN(3, 8, nonlinearity="relu", batch_first=True)
+        y, h = rnn(rnnx.randn(4, 10, 3))
+        assert y.shape == (4, 10, 8) and h.shape == (1, 4, 8)
+        ```
     """
 
     _cell_type = RNNCell

@@ -21,9 +21,25 @@ from rnnx.nn._recurrent.sequence import SequenceModule
 
 
 class LockedDropout(SequenceModule):
-    """In training, `Dropout` with one mask for each row and call (Gal and Ghahramani, 2016).
+    """In training, `Dropout` with one mask for all the steps of a row in a call (Gal and Ghahramani, 2016).
 
-    It returns (y, None), and has no entry in a Sequencer's state.
+    It returns `(y, None)`, and has no entry in a `Sequencer`'s state.
+
+    Args:
+        p: The chance that an element is zeroed. The rest are scaled by 1 / (1 - p).
+        batch_first: Whether the input, the output and the masks have the batch before the steps.
+
+    Shapes:
+        - x and y: (steps, batch, ...), both alike. Inside a cell, x is any tensor.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        y, _ = nn.LockedDropout(0.5)(rnnx.ones(10, 4, 8))
+        assert rnnx.allclose(y[0], y[9])
+        ```
     """
 
     def __init__(self, p: float, *, batch_first: bool = False) -> None:

@@ -75,7 +75,24 @@ class SequenceModule(SequenceMember):
             )
 
     def remember(self: S, mode: str = "both") -> S:
-        """Start each call in `mode` ("both", "train", "eval" or "neither") from the last one's final state."""
+        """Starts each call from the last one's final state, detached, until `forget`. Returns the module.
+
+        A state that is passed in wins over the remembered one. A bidirectional module refuses.
+
+        Args:
+            mode: When to remember: "both", "train", "eval" or "neither".
+
+        Example:
+            ```python
+            import rnnx
+            from rnnx import nn
+
+            gru, x = nn.GRU(3, 8).remember(), rnnx.randn(6, 2, 3)
+            gru(x[:3])
+            continued, _ = gru(x[3:])
+            assert rnnx.allclose(continued, gru.forget()(x)[0][3:], atol=1e-5)
+            ```
+        """
         if mode not in _REMEMBER_MODES:
             raise ValueError(f"remember's mode must be one of {', '.join(_REMEMBER_MODES)}; got {mode!r}.")
         if mode != "neither":
@@ -139,12 +156,21 @@ class SequenceModule(SequenceMember):
         reset: Any = None,
         context: Any = None,
     ) -> tuple[Tensor, Any]:
-        """x (steps, batch, ...), or a dict of such arrays -> the outputs (steps, batch, ...) and the final state.
+        """Runs over a batch of sequences.
 
-        lengths  (batch,): right padding, in any order; 0 is allowed
-        mask     (steps, batch): at a False step the output is zero, the state passes through, and x is never read
-        reset    (steps, batch): at a True step a new sequence starts, from a zero state
-        context  (batch, ...), or a dict of such arrays, for each cell whose `forward` has a parameter of that name
+        With `batch_first`, x, the output, `mask` and `reset` have the batch before the steps.
+
+        Args:
+            x: (steps, batch, ...), or a dict of such arrays.
+            state: A state like the one that it returns. None is zeros, or the state that it remembers.
+            lengths: (batch,) integers, for right padding. They may be in any order, and 0 is allowed.
+            mask: (steps, batch) booleans. At a False step the output is zero, the state passes through, and the input
+                is never read.
+            reset: (steps, batch) booleans. At a True step a new sequence starts, from a zero state.
+            context: (batch, ...), or a dict of such arrays, for each cell whose `forward` has a parameter of that name.
+
+        Returns:
+            The outputs, (steps, batch, ...), and the final state.
         """
         side_effect("it runs a whole sequence inside one step")
         x = as_input(x)
@@ -177,10 +203,28 @@ class SequenceModule(SequenceMember):
     def step(
         self, x: Any, state: Any = None, mask: Any = None, reset: Any = None, *, context: Any = None
     ) -> tuple[Tensor, Any]:
-        """One step, under autograd: x (batch, ...) -> its output and the next state.
+        """Takes one step, under autograd. A bidirectional module refuses.
 
-        mask   (batch,): in a False row the output is zero, the state passes through, and x is never read
-        reset  (batch,): a True row starts from a zero state
+        Args:
+            x: One step's input, (batch, ...).
+            state: The state from the last call or step. None is zeros, or the state that it remembers.
+            mask: (batch,) booleans. In a False row the output is zero, the state passes through, and x is never read.
+            reset: (batch,) booleans. A True row starts from a zero state.
+            context: (batch, ...), or a dict of such arrays, for each cell whose `forward` has a parameter of that name.
+
+        Returns:
+            The step's output, (batch, ...), and the next state.
+
+        Example:
+            ```python
+            import rnnx
+            from rnnx import nn
+
+            gru, x, state = nn.GRU(3, 8), rnnx.randn(5, 2, 3), None
+            for frame in x:
+                y, state = gru.step(frame, state)
+            assert rnnx.allclose(y, gru(x)[0][-1], atol=1e-5)
+            ```
         """
         if mask is not None or reset is not None:
             mask, reset = step_flags(mask, "mask"), step_flags(reset, "reset")

@@ -19,14 +19,34 @@ _MERGES = ("concat", "sum")
 
 
 class Sequencer(SequenceModule, Numbered, Flat):
-    """Runs a stack of cells, recurrent layers and ordinary modules over time.
+    """Runs a stack of cells, recurrent layers and ordinary modules over time: `y, state = model(x, state)`.
 
-    A member without a state runs once, on a (live steps, ...) tensor. The state is a flat tuple with one entry for
-    each recurrent member, depth first; an entry of None means zeros. The output is zero at masked steps.
-    With `recompute`, its cells and layers keep states only at intervals, and compute the rest again for gradients.
+    An ordinary module sees no time axis and no batch axis: it runs once, on a (live steps, ...) tensor with the steps
+    of all the rows stacked. `forward` describes the masks.
 
-        model = nn.Sequencer(nn.Embedding(100, 32), nn.GRUCell(32, 64), nn.Linear(64, 100))
-        logits, state = model(tokens, lengths=lengths)
+    Args:
+        *modules: The members, in the order in which they run. They are named 0, 1 and so on.
+        batch_first: Whether the input, the output and the masks have the batch before the steps. The outermost module's
+            setting governs.
+        mask_zero: Whether a step whose input is all zeros, or token 0, gives a zero output and a zero state in every
+            member.
+        recompute: Whether to keep the states only at intervals, and compute the rest again in the backward pass. It
+            trades time for memory.
+
+    Shapes:
+        - x: (steps, batch, ...), or a dict of such arrays.
+        - y: (steps, batch, ...), which is zero at masked steps.
+        - state: a flat tuple with one entry for each recurrent member, depth first. An entry of None is zeros.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        model = nn.Sequencer(nn.Embedding(100, 8), nn.GRUCell(8, 16), nn.Linear(16, 100))
+        logits, state = model(rnnx.randint(100, (10, 4)), lengths=[10, 7, 2, 5])
+        assert logits.shape == (10, 4, 100) and state[0].shape == (4, 16)
+        ```
     """
 
     def __init__(
@@ -67,9 +87,25 @@ class Sequencer(SequenceModule, Numbered, Flat):
 
 
 class Residual(Sequencer):
-    """A Sequencer whose input is added to its output.
+    """A `Sequencer` whose input is added to its output.
 
-    block = nn.Residual(nn.LayerNorm(64), nn.CausalConv(64, 64, 4, groups=64), nn.GRUCell(64, 64))
+    Args:
+        *modules: The members. Together they must keep the shape of a step.
+        batch_first: Whether the input, the output and the masks have the batch before the steps.
+
+    Shapes:
+        - x and y: (steps, batch, ...), both alike.
+        - state: a flat tuple with one entry for each recurrent member, depth first. An entry of None is zeros.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        block = nn.Residual(nn.LayerNorm(8), nn.CausalConv(8, 8, 4, groups=8), nn.GRUCell(8, 8))
+        y, state = block(rnnx.randn(10, 4, 8))
+        assert y.shape == (10, 4, 8) and len(state) == 2
+        ```
     """
 
     def __init__(self, *modules: Module, batch_first: bool = False) -> None:
@@ -90,10 +126,29 @@ class Residual(Sequencer):
 
 
 class BiSequencer(SequenceModule):
-    """Runs `fwd` from the first step and `bwd` from the last, and joins their outputs by "concat" or "sum".
+    """Runs one module from the first step and another from the last, and joins their outputs.
 
-    Each is a cell, a recurrent layer or a Sequencer. Without `bwd` it makes a freshly initialised twin of `fwd`.
-    The state is the pair of theirs. `batch_first` and `mask_zero` are those of `fwd` unless they are given.
+    Args:
+        fwd: A cell, a recurrent layer or a `Sequencer`, which runs from the first step.
+        bwd: The one that runs from the last step. None makes a freshly initialised twin of `fwd`.
+        merge: "concat" to join the outputs along their last axis, or "sum" to add them.
+        batch_first: As in `Sequencer`. None takes the setting of `fwd`.
+        mask_zero: As in `Sequencer`. None takes the setting of `fwd`.
+
+    Shapes:
+        - x: (steps, batch, ...).
+        - y: (steps, batch, features), in the order of x.
+        - state: the pair of the two directions' states.
+
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        both = nn.BiSequencer(nn.GRUCell(3, 8))
+        y, (forward_h, backward_h) = both(rnnx.randn(10, 4, 3), lengths=[10, 7, 2, 5])
+        assert y.shape == (10, 4, 16) and backward_h.shape == (4, 8)
+        ```
     """
 
     def __init__(
