@@ -43,10 +43,12 @@
 #define NOINLINE static MAY_BE_UNUSED
 #endif
 
-#if EXTENSIONS && defined(__OPTIMIZE__) && !defined(__clang__)
-#define UNROLL _Pragma("GCC unroll 16")
+#if !EXTENSIONS || !defined(__OPTIMIZE__)
+#define UNROLL
+#elif defined(__clang__)
+#define UNROLL _Pragma("unroll")
 #else
-#define UNROLL /* clang unrolls these loops unasked */
+#define UNROLL _Pragma("GCC unroll 16")
 #endif
 
 /* Interleaving two vectors' work hides the latency of each. */
@@ -169,6 +171,15 @@ INLINE V load(const void *p, int type, int stride, int n)
 {
     V v = K(0);
     if (stride == 0) return splat(element(p, type, 0));
+#if LANES == 4 && !defined(__SSE4_1__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+    if (stride == 1 && n == LANES && type == INT8) { /* each lane keeps one byte of a word, and scales it down */
+        const VI masks = {0xFF, 0xFF00, 0xFF0000, -0x1000000};
+        const V scales = {1.0f, 1.0f / 0x100, 1.0f / 0x10000, 1.0f / 0x1000000}, offsets = {128, 128, 128, 0};
+        int word;
+        memcpy(&word, p, sizeof word);
+        return TO_FLOAT(masks & (word ^ 0x808080)) * scales - offsets;
+    }
+#endif
 #if LANES > 1
     if (stride == 1 && n == LANES && type == FLOAT32) return *(const UnalignedV *)p;
     if (stride == 1 && n == LANES && (type == INT8 || type == BFLOAT16)) {
