@@ -7,6 +7,7 @@ import argparse
 import collections
 import itertools
 import json
+import math
 import os
 import sys
 import tempfile
@@ -17,8 +18,18 @@ from pathlib import Path
 
 from tests.report.child import PATIENCE, Child
 
-CASES = ["lstm", "custom", "bf16"]
-SHAPES = ["200x8x64x64x1", "50x50x128x128x2", "100x64x512x512x1", "1024x16x768x768x1"]  # the quickest first
+LAYERS = ["200x8x64x64x1", "50x50x128x128x2", "100x64x512x512x1", "1024x16x768x768x1"]
+CASES = {  # of `rnnx bench`, with their shapes, the quickest first
+    "lstm": LAYERS,
+    "custom": LAYERS,
+    "bf16": LAYERS,
+    "mamba": ["64x4x256x16", "512x8x1536x16"],
+    "deltanet": ["64x4x2x32", "512x8x8x64"],
+    "attention": ["10x8x12x96", "30x32x40x256"],
+    "bridge": LAYERS[:1],
+    "captured_lengths": ["20x8x16x32x1"],
+}
+STANDARD = ("lstm", "bf16")  # which a library may take
 TESTS_SHARE = 0.45  # of the time
 
 
@@ -83,18 +94,40 @@ def run_tests(report, spec, deadline, options, selection):
     report.say(", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped", "not run")))
 
 
+def benchmark_jobs(device, options):
+    """(case, shape, variables), every case's quickest shape first."""
+
+    def shapes_of(case):
+        own = CASES[case]
+        return own if options.shapes is None else [s for s in options.shapes if s.count("x") == own[0].count("x")]
+
+    jobs = [(case, shape, {}) for case in options.cases for shape in shapes_of(case)]
+    jobs.sort(key=lambda job: shapes_of(job[0]).index(job[1]))
+    for case in options.cases:
+        if case in STANDARD:
+            jobs += itertools.product([case], shapes_of(case), device["variants"])
+    return jobs
+
+
 def run_benchmark(report, device, deadline, options):
-    jobs = [(case, shape, {}) for shape in options.shapes for case in options.cases]
-    standard = [case for case in options.cases if case != "custom"]  # which a library may take
-    jobs += itertools.product(standard, options.shapes, device["variants"])
+    jobs = benchmark_jobs(device, options)
+    speeds, unfinished = {}, set()  # each case's operations a second, and the cases that have run out of time
     for number, (case, shape, variables) in enumerate(jobs):
         report.say(" ".join(["\n" + case, shape, *(f"{name}={value}" for name, value in variables.items())]))
         now = time.monotonic()
-        share = 3 / (len(jobs) - number + 2)  # more than an even one, since most jobs leave some over
-        child = Child("benchmark", [case, shape], now + share * (deadline - now), options.patience, variables)
+        seconds = 3 / (len(jobs) - number + 2) * (deadline - now)  # more than an even share: most jobs leave some over
+        within_patience = min(seconds, 0.9 * options.patience)
+        if case in unfinished:  # so its silence would say that it is slow, and not that it hangs
+            seconds = within_patience
+        most_operations = speeds.get(case, math.inf) * within_patience
+        child = Child("benchmark", [case, shape, most_operations], now + seconds, options.patience, variables)
         for kind, text in child:
-            report.say(f"  {text}", fault=kind == "failed")
+            if kind == "speed":
+                speeds[case] = max(speeds.get(case, 0), float(text))
+            else:
+                report.say(f"  {text}", fault=kind == "failed")
         if child.out_of_time:
+            unfinished.add(case)
             report.say("  Its time ran out.")
         elif child.ending:
             report.say(f"  FAILED: {child.ending}\n{child.log}", fault=True)
@@ -106,8 +139,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=530, help="for everything (default: 530)")
     parser.add_argument("--patience", type=float, default=PATIENCE, help="seconds of silence that are a hang")
     parser.add_argument("--jobs", type=int, default=min(4, ((os.cpu_count() or 1) + 1) // 2), help="processes of tests")
-    parser.add_argument("--cases", nargs="+", default=CASES, choices=CASES)
-    parser.add_argument("--shapes", nargs="*", default=SHAPES, metavar="TxBxIxHxL")
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--shapes", nargs="*", help="for the cases that have so many sizes, in place of their own")
     options, selection = parser.parse_known_args()
     start = time.monotonic()
     options.out.parent.mkdir(parents=True, exist_ok=True)
@@ -118,7 +151,7 @@ def main():
         if device := describe(report, start + options.seconds):
             report.say("\n# Tests\n")
             run_tests(report, device["spec"], start + TESTS_SHARE * options.seconds, options, selection)
-            report.say("\n# Benchmark: a training step, at steps x batch x inputs x hidden x layers")
+            report.say("\n# Benchmark: training steps, as in `rnnx bench`")
             run_benchmark(report, device, start + options.seconds, options)
         report.say(f"\n# The end: {report.faults} failures in {time.monotonic() - start:.0f} s. See {options.out}.")
     return int(report.faults > 0)

@@ -1,4 +1,4 @@
-"""Times one case at one shape beside PyTorch's LSTM, and tells every candidate's time."""
+"""Times one case at one shape beside PyTorch, and tells every candidate's time."""
 
 import math
 import os
@@ -10,9 +10,7 @@ import warnings
 import numpy as np
 import torch
 
-from rnnx._bench import ours, race, with_torch
-from rnnx._bench.cases import CASES, TIMED_RATE
-from rnnx._bench.problem import Problem, Shape
+from rnnx._bench import cases, race
 from rnnx._core.convert import host_array
 from rnnx.backends.runtime import tuner
 from rnnx.backends.thresholds import host as host_thresholds
@@ -20,6 +18,7 @@ from tests.report.child import open_device, tell
 
 TARGETS = {"lstm": 0.9, "custom": 0.7}
 ROUNDS, SECONDS_PER_TIMING = 3, 0.2
+REPETITIONS = 20  # of its training step that a case is worth, with its autotuning
 
 
 def beside(device):
@@ -27,11 +26,15 @@ def beside(device):
     return device._torch_name if device._torch_name and torch.cuda.is_available() else "cpu"
 
 
+def on_host(result):
+    return result.detach().cpu().numpy() if isinstance(result, torch.Tensor) else np.asarray(host_array(result))
+
+
 def median_seconds(work):
     times = []
     while sum(times) < SECONDS_PER_TIMING:
         start = time.perf_counter()
-        work(TIMED_RATE)
+        work(cases.TIMED_RATE)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -45,26 +48,31 @@ def tell_candidates():
             tell("line", f"    {'dropped':>12}  {name}: {why}")
 
 
-def main(case, shape):
+def main(case, shape, most_operations):
+    problem, peers_problem = cases.problem(case, shape), cases.problem(case, shape)
+    if REPETITIONS * problem.operations() > most_operations:
+        tell("line", "Left out: at this device's speed on a smaller shape, it would not end in time.")
+        return
     os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", math.inf
     warnings.showwarning = lambda message, *_, **__: tell("line", f"warning: {message}")
     torch_device = beside(open_device())
-    problem, peers_problem = Problem(case, shape), Problem(case, shape)
-    work, path = ours.prepare(problem)
-    got = list(map(host_array, problem.checked(work)))
+    work, path = cases.prepare("rnnx", problem, "")
+    got = list(map(on_host, problem.checked(work)))
     tell_candidates()
 
-    peer = with_torch.prepare(peers_problem, torch_device)
-    want = [result.detach().cpu().numpy() for result in peers_problem.checked(peer)]
-    if not race.agree(got, want, CASES[case].tolerance):
+    peer, _ = cases.prepare("torch", peers_problem, torch_device)
+    if not race.agree(got, list(map(on_host, peers_problem.checked(peer))), cases.CASES[case].tolerance):
         tell("failed", "FAILED: the results differ from PyTorch's.")
-    lstm = peer if case != "custom" else with_torch.prepare(Problem("lstm", shape), torch_device)
-    lstm(TIMED_RATE)
-    own, theirs = np.median([(median_seconds(work), median_seconds(lstm)) for _ in range(ROUNDS)], axis=0)
+    if case == "custom":
+        peer, _ = cases.prepare("torch", cases.problem("lstm", shape), torch_device)
+    peer(cases.TIMED_RATE)
+    own, theirs = np.median([(median_seconds(work), median_seconds(peer)) for _ in range(ROUNDS)], axis=0)
+    tell("speed", problem.operations() / own)
     target = "" if torch_device == "cpu" or case not in TARGETS else f" (target {TARGETS[case]})"
-    times = f"{path} {1e3 * own:.2f} ms, PyTorch's LSTM on {torch_device} {1e3 * theirs:.2f} ms"
+    kind = "loop" if cases.CASES[case].family in ("cells", "bridge") else "LSTM"
+    times = f"{path} {1e3 * own:.2f} ms, PyTorch's {kind} on {torch_device} {1e3 * theirs:.2f} ms"
     tell("line", f"{times}: ratio {theirs / own:.2f}{target}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Shape(*map(int, sys.argv[2].split("x"))))
+    main(sys.argv[1], tuple(map(int, sys.argv[2].split("x"))), float(sys.argv[3]))

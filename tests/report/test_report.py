@@ -40,6 +40,13 @@ def test_it_gives_every_candidates_time_and_the_ratio(device, tmp_path, case, ca
     assert re.findall(r"(\w+) [\d.]+ ms, PyTorch's LSTM on cpu", result.stdout) == ["cudnn", "fused"]
 
 
+def test_it_times_a_matrix_state_and_leaves_out_what_the_device_is_too_slow_for(device, tmp_path):
+    cases = ["--cases", "mamba", "--shapes", "2x2x9x5", "100000x1000x9000x5"]
+    result = report(tmp_path, "tests/report/mishaps.py", "-k", "success", *cases, RNNX_BACKEND=None)
+    assert result.returncode == 0, result.stdout
+    assert re.search(r"ms  register-resident.*PyTorch's loop on cpu.*Left out", result.stdout, re.DOTALL)
+
+
 def test_without_a_gpu_it_says_so(device, tmp_path):
     result = report(tmp_path, RNNX_BACKEND="numpy")
     assert "is no GPU" in result.stdout and result.returncode == 1
