@@ -164,7 +164,12 @@ def _is_seeding(frame: types.FrameType) -> bool:
     return frame.f_code.co_name == "getrandbits" and frame.f_globals.get("__name__") == "random"
 
 
-def _on_collection(phase: str, info: object) -> None:
+def _before_collection(phase: str, info: object) -> None:
+    """The first of the collector's callbacks. Neither finalisers nor the other callbacks, as JAX's, are followed."""
+    _thread.is_collecting = True
+
+
+def _after_collection(phase: str, info: object) -> None:
     _thread.is_collecting = phase == "start"
 
 
@@ -173,7 +178,8 @@ def observed(observer: Observer, function: Callable[..., R], arguments: Sequence
     outer, previous, was_sealed = _thread.observers, sys.gettrace(), _thread.is_sealed
     try:
         _thread.observers, _thread.is_sealed, _thread.is_collecting = (observer, *outer), False, False
-        gc.callbacks.insert(0, _on_collection)
+        gc.callbacks.append(_after_collection)
+        gc.callbacks.insert(0, _before_collection)
         monitoring.start()
         sys.settrace(_on_call)
         result = function(*arguments)
@@ -183,7 +189,8 @@ def observed(observer: Observer, function: Callable[..., R], arguments: Sequence
     finally:
         _thread.observers, _thread.is_sealed = outer, was_sealed
         sys.settrace(previous)
-        gc.callbacks.remove(_on_collection)
+        gc.callbacks.remove(_before_collection)
+        gc.callbacks.remove(_after_collection)
         if not outer:
             monitoring.stop()
 

@@ -432,3 +432,14 @@ def test_its_own_recordings_do_not_keep_a_model_alive(cpu):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_another_librarys_callback_of_the_collector_is_no_effect(cpu):
+    phases = []
+    gc.callbacks.append(callback := lambda phase, info: phases.append(phase))
+    try:
+        collecting = rnnx.capture(lambda x: [[x] for _ in range(5000)][0][0] + 1)
+        assert [collecting(X).shape for _ in range(3)] == [X.shape] * 3
+    finally:
+        gc.callbacks.remove(callback)
+    assert "stop" in phases and collecting.args[0].replays == 2
