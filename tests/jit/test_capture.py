@@ -435,11 +435,14 @@ def test_its_own_recordings_do_not_keep_a_model_alive(cpu):
 
 
 def test_another_librarys_callback_of_the_collector_is_no_effect(cpu):
-    phases = []
+    phases, thresholds, layer = [], gc.get_threshold(), nn.GRU(X.shape[-1], 4).requires_grad_(False)
     gc.callbacks.append(callback := lambda phase, info: phases.append(phase))
+    gc.set_threshold(3, 1000, 1000)
     try:
-        collecting = rnnx.capture(lambda x: [[x] for _ in range(5000)][0][0] + 1)
-        assert [collecting(X).shape for _ in range(3)] == [X.shape] * 3
+        run = rnnx.capture(layer)
+        for _ in range(3):
+            run(X)
     finally:
+        gc.set_threshold(*thresholds)
         gc.callbacks.remove(callback)
-    assert "stop" in phases and collecting.args[0].replays == 2
+    assert "stop" in phases and run.args[0].replays == 2
