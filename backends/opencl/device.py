@@ -226,13 +226,14 @@ class OpenCLDevice(KernelDevice):
         try:
             with drivers.process_state_kept(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", self._cl.CompilerWarning)
-                kernel = self._cl.Kernel(self._program(name, text), name)
+                program = self._program(name, text)
+                kernel = self._cl.Kernel(program, name)
         except self._cl.Error as error:
             raise DeviceError(
                 f"{self} could not build the kernel '{name}'. Update its driver, or choose another device with "
                 f"RNNX_BACKEND. The driver's log:\n{error}"
             ) from error
-        launch = OpenCLKernel(self, self._commands, kernel, types, group)
+        launch = OpenCLKernel(self, self._commands, program, kernel, types, group)
         drivers.fork_guard.keep(launch)
         return launch
 

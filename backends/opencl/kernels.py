@@ -13,13 +13,21 @@ from rnnx.backends.errors import DeviceError
 from rnnx.backends.opencl import drivers
 from rnnx.backends.opencl.command_queue import CommandQueue
 from rnnx.backends.runtime.launches import Launch, Numbered, RunLaunches, one_by_one
+from rnnx.backends.thresholds import gpu as thresholds
 
 
 class OpenCLKernel:
     def __init__(
-        self, device: object, commands: CommandQueue, kernel: Any, types: Sequence[type[Any] | None], group: int
+        self,
+        device: object,
+        commands: CommandQueue,
+        program: Any,
+        kernel: Any,
+        types: Sequence[type[Any] | None],
+        group: int,
     ) -> None:
         self.commands, self.kernel, self.types, self.group = commands, kernel, types, group
+        self.program = program  # which Intel's driver does not hand out again once it has been released
         self.failure = f"{device} could not run the kernel '{kernel.function_name}'"
         self.error = drivers.pyopencl().Error
         kernel.set_scalar_arg_dtypes(types)
@@ -37,7 +45,7 @@ class _Clone:
     def __init__(self, original: OpenCLKernel) -> None:
         cl = drivers.pyopencl()
         self._original, self._enqueue_kernel = original, cl.enqueue_nd_range_kernel
-        self._kernel = cl.Kernel(original.kernel.program, original.kernel.function_name)
+        self._kernel = cl.Kernel(original.program, original.kernel.function_name)
         self._packers = [kind and struct.Struct(np.dtype(kind).char).pack for kind in original.types]
         self._arguments: list[Any] = [None] * len(original.types)  # which keeps the buffers, and so their identity
         self._numbers: object = None  # the list that the scalars were last set from
@@ -59,9 +67,9 @@ class _Clone:
                     current[index] = value
             self._numbers = fixed
         for index, number in numbered:
-            if buffers[number] is not current[index]:
-                kernel.set_arg(index, buffers[number])
-                current[index] = buffers[number]
+            if (buffer := buffers[number]) is not current[index]:
+                kernel.set_arg(index, buffer)
+                current[index] = buffer if buffer.size <= thresholds.OPENCL_MAX_HELD_ARGUMENT_BYTES else None
         return self._enqueue_kernel(queue, kernel, (groups * group,), (group,))
 
     def launcher(self, groups: int, *arguments: Any) -> RunLaunches:

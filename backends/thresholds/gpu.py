@@ -165,6 +165,9 @@ OPENCL_MAX_STAGED_BYTES = 1 << 20
 # operations on arrays of changing sizes up to 1 MB are 63% slower.
 OPENCL_POOL_SLACK_BYTES = 32 << 20
 
+# A bound on memory. To know that an argument has not changed, a replay must hold it, so a larger one is always set.
+OPENCL_MAX_HELD_ARGUMENT_BYTES = 16 << 10
+
 # Replay on CUDA. Bounds on memory and on the time that is lost to capturing, none of them measured on a card.
 CUDA_WORKSPACE_KEPT_BYTES = 64 << 20  # of a replay's memory that stays where it is, as a graph needs
 CUDA_MAX_GRAPHS = 4  # of one run of launches, for different addresses; and that it may capture at first

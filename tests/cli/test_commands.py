@@ -288,7 +288,7 @@ def test_devices_gives_the_cure_for_a_driver_without_devices():
 def test_the_check_passes_a_good_device_and_fails_a_wrong_one(cli, opencl, monkeypatch, capsys):
     monkeypatch.setattr(registry, "listings", lambda: [Listing("opencl:0", "a card", opencl, [])])
     assert "check: passed" in cli("devices --check")
-    monkeypatch.setattr(opencl, "uniform", lambda key, *rest, real=opencl.uniform: real(int, *rest))
+    monkeypatch.setattr(opencl, "uniform", lambda key, ids, width, dtype: opencl.full((ids.size, width), 0.5, dtype))
     assert main(["devices", "--check"]) == 1 and "check: FAILED" in capsys.readouterr().out
 
 
