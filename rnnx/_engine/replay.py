@@ -66,6 +66,11 @@ def run(owner: object, cells: Bound, layout: Layout) -> Results:
     return results
 
 
+def end_windows(owner: object) -> None:
+    """Windows are there to save memory, so theirs is not kept for the next call."""
+    cache_of(owner, CellReplayer).release_workspaces()
+
+
 def run_window(
     owner: object, cells: Bound, window: Layout, function: WindowFunction, parts: list[Tensor], others: Arrays
 ) -> Arrays:

@@ -159,6 +159,7 @@ class _WindowedCall:
             ]
             starts = [_rows(final, 0, window.continuing) for final in finals]
             del y  # so that the next window takes the same memory, which is in the cache
+        replay.end_windows(self.owner)
         return [output, *lasts]
 
     def backward(self, of_results: Arrays) -> Arrays:
@@ -180,6 +181,7 @@ class _WindowedCall:
             of_parts = [_with_window(total, self.positions, window, next(gradients)) for total in of_parts]
             carries = [next(gradients) for _ in carries]
             of_captured = list(gradients)
+        replay.end_windows(self.owner)
         return [*of_parts, *carries, *of_captured]
 
 

@@ -212,10 +212,13 @@ class Replayer:
             self._refused(function, attempt.refusal)
         return result
 
+    def release_workspaces(self) -> None:
+        for entry in self._entries:
+            if entry.recording is not None:
+                entry.recording.release_workspaces()
+
     def _add(self, entry: Entry, watcher: CallWatcher) -> None:
-        for older in self._entries:  # which this one may have superseded
-            if older.recording is not None:
-                older.recording.release_workspaces()
+        self.release_workspaces()  # of those which this one may have superseded
         self._entries = [entry, *self._entries][: thresholds.MAX_RECORDINGS]
 
     def _summary(self, function: Function, arguments: Sequence[Any]) -> cache_log.Summary:
