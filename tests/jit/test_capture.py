@@ -16,6 +16,7 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
+from rnnx.backends.thresholds import host as thresholds
 from tests.helpers import Runs, assert_close, flatten, normal, unobserved
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
@@ -382,7 +383,8 @@ def test_memory_is_flat_over_many_replays(cpu, count):
 
 
 @pytest.mark.parametrize("count", [200, pytest.param(2_000, marks=pytest.mark.exhaustive)])
-def test_memory_is_flat_over_many_shapes(cpu, count):
+def test_memory_is_flat_over_many_shapes(cpu, monkeypatch, count):
+    monkeypatch.setattr(thresholds, "MAX_KEPT_LAUNCHES", 1024)  # a bound that so few shapes reach
     layer, x = nn.Linear(64, 512).requires_grad_(False), np.zeros((40, 64), "f")
     run, each = rnnx.capture(lambda x, other: (layer(x), other + 1)), 512 * 4 * len(x)
 

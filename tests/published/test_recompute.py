@@ -11,6 +11,6 @@ from tests.published.test_published import MASKS, check
 @pytest.mark.parametrize("masks", [MASKS[0], MASKS[-1]])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_recomputed(monkeypatch, name, masks):
-    monkeypatch.setattr(windows, "_count", lambda cells, positions: -(-positions // 4))
+    monkeypatch.setattr(windows, "_count", lambda positions, *memory: -(-positions // 4))
     with dispatch.recomputing(True):
         check(name, masks)
