@@ -108,8 +108,7 @@ class CommandBuffer:
         self._uploads = list(uploads)
         self._feeds = [(number if number in used else None, feed) for number, feed in recorder.feeds]
         filled = [*(number for _, number in self._sent), *uploads, *(n for n, _ in self._feeds if n is not None)]
-        written = {recorder.allocated.get(storage) for storage in recorder.written}
-        self._overwritten = [(index, number) for index, number in self._given if number in written]
+        self._overwritten = [(index, number) for index, number in self._given if number in recorder.overwritten]
 
         # What goes out is allocated for each call. With fixed addresses it is all copied to and from the workspace.
         given = [number for _, number in self._given]

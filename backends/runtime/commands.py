@@ -144,6 +144,7 @@ class CommandRecorder(Recorder):
         self.aside = PinningRecorder()
         self.buffers: list[BufferSpec] = []
         self.arguments: list[int] = []  # the buffers that a replay is given
+        self.overwritten: set[int] = set()  # those of them that it writes
         self.uploads: list[tuple[int, Any]] = []  # the buffers that are filled from a `HostArray`
         self.commands: list[Command] = []
         self.guards, self.checks, self.feeds = [], [], []
@@ -253,6 +254,8 @@ class CommandRecorder(Recorder):
         device = storage.device
         self.use(device)
         self.written.add(storage)
+        if self.allocated.get(storage) in self.arguments:
+            self.overwritten.add(self.allocated[storage])
         if storage not in self.allocated:
             self._writes.append(storage)
         elif (constant := self.uploaded.pop(storage, None)) is not None:  # each replay now starts it from a copy
