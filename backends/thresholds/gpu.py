@@ -37,7 +37,7 @@ SPLIT_K_BLOCKS_PER_CORE = 2
 SPLIT_K_MIN_DEPTH = 128
 
 # The cost model of time loops. It ranks the candidates, and decides alone under RNNX_TUNE=0.
-# All are unmeasured. A few of the kernels that it picks were simulated (docs/gpu.md), which checks none of these.
+# All are unmeasured. A few kernels that it picks were simulated (docs/how-it-works/gpu.md), which checks none of these.
 
 # Cycles for a kernel launch, a grid barrier, one round of a stage's epilogue, and a load from global memory.
 LAUNCH_CYCLES = 15_000
