@@ -35,7 +35,8 @@ def reopened(device, **settings):
 
 def with_limits(device, **limits):
     """A second instance that has built nothing yet, as if the device had these limits."""
-    other = reopened(device, **({"cudnn": False} if device.backend == "cuda" else {}))
+    settings = {"cuda": {"cudnn": False}, "opencl": {"schedule": device.schedule.name}}
+    other = reopened(device, **settings.get(device.backend, {}))
     KernelDevice.__init__(other)
     other.limits = other.limits._replace(**limits)
     other.schedule = type(device.schedule)(other)

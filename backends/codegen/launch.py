@@ -25,7 +25,8 @@ class Limits(NamedTuple):
     loops_are_capped: bool  # a work-item silently leaves its loops after LOOP_CAP iterations in all
     item_registers: int = 184  # of 32 bits, that an item in a GPU's group of 256 can count on
     has_grid_barrier: bool = False  # grid_barrier(), in a kernel built with COOPERATIVE
-    has_shuffles: bool = False  # SHUFFLE_XOR, among 32 threads
+    has_shuffles: bool = False  # between neighbouring threads, as kernels_cl/gpu/lanes.cl uses them
+    shuffle_lanes: int = 1  # the threads that those reach in every kernel
     has_tensor_cores: bool = False  # for bfloat16 and TF32, as kernels_cl/gpu/wmma.cl uses them
     coherent: bool = False  # groups see each other's writes after an atomic operation, as a CPU's cores do
     cache_bytes: int = 512 << 10  # that a CPU's core has to itself

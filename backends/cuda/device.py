@@ -71,6 +71,7 @@ class CudaDevice(KernelDevice):
             item_registers=255,
             has_grid_barrier=bool(properties.get("cooperativeLaunch")),
             has_shuffles=True,
+            shuffle_lanes=32,
             has_tensor_cores=capability >= (8, 0),
         )
         self.schedule = GpuSchedule(self)

@@ -20,7 +20,7 @@ from rnnx.backends.codegen.gpu.schedule import GpuSchedule
 from rnnx.backends.codegen.launch import Kernel, Limits
 from rnnx.backends.codegen.schedule import Schedule
 from rnnx.backends.errors import DeviceError, OutOfMemoryError
-from rnnx.backends.opencl import clblast, drivers, probe
+from rnnx.backends.opencl import clblast, drivers, probe, shuffles
 from rnnx.backends.opencl.command_queue import CommandQueue
 from rnnx.backends.opencl.kernels import OpenCLKernel, prepared
 from rnnx.backends.runtime import cache, placement, recording
@@ -84,6 +84,8 @@ class OpenCLDevice(KernelDevice):
         self._has_float64 = found.float64
         self.emulated = tuple(name for name in probe.FUNCTIONS if name in (*found.lacking, *emulate))
         self.schedule = self._choose_schedule(schedule)
+        if self.schedule.name == "gpu":
+            self.limits = self.limits._replace(**shuffles.proven(self)._asdict())
         self.prove()
 
     def _make_pool(self) -> Any:
@@ -117,6 +119,7 @@ class OpenCLDevice(KernelDevice):
             f"memory: {handle.global_mem_size >> 20} MiB, largest array: {limits.allocation_bytes >> 20} MiB, "
             f"local memory: {limits.local_bytes >> 10} KiB, largest work-group: {limits.group_size}",
             *(["loops: cut short after 65,535 iterations, so work is split up"] if limits.loops_are_capped else []),
+            *(["reductions: by sub-groups"] if limits.has_shuffles else []),
             f"emulated functions: {', '.join(self.emulated) or 'none'}",
         ]
 

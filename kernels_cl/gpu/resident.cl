@@ -28,24 +28,7 @@
         *(GLOBAL Quad *)((memory) - 3) = quad; \
     }
 
-// COMBINE_LANES reduces each of `count` totals over the lanes whose numbers differ in the bits of `mask`. All of those
-// get the same result.
-#if SHUFFLES
-#define OFFER(totals, count, offset)
-#define SYNC_LANES
-#define COMBINE_LANES(COMBINE, totals, count, offset, mask) \
-    EACH(bit, 5) if ((mask) >> bit & 1) EACH(r, count) totals[r] = COMBINE(totals[r], SHUFFLE_XOR(totals[r], 1 << bit))
-#else  // through shared memory, which assumes nothing about the hardware's own warps
-#define OFFER(totals, count, offset) EACH(r, count) exchange[((offset) + r) * GROUP + LOCAL_ID] = totals[r]
-#define SYNC_LANES SYNC_LOCAL
-#define COMBINE_LANES(COMBINE, totals, count, offset, mask) \
-    EACH(r, count) { \
-        const int first = ((offset) + r) * GROUP + (LOCAL_ID & ~(mask)); \
-        totals[r] = exchange[first]; \
-        EACH(other, (mask) + 1) \
-            if (other && !(other & ~(mask))) totals[r] = COMBINE(totals[r], exchange[first + other]); \
-    }
-#endif
+$lanes
 
 // The line of the row's step with this number in the launch, or of its last one.
 #define READ_STEP(line, turn) \
@@ -59,9 +42,7 @@ KERNEL gpu_resident(const int first_block, const int low, const int high,
                     GLOBAL real *exports,       // a line for each of the launch's positions, for resident_finish.cl
                     $parameters)
 {
-#if !SHUFFLES
-    SHARED real exchange[EXCHANGED * GROUP];
-#endif
+    SHARED real exchange[MAX(EXCHANGED * GROUP, 1)];
     const int block = first_block + GROUP_ID, row = block / ROW_BLOCKS;
     const int warp = (block % ROW_BLOCKS * GROUP + LOCAL_ID) / WARP_SIZE;
     const int active = ROW_BLOCKS * GROUP == ROW_WARPS * WARP_SIZE || warp < ROW_WARPS;

@@ -46,7 +46,7 @@ class CoreLoop:
         whole_warps = max(WARP, 1 << (threads - 1).bit_length())
         self.block_size = min(self.device.schedule.group, thresholds.RESIDENT_BLOCK_SIZE, whole_warps)
         self.blocks = ceil_div(threads, self.block_size)  # of a row
-        self._emitter = LoopEmitter(self.loop, self.dtype, flow, layout)
+        self._emitter = LoopEmitter(self.loop, self.dtype, flow, layout, self.device.limits)
         self._finish = FinishEmitter(self.loop, self.dtype, flow, layout)
         self.text = self._emitter.text
 
@@ -60,7 +60,7 @@ class CoreLoop:
     @property
     def fits(self) -> bool:
         limits = self.device.limits
-        shared_bytes = 0 if limits.has_shuffles else self._emitter.exchanged * self.block_size * self.dtype.itemsize
+        shared_bytes = self._emitter.exchanged * self.block_size * self.dtype.itemsize
         buffers = len(self.loop.widths) + len(self._emitter.snapshots)
         has_room = 2 * shared_bytes <= limits.local_bytes and 8 * (buffers + 8) <= limits.parameter_bytes
         return has_room and self.steps_per_launch > 0
@@ -72,7 +72,6 @@ class CoreLoop:
             "ROW_WARPS": self.layout.warps,
             "WARP_SIZE": self.layout.warp_size,
             "EXCHANGED": self._emitter.exchanged,
-            "SHUFFLES": int(self.device.limits.has_shuffles),
             "BACKWARD": int(self.loop.backward),
             "TIME_LOOP": 1,
             **TABLE_DEFINES,

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from rnnx.backends.array import DType
 from rnnx.backends.codegen import source
+from rnnx.backends.codegen.gpu import lanes
 from rnnx.backends.codegen.gpu.resident.dataflow import (
     Axes,
     Constant,
@@ -23,6 +24,7 @@ from rnnx.backends.codegen.gpu.resident.dataflow import (
 )
 from rnnx.backends.codegen.gpu.resident.layout import Layout
 from rnnx.backends.codegen.gpu.resident.split import reduced_axes
+from rnnx.backends.codegen.launch import Limits
 from rnnx.backends.codegen.loop_source import START
 from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
@@ -54,15 +56,15 @@ class LoopEmitter(_Emitter):
     """Its `text` is the loop's kernel.
 
     snapshots   the slots whose first states are read from a copy, which follows the slots as a parameter
-    exchanged   the most elements that a thread gives to the others at once
+    exchanged   the most elements that a thread gives to the others at once, through shared memory
     iterations  a bound on a thread's loop iterations before the first step and in one step, together
     """
 
-    def __init__(self, loop: Loop, dtype: DType, flow: Dataflow, layout: Layout) -> None:
+    def __init__(self, loop: Loop, dtype: DType, flow: Dataflow, layout: Layout, limits: Limits) -> None:
         super().__init__(loop, dtype, flow, layout)
-        values = self.split.values
+        self._limits, values = limits, self.split.values
         self._names = {value: f"v{number}" for number, value in enumerate(values)}
-        self.exchanged, self.iterations = 1, 0
+        self.exchanged, self.iterations = 0, 0
         # A thread may write a row's last state before another has read the first, in the same place.
         self._shared = [state for state in flow.updates if state.ref.at is not At.OLD and not layout.is_owned(state)]
         self.snapshots = sorted({state.ref.slot for state in self._shared})
@@ -70,6 +72,7 @@ class LoopEmitter(_Emitter):
         varying = [value for value in inputs if not value.is_invariant]
         self.text = source.fill(
             "gpu/resident",
+            lanes=lanes.text(limits),
             parameters=",\n".join([*self.parameters, *(f"GLOBAL const real *first{n}" for n in self.snapshots)]),
             indices=self._indices(),
             registers=[
@@ -88,17 +91,17 @@ class LoopEmitter(_Emitter):
         )
 
     def _indices(self) -> list[str]:
-        lines, lanes, parts = [], 1, 1
+        lines, pitch, parts = [], 1, 1
         for n, axis in reversed(list(enumerate(self.layout.axes))):
             lines.append(
-                f"const int lane{n} = LOCAL_ID / {lanes} % {axis.lanes}, part{n} = warp / {parts} % {axis.parts};"
+                f"const int lane{n} = LOCAL_ID / {pitch} % {axis.lanes}, part{n} = warp / {parts} % {axis.parts};"
             )
             lines.append(f"const int i{n} = (part{n} * {axis.lanes} + lane{n}) * {axis.run};")
             if axis.is_padded:  # so that the last register may lie past the end. It then reads the last element.
                 last = (axis.registers - 1) * axis.threads
                 lines.append(f"const int inside{n} = i{n} + {last} < {axis.size};")
                 lines.append(f"const int tail{n} = inside{n} ? {last} : {axis.size - 1} - i{n};")
-            lanes, parts = lanes * axis.lanes, parts * axis.parts
+            pitch, parts = pitch * axis.lanes, parts * axis.parts
         return lines
 
     def _tiled(self, axes: Axes) -> list[int]:
@@ -194,7 +197,7 @@ class LoopEmitter(_Emitter):
         return f"if ({' && '.join(inside)}) {line}" if inside else line
 
     def _combine_lanes(self, reductions: Sequence[Reduction]) -> list[str]:
-        offers, combinations, offset = [], [], 0
+        lines = []
         for reduction in reductions:
             if self.layout.lanes(reduction.reduced) == 1:
                 continue
@@ -203,12 +206,10 @@ class LoopEmitter(_Emitter):
                 for axis in reduction.reduced
             )
             name, count = self._names[reduction], self.layout.registers(reduction.axes)
-            offers.append(f"OFFER({name}, {count}, {offset});")
-            combinations.append(f"COMBINE_LANES(rx_{reduction.function}, {name}, {count}, {offset}, {mask});")
-            offset += count
-            self.iterations += (count + 2) * (self.layout.warp_size + 3)
-        self.exchanged = max(self.exchanged, offset)
-        return [*offers, "SYNC_LANES;", *combinations, "SYNC_LANES;"] if offers else []
+            lines.append(f"COMBINE_LANES(rx_{reduction.function}, {name}, {count}, {mask}, exchange)")
+            self.iterations += lanes.iterations(count, mask)
+            self.exchanged = max(self.exchanged, lanes.exchanged(self._limits, count, mask))
+        return lines
 
     def _compute(self) -> list[str]:
         """Level by level. Within one, what has the same axes shares a loop, and fewer axes come first."""

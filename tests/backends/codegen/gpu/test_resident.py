@@ -17,7 +17,7 @@ from tests.backends.codegen.gpu.matrices import FITTING, train
 from tests.backends.codegen.gpu.test_strategies import CARDS, case, runs_on
 from tests.backends.cuda import shim
 from tests.helpers import assert_close, normal
-from tests.targets import CUDA_ALONE, DOUBLE, GPU_SCHEDULE, SOFTWARE_GPUS, found, with_limits
+from tests.targets import CUDA_ALONE, DOUBLE, GPU_SCHEDULE, SOFTWARE_GPUS, found, reopened, with_limits
 
 RESIDENT = "register-resident"
 
@@ -79,6 +79,15 @@ def test_a_layout_gives_numpys_results(forced, monkeypatch, cell, sizes):
 )
 def test_resets_and_float64(forced, monkeypatch):
     assert_like_numpy(forced, monkeypatch, "DeltaNet", (2, 19), "float64", reset=normal(8, 6) > 1)
+
+
+@pytest.mark.on("opencl:intel")
+@pytest.mark.parametrize("cell", ["DeltaNet", pytest.param("max_plus", marks=pytest.mark.exhaustive)])
+def test_sub_groups_give_numpys_results(device, monkeypatch, cell):
+    other = reopened(device, schedule="gpu")
+    other.schedule.preferred = RESIDENT
+    assert other.limits.has_shuffles
+    assert_like_numpy(other, monkeypatch, cell, sizes_of(cell))
 
 
 @pytest.mark.parametrize("gpu_target, candidate", [case(target, 0, core=False) for target in targets(*SOFTWARE_GPUS)])
