@@ -197,7 +197,9 @@ def _public_function(op: str) -> Callable[..., Tensor]:
     function = binary if "{1}" in row.source else unary
     function.__name__ = function.__qualname__ = op
     shapes = "The operands broadcast" if function is binary else "The result has the shape of x"
-    function.__doc__ = f"{row.doc}\n\nElementwise, with PyTorch's meaning of `{op}`. {shapes}."
+    operands = "[0.5, 2.0], 1.0" if function is binary else "[0.5, 2.0]"
+    example = f"Example:\n    ```python\n    import rnnx\n\n    print(rnnx.{op}({operands}))\n    ```"
+    function.__doc__ = f"{row.doc}\n\nElementwise, as `torch.{op}`. {shapes}.\n\n{example}"
     return function
 
 

@@ -28,10 +28,12 @@ def _gradient(v: SimpleNamespace) -> Expr:
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum. For each parameter p with a gradient g:
 
-    ```text
-    b = momentum * b + (1 - dampening) * g    (b = g at the first step, and without momentum)
-    p = p - lr * b                            (with nesterov, p - lr * (g + momentum * b))
+    ```math
+    b = momentum b + (1 - dampening) g
+    p = p - lr b
     ```
+
+    At the first step, and without momentum, b is g. With `nesterov`, the update uses `g + momentum * b` in place of b.
 
     Args:
         params: The parameters; or groups of them, each a dict with "params" and any settings of its own.
@@ -102,10 +104,10 @@ class SGD(Optimizer):
 class RMSprop(Optimizer):
     """Divides the gradient by a running root mean square of it. For each parameter p with a gradient g:
 
-    ```text
-    v = alpha * v + (1 - alpha) * g * g
-    b = momentum * b + g / (sqrt(v) + eps)
-    p = p - lr * b
+    ```math
+    v = alpha v + (1 - alpha) g^2
+    b = momentum b + g / (sqrt(v) + eps)
+    p = p - lr b
     ```
 
     Args:
@@ -177,10 +179,10 @@ class RMSprop(Optimizer):
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). At step t, for each parameter p with a gradient g:
 
-    ```text
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g * g
-    p = p - lr * (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps)
+    ```math
+    m = beta_1 m + (1 - beta_1) g
+    v = beta_2 v + (1 - beta_2) g^2
+    p = p - lr (m / (1 - beta_1^t)) / (sqrt(v / (1 - beta_2^t)) + eps)
     ```
 
     Args:

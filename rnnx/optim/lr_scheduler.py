@@ -132,8 +132,8 @@ def _falling_cosine(progress: float) -> float:
 class CosineAnnealingLR(LRScheduler):
     """Half a cosine from the first rate down to `eta_min` in `T_max` steps. After those it rises again.
 
-    ```text
-    lr = eta_min + (first rate - eta_min) * (1 + cos(pi * steps / T_max)) / 2
+    ```math
+    lr = eta_min + (lr_first - eta_min) (1 + cos(pi steps / T_max)) / 2
     ```
 
     Args:

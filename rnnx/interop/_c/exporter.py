@@ -56,21 +56,31 @@ def export(model: Any, path: Path, example: Any, weights: str, lists: Mapping[st
 
 
 def to_c(model: Any, path: PathLike, *, example: Any = None, weights: str = "float32") -> Report:
-    """Write a model, as it computes in eval mode, as one C99 file with no dependency, and a header beside it.
+    """Writes a model as one C99 file with no dependency, and a header beside it.
 
-        rnnx.interop.to_c(nn.Sequencer(nn.LSTM(1, 16), nn.Linear(16, 1)), "amp.c")
+    The C computes what `model.step` does in eval mode, in float32 and for one stream. A model that looks ahead, draws
+    random numbers, needs a context or cannot be fused is refused, and nothing is written.
 
-        amp_state state;
-        amp_reset(&state);
-        amp_step(&state, x, y);
+    Args:
+        model: A cell, a recurrent layer or a `Sequencer`; or a PyTorch layer from `fuse` or `convert`.
+        path: The C file to write. Its stem starts every name: "amp.c" has `amp_state`, `amp_reset`, `amp_step` and
+            `amp_run`, which "amp.h" declares and describes.
+        example: An input, (steps, batch, ...), or a dict of them. It is needed if the weights do not show what the
+            model takes, and to measure the error of int8.
+        weights: "float32"; or "int8", which stores each matrix in 8 bits, with a scale for each output.
 
-    model    a cell, a sequence module, or a layer from `fuse` or `convert`
-    path     whose stem starts every name in C
-    example  an input (steps, batch, ...), or a dict of them, for a model whose weights do not show what it takes
-    weights  "float32"; or "int8", which stores each matrix in 8 bits, with a scale for each output
+    Returns:
+        A named tuple of `weight_bytes`, `state_bytes` and `error`. The error is the norm of what int8 changes in the
+            outputs for `example`, over their norm. It is None for float32, and without an example.
 
-    Returns `weight_bytes`, `state_bytes` and `error`: what int8 changes in the outputs for `example`, relative to their
-    norm, or None without both. The C computes in float32, for one stream. A model that looks ahead, draws random
-    numbers, needs a context or cannot be fused is refused, and nothing is written.
+    Example:
+        ```python
+        import rnnx
+        from rnnx import nn
+
+        model = nn.Sequencer(nn.LSTM(1, 16), nn.Linear(16, 1))
+        report = rnnx.interop.to_c(model, "amp.c", example=rnnx.randn(20, 1, 1), weights="int8")
+        assert report.error < 0.05
+        ```
     """
     return export(model, Path(path), example, weights, {})

@@ -239,7 +239,7 @@ class _Norm(Module):
 class LayerNorm(_Norm):
     """Gives the last axes a mean of 0 and a variance of 1, then scales and shifts them.
 
-    ```text
+    ```math
     y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias
     ```
 
@@ -291,8 +291,8 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     """Divides the last axes by their root mean square, then scales them.
 
-    ```text
-    y = x / sqrt(mean(x * x) + eps) * weight
+    ```math
+    y = x / sqrt(mean(x^2) + eps) * weight
     ```
 
     Args:

@@ -350,9 +350,12 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """The cross entropy of `sigmoid(input)` against probabilities, without overflow.
 
-    ```text
-    loss = -weight * (pos_weight * target * log(sigmoid(input)) + (1 - target) * log(1 - sigmoid(input)))
+    ```math
+    p = sigmoid(input)
+    loss = -w * (w_pos * target * log(p) + (1 - target) * log(1 - p))
     ```
+
+    Here w is `weight`, and w_pos is `pos_weight`.
 
     Args:
         input: Logits of any shape.

@@ -45,12 +45,12 @@ def _neighbours(layout: Layout) -> tuple[Index, Index, Index]:
 class CRF(Module):
     """A linear-chain conditional random field, which scores whole paths of tags.
 
-    ```text
-    score(path) = start[first] + sum of scores[t, tag] + sum of transitions[from, to] + end[last]
-    loss = log(sum over all paths of exp(score(path))) - score(targets)
+    ```math
+    score(y) = start[y_first] + sum_t scores[t, y_t] + sum_t transitions[y_t, y_{t+1}] + end[y_last]
+    loss = log(sum_y exp(score(y))) - score(targets)
     ```
 
-    A path goes through a row's live steps, whatever lies between them. A score of -inf forbids a choice.
+    A path y goes through a row's live steps, whatever lies between them. A score of -inf forbids a choice.
 
     Args:
         tags: The number of tags.

@@ -48,8 +48,8 @@ def _line_of(layout: Layout, kernel: int) -> tuple[Index, Index, Index]:
 class CausalConv(SequenceModule):
     """A convolution over a step and the `kernel - 1` live steps before it, since the last reset.
 
-    ```text
-    y[t] = bias + sum over k of weight[:, :, k] @ x[t - (kernel - 1) + k]
+    ```math
+    y[t] = bias + sum_k weight[:, :, k] x[t - (kernel - 1) + k]
     ```
 
     It has `Conv1d`'s weights and a recurrent layer's call. The earlier steps are its state, so `step`, and a sequence

@@ -127,7 +127,7 @@ class BuiltInCell(Cell):
 class LSTMCell(BuiltInCell):
     """One step of an LSTM: `h, c = cell(x, (h, c))`.
 
-    ```text
+    ```math
     i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
     c' = gate(f) * c + gate(i) * act(g)
     h' = gate(o) * act(c')
@@ -240,7 +240,7 @@ class LSTMCell(BuiltInCell):
 class GRUCell(BuiltInCell):
     """One step of a GRU: `h = cell(x, h)`.
 
-    ```text
+    ```math
     r = gate(W_ir x + b_ir + W_hr h + b_hr)
     z = gate(W_iz x + b_iz + W_hz h + b_hz)
     n = act(W_in x + b_in + r * (W_hn h + b_hn))
@@ -334,7 +334,7 @@ class GRUCell(BuiltInCell):
 class RNNCell(BuiltInCell):
     """One step of an Elman network: `h = cell(x, h)`.
 
-    ```text
+    ```math
     h' = act(W_ih x + b_ih + W_hh h + b_hh)
     ```
 

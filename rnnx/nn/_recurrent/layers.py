@@ -186,7 +186,7 @@ class LSTM(RecurrentLayer):
 
     Each layer computes, at each step:
 
-    ```text
+    ```math
     i, f, g, o = split(W_ih x + b_ih + W_hh h + b_hh)
     c' = gate(f) * c + gate(i) * act(g)
     h' = gate(o) * act(c')
@@ -294,7 +294,7 @@ class GRU(RecurrentLayer):
 
     Each layer computes, at each step:
 
-    ```text
+    ```math
     r = gate(W_ir x + b_ir + W_hr h + b_hr)
     z = gate(W_iz x + b_iz + W_hz h + b_hz)
     n = act(W_in x + b_in + r * (W_hn h + b_hn))
@@ -396,7 +396,7 @@ class RNN(RecurrentLayer):
 
     Each layer computes, at each step:
 
-    ```text
+    ```math
     h' = act(W_ih x + b_ih + W_hh h + b_hh)
     ```
 
