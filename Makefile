@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all test-cuda gpu-report lint driver
+.PHONY: demo test test-all test-cuda gpu-report lint docs driver
 
 demo: driver  ## Train for a minute on the best device, and print a sample.
 	mkdir -p build
@@ -14,7 +14,7 @@ demo: driver  ## Train for a minute on the best device, and print a sample.
 test: $(VENV)/.dev driver  ## Test on every backend that is found. ARGS go to pytest.
 	$(PYTEST) $(ARGS)
 
-test-all: $(VENV)/.cuda driver  ## The whole matrix of drivers and strategies, of which `test` and `test-cuda` run a core.
+test-all: $(VENV)/.cuda $(VENV)/.docs driver  ## The whole matrix of drivers and strategies, of which `test` and `test-cuda` run a core.
 	RNNX_TEST_ALL=1 $(MAKE) test test-cuda
 
 test-cuda: $(VENV)/.cuda  ## Without a card: test the CUDA backend on NVIDIA's real libraries and a test double.
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/.docs  ## Build the manual into build/site. Any warning fails it.
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
+
 driver: $(VENV)/.installed
 	@$(BIN)/python -W ignore -c "import rnnx; raise SystemExit(rnnx.device('auto').backend == 'numpy')" || { \
 		test -z "$$CC" || { echo "CC does not work, so rnnx will run on NumPy. \`rnnx devices\` says why."; exit 0; }; \
@@ -45,6 +48,10 @@ $(VENV)/.installed: setup.cfg pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.docs: $(VENV)/.installed
+	$(PIP) --editable ".[docs]"
 	touch $@
 
 # cuDNN is pinned because the double leans on behaviour that NVIDIA does not document.

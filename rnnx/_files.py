@@ -1,4 +1,4 @@
-"""`save` and `load`: one safetensors file, never pickle. docs/files.md describes the format."""
+"""`save` and `load`: one safetensors file, never pickle. The format is in docs/reference/files.md."""
 
 from __future__ import annotations
 
