@@ -191,7 +191,9 @@ class Translator(TorchFunctionMode):
 
     def _check_writable(self, tensor: torch.Tensor) -> None:
         if not self._is_temporary(tensor):
-            raise Untraceable("it writes in place to a tensor that outlasts the step")
+            raise Untraceable(
+                "it writes in place to a tensor that outlasts the step, such as a buffer or a batch norm's statistics"
+            )
 
     def _by_torch(self, func: Any, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         if operation.name == "register_hook":
