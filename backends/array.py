@@ -65,13 +65,6 @@ class Storage:
             cached_storages.last_write = object()
 
 
-class Handle:
-    """What a library keeps from one operation for a later one."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
 @functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from rnnx.backends.array import Array, Shape
+from rnnx.backends.ir.loop import Steps
 
 Kind = Literal["lstm", "gru", "tanh", "relu"]
 ACTIVATIONS_OF: dict[Kind, tuple[str, ...]] = {
@@ -69,8 +70,18 @@ class Gradients(NamedTuple):
 class Result(NamedTuple):
     output: Array
     finals: list[Array]
-    # (the output's gradient, the finals', whether the weights' are wanted). It may be called more than once.
-    backward: Callable[[Array, States, bool], Gradients]
+    reserve: Array | None  # in training, the library's own residuals. A backward pass overwrites them
+
+
+class Residuals(NamedTuple):
+    """What a backward pass needs of its forward pass."""
+
+    x: Array
+    states: States
+    weights: Weights
+    output: Array
+    reserve: Array
+    revision: int  # the layer's, from before that pass
 
 
 class Layer(Protocol):
@@ -79,5 +90,22 @@ class Layer(Protocol):
     identity: str  # the device, the library and its settings
     tolerance: float  # of its results
 
-    def forward(self, x: Array, states: States, weights: Weights, training: bool) -> Result:
-        """x is (live positions, inputs) and whole. Rows that are live at no step are left out of the states."""
+    def with_steps(self, steps: Steps) -> Layer | str:
+        """The same stack with the same settings on other steps, or why the library cannot run those."""
+
+    def reserve_size(self) -> int:
+        """The elements of the reserve that training needs."""
+
+    def revision(self) -> int:
+        """It grows when the library changes how it fills a reserve. A recording in progress is valid until then."""
+
+    def forward(self, x: Array, states: States, weights: Weights, reserve_size: int | None) -> Result:
+        """x is (live positions, inputs) and whole. Rows that are live at no step are left out of the states.
+
+        Inference has no `reserve_size`.
+        """
+
+    def backward(
+        self, residuals: Residuals, seed: Array, of_finals: States, wants_weights: bool, keeps_reserve: bool
+    ) -> Gradients:
+        """From the gradients of the output and the final states. With `keeps_reserve`, it works on a copy of that."""

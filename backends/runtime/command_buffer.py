@@ -116,7 +116,7 @@ class CommandBuffer:
         self._results = [(number, view.dtype) for number, view in zip(returned, views, strict=True)]
         external = dict.fromkeys([*given, *lasting])
         apart = dict.fromkeys([*filled, *external] if self._is_staged else [n for n in filled if n not in external])
-        internal = [n for n in used if self._specs[n].dtype is not None and (n in apart or n not in external)]
+        internal = [n for n in used if n in apart or n not in external]
         self._slots = assigned_slots(uses, {number: value_of(self._bytes(number)) for number in internal}, apart)
 
         self._segments = segments_of(recorder.commands, self._specs, external)
@@ -137,7 +137,7 @@ class CommandBuffer:
 
     def _bytes(self, number: int) -> Any:
         size, dtype = self._specs[number]
-        return 0 if dtype is None else size * dtype.itemsize
+        return size * dtype.itemsize
 
     @functools.cached_property
     def _sizes(self) -> Callable[..., Sequence[int]]:
@@ -150,7 +150,7 @@ class CommandBuffer:
     def _slot_bytes(self, binding: Binding) -> dict[int, int]:
         """By the buffers' numbers."""
         pairs = zip(self._slots, self._sizes(binding.values), strict=True)
-        return {number: size * self._specs[number].dtype.itemsize for number, size in pairs}  # type: ignore[union-attr]
+        return {number: size * self._specs[number].dtype.itemsize for number, size in pairs}
 
     def _new_workspace(self) -> _Workspace:
         capacities = self._capacities.bytes

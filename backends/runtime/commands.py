@@ -17,18 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import (
-    AnyDevice,
-    Array,
-    DType,
-    Handle,
-    Shape,
-    Storage,
-    dense_strides,
-    is_symbolic,
-    next_serial,
-    plain,
-)
+from rnnx.backends.array import AnyDevice, Array, DType, Shape, Storage, dense_strides, is_symbolic, next_serial, plain
 from rnnx.backends.runtime.pinning import PinningRecorder
 from rnnx.backends.runtime.recording import Recorder, ResultShapes, recorded_by
 from rnnx.backends.symbolic import Scope, Size, Symbol, Symbolic, are_same, derive_object, value_of
@@ -66,7 +55,7 @@ def exact(result: Any, since: int) -> Any:
 
 class BufferSpec(NamedTuple):
     size: Any  # in elements
-    dtype: DType | None  # None for a `Handle`
+    dtype: DType
 
 
 class View(Written):
@@ -101,16 +90,6 @@ class View(Written):
         return f"{writer.constant(self)}.array(buffers, {writer.text(self.size)}, {writer.text(self.geometry)})"
 
 
-class HandleRef(Written):
-    __slots__ = ("number",)
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-    def written_by(self, writer: Writer) -> str:
-        return f"buffers[{self.number}]"
-
-
 @dataclass
 class Command:
     function: Callable[..., Any]
@@ -126,7 +105,6 @@ class Command:
     def buffers(self) -> list[int]:
         """The numbers of all that it reads, writes or returns."""
         numbers = [view.storage for view in self.views if isinstance(view.storage, int)]
-        numbers += [handle.number for handle in found_in(self.arguments, HandleRef)]
         return list(dict.fromkeys([*numbers, *self.results]))
 
 
@@ -150,7 +128,6 @@ class CommandRecorder(Recorder):
         self.guards, self.checks, self.feeds = [], [], []
         self.allocated, self.uploaded = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
         self.written = weakref.WeakSet()
-        self._handles: weakref.WeakKeyDictionary[Handle, int] = weakref.WeakKeyDictionary()
         self._writes: list[Storage] = []  # that the next command makes
 
     @contextlib.contextmanager
@@ -161,7 +138,7 @@ class CommandRecorder(Recorder):
     @property
     def size_bytes(self) -> Any:
         """Of all that was allocated."""
-        return sum(size * dtype.itemsize for size, dtype in self.buffers if dtype is not None)
+        return sum(size * dtype.itemsize for size, dtype in self.buffers)
 
     def refuse(self, reason: str) -> None:
         if self.refusal is None:
@@ -174,7 +151,7 @@ class CommandRecorder(Recorder):
         elif device is not self.device:
             self.refuse("it uses two devices")
 
-    def _number(self, size: Any, dtype: DType | None) -> int:
+    def _number(self, size: Any, dtype: DType) -> int:
         self.buffers.append(BufferSpec(size, dtype))
         return len(self.buffers) - 1
 
@@ -214,13 +191,9 @@ class CommandRecorder(Recorder):
         self.use(storage.device)
         return View(self.uploaded.get(storage) or self.allocated.get(storage, storage), array)
 
-    def _reference(self, value: Array | Handle | Symbolic | np.ndarray) -> Any:
+    def _reference(self, value: Array | Symbolic | np.ndarray) -> Any:
         if isinstance(value, Array):
             return self.view(value)
-        if isinstance(value, Handle):
-            if value not in self._handles:
-                self.refuse("its backward pass goes on into a graph from outside")
-            return HandleRef(self._handles.get(value, 0))
         return value.copy() if isinstance(value, np.ndarray) else with_constants(value)
 
     def operate(self, function: Callable[..., R], arguments: tuple[Any, ...], shapes: ResultShapes) -> R:
@@ -229,19 +202,16 @@ class CommandRecorder(Recorder):
             result = exact(function(*replaced(arguments, (Array, Symbolic), _plain_argument)), since)
         declared, numbers = iter(shapes(*arguments)), []
 
-        def adopt(part: Array | Handle) -> Array | Handle:
-            if isinstance(part, Handle):
-                self._handles[part] = self._number(0, None)
-            else:
-                shape = next(declared)
-                assert value_of(shape) == part.shape, function
-                part = self._adopt(part.device, part.storage.data, shape, part.dtype)
-            numbers.append(len(self.buffers) - 1)
+        def adopt(part: Array) -> Array:
+            shape = next(declared)
+            assert value_of(shape) == part.shape, function
+            part = self._adopt(part.device, part.storage.data, shape, part.dtype)
+            numbers.append(self.allocated[part.storage])
             return part
 
-        adopted: R = replaced(result, (Array, Handle), adopt)
+        adopted: R = replaced(result, Array, adopt)
         if self.refusal is None:
-            references = replaced(arguments, (Array, Handle, Symbolic, np.ndarray), self._reference)
+            references = replaced(arguments, (Array, Symbolic, np.ndarray), self._reference)
             self.commands.append(Command(function, references, numbers, self._writes))
             self._writes = []
         return adopted
@@ -254,16 +224,18 @@ class CommandRecorder(Recorder):
         device = storage.device
         self.use(device)
         self.written.add(storage)
-        if self.allocated.get(storage) in self.arguments:
+        if self.is_argument(storage):
             self.overwritten.add(self.allocated[storage])
         if storage not in self.allocated:
             self._writes.append(storage)
         elif (constant := self.uploaded.pop(storage, None)) is not None:  # each replay now starts it from a copy
             dtype = self.buffers[self.allocated[storage]].dtype
-            assert dtype is not None
             with recorded_by(None):
                 constant.data = device.copy(constant.whole(dtype)).storage.data
             device.assign(storage.whole(dtype), constant.whole(dtype))
+
+    def is_argument(self, storage: Storage) -> bool:
+        return self.allocated.get(storage) in self.arguments
 
     def is_temporary(self, storage: Storage) -> bool:
         """Whether each replay makes it anew."""
@@ -296,5 +268,4 @@ class CommandRecorder(Recorder):
         """A constant that outlives the call gets memory of its own, since someone may write to it."""
         for storage, constant in list(self.uploaded.items()):
             dtype = self.buffers[self.allocated[storage]].dtype
-            assert dtype is not None
             storage.data = storage.device.copy(constant.whole(dtype)).storage.data

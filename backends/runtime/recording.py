@@ -52,6 +52,10 @@ class Recorder(abc.ABC):
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or Refusal(reason, traceback.extract_stack())
 
+    def is_argument(self, storage: Storage) -> bool:
+        """Whether each replay is given it from outside."""
+        return False
+
     def note_read(self, array: Array, values: NDArray[Any]) -> None:
         if self.watcher is None or not self.watcher.allows_read(array, values):
             self.refuse("it reads a tensor's values")
@@ -142,19 +146,19 @@ def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
-def run_library(function: Callable[..., None], *arrays: Array) -> None:
+def run_library(function: Callable[..., None], *arrays: Array | None) -> None:
     """`function(*arrays)`, which stands where a kernel would. A replay gives it other memory."""
     if active.recorder is None:
         function(*arrays)
         return
-    views: list[Any] = [(x.device, x.storage.size, x.dtype, x.shape, x.strides, x.offset) for x in arrays]
+    views: list[Any] = [x and (x.device, x.storage.size, (x.dtype, x.shape, x.strides, x.offset)) for x in arrays]
 
     def on_buffers(*buffers: Any) -> None:
         pairs = zip(buffers, views, strict=True)
         with unrecorded():
-            function(*(Array(Storage(device, buffer, size), *view) for buffer, (device, size, *view) in pairs))
+            function(*[view and Array(Storage(view[0], buffer, view[1]), *view[2]) for buffer, view in pairs])
 
-    active.recorder.launch(on_buffers, tuple(x.storage.data for x in arrays), is_kernel=False)
+    active.recorder.launch(on_buffers, tuple(x and x.storage.data for x in arrays), is_kernel=False)
 
 
 def run_each_replay(effect: Callable[[], None]) -> None:

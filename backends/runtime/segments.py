@@ -1,7 +1,7 @@
 """Cuts a recording into segments: runs of commands whose launches depend on the same few sizes.
 
 A segment calls its operations when it meets sizes for the first time, and keeps their launches for the next time. One
-that takes an object made from a mask, or a library's handle, calls its operations in every replay.
+that takes an object made from a mask calls its operations in every replay.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from rnnx.backends.array import Array, Handle, Storage, next_serial
+from rnnx.backends.array import Array, Storage, next_serial
 from rnnx.backends.runtime.buffer_assignment import last_uses
-from rnnx.backends.runtime.commands import BufferSpec, Command, HandleRef, exact
+from rnnx.backends.runtime.commands import BufferSpec, Command, exact
 from rnnx.backends.runtime.launches import LaunchRecorder
 from rnnx.backends.symbolic import Symbol
 from rnnx.backends.symbolic.nested import found_in
@@ -36,8 +36,6 @@ def _factors(symbols: Sequence[Symbol]) -> Factors:
 
 def _factors_of(command: Command, buffers: Sequence[BufferSpec]) -> Factors:
     results = [buffers[number] for number in command.results]
-    if any(result.dtype is None for result in results) or found_in(command.arguments, HandleRef):
-        return None
     of_views = [symbol for view in command.views for symbol in view.symbols]
     return _factors([*symbols_in((command.arguments, results)), *of_views])
 
@@ -94,9 +92,9 @@ class Segment:
             command, since = self.commands[index], next_serial()
             result = command.function(*arguments)
             if command.results:
-                parts = found_in(exact(result, since), (Array, Handle))
-                for number, part in zip(command.results, parts, strict=True):
-                    buffers[number] = part if isinstance(part, Handle) else part.storage.data
+                for number, array in zip(command.results, found_in(exact(result, since), Array), strict=True):
+                    buffers[number] = array.storage.data
+                del array
             del arguments, result
             if recorder is not None:
                 numbers = {id(buffers[number]): number for number in self._buffers[index]}

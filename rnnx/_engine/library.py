@@ -71,7 +71,7 @@ def find(cells: Iterable[Traced | str], layout: Layout, directions: int = 1) -> 
         layer = device.take_layer(stack, value_of(layout.steps), dtype)
     if isinstance(layer, str) or (objection := _objection(layer, device, dtype)):
         return layer if isinstance(layer, str) else objection
-    of_each_call = derive_object(type(device).take_layer, device, stack, layout.steps, dtype)
+    of_each_call = derive_object(type(layer).with_steps, layer, layout.steps)
     derive(isinstance, of_each_call, str)  # which leaves a guard
     return Taken(layer, matches, of_each_call)
 

@@ -16,11 +16,11 @@ from rnnx._core.autograd import record_many, wants_gradient
 from rnnx._engine.layout import Index, Layout
 from rnnx._ops.indexing import take
 from rnnx._ops.shapes import cat, reshaped, stack
-from rnnx.backends.array import Array, Handle, Shape
-from rnnx.backends.ir.layer import Layer
+from rnnx.backends.array import Array, Shape
+from rnnx.backends.ir.layer import Layer, Residuals, Result
 from rnnx.backends.runtime import recording
 from rnnx.backends.runtime.recording import operation
-from rnnx.backends.symbolic import derive, derive_array, derive_arrays, value_of
+from rnnx.backends.symbolic import derive, derive_array, derive_arrays, derive_count, value_of
 from rnnx.backends.symbolic.nested import found_in
 
 Weights = Sequence[dict[str, Tensor]]  # for each cell, by role
@@ -49,16 +49,16 @@ def cell_by_cell(
     return x, [stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0) for parts in zip(*finals, strict=True)]
 
 
-def _forward_shapes(layer: Any, x: Array, states: Any, weights: Any, training: bool, rows: int) -> list[Shape]:
+def _forward_shapes(layer: Any, x: Array, states: Any, weights: Any, reserve_size: Any, rows: int) -> list[Shape]:
     layers = value_of(layer).stack
-    return [(x.shape[0], layers.outputs), *((rows, width) for width in layers.first.widths)]
+    shapes: list[Shape] = [(x.shape[0], layers.outputs), *((rows, width) for width in layers.first.widths)]
+    return shapes if reserve_size is None else [*shapes, (reserve_size,)]
 
 
 @operation(_forward_shapes)
-def _forward(layer: Layer, x: Array, states: Any, weights: Any, training: bool, rows: int) -> tuple[Any, ...]:
-    """The output, the final states of `rows` rows, and in training what gives their gradients."""
-    output, finals, backward = layer.forward(x, states, weights, training)
-    return output, finals, Handle(backward) if training else None
+def _forward(layer: Layer, x: Array, states: Any, weights: Any, reserve_size: int | None, rows: int) -> Result:
+    """The final states have `rows` rows."""
+    return layer.forward(x, states, weights, reserve_size)
 
 
 def _reversed_axes(array: Array) -> Array:
@@ -66,32 +66,46 @@ def _reversed_axes(array: Array) -> Array:
     return array.permute(range(len(array.shape))[::-1])
 
 
-def _backward_shapes(backward: Handle, seed: Array, of_finals: Any, x: Array, states: Any, weights: Any) -> list[Shape]:
-    return [*(a.shape for a in found_in((x, states), Array)), *(w.shape[::-1] for w in found_in(weights, Array))]
+def _backward_shapes(
+    layer: Any, residuals: Residuals, seed: Array, of_finals: Any, learns: bool, *_: Any
+) -> list[Shape]:
+    of_weights = [weight.shape[::-1] for weight in found_in(residuals.weights, Array)] if learns else []
+    return [*(array.shape for array in found_in((residuals.x, residuals.states), Array)), *of_weights]
 
 
 @operation(_backward_shapes)
-def _backward(backward: Handle, seed: Array, of_finals: Any, x: Array, states: Any, weights: Any) -> Any:
-    """The gradients of x and of the states that were given; and those of `weights`, with their axes reversed."""
-    found = backward.value(seed, of_finals, bool(weights))
-    of_states = [found.states[number] for number, state in enumerate(states) if state is not None]
-    of_weights = [found.weights[number][role] for number, own in enumerate(weights) for role in own]
+def _backward(
+    layer: Layer, residuals: Residuals, seed: Array, of_finals: Any, learns: bool, keeps_reserve: bool
+) -> Any:
+    """The gradients of x and of the given states; and if it `learns`, the weights', with their axes reversed."""
+    found = layer.backward(residuals, seed, of_finals, learns, keeps_reserve)
+    of_states = [found.states[number] for number, state in enumerate(residuals.states) if state is not None]
+    of_weights = [found.weights[number][role] for number, own in enumerate(residuals.weights) for role in own if learns]
     return [found.x, *of_states], list(map(_reversed_axes, of_weights))
 
 
 def _run_live(layer: Layer, weights: Weights, x: Tensor, states: States, rows: int) -> list[Tensor]:
-    recording.refuse_keeping_graph("a library keeps what its backward pass needs")
     device, parameters = x.device, [weight for own in weights for weight in own.values()]
     inputs = [x, *(state for state in states if state is not None), *parameters]
-    learns = any(map(wants_gradient, parameters))
-    given = device.whole(x._array), [None if state is None else device.whole(state._array) for state in states]
-    arrays = [{role: weight._array for role, weight in own.items()} for own in weights]
-    output, finals, handle = _forward(layer, *given, arrays, any(map(wants_gradient, inputs)), rows)
+    learns, example = any(map(wants_gradient, parameters)), value_of(layer)
+    starts = [None if state is None else device.whole(state._array) for state in states]
+    given = device.whole(x._array), starts, [{role: weight._array for role, weight in own.items()} for own in weights]
+    reserve_size = derive_count(type(example).reserve_size, layer) if any(map(wants_gradient, inputs)) else None
+    revision = example.revision()
+    output, finals, unspent = _forward(layer, *given, reserve_size, rows)
 
     def backward(of_output: Array | None, *of_finals: Array | None) -> list[Array | None]:
+        nonlocal unspent
+        reserve = unspent or _forward(layer, *given, reserve_size, rows).reserve
+        assert reserve is not None
+        # A replayed call's graph is a template, which runs any number of times on the residuals that it is given.
+        recorder = recording.active.recorder
+        keeps_reserve = recorder is not None and recorder.is_argument(reserve.storage)
+        unspent = reserve if keeps_reserve else None
         seed = device.full(output.shape, 0, output.dtype) if of_output is None else device.whole(of_output)
         seeds = seed, [g and device.whole(g) for g in of_finals]
-        of_data, of_weights = _backward(handle, *seeds, *given, arrays if learns else [])
+        residuals = Residuals(*given, output, reserve, revision)
+        of_data, of_weights = _backward(layer, residuals, *seeds, learns, keeps_reserve)
         return [*of_data, *(map(_reversed_axes, of_weights) if learns else [None] * len(parameters))]
 
     return record_many([output, *finals], inputs, backward)

@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from rnnx.backends.array import FLOAT32, Array
 from rnnx.backends.cuda.cudnn.handle import Handle
 from rnnx.backends.cuda.cudnn.network import STANDARD
-from rnnx.backends.cuda.cudnn.passes import Passes
+from rnnx.backends.cuda.cudnn.passes import Passes, h_and_c
 from rnnx.backends.errors import DeviceError
 from rnnx.backends.ir.layer import GATES, Stack
 from rnnx.backends.runtime import recording, tuner
@@ -45,11 +46,15 @@ class _RandomData:
         self._space = random(self._standard.network.size_bytes // FLOAT32.itemsize, scale=stack.first.hidden**-0.5)
 
     def _run(self, passes: Passes) -> list[Array]:
-        saved = passes.forward(self._x, self._states, self._space, self._training)
+        values = passes.new_values(self._x, self._states, self._space, passes.reserve_size if self._training else None)
+        finals = passes.new_states()
+        passes.forward(values, *h_and_c(finals))
         if not self._training:
-            return [saved.y, *saved.finals]
-        found = passes.backward(saved, self._dy, self._states, wants_weights=True)
-        return [saved.y, *saved.finals, found.x, *found.states, *(w for own in found.weights for w in own.values())]
+            return [values.y, *finals]
+        found, weights = passes.new_derivatives(self._x, self._dy, self._states, wants_weights=True)
+        passes.backward(values, found)
+        of_data = [array for array in (found.dx, found.dhx, found.dcx) if array is not None]
+        return [values.y, *finals, *of_data, *(weight for own in weights for weight in own.values())]
 
     def work(self, algorithm: str) -> Callable[[], list[Array]]:
         """A function that runs the stack. It is called once here, since only that shows whether cuDNN refuses."""
@@ -64,20 +69,42 @@ class _RandomData:
         return [array.device.download(array) for array in self.work(algorithm)()]
 
 
+class SizeClass(NamedTuple):
+    """Calls that get the same algorithm."""
+
+    stack: Stack
+    length: int
+    rows: int
+    training: bool
+
+    @staticmethod
+    def of(standard: Passes, training: bool) -> SizeClass | None:
+        """None for a call that only the standard algorithm takes."""
+        stack, lengths = standard.network.stack, standard.lengths
+        if standard.ragged or standard.network.dtype != FLOAT32 or stack.first.projection:
+            return None
+        length = max(timed for timed in thresholds.CUDNN_TIMED_LENGTHS if timed <= lengths[0])
+        rows = 1 << (len(lengths) - 1).bit_length()  # rounded up to a power of two
+        return SizeClass(stack, length, rows, training)
+
+
 class Algorithms:
-    """The choices made on one card."""
+    """The choices made on one card. A choice never changes, but is given up once it has refused a call."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._for_class = functools.lru_cache(maxsize=256)(self._choose)
+        self._chosen: dict[SizeClass, str] = {}
+        self.given_up: list[SizeClass | None] = []  # in the order of their refusals
 
-    def choose(self, standard: Passes, training: bool) -> str:
-        stack, lengths = standard.network.stack, standard.lengths
-        if standard.ragged or standard.network.dtype != FLOAT32 or stack.first.projection:
-            return STANDARD
-        length = max(timed for timed in thresholds.CUDNN_TIMED_LENGTHS if timed <= lengths[0])
-        rows = 1 << (len(lengths) - 1).bit_length()  # rounded up to a power of two
-        return self._for_class(stack, length, rows, training)
+    def choose(self, size_class: SizeClass) -> str:
+        if size_class not in self._chosen:
+            with recording.unrecorded():
+                self._chosen.setdefault(size_class, self._choose(*size_class))
+        return self._chosen[size_class]
+
+    def give_up(self, size_class: SizeClass | None) -> None:
+        if size_class not in self.given_up:
+            self.given_up.append(size_class)
 
     def _choose(self, stack: Stack, length: int, rows: int, training: bool) -> str:
         handle = self._handle
@@ -101,8 +128,7 @@ class Algorithms:
     def _passes_trial(self, algorithm: str, problem: tuner.Problem[str]) -> bool:
         """The tuner tries nothing when it is off, but a persistent algorithm is never used untried."""
         try:
-            with recording.unrecorded():
-                pairs = list(zip(problem.trial(algorithm), problem.trial(STANDARD), strict=True))
+            pairs = list(zip(problem.trial(algorithm), problem.trial(STANDARD), strict=True))
         except tuner.UnsuitedError:
             return False
         if all(np.linalg.norm(got - want) <= self._handle.tolerance * np.linalg.norm(want) for got, want in pairs):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ctypes import byref, c_size_t
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,22 +15,39 @@ from rnnx.backends.cuda.cudnn.api import Descriptor, call, data_type, ints
 from rnnx.backends.cuda.cudnn.handle import Handle
 from rnnx.backends.cuda.cudnn.network import cached_network
 from rnnx.backends.errors import DeviceError
-from rnnx.backends.ir.layer import Gradients, Stack, States
+from rnnx.backends.ir.layer import Stack, States, Weights
 from rnnx.backends.runtime import recording
 
 _MODES = {False: "FWD_MODE_INFERENCE", True: "FWD_MODE_TRAINING"}
+_RESERVE_DTYPE = np.dtype("V256")  # opaque and wide, since a reserve may have more bytes than an array has elements
 
 
-@dataclass
-class Saved:
-    """The inputs and outputs of a forward pass, which its backward pass needs."""
+def h_and_c(states: States) -> tuple[Array | None, Array | None]:
+    """Only an LSTM has c."""
+    return states[0], states[1] if len(states) > 1 else None
+
+
+class Values(NamedTuple):
+    """The arrays that both passes take, by cuDNN's names. A state of None is zeros."""
 
     x: Array
-    states: States
+    hx: Array | None
+    cx: Array | None
     space: Array
     y: Array
-    finals: list[Array]
-    reserve: Any  # memory for one backward pass, which changes it
+    reserve: Array | None  # None in inference
+
+
+class Derivatives(NamedTuple):
+    """The further arrays of a backward pass. It reads the first three, writes the next three, and adds to the last."""
+
+    dy: Array
+    dhy: Array | None
+    dcy: Array | None
+    dx: Array
+    dhx: Array | None
+    dcx: Array | None
+    dspace: Array | None  # None if no weight learns
 
 
 class Passes:
@@ -78,53 +94,51 @@ class Passes:
             raise DeviceError(f"cuDNN's {algorithm} wants its weights at other offsets than {network.algorithm}")
         return other
 
-    def _call(self, name: str, space: Array, reserve: Any, *arguments: Any) -> None:
+    @property
+    def reserve_size(self) -> int:
+        """In elements."""
+        return self._sizes[True][1] // _RESERVE_DTYPE.itemsize + 1
+
+    def new_states(self) -> list[Array]:
+        return [self.device.empty(shape, self.network.dtype) for shape in self._state_shapes]
+
+    def new_values(self, x: Array, states: States, space: Array, reserve_size: int | None) -> Values:
+        reserve = None if reserve_size is None else self.device.empty((reserve_size,), _RESERVE_DTYPE)
+        return Values(x, *h_and_c(states), space, self.device.empty(self._output_shape, x.dtype), reserve)
+
+    def new_derivatives(
+        self, x: Array, dy: Array, d_finals: States, wants_weights: bool
+    ) -> tuple[Derivatives, Weights]:
+        """With a view of each weight's gradient."""
+        dspace, parts = self.network.zeros() if wants_weights else (None, [{} for _ in self.network.starts])
+        dx = self.device.empty(x.shape, x.dtype)
+        return Derivatives(dy, *h_and_c(d_finals), dx, *h_and_c(self.new_states()), dspace), parts
+
+    def _call(self, name: str, space: Array, reserve: Array | None, *arguments: Any) -> None:
         """Runs one of cuDNN's three computing calls, which all end with the weights, the workspace and the reserve."""
         handle, network = self.handle, self.network
         work_bytes, reserve_bytes = self._sizes[reserve is not None]
-        given = (handle, network.descriptor, *arguments, network.size_bytes, space)
+        with handle.card.active("run cuDNN"):
+            spaces = (
+                network.size_bytes,
+                space,
+                *handle.workspace(work_bytes),
+                reserve_bytes if reserve else 0,
+                reserve,
+            )
+            converted = [pointer(x).ptr if type(x) is Array else x for x in (*arguments, *spaces)]
+            debug.timed(f"cuDNN {name}", call, self.device.synchronize)(name, handle, network.descriptor, *converted)
 
-        def run(*arrays: Array) -> None:
-            """It holds `self`, and so the memory of the lengths, for as long as a recording may repeat it."""
-            pointers = (pointer(array).ptr for array in arrays)
-            converted = [next(pointers) if slot is Array else slot for slot in slots]
-            reserve_arguments = (0, None) if reserve is None else (reserve_bytes, reserve.ptr)
-            with self.handle.card.active("run cuDNN"):
-                call(name, *converted, *handle.workspace(work_bytes), *reserve_arguments)
+    def forward(self, values: Values, hy: Array | None, cy: Array | None) -> None:
+        x, hx, cx, space, y, reserve = values
+        sequences, states = (self._on_device, self._x, x, self._y, y), (self._h, hx, hy, self._c, cx, cy)
+        self._call("RNNForward", space, reserve, _MODES[reserve is not None], *sequences, *states)
 
-        slots = [Array if isinstance(x, Array) else x for x in given]
-        timed = debug.timed(f"cuDNN {name}", run, self.device.synchronize)
-        recording.run_library(timed, *(x for x in given if isinstance(x, Array)))
-
-    def _new_reserve(self) -> Any:
-        """Plain memory, since it may be larger than any array."""
-        return self.handle.card.allocate(max(1, self._sizes[True][1]))
-
-    def _new_states(self) -> list[Array]:
-        return [self.device.empty(shape, self.network.dtype) for shape in self._state_shapes]
-
-    def _states(self, *sets: States) -> list[Any]:
-        """The descriptor of h and its array in each set, then likewise for c, which only an LSTM has."""
-        h, c = zip(*([*states, None][:2] for states in sets), strict=True)
-        return [self._h, *h, self._c, *c]
-
-    def forward(self, x: Array, states: States, space: Array, training: bool) -> Saved:
-        y, finals = self.device.empty(self._output_shape, x.dtype), self._new_states()
-        reserve = self._new_reserve() if training else None
-        sequences = (self._on_device, self._x, x, self._y, y)
-        self._call("RNNForward", space, reserve, _MODES[training], *sequences, *self._states(states, finals))
-        return Saved(x, states, space, y, finals, reserve)
-
-    def backward(self, saved: Saved, dy: Array, d_finals: States, wants_weights: bool) -> Gradients:
-        x, states, space, y = saved.x, saved.states, saved.space, saved.y
-        reserve = self.forward(x, states, space, True).reserve if saved.reserve is None else saved.reserve
-        saved.reserve = None
-        dx, d_states = self.device.empty(x.shape, x.dtype), self._new_states()
-        outputs = (self._on_device, self._y, y, dy, self._x, dx)
-        self._call("RNNBackwardData_v8", space, reserve, *outputs, *self._states(states, d_finals, d_states))
-        if not wants_weights:
-            return Gradients(dx, d_states, [{} for _ in self.network.starts])
-        sums, parts = self.network.zeros()
-        inputs = (self._on_device, self._x, x, self._h, states[0], self._y, y)
-        self._call("RNNBackwardWeights_v8", sums, reserve, "WGRAD_MODE_ADD", *inputs)
-        return Gradients(dx, d_states, parts)
+    def backward(self, values: Values, derivatives: Derivatives) -> None:
+        x, hx, cx, space, y, reserve = values
+        dy, dhy, dcy, dx, dhx, dcx, dspace = derivatives
+        sequences, states = (self._y, y, dy, self._x, dx), (self._h, hx, dhy, dhx, self._c, cx, dcy, dcx)
+        self._call("RNNBackwardData_v8", space, reserve, self._on_device, *sequences, *states)
+        if dspace is not None:
+            inputs = (self._on_device, self._x, x, self._h, hx, self._y, y)
+            self._call("RNNBackwardWeights_v8", dspace, reserve, "WGRAD_MODE_ADD", *inputs)

@@ -49,6 +49,18 @@ class Call(NamedTuple):
     network: Network
 
 
+class Record(NamedTuple):
+    """What a reserve holds."""
+
+    last_use: str
+    algorithm: str
+    layer: torch.nn.Module
+    dtype: str
+    leaves: list
+    outputs: list
+    gradients: dict | None = None  # of the layer's parameters
+
+
 def _pointer(descriptor):
     return getattr(descriptor, "_as_parameter_", descriptor)
 
@@ -101,11 +113,13 @@ class Double:
         self.stream = stream  # of whichever handle was told last
 
     def _getrnntempspacesizes(self, _, network, mode, data, work, reserve):
-        """The real query needs a card. These sizes are ample, and the real calls check them."""
+        """The real query needs a card. The real calls check these sizes, and ask for a reserve of up to 7 states."""
         described, (steps, rows) = self._network(network), self._sizes(data)[1:]
         cells = described.layers * (1 + described.bidirectional)
         ample = 256 * cells * steps * rows * (described.hidden + described.inputs) + (1 << 16)
-        work._obj.value, reserve._obj.value = ((8 * cells + 8 + mode) << 20) + ample, mode * ample
+        state_bytes = cells * steps * rows * described.hidden * (4 << described.dtype)
+        work._obj.value = ((8 * cells + 8 + mode) << 20) + ample
+        reserve._obj.value = mode * (8 * state_bytes + (1 << 16))
 
     def _network(self, descriptor):
         values = [c_int() for _ in Network._fields]
@@ -178,31 +192,37 @@ class Double:
         for address, output in zip((y, hy, cy), outputs, strict=False):
             _memory(address, output.shape, dtype)[...] = output.detach()
         if mode:
-            cupy_double.allocations[spaces[-1]].record = ["forward", algorithm, layer, dtype, leaves, outputs]
+            cupy_double.allocations[spaces[-1]].record = Record("forward", algorithm, layer, dtype, leaves, outputs)
 
-    def _record(self, spaces, before, after):
+    def _record(self, spaces, last_use):
         record = cupy_double.allocations[spaces[-1]].record
-        assert record[0] == before, f"the reserve was last used by {record[0]}"
-        assert record[1] == calls[-1].algorithm, "another algorithm filled the reserve"
-        record[0] = after
-        return record[2:]
+        assert record.last_use == last_use, f"the reserve was last used by {record.last_use}"
+        assert record.algorithm == calls[-1].algorithm, "another algorithm filled the reserve"
+        return record
 
     def _rnnbackwarddata(self, _, network, __, ___, y, dy, data, dx, ____, hx, dhy, dhx, _____, cx, dcy, dcx, *spaces):
         self._check_spaces(network, 1, data, *spaces[2:])
-        _, dtype, leaves, outputs = self._record(spaces, "forward", "data")
+        record = self._record(spaces, "forward")
+        _, algorithm, layer, dtype, leaves, outputs, _ = record
         self._check_same(dtype, zip((y, hx, cx), (outputs[0], *leaves[1:]), strict=False))
-        seeds = zip((dy, dhy, dcy), outputs, strict=False)
-        torch.autograd.backward(outputs, [_memory(p, t.shape, dtype) if p else torch.zeros_like(t) for p, t in seeds])
-        for address, leaf in zip((dx, dhx, dcx), leaves, strict=False):
-            _memory(address, leaf.shape, dtype)[...] = leaf.grad
+        for parameter, rows, memory in self._parts(network, layer, dtype, *spaces[:2]):
+            np.testing.assert_array_equal(memory * (1.1 if algorithm in wrong else 1), parameter.data[rows])
+        pairs, parameters = zip((dy, dhy, dcy), outputs, strict=False), list(layer.parameters())
+        seeds = [_memory(address, t.shape, dtype) if address else torch.zeros_like(t) for address, t in pairs]
+        found = torch.autograd.grad(outputs, [*leaves, *parameters], seeds, retain_graph=True)  # for a copy's pass
+        for address, gradient in zip((dx, dhx, dcx), found[: len(leaves)], strict=False):
+            _memory(address, gradient.shape, dtype)[...] = gradient
+        gradients = dict(zip(parameters, found[len(leaves) :], strict=True))
+        cupy_double.allocations[spaces[-1]].record = record._replace(last_use="data", gradients=gradients)
 
     def _rnnbackwardweights(self, _, network, adds, __, data, x, ___, hx, ____, y, size, space, *spaces):
         self._check_spaces(network, 1, data, *spaces)
-        layer, dtype, leaves, outputs = self._record(spaces, "data", "weights")
-        self._check_same(dtype, zip((x, hx, y), (*leaves[:2], outputs[0]), strict=True))
+        record = self._record(spaces, "data")
+        self._check_same(record.dtype, zip((x, hx, y), (*record.leaves[:2], record.outputs[0]), strict=True))
         assert adds == 0
-        for parameter, rows, memory in self._parts(network, layer, dtype, size, space):
-            memory += parameter.grad[rows]
+        for parameter, rows, memory in self._parts(network, record.layer, record.dtype, size, space):
+            memory += record.gradients[parameter][rows]
+        cupy_double.allocations[spaces[-1]].record = record._replace(last_use="weights")
 
     def _check_same(self, dtype, pairs):
         """A backward call must get what the forward one got or gave."""

@@ -201,4 +201,4 @@ def test_the_real_cudnn_would_refuse_a_wrong_shape(device, name, width):
     setattr(layer._standard, name, getattr(layer._standard, width))
     weights = [{role: device.full(shape, 0, FLOAT32) for role, shape in layer.stack.first.shapes.items()}]
     with pytest.raises(rnnx.DeviceError, match="cudnnRNNForward failed: CUDNN_STATUS_BAD_PARAM"):
-        layer.forward(device.full((3, 3), 0, FLOAT32), [None], weights, True)
+        layer.forward(device.full((3, 3), 0, FLOAT32), [None], weights, layer.reserve_size())

@@ -77,6 +77,32 @@ def test_a_refusal_falls_back_in_silence(double, call, at_first_use):
     assert algorithm_of_a_right_step(double, nn.LSTM(3, 4)) == STANDARD
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("call", ["cudnnRNNForward", "cudnnRNNBackwardData_v8", "cudnnRNNBackwardWeights_v8"])
+def test_a_replay_falls_back_too_and_soon_computes_nothing_twice(double, call):
+    layer, twin = nn.LSTM(3, 4), nn.LSTM(3, 4, device="numpy")
+    twin.load_state_dict(layer.state_dict())
+    layer.weight_ih_l0.device._kernels.clear()  # which launch on the first device's stream, past this one's capture
+
+    def squares_gradient(layer, y):
+        layer.zero_grad()
+        (y * y).sum().backward()
+        return [parameter.grad for parameter in layer.parameters()]
+
+    step, want = rnnx.capture(lambda x: squares_gradient(layer, layer(x)[0])), squares_gradient(twin, twin(X)[0])
+    for _ in range(4):
+        step(X)
+    waiting = [layer(X)[0] for _ in range(4)]  # whose reserves the persistent algorithm has filled
+    assert double.calls[-1].algorithm == SMALL
+    double.refused.add((SMALL, call))
+    for _ in range(3):
+        double.calls.clear()
+        assert_close(step(X), want)
+    assert [made.algorithm for made in double.calls] == [STANDARD] * 3
+    for y in waiting:
+        assert_close(squares_gradient(layer, y), want)
+
+
 @pytest.mark.parametrize("tuning", ["0", "1"])
 def test_a_wrong_algorithm_is_dropped_with_one_warning(double, monkeypatch, tuning):
     monkeypatch.setenv("RNNX_TUNE", tuning)

@@ -1,5 +1,6 @@
 """Replays on CUDA: graphs of our kernels, with the libraries' calls between them."""
 
+import functools
 import gc
 
 import numpy as np
@@ -7,6 +8,9 @@ import pytest
 
 import rnnx
 from rnnx import nn, optim
+from rnnx.backends.cuda.cudnn import passes
+from rnnx.backends.cuda.cudnn.layer import CudnnLayer
+from rnnx.backends.cuda.cudnn.network import Network
 from tests.backends.cuda import card_double
 from tests.backends.cuda.card_double import counts
 from tests.helpers import assert_close, normal, paths, standard_path
@@ -86,10 +90,79 @@ def test_an_update_is_one_graph_between_each_two_calls_of_a_library(device):
     for x in X[:3]:
         update(x)
     used = used_by(lambda: update(X[3]))
-    if paths(model, X[0]) == ["cudnn"]:  # whose two passes launch a few kernels of ours, to move its weights
-        assert used["graphs"] >= 2 and used["launches"] <= 14 and used["waits"] == 0
-    else:
-        assert (used["graphs"], used["launches"], used["waits"]) == (1, 0, 0)
+    graphs = 3 if paths(model, X[0]) == ["cudnn"] else 1  # before its forward pass, its backward pass, and after
+    assert (used["graphs"], used["launches"], used["waits"]) == (graphs, 0, 0)
+
+
+def cudnn_work(monkeypatch):
+    """A list that gets the name of each call of cuDNN, and of each operation that prepares one."""
+    names = []
+
+    def noting(function, name=None):
+        return lambda *given: names.append(name or given[0]) or function(*given)
+
+    monkeypatch.setattr(passes, "call", noting(passes.call))
+    for owner, name in [(CudnnLayer, "forward"), (CudnnLayer, "backward"), (Network, "pack")]:
+        monkeypatch.setattr(owner, name, noting(getattr(owner, name), name))
+    return names
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("wrap", [rnnx.capture, lambda update: update], ids=["captured", "automatic"])
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "weight_dropout": 0.3}])
+def test_repeated_sizes_run_only_kept_launches_and_cudnns_three_calls(device, monkeypatch, wrap, options):
+    _, update = updates(wrap, **options)
+    batches = [normal(steps, rows, 3) for steps, rows in [(5, 2), (7, 3), (4, 6)]]
+    for x in batches * 5:
+        update(x)
+    names = cudnn_work(monkeypatch)
+    for x in batches:
+        used = used_by(functools.partial(update, x))
+        assert names == ["RNNForward", "RNNBackwardData_v8", "RNNBackwardWeights_v8"] and used["waits"] == 0
+        assert wrap is not rnnx.capture or used["launches"] == 0
+        names.clear()
+
+
+@pytest.mark.parametrize("wrap", [rnnx.capture, lambda update: update], ids=["captured", "automatic"])
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_cudnn_learns_rightly_as_sizes_and_lengths_vary_and_repeat(device, wrap, is_ragged):
+    def history(wrap):
+        rnnx.manual_seed(0)
+        model, rng = nn.GRU(3, 4, 2, bidirectional=True), np.random.default_rng(0)
+        sgd = optim.SGD(model.parameters(), lr=0.05)
+
+        def update(x, h, lengths):
+            sgd.zero_grad()
+            loss = sum((part**2).sum() for part in model(x, h, lengths=lengths))
+            loss.backward()
+            sgd.step()
+            return loss
+
+        update, losses = wrap(update), []
+        for seed, (steps, rows) in enumerate([(5, 2), (3, 4), (6, 3), (9, 5)] * 4):
+            lengths = rng.integers(1, steps + 1, rows) if is_ragged else None
+            losses.append(update(normal(steps, rows, 3, seed=seed), normal(4, rows, 4, seed=seed), lengths))
+        return losses, list(model.parameters())
+
+    got = history(wrap)
+    with rnnx.use("numpy"):
+        assert_close(got, history(lambda update: update))
+
+
+def test_replayed_calls_of_cudnn_keep_a_reserve_each_for_any_number_of_backward_passes(device):
+    def history():
+        rnnx.manual_seed(0)
+        layer, found = nn.LSTM(3, 4), []
+        calls = [(x := rnnx.tensor(values, requires_grad=True), layer(x)) for values in X]
+        for x, (y, (_, c)) in calls[::-1]:
+            for loss in (y.sum(), (c * c).sum(), (y * y).sum()):
+                loss.backward(retain_graph=True)
+                found.append(x.grad.numpy())
+        return found, [parameter.grad for parameter in layer.parameters()]
+
+    got = history()
+    with rnnx.use("numpy"):
+        assert_close(got, history())
 
 
 @pytest.mark.double
