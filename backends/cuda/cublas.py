@@ -35,6 +35,10 @@ class Cublas:
         self._device, self._card = device, card
         self._passes_trial = functools.cache(self._trial)
 
+    @functools.cached_property
+    def _gemm(self) -> Any:
+        return importlib.import_module("cupy.cublas").gemm
+
     def _operand(self, matrix: Array) -> tuple[str, Array]:
         """cuBLAS's transpose flag, and a dense matrix. CuPy would copy with kernels that need CUDA's headers."""
         if abs(matrix.strides[0]) < abs(matrix.strides[1]):
@@ -45,10 +49,9 @@ class Cublas:
         return self._card.cupy.ndarray(dense.shape, dense.dtype, pointer(dense))
 
     def _exactly(self, a_op: str, b_op: str, add: bool, left: Array, right: Array, out: Array) -> None:
-        gemm = importlib.import_module("cupy.cublas").gemm
         with self._card.active("multiply with cuBLAS"):
             operands = self._wrapped(left), self._wrapped(right)
-            gemm(a_op, b_op, *operands, out=self._wrapped(out), alpha=1.0, beta=float(add))
+            self._gemm(a_op, b_op, *operands, out=self._wrapped(out), alpha=1.0, beta=float(add))
 
     def _rounding(self, level: str, a_op: str, b_op: str, add: bool, left: Array, right: Array, out: Array) -> None:
         """cuBLAS's matrices are column-major, so it computes out.T = b.T @ a.T."""

@@ -86,7 +86,7 @@ class Attempt:
             data = [item.original for item in watcher.inputs.items]
             watcher.release_tensors()
             residuals = Backward.residuals_of(recorder) if backward else []
-            buffer = CommandBuffer(recorder, views, residuals, recording.from_host)
+            buffer = CommandBuffer(recorder, views, residuals, recording.arguments.from_host)
         recorder.detach_constants()
         recording.finish(buffer, arguments, call.rules)
 

@@ -6,19 +6,19 @@ The few commands that it comes from are a command buffer of their own, which run
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from rnnx._core import Tensor
+from rnnx._jit.arguments import Arguments
 from rnnx._jit.inputs import Input
-from rnnx.backends.array import Array, Shape, Storage, plain
+from rnnx.backends.array import Array, Storage, plain
 from rnnx.backends.runtime import recording
-from rnnx.backends.runtime.binding import Binding
 from rnnx.backends.runtime.command_buffer import CommandBuffer
 from rnnx.backends.runtime.commands import Command, CommandRecorder
 from rnnx.backends.symbolic import HostArray, Scope
+from rnnx.backends.symbolic.source import Writer
 from rnnx.backends.thresholds import host as thresholds
 
 
@@ -37,28 +37,19 @@ def _commands_behind(recorder: CommandRecorder, storage: Storage) -> list[Comman
     return commands if is_pure and len(commands) <= thresholds.MAX_COMMANDS_BEHIND_A_MASK else None
 
 
-class _Prefix:
-    def __init__(
-        self, recorder: CommandRecorder, commands: list[Command], array: Array, items: Sequence[Input]
-    ) -> None:
-        part = copy.copy(recorder)
-        part.commands, part.feeds, part.checks = commands, [], []
-        part.buffers, part.scope = recorder.buffers.copy(), Scope(recorder.scope.family)  # whose guards come before it
-        self._arguments = {index: item.is_transposed for index, item in enumerate(items) if item.storage is not None}
-        from_host = [n for n, index in enumerate(self._arguments) if not isinstance(items[index].original, Tensor)]
-        self._buffer = CommandBuffer(part, recorder.results([array]), from_host=from_host)
-
-    def __call__(self, sizes: Shape, hosts: Sequence[Any], data: Sequence[Any]) -> NDArray[Any]:
-        def argument(value: Any, is_transposed: bool) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return value.device.whole(value._array.mT if is_transposed else value._array).storage.data
-
-        binding = self._buffer.bind(sizes, hosts, data)
-        assert isinstance(binding, Binding)
-        (array,), _ = self._buffer.run(binding, [argument(data[i], own) for i, own in self._arguments.items()])
-        values: NDArray[Any] = array.device.download(array)
-        return values
+def _prefix(
+    recorder: CommandRecorder, commands: list[Command], array: Array, items: Sequence[Input]
+) -> Callable[..., NDArray[Any]]:
+    """A function of a call's sizes, hosts and data, which runs the commands and reads the array."""
+    part = copy.copy(recorder)
+    part.commands, part.feeds, part.checks = commands, [], []
+    part.buffers, part.scope = recorder.buffers.copy(), Scope(recorder.scope.family)  # whose guards come before it
+    arguments, writer = Arguments(items), Writer("sizes, hosts, data")
+    buffer = CommandBuffer(part, recorder.results([array]), from_host=arguments.from_host)
+    writer.add(f"binding = {writer.constant(buffer.bind)}(sizes, hosts, data)")
+    (result,), _ = buffer.write_run(writer, arguments.write(writer)[0])
+    writer.add(f"return {writer.constant(array.device.download)}({result})")
+    return writer.function()
 
 
 def values_of(recorder: CommandRecorder, array: Array, items: Sequence[Input], inputs: Sequence[Any]) -> Any:
@@ -68,4 +59,4 @@ def values_of(recorder: CommandRecorder, array: Array, items: Sequence[Input], i
         return None
     with recording.recorded_by(None):
         values = array.device.download(plain(array))
-    return HostArray(recorder.scope.known(values, _Prefix(recorder, commands, array, items), *inputs), array.shape)
+    return HostArray(recorder.scope.known(values, _prefix(recorder, commands, array, items), *inputs), array.shape)

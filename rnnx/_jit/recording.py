@@ -7,6 +7,7 @@ from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._jit import trees
+from rnnx._jit.arguments import Arguments
 from rnnx._jit.backward import Backward, Saved
 from rnnx._jit.cache_log import Change
 from rnnx._jit.calls import Call, Rules
@@ -14,7 +15,7 @@ from rnnx._jit.conditions import Conditions
 from rnnx._jit.inputs import is_on_a_shape
 from rnnx._jit.pattern import MISS, Pattern
 from rnnx._jit.watcher import CallWatcher
-from rnnx.backends.array import Array, dense_strides
+from rnnx.backends.array import Array
 from rnnx.backends.runtime.command_buffer import CommandBuffer
 from rnnx.backends.runtime.interrupts import uninterrupted
 from rnnx.backends.symbolic.scope import SIZES, Guard
@@ -48,11 +49,6 @@ def _write_back(tensor: Tensor, array: Array, is_transposed: bool) -> None:
         tensor.copy_(Tensor._wrap(array.mT if is_transposed else array))
 
 
-def _whole(array: Array) -> Array:
-    whole: Array = array.device.whole(array)
-    return whole
-
-
 class Recording:
     """`replay(arguments)` gives a call's result, MISS or INVALID. Ctrl-C leaves it either done or not begun.
 
@@ -66,9 +62,7 @@ class Recording:
         self, watcher: CallWatcher, conditions: Conditions, effects: Effects, backward: Backward | None
     ) -> None:
         self._conditions, self._effects, self.backward = conditions, effects, backward
-        items, self._tensors = watcher.inputs.items, watcher.inputs.tensors()
-        self._arguments = {index: item.is_transposed for index, item in enumerate(items) if item.storage is not None}
-        self.from_host = [number for number, index in enumerate(self._arguments) if index not in self._tensors]
+        self.arguments = Arguments(watcher.inputs.items)
         self._overwritten = watcher.inputs.overwritten()
         self._branches = [value for _, value in watcher.branches]
         self._writes = bool(watcher.written_outside() or self._overwritten or effects.writes)
@@ -91,24 +85,15 @@ class Recording:
         self.replay = writer.function()
 
     def _write_run(self, writer: Writer) -> None:
-        constant, arrays, arguments = writer.constant, dict[int, str](), []
-        for index, is_transposed in self._arguments.items():
-            if index not in self._tensors:
-                arguments.append(writer.variable(f"data[{index}]"))
-                continue
-            x = arrays[index] = writer.variable(f"data[{index}]._array{'.mT' * is_transposed}")
-            writer.add(
-                f"if {x}.offset or {x}.strides != {constant(dense_strides)}({x}.shape): {x} = {constant(_whole)}({x})"
-            )
-            arguments.append(f"{x}.storage.data")
-
+        constant, (arguments, arrays) = writer.constant, self.arguments.write(writer)
         results, residuals = self.buffer.write_run(writer, arguments)
 
         for taken in reversed(self._branches):
             read = f"{constant(self.buffer.device.read)}({results.pop()}).item()"
             writer.add(f"if {read} != {taken}: return {constant(MISS)}")
         for index in self._overwritten:
-            writer.add(f"{constant(_write_back)}(data[{index}], {arrays[index]}, {self._arguments[index]})")
+            is_transposed = self.arguments.is_transposed[index]
+            writer.add(f"{constant(_write_back)}(data[{index}], {arrays[index]}, {is_transposed})")
         tensors = [writer.variable(f"{constant(object.__new__)}({constant(Tensor)})") for _ in results]
         for tensor, array in zip(tensors, results, strict=True):
             writer.add(f"{tensor}._become({array})")

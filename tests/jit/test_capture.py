@@ -324,7 +324,7 @@ def test_a_recordings_temporaries_share_memory(cpu):
 
     run, x = rnnx.capture(chain), np.zeros(100_000, "f")
     assert [run(x + n).numpy().max() for n in range(2)] == [50, 51]
-    assert 0 < sum(run.args[0]._entries[0].recording.buffer._capacities.bytes) <= 4 * x.nbytes
+    assert 0 < sum(run.args[0]._entries[0].recording.buffer._workspaces.capacities) <= 4 * x.nbytes
 
 
 class Decorated(nn.Linear):
