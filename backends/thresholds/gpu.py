@@ -104,6 +104,8 @@ THREAD_ROWS_WITH_REGISTER_WEIGHTS = 2
 LEFT_BYTES_IN_FLIGHT = 128
 # Threads in a register-resident block. Its warps are independent, so small blocks spread them over more cores.
 RESIDENT_BLOCK_SIZE = 128
+# Elements of partial sums that each warp must save in a step, for a block to merge them at the cost of a barrier.
+RESIDENT_MIN_MERGED_ELEMENTS = 32
 # What that strategy takes at most: a state's elements in one thread, its axes, and a loop's states and stages. Bounds
 # on the time to plan and to build.
 RESIDENT_MAX_TILE = 64

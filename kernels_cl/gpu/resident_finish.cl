@@ -1,6 +1,11 @@
 // What a launch of resident.cl left to do: it combines the warps' parts of reductions, in a fixed order, and computes
 // what depends on them. A task is one of the WIDTH elements that a row writes in a step.
 
+// The register, the lane and the warp that held index i<n> of axis n.
+#define LOCATE(n, run, lanes, parts) \
+    const int r##n = i##n / (run * lanes * parts) * run + i##n % run; \
+    const int lane##n = i##n / run % lanes, part##n = i##n / (run * lanes) % parts
+
 #define COMBINE_PARTS(COMBINE, total, first, parts, size) \
     for (int part = 1; part < (parts); ++part) total = COMBINE(total, exported[(first) + part * (size)])
 

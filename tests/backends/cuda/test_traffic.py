@@ -107,7 +107,7 @@ def test_an_h100_keeps_768_units_on_most_of_its_cores(card):
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("cell, sizes, size", [("DeltaNet", (2, 64), 2 * 64 * 64), ("Mamba", (256, 16), 256 * 16)])
-def test_a_state_in_registers_has_no_traffic_and_no_barrier(card, monkeypatch, cell, sizes, size, backward):
+def test_a_state_in_registers_has_no_traffic_and_at_most_one_barrier(card, monkeypatch, cell, sizes, size, backward):
     loop = matrices.loops_of(cell, *sizes)[backward]
     device, rows = card(loops.V100), 2
     core, trial, meter = loops.top_candidate(device, loop).core, LoopTrial(device, loop, FLOAT32), shim.meter()
@@ -128,7 +128,8 @@ def test_a_state_in_registers_has_no_traffic_and_no_barrier(card, monkeypatch, c
         monkeypatch.setattr(host_thresholds, "CHECKPOINT_MIN_INTERVAL", length - 1)
         core(steps if backward else Checkpoints(steps, 1, 0).forward, slots)
         device.synchronize()
-        assert (meter.block_barriers, meter.grid_barriers) == (0, 0)
+        merges = backward * length * rows * core.blocks  # of the gradients' partial sums
+        assert meter.block_barriers <= merges and meter.grid_barriers == 0
         return np.array([meter.loaded[: len(large)], meter.stored[: len(large)]]) // 4
 
     short = traffic(5)

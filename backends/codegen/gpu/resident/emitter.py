@@ -1,9 +1,8 @@
-"""The C of the register-resident strategy. See kernels_cl/gpu/resident.cl and resident_finish.cl."""
+"""The C of the register-resident loop. See kernels_cl/gpu/resident.cl."""
 
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -26,7 +25,6 @@ from rnnx.backends.codegen.gpu.resident.layout import Layout
 from rnnx.backends.codegen.gpu.resident.split import reduced_axes
 from rnnx.backends.codegen.launch import Limits
 from rnnx.backends.codegen.loop_source import START
-from rnnx.backends.ir.expr import walk
 from rnnx.backends.ir.functions import FUNCTIONS
 from rnnx.backends.ir.loop import At, Loop, Ref
 
@@ -34,25 +32,15 @@ from rnnx.backends.ir.loop import At, Loop, Ref
 _WRITTEN_IF = {At.PONG: "is_last", At.ROW: "is_last", At.AFTER: "is_last || now[KEPT]"}
 
 
-def _block(head: str, lines: Iterable[str]) -> list[str]:
+def block(head: str, lines: Iterable[str]) -> list[str]:
     return [f"{head} {{", *(f"    {line}" for line in lines), "}"]
 
 
-class _Emitter:
-    """What the two kernels agree on."""
-
-    def __init__(self, loop: Loop, dtype: DType, flow: Dataflow, layout: Layout) -> None:
-        self.loop, self.dtype, self.flow, self.layout, self.split = loop, dtype, flow, layout, layout.split
-        starts = itertools.accumulate(map(layout.exported_size, self.split.exports), initial=0)
-        self.export_columns = dict(zip(self.split.exports, starts, strict=False))
-        self.parameters = [f"GLOBAL real *slot{slot}" for slot in range(len(loop.widths))]
-
-    def dense_strides(self, axes: Axes) -> tuple[int, ...]:
-        inner = [self.flow.size(other for other in axes if other > axis) for axis in range(len(self.flow.space))]
-        return tuple(stride if axis in axes else 0 for axis, stride in enumerate(inner))
+def slot_parameters(loop: Loop) -> list[str]:
+    return [f"GLOBAL real *slot{slot}" for slot in range(len(loop.widths))]
 
 
-class LoopEmitter(_Emitter):
+class LoopEmitter:
     """Its `text` is the loop's kernel.
 
     snapshots   the slots whose first states are read from a copy, which follows the slots as a parameter
@@ -61,7 +49,7 @@ class LoopEmitter(_Emitter):
     """
 
     def __init__(self, loop: Loop, dtype: DType, flow: Dataflow, layout: Layout, limits: Limits) -> None:
-        super().__init__(loop, dtype, flow, layout)
+        self.loop, self.dtype, self.flow, self.layout, self.split = loop, dtype, flow, layout, layout.split
         self._limits, values = limits, self.split.values
         self._names = {value: f"v{number}" for number, value in enumerate(values)}
         self.exchanged, self.iterations = 0, 0
@@ -69,39 +57,43 @@ class LoopEmitter(_Emitter):
         self._shared = [state for state in flow.updates if state.ref.at is not At.OLD and not layout.is_owned(state)]
         self.snapshots = sorted({state.ref.slot for state in self._shared})
         inputs = [value for value in values if isinstance(value, Input)]
-        varying = [value for value in inputs if not value.is_invariant]
+        prefetched = [value for value in inputs if not value.is_invariant and value not in layout.reloaded]
         self.text = source.fill(
             "gpu/resident",
             lanes=lanes.text(limits),
-            parameters=",\n".join([*self.parameters, *(f"GLOBAL const real *first{n}" for n in self.snapshots)]),
+            parameters=",\n".join([*slot_parameters(loop), *(f"GLOBAL const real *first{n}" for n in self.snapshots)]),
             indices=self._indices(),
             registers=[
                 *(self._declare(value) for value in values if not isinstance(value, Constant)),
-                *(self._declare(value, "next_") for value in varying),
+                *(self._declare(value, "next_") for value in prefetched),
                 *(self._declare(state, "new_") for state in flow.updates),
             ],
-            load_once=[
-                *(line for value in inputs if value.is_invariant for line in self._load(value, "now")),
+            load_now=[
+                *(line for value in inputs if value not in prefetched for line in self._load(value, "now")),
                 *(line for state in flow.updates for line in self._load_state(state)),
             ],
-            load_first=[line for value in varying for line in self._load(value, "now", "next_")],
-            advance=[line for value in varying for line in self._copy(value, "", "next_")],
-            load_next=[line for value in varying for line in self._load(value, "next", "next_")],
+            load_first=[line for value in prefetched for line in self._load(value, "now", "next_")],
+            advance=[line for value in prefetched for line in self._copy(value, "", "next_")],
+            load_next=[line for value in prefetched for line in self._load(value, "next", "next_")],
             step=[*self._compute(), *self._write_states(), *self._update_states()],
+            reload=[line for value in layout.reloaded for line in self._load(value, "next")],
+            merge_exports=self._merge_exports(),
         )
 
     def _indices(self) -> list[str]:
-        lines, pitch, parts = [], 1, 1
-        for n, axis in reversed(list(enumerate(self.layout.axes))):
-            lines.append(
-                f"const int lane{n} = LOCAL_ID / {pitch} % {axis.lanes}, part{n} = warp / {parts} % {axis.parts};"
-            )
+        lines, axes = [], self.layout.axes
+        # A block's warps are neighbours along the axis over which they may merge their exports.
+        order = sorted(range(len(axes)), key=lambda n: (n != self.layout.exports.merged_axis, -n))
+        for place, n in enumerate(order):
+            axis, pitch = axes[n], self.layout.lanes(range(n + 1, len(axes)))
+            warps = math.prod(axes[inner].parts for inner in order[:place])
+            lines.append(f"const int lane{n} = LOCAL_ID / {pitch} % {axis.lanes};")
+            lines.append(f"const int part{n} = warp / {warps} % {axis.parts};")
             lines.append(f"const int i{n} = (part{n} * {axis.lanes} + lane{n}) * {axis.run};")
             if axis.is_padded:  # so that the last register may lie past the end. It then reads the last element.
                 last = (axis.registers - 1) * axis.threads
                 lines.append(f"const int inside{n} = i{n} + {last} < {axis.size};")
                 lines.append(f"const int tail{n} = inside{n} ? {last} : {axis.size - 1} - i{n};")
-            pitch, parts = pitch * axis.lanes, parts * axis.parts
         return lines
 
     def _tiled(self, axes: Axes) -> list[int]:
@@ -122,7 +114,18 @@ class LoopEmitter(_Emitter):
         tile = {axis: self.layout.axes[axis].registers for axis in self._tiled(axes)}
         self.iterations += 2 * math.prod(count + 1 for count in tile.values())
         head = " ".join(f"EACH(r{axis}, {count})" for axis, count in tile.items())
-        return _block(head, lines) if head else list(lines)
+        return block(head, lines) if head else list(lines)
+
+    def _interleaved(self, axes: Axes, statements: Sequence[str]) -> list[str]:
+        """As `_for_each`, but each statement runs for four registers in turn, which need not wait for each other."""
+        tiled = self._tiled(axes)
+        if not tiled or len(statements) == 1:
+            return self._for_each(axes, statements)
+        inner = max(reversed(tiled), key=lambda axis: self.layout.axes[axis].registers)
+        count = self.layout.axes[inner].registers
+        self.iterations += 2 * len(statements) * self.layout.registers(axes)
+        fours = [f"EACH_OF_FOUR(r{inner}, {count}) {statement}" for statement in statements]
+        return self._for_each(axes - {inner}, block(f"EACH(four, CEIL_DIV({count}, 4))", fours))
 
     def _copy(self, value: Value, to: str, origin: str) -> list[str]:
         return self._for_each(value.axes, [f"{self._element(value, to)} = {self._element(value, origin)};"])
@@ -169,26 +172,43 @@ class LoopEmitter(_Emitter):
     def _load_state(self, state: State) -> list[str]:
         is_real = " && ".join(["active", *self._is_inside(state.axes)])
         memory = self._slot(state.ref, "now", "first" if state in self._shared else "slot")
-        return self._for_each(state.axes, [f"{self._element(state)} = {is_real} ? {memory} : K(0);"])
-
-    def _store(self, statement: str, axes: Axes, apart: Axes = frozenset()) -> str:
-        """By one of the threads that have a copy. Warps that differ along the axes `apart` each store their own."""
-        first = [f"!lane{axis}" if axis in apart else f"!i{axis}" for axis in self.layout.copied_along(axes)]
-        return f"if ({' && '.join(['active', *first, *self._is_inside(axes)])}) {statement}"
+        register = self._element(state)
+        if quads := self._by_quads("LOAD_QUAD", state.ref, state, register, memory):
+            return self._for_each(state.axes, [f"{register} = K(0);", f"if ({is_real}) {quads}"])
+        return self._for_each(state.axes, [f"{register} = {is_real} ? {memory} : K(0);"])
 
     def _write(self, write: Write) -> str:
-        register, memory = self._element(write.value), self._slot(write.ref, "now")
+        """By one of the threads that have a copy."""
+        register, memory, axes = self._element(write.value), self._slot(write.ref, "now"), axes_of(write.ref)
         line = self._by_quads("STORE_QUAD", *write, register, memory) or f"{memory} = {register};"
-        return self._store(line, axes_of(write.ref))
+        first = [f"!i{axis}" for axis in self.layout.copied_along(axes)]
+        return f"if ({' && '.join(['active', *first, *self._is_inside(axes)])}) {line}"
+
+    def _is_first_warp(self, value: Value) -> list[str]:
+        """Of those that have the same tile of an export."""
+        return [f"!part{axis}" for axis in self.layout.copied_along(value.axes | reduced_axes(value))]
 
     def _export(self, value: Value) -> str:
-        start = f"(now[STEP] - first_position + row) * {self.layout.export_width} + {self.export_columns[value]}"
-        size = self.flow.size(value.axes)
-        for axis in sorted(reduced_axes(value)):
-            start += f" + part{axis} * {size}"
-            size *= self.layout.axes[axis].parts
-        memory = self._memory("exports", start, self.dense_strides(value.axes))
-        return self._store(f"{memory} = {self._element(value)};", value.axes, reduced_axes(value))
+        exports = self.layout.exports
+        distinct = value.axes | reduced_axes(value) if value in exports.unshuffled else value.axes
+        conditions = ["active", *(f"!lane{axis}" for axis in self.layout.copied_along(distinct))]
+        if value in exports.merged:
+            tile = f"staged + own_staging + {exports.staged_tile(value)}"
+        else:
+            tile = f"exported + {exports.own_tile(value)}"
+            conditions += self._is_first_warp(value)
+        return f"if ({' && '.join(conditions)}) ({tile})[{exports.within_tile(value)}] = {self._element(value)};"
+
+    def _merge_exports(self) -> list[str]:
+        exports, lines = self.layout.exports, []
+        for value, column in exports.merged.items():
+            assert isinstance(value, Reduction)
+            condition, size = " && ".join(["active", *self._is_first_warp(value)]), exports.tile(value)
+            count = exports.unshuffled.get(value, 1)
+            tiles = f"{count}, staged + {column}, exported + {exports.own_tile(value)}"
+            lines.append(f"if ({condition}) MERGE_WARPS(rx_{value.function}, {size}, {tiles});")
+            self.iterations += (size // self.layout.block_size + 2) * (exports.merged_warps + 2) * (count + 2)
+        return ["SYNC_LOCAL;", *lines] if lines else []
 
     def _accumulate(self, reduction: Reduction) -> str:
         total = self._element(reduction)
@@ -199,7 +219,7 @@ class LoopEmitter(_Emitter):
     def _combine_lanes(self, reductions: Sequence[Reduction]) -> list[str]:
         lines = []
         for reduction in reductions:
-            if self.layout.lanes(reduction.reduced) == 1:
+            if self.layout.lanes(reduction.reduced) == 1 or reduction in self.layout.exports.unshuffled:
                 continue
             mask = sum(
                 (self.layout.axes[axis].lanes - 1) * self.layout.lanes(range(axis + 1, len(self.layout.axes)))
@@ -232,7 +252,7 @@ class LoopEmitter(_Emitter):
             for total in reductions:
                 lines += self._for_each(total.axes, [f"{self._element(total)} = {START[total.function]};"])
             for axes in sorted(by_axes, key=len):
-                lines += self._for_each(axes, by_axes[axes])
+                lines += self._interleaved(axes, by_axes[axes])
             lines += self._combine_lanes(reductions)
         return lines
 
@@ -241,7 +261,7 @@ class LoopEmitter(_Emitter):
         for write in self.split.writes:
             if write.ref.at in _WRITTEN_IF:
                 by_condition[_WRITTEN_IF[write.ref.at]] += self._for_each(axes_of(write.ref), [self._write(write)])
-        return [line for condition, lines in by_condition.items() for line in _block(f"if ({condition})", lines)]
+        return [line for condition, lines in by_condition.items() for line in block(f"if ({condition})", lines)]
 
     def _update_states(self) -> list[str]:
         """In two passes, since one state may become another."""
@@ -249,42 +269,3 @@ class LoopEmitter(_Emitter):
         for state, value in self.flow.updates.items():
             lines += self._for_each(state.axes, [f"{self._element(state, 'new_')} = {self._element(value)};"])
         return lines + [line for state in self.flow.updates for line in self._copy(state, "", "new_")]
-
-
-class FinishEmitter(_Emitter):
-    """Its `text` is the kernel for the deferred writes, which have `width` elements in each row of a step."""
-
-    def __init__(self, loop: Loop, dtype: DType, flow: Dataflow, layout: Layout) -> None:
-        super().__init__(loop, dtype, flow, layout)
-        self.width, lines = 0, []
-        for write in self.split.deferred:
-            start, self.width = self.width, self.width + flow.size(axes_of(write.ref))
-            lines += _block(f"if ({start} <= element && element < {self.width})", self._finish(write, start))
-        self.text = source.fill("gpu/resident_finish", parameters=",\n".join(self.parameters), writes=lines)
-
-    @staticmethod
-    def _offset(strides: Sequence[int]) -> str:
-        return "".join(f" + i{axis} * {stride}" for axis, stride in enumerate(strides) if stride)
-
-    def _finish(self, write: Write, start: int) -> list[str]:
-        ref, lines = write.ref, []
-        for axis, stride in enumerate(self.dense_strides(axes_of(ref))):
-            if stride:
-                lines.append(f"const int i{axis} = (element - {start}) / {stride} % {self.flow.space[axis]};")
-        names: dict[Value, str] = {}
-        for value in walk([write.value], stop=self.export_columns.__contains__):
-            name = names[value] = f"v{len(names)}"
-            if value in self.export_columns:
-                first = f"{self.export_columns[value]}{self._offset(self.dense_strides(value.axes))}"
-                lines.append(f"real {name} = exported[{first}];")
-                if isinstance(value, Reduction):
-                    parts, size = self.layout.parts(value), self.flow.size(value.axes)
-                    lines.append(f"COMBINE_PARTS(rx_{value.function}, {name}, {first}, {parts}, {size});")
-            elif isinstance(value, Constant):
-                names[value] = source.literal(value.source.value, self.dtype)
-            elif isinstance(value, Pointwise):
-                operands = [names[operand] for operand in value.operands]
-                lines.append(f"const real {name} = {FUNCTIONS[value.function].source.format(*operands)};")
-        row = f"(first_{ref.at.name.lower()} + position)"
-        element = f"{row} * {self.loop.widths[ref.slot]} + {ref.column}{self._offset(ref.strides)}"
-        return [*lines, f"slot{ref.slot}[{element}] = {names[write.value]};"]

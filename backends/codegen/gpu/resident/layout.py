@@ -7,9 +7,9 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from rnnx.backends.array import Shape
+from rnnx.backends.codegen.gpu.resident.axes import AxisLayout
 from rnnx.backends.codegen.gpu.resident.dataflow import (
     Axes,
     Constant,
@@ -18,10 +18,10 @@ from rnnx.backends.codegen.gpu.resident.dataflow import (
     Pointwise,
     Reduction,
     State,
-    Value,
     axes_of,
 )
-from rnnx.backends.codegen.gpu.resident.split import Split, reduced_axes, split_step
+from rnnx.backends.codegen.gpu.resident.exports import Exports
+from rnnx.backends.codegen.gpu.resident.split import Split, split_step
 from rnnx.backends.codegen.gpu.strategies.tiling import QUAD
 from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.ir.loop import At, Ref
@@ -30,30 +30,6 @@ from rnnx.backends.thresholds import gpu as thresholds
 WARP = 32  # the most threads that reduce together. Only CUDA takes them for a hardware warp.
 _SECTOR = 8  # elements that memory moves together
 _ARITHMETIC = ("add", "sub", "mul", "neg", "where", "lt", "le", "eq", "ne")  # functions of about one instruction
-
-
-class AxisLayout(NamedTuple):
-    """The threads, numbered `part * lanes + lane`, take turns to hold a `run` of neighbouring indices."""
-
-    size: int
-    lanes: int  # of one warp: a power of two
-    parts: int  # warps
-
-    @property
-    def threads(self) -> int:
-        return self.lanes * self.parts
-
-    @property
-    def registers(self) -> int:
-        return ceil_div(self.size, self.threads)
-
-    @property
-    def run(self) -> int:
-        return 1 if self.is_padded else math.gcd(self.registers, QUAD)
-
-    @property
-    def is_padded(self) -> bool:
-        return self.size % self.threads != 0
 
 
 class _Census:
@@ -71,6 +47,17 @@ class _Census:
             if isinstance(value, Pointwise)
             and (value.axes, split.levels[value]) != (operand.axes, split.levels[operand])
         }
+        # Inputs as large as the state, which have the whole first level in which to arrive.
+        first_used = {each for value in split.values for each in value.operands if split.computed_at(value) == 0}
+        widest = max(len(value.axes) for value in split.values)
+        self.late_inputs = [
+            value
+            for value in split.values
+            if isinstance(value, Input)
+            and not value.is_invariant
+            and len(value.axes) == widest
+            and value not in first_used
+        ]
         for value in split.values:
             if isinstance(value, Input) and not value.is_invariant:
                 self.held[value.axes] += 2  # this step's, and the next one's
@@ -97,13 +84,22 @@ def _sectors(lanes: Shape, strides: Shape) -> int:
 
 
 class Layout:
-    """Each thread holds a tile of every value. Along the axes that a value lacks, threads have copies of it."""
+    """Each thread holds a tile of every value. Along the axes that a value lacks, threads have copies of it.
 
-    def __init__(self, axes: tuple[AxisLayout, ...], split: Split, census: _Census) -> None:
-        self.axes, self.split, self._census = axes, split, census
+    held      a thread's registers for values
+    reloaded  the inputs that are loaded in place at the end of the step before, if there is no room to prefetch them
+    """
+
+    def __init__(
+        self, axes: tuple[AxisLayout, ...], split: Split, census: _Census, max_block: int, max_held: int
+    ) -> None:
+        self.axes, self.split, self._census, self._max_block = axes, split, census, max_block
         self.warp_size = math.prod(axis.lanes for axis in axes)
         self.warps = math.prod(axis.parts for axis in axes)  # of a row
         self._tile = [axis.registers for axis in axes]
+        self.held = sum(count * self.registers(each) for each, count in census.held.items())
+        self.reloaded = census.late_inputs if self.held > max_held else []
+        self.held -= sum(self.registers(value.axes) for value in self.reloaded)
 
     def registers(self, axes: Iterable[int]) -> int:
         return math.prod(self._tile[axis] for axis in axes)
@@ -111,17 +107,15 @@ class Layout:
     def lanes(self, axes: Iterable[int]) -> int:
         return math.prod(self.axes[axis].lanes for axis in axes)
 
-    def parts(self, value: Value) -> int:
-        """How many warps each have a part of a reduction."""
-        return math.prod(self.axes[axis].parts for axis in reduced_axes(value))
-
-    def exported_size(self, value: Value) -> int:
-        return self.parts(value) * math.prod(self.axes[axis].size for axis in value.axes)
+    @functools.cached_property
+    def exports(self) -> Exports:
+        return Exports(self.axes, self.split.exports, self._max_block // self.warp_size)
 
     @property
-    def export_width(self) -> int:
-        """Elements that a row exports in a step."""
-        return sum(map(self.exported_size, self.split.exports))
+    def block_size(self) -> int:
+        if self.exports.merged:
+            return self.exports.merged_warps * self.warp_size
+        return min(self._max_block, max(WARP, 1 << (self.warps * self.warp_size - 1).bit_length()))
 
     def quad_axis(self, ref: Ref) -> int | None:
         """The axis, if any, along which a thread's elements of `ref` lie in aligned quads."""
@@ -141,16 +135,15 @@ class Layout:
         written = [target._replace(at=ref.at) for target, _ in self.split.writes]
         return ref in written and not self.copied_along(axes_of(ref))
 
-    @functools.cached_property
-    def held(self) -> int:
-        """A thread's registers for values."""
-        return sum(count * self.registers(axes) for axes, count in self._census.held.items())
+    @property
+    def _shuffled(self) -> list[Reduction]:
+        return [reduction for reduction in self._census.reductions if reduction not in self.exports.unshuffled]
 
     @functools.cached_property
     def _instructions(self) -> float:
         census, lanes = self._census, tuple(axis.lanes for axis in self.axes)
         total: float = sum(count * self.registers(axes) for axes, count in census.instructions.items())
-        for reduction in census.reductions:
+        for reduction in self._shuffled:
             shuffles = self.registers(reduction.axes) * math.log2(self.lanes(reduction.reduced))
             total += thresholds.SHUFFLE_INSTRUCTIONS * shuffles
         for ref in census.accesses:
@@ -158,14 +151,15 @@ class Layout:
             lane_strides = tuple(axis.run * stride for axis, stride in zip(self.axes, ref.strides, strict=True))
             total += accesses * (thresholds.ACCESS_INSTRUCTIONS + _sectors(lanes, lane_strides) / 2)
         exported = sum(self.registers(value.axes) for value in self.split.exports)
-        return total + 2 * thresholds.ACCESS_INSTRUCTIONS * exported  # which are read again too
+        barrier = thresholds.BLOCK_BARRIER_INSTRUCTIONS if self.exports.merged else 0
+        return total + barrier + 2 * thresholds.ACCESS_INSTRUCTIONS * exported  # which are read again too
 
     def cycles(self, rows: int, cores: int) -> float:
         """The estimate for one step: that of a warp alone, or of a core's share of the warps."""
         slowdown = max(1, rows * self.warps / (cores * thresholds.WARPS_AT_FULL_SPEED))
-        shuffles = sum(math.log2(self.lanes(reduction.reduced)) for reduction in self._census.reductions)
+        shuffles = sum(math.log2(self.lanes(reduction.reduced)) for reduction in self._shuffled)
         waiting = thresholds.GLOBAL_LATENCY_CYCLES + thresholds.SHUFFLE_CYCLES * shuffles
-        exporting = 2 * rows * self.export_width / (cores * thresholds.GLOBAL_LOADS_PER_CYCLE)
+        exporting = 2 * rows * self.exports.width / (cores * thresholds.GLOBAL_LOADS_PER_CYCLE)
         return waiting + exporting + thresholds.NEST_NODE_CYCLES * self._instructions * slowdown
 
 
@@ -178,21 +172,21 @@ def _powers_of_two(sizes: Iterable[int], most: int) -> list[Shape]:
     return found
 
 
-def layouts_of(flow: Dataflow, max_lanes: int, max_held: int) -> Iterator[Layout]:
-    """All whose threads hold at most `max_held` elements."""
+def layouts_of(flow: Dataflow, max_block: int, max_held: int) -> Iterator[Layout]:
+    """All whose threads hold at most `max_held` elements, in blocks of at most `max_block`."""
 
     @functools.cache
     def divided(spread: Axes) -> tuple[Split, _Census] | None:
         split = split_step(flow, spread)
         return split and (split, _Census(split))
 
-    choices = _powers_of_two(flow.space, max_lanes)
+    choices = _powers_of_two(flow.space, min(WARP, max_block))
     warp_size = max(map(math.prod, choices))
     for lanes in (choice for choice in choices if math.prod(choice) == warp_size):
         per_lane = [ceil_div(size, count) for size, count in zip(flow.space, lanes, strict=True)]
         for tile in _powers_of_two(per_lane, thresholds.RESIDENT_MAX_TILE):
             axes = tuple(map(AxisLayout, flow.space, lanes, map(ceil_div, per_lane, tile)))
             if found := divided(frozenset(number for number, axis in enumerate(axes) if axis.parts > 1)):
-                layout = Layout(axes, *found)
+                layout = Layout(axes, *found, max_block, max_held)
                 if layout.held <= max_held:
                     yield layout

@@ -1,7 +1,8 @@
 """Divides a step between the loop and a kernel that follows it.
 
-Warps never wait for each other. So where an axis is spread over several, a reduction along it is only partial in the
-loop. Each warp exports its part, and whatever needs the whole is finished afterwards, for all the steps at once.
+A warp's state never waits for another warp. So where an axis is spread over several, a reduction along it is only
+partial in the loop. The parts are exported, and whatever needs the whole is finished afterwards, for all the steps at
+once.
 """
 
 from __future__ import annotations
@@ -15,14 +16,33 @@ from rnnx.backends.ir.loop import At
 
 class Split(NamedTuple):
     values: list[Value]  # that the loop computes, each after its operands
-    levels: dict[Value, int]  # how many reductions, one after another, each has to wait for
+    levels: dict[Value, int]  # after how many rounds of reductions each is there
     writes: list[Write]  # in the loop
     exports: list[Value]  # from the loop, for...
     deferred: list[Write]  # ...the writes that follow it
 
+    def computed_at(self, value: Value) -> int:
+        """A reduction is there only in the level after the one that adds it up."""
+        return self.levels[value] - isinstance(value, Reduction)
+
 
 def reduced_axes(value: Value) -> Axes:
     return value.reduced if isinstance(value, Reduction) else Axes()
+
+
+def _levels(values: list[Value]) -> dict[Value, int]:
+    """Each value is computed as late as it can be without adding a pass over the state, so that few are held."""
+    earliest: dict[Value, int] = {}  # in which it can be computed. A reduction is there one level later
+    for value in values:
+        earliest[value] = max((earliest[each] + isinstance(each, Reduction) for each in value.operands), default=0)
+    _, last_pass = max((len(value.axes | reduced_axes(value)), earliest[value]) for value in values)
+    latest: dict[Value, int] = {}
+    for value in reversed(values):
+        level = latest.setdefault(value, max(earliest[value], last_pass))
+        for operand in value.operands:
+            needed_by = level - isinstance(operand, Reduction)
+            latest[operand] = min(latest.get(operand, needed_by), needed_by)
+    return {value: latest[value] + isinstance(value, Reduction) if value.operands else 0 for value in values}
 
 
 def split_step(flow: Dataflow, spread: Axes) -> Split | None:
@@ -44,7 +64,4 @@ def split_step(flow: Dataflow, spread: Axes) -> Split | None:
     after = walk([write.value for write in deferred], stop=lambda value: value not in late)
     exports = [value for value in after if value not in late and not isinstance(value, Constant)]
     values = walk([*flow.updates, *flow.updates.values(), *(write.value for write in writes), *exports])
-    levels: dict[Value, int] = {}
-    for value in values:
-        levels[value] = max((levels[operand] for operand in value.operands), default=0) + isinstance(value, Reduction)
-    return Split(values, levels, writes, exports, deferred)
+    return Split(values, _levels(values), writes, exports, deferred)

@@ -12,7 +12,7 @@ from rnnx.backends.codegen.gpu.nests import GpuNests
 from rnnx.backends.codegen.gpu.resident.core import TABLE_DEFINES, CoreLoop, step_tables
 from rnnx.backends.codegen.gpu.resident.dataflow import dataflow_of
 from rnnx.backends.codegen.gpu.resident.distribution import Distributed, distribute
-from rnnx.backends.codegen.gpu.resident.layout import WARP, layouts_of
+from rnnx.backends.codegen.gpu.resident.layout import layouts_of
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
 from rnnx.backends.codegen.launch import MAX_ELEMENTS, Kernel, beyond_32_bits, launches
 from rnnx.backends.ir.loop import At, Loop, Steps
@@ -99,7 +99,7 @@ def _core_loops(spec: LoopSpec) -> list[CoreLoop]:
     if flow is None:
         return []
     max_held = (limits.item_registers - thresholds.RESIDENT_WORKING_REGISTERS) * 4 // spec.dtype.itemsize
-    layouts = list(layouts_of(flow, min(WARP, spec.device.schedule.group), max_held))
+    layouts = list(layouts_of(flow, min(thresholds.RESIDENT_BLOCK_SIZE, spec.device.schedule.group), max_held))
     found: list[CoreLoop] = []
     for rows in thresholds.RESIDENT_PLANNED_ROWS:
         cycles = {layout: layout.cycles(rows, limits.cores) for layout in layouts}

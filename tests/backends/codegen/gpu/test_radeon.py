@@ -69,12 +69,12 @@ def test_the_top_candidate_spills_no_register(device, cell, units):
 
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("cell, sizes", matrices.REAL)
-def test_a_state_in_registers_is_not_spilled_and_waits_at_no_barrier(device, cell, sizes):
+def test_a_state_in_registers_is_not_spilled_and_waits_at_one_barrier_at_most(device, cell, sizes):
     radeon = with_limits(device, **loops.RADEON, has_shuffles=True, shuffle_lanes=32)
     for loop in matrices.loops_of(cell, *sizes):
         for name, text in matrices.programs(loops.top_candidate(radeon, loop)):
             assembly = build("gfx906", text).stdout
-            assert re.findall(r"ScratchSize: (\d+)", assembly)[-1] == "0" and "s_barrier" not in assembly, name
+            assert re.findall(r"ScratchSize: (\d+)", assembly)[-1] == "0" and assembly.count("s_barrier") <= 1, name
 
 
 def test_an_unresolved_call_would_be_noticed():
