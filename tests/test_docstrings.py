@@ -52,8 +52,9 @@ def test_every_public_name_has_a_docstring():
     assert [name for name, text in DOCSTRINGS.items() if not text] == []
 
 
-def test_every_public_class_has_an_example():
-    assert [name for name, value in PUBLIC.items() if inspect.isclass(value) and not examples(name)] == []
+def test_every_public_class_and_function_has_an_example():
+    exported = [name for name, value in PUBLIC.items() if callable(value) and name.rpartition(".")[0] in MODULES]
+    assert [name for name in exported if not examples(name)] == []
 
 
 def test_the_arguments_that_a_docstring_lists_are_those_of_the_signature():
