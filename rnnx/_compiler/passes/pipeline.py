@@ -15,6 +15,7 @@ from rnnx._compiler.passes.differentiate import differentiate
 from rnnx._compiler.passes.flatten import flatten
 from rnnx._compiler.passes.hoist import hoist
 from rnnx._compiler.passes.nests import form_nests
+from rnnx._compiler.passes.reassociate import reassociate
 from rnnx._compiler.passes.tile import tile_contractions
 from rnnx._compiler.passes.transpose_states import transpose_states
 from rnnx._compiler.passes.unroll import unroll_short_axes
@@ -28,6 +29,7 @@ Pass = Callable[[Graph], Graph]
 PREPARING: tuple[Pass, ...] = (
     decompose_composites,
     keep_checks_in_a_state,
+    reassociate,
     hoist,
     transpose_states,
 )
