@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Shape
-from rnnx.backends.ir.expr import Expr
+from rnnx.backends.ir.expr import Expr, arguments_read
 from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Store
 
 
@@ -33,6 +33,10 @@ class Site(NamedTuple):
     stage: Stage
     store: Store
     result: Expr
+
+    @property
+    def loads(self) -> list[Ref]:
+        return [self.stage.loads[number] for number in sorted(arguments_read((self.result,)))]
 
     @property
     def kept(self) -> list[int]:
