@@ -48,11 +48,15 @@ class LoopSource:
     def row_stride(self, ref: Ref) -> str:
         return self.dim(0 if ref.at is At.SHARED else self.loop.widths[ref.slot])
 
-    def address(self, ref: Ref, row: str, step: str = "step") -> str:
-        """A pointer to the first column of `ref` in a row of a step."""
+    def offset(self, ref: Ref, row: str, step: str = "step") -> str:
+        """Within its slot, of the first column of `ref` in a row of a step."""
         if ref.at in _MOVING:
             row = f"({step}[{ref.at.name}] + {row})"
-        return f"slot{ref.slot} + ({row} * {self.row_stride(ref)} + {self.dim(ref.column)})"
+        return f"{row} * {self.row_stride(ref)} + {self.dim(ref.column)}"
+
+    def address(self, ref: Ref, row: str, step: str = "step") -> str:
+        """A pointer to that column."""
+        return f"slot{ref.slot} + ({self.offset(ref, row, step)})"
 
     def locate(self, stage: Stage) -> list[str]:
         """Declares the pointers that `epilogue` uses, for the current `row`."""

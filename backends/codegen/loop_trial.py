@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnx.backends.array import Array, DType
+from rnnx.backends.codegen.launch import ceil_div
 from rnnx.backends.codegen.schedule import RunLoop
 from rnnx.backends.device import Device
 from rnnx.backends.ir.loop import At, Loop, Steps
@@ -41,8 +42,10 @@ class LoopTrial:
                 _, columns = self.weight_shapes.get(weight, (0, 0))
                 self.weight_shapes[weight] = left.width, max(columns, column + gates * stage.units)
 
-    def title(self, size: SizeClass) -> str:
-        units = max(stage.units for stage in self.loop.stages)
+    def title(self, size: SizeClass, sizes_vary: bool) -> str:
+        """Where sizes vary, it is the same for all those up to a power of four."""
+        largest = max(stage.units for stage in self.loop.stages)
+        units = f"up to {4 ** ceil_div((largest - 1).bit_length(), 2)}" if sizes_vary else largest
         direction = "backward" if self.loop.backward else "forward"
         length = "short" if size.length == _SHORT else "long"
         return f"a {direction} loop of {units} units, on {length} batches of about {size.rows} rows"

@@ -44,6 +44,8 @@ LAUNCH_CYCLES = 15_000
 GRID_BARRIER_CYCLES = 2000
 EPILOGUE_CYCLES = 500
 GLOBAL_LATENCY_CYCLES = 300
+# And for one from shared memory.
+SHARED_LATENCY_CYCLES = 30
 # What one core does in a cycle: multiply-adds, loads of an element, and 32-bit words of weights on tensor cores.
 MULTIPLICATIONS_PER_CYCLE = 64
 SHARED_LOADS_PER_CYCLE = 32
@@ -70,6 +72,8 @@ RESIDENT_PLANNED_ROWS = (TYPICAL_ROWS, 1, 4, 64, 256)
 
 # A candidate is not timed if its estimated cycles are more than this many times the best. A bound on build time.
 AUTOTUNE_MAX_SLOWDOWN = 8
+# Without autotuning, a size of batch gets a kernel of its own if that should be so many times as fast. Likewise.
+UNTUNED_MIN_GAIN = 1.5
 
 # Registers in time loops, counted in elements for each thread. All are compiled: at these values the kernels that
 # the tests build do not spill. Whether other values would be faster is unmeasured.
@@ -81,9 +85,13 @@ TENSOR_WORKING_REGISTERS = 116
 TENSOR_REGISTERS_PER_COLUMN_TILE = 12
 # Registers that the register-resident strategy keeps from a step's values, for addresses and temporaries.
 RESIDENT_WORKING_REGISTERS = 64
+# Registers that a loop with nests keeps from its weights besides, and those that a batch of a nest's loads may take.
+NEST_WORKING_REGISTERS = 16
+NEST_BATCH_REGISTERS = 24
 # Columns of a matmul for one thread, past which a strategy does not fit.
 MAX_THREAD_COLUMNS = 8
-# Registers for the next step's inputs, past which the block-persistent strategy does not fit.
+# Registers for the next step's inputs, past which the block-persistent strategy does not fit. With nests, inputs
+# past it are read from global memory instead.
 MAX_PREFETCH_REGISTERS = 32
 # One k-tile of the per-step strategy may take the registers divided by these: for its weights, for prefetching the
 # left operand, and for the thread's whole part of the left operand, which a compiler may load at once.
@@ -112,15 +120,18 @@ RESIDENT_MAX_TILE = 64
 RESIDENT_MAX_AXES = 4
 RESIDENT_MAX_STATES = 16
 RESIDENT_MAX_STAGES = 48
-# Blocks for one row of a loop with axes.
-NEST_MAX_BLOCKS_PER_ROW = 4096
-# A nest's reduction is unrolled by this, to keep loads in flight, if its program has at most so many nodes.
-NEST_UNROLL = 8
-NEST_MAX_UNROLLED_NODES = 6
-# Values that each lane of a nest's reduction must have, over the innermost axis and over any other. With fewer,
-# combining the lanes should cost more than it saves.
-NEST_MIN_DEPTH_PER_INNER_LANE = 2
-NEST_MIN_DEPTH_PER_OUTER_LANE = 8
+# Blocks for one row of a nest. It takes more than so many elements to be worth splitting.
+NEST_MAX_PARTS = 4096
+NEST_MIN_PART_ELEMENTS = 1024
+# The numbers of them for which a nest is planned, where each call chooses how many there are.
+NEST_LIKELY_PARTS = (1, 8)
+# Elements of a nest whose loads a thread keeps in flight, and the operations of its program that this may unroll.
+NEST_MAX_BATCH = 12
+NEST_BATCH_OPERATIONS = 96
+# Neighbouring threads that read neighbouring elements in a nest's reduction. Derived: 32 bytes are loaded at a time.
+NEST_MIN_COALESCED_THREADS = 8
+# Sizes of one loop with axes that get kernels of their own, before one serves all others. A bound on build time.
+MAX_SPECIALISED_SIZES = 2
 
 # Long sequences
 

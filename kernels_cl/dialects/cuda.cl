@@ -26,6 +26,9 @@ struct alignas(16) Quad { real x, y, z, w; };
 #define TO_BITS(x) __float_as_int(x)
 #define FROM_BITS(x) __int_as_float(x)
 #define QUICK_EXP __expf  // its error is about what one more rounding of its argument would cause
+#define QUICK_DIVIDE __fdividef  // to two roundings
+#define ISSUE_LOADS asm volatile("" ::: "memory")  // the compiler moves no load past it, down to its use
+#define MUL_HI __umulhi
 #define TO_FLOAT(x) ((float)(x))
 
 #ifdef SHARED_MEMORY_QUADS

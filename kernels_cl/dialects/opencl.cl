@@ -33,6 +33,8 @@ typedef JOIN(REAL, 4) Quad;
 #define LOCAL_MEMORY(name, quads) __local real name[4 * (quads)] __attribute__((aligned(sizeof(Quad))))
 #define TO_BITS(x) VECTOR(as_int)(x)
 #define FROM_BITS(x) VECTOR(as_float)(x)
+#define ISSUE_LOADS
+#define MUL_HI mul_hi
 #if LANES > 1 && defined(__clang__)
 #define TO_FLOAT(x) __builtin_convertvector(x, V)  // one instruction, where a driver's convert_floatn may be a call
 #else

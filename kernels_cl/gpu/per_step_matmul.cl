@@ -5,6 +5,7 @@
     enum { K_TILES = QUADS / K_TILE_QUADS, LEFT_QUADS = ROWS * DEPTH / 4, FETCHES = CEIL_DIV(LEFT_QUADS, GROUP) };
     GLOBAL const Quad *const packed = $packed;
     GLOBAL const real *const from = $left;
+    const int left_stride = $left_stride;
     LOCAL real *const results = $results;
     Quad weights[K_TILE_QUADS * THREAD_COLUMNS], next_weights[K_TILE_QUADS * THREAD_COLUMNS], next_left[FETCHES], zero;
     zero.x = zero.y = zero.z = zero.w = 0;  // left uninitialised, the arrays would hold registers in all other stages
@@ -16,7 +17,7 @@
         if (k_tile + 1 < K_TILES) {
             UNROLL for (int i = 0; i < FETCHES; ++i) {
                 const int index = 4 * (i * GROUP + LOCAL_ID), k = next * DEPTH + index % DEPTH;
-                GLOBAL const real *const row = from + MIN(index / DEPTH, rows - 1) * LEFT_STRIDE;
+                GLOBAL const real *const row = from + MIN(index / DEPTH, rows - 1) * left_stride;
                 READ_QUAD(next_left[i], GLOBAL, row, k, LEFT_WIDTH, LEFT_ALIGNED, LEFT_WIDTH % DEPTH == 0)
             }
             UNROLL for (int i = 0; i < K_TILE_QUADS * THREAD_COLUMNS; ++i) {

@@ -10,6 +10,11 @@
     for (int first = 0; first < rows; first += THREAD_ROWS) {
         LOCAL const real *const left = $left + first * PITCH;
         DECLARE_SUMS;
+        enum { FIRST_GLOBAL = REGISTER_QUADS + SHARED_QUADS };
+        Quad fetched[THREAD_COLUMNS];  // a quad ahead
+        UNROLL for (int c = 0; c < (FIRST_GLOBAL < QUADS ? THREAD_COLUMNS : 0); ++c) {
+            fetched[c] = packed[(FIRST_GLOBAL * THREAD_COLUMNS + c) * GROUP];
+        }
         Quad ring[LEAD + 1][THREAD_ROWS];
         UNROLL for (int q = 0; q < REGISTER_QUADS + LEAD; ++q) {
             if (q < REGISTER_QUADS) READ_LEFT(ring[q % (LEAD + 1)], left, q)
@@ -20,8 +25,12 @@
         UNROLL_BY_2 for (int q = 0; q < SHARED_QUADS; ++q) {
             ACCUMULATE(left, REGISTER_QUADS + q, in_shared + q * THREAD_COLUMNS * GROUP, GROUP)
         }
-        UNROLL_BY_2 for (int q = REGISTER_QUADS + SHARED_QUADS; q < QUADS; ++q) {
-            ACCUMULATE(left, q, packed + q * THREAD_COLUMNS * GROUP, GROUP)
+        UNROLL_BY_2 for (int q = FIRST_GLOBAL; q < QUADS; ++q) {
+            GLOBAL const Quad *const following = packed + MIN(q + 1, QUADS - 1) * THREAD_COLUMNS * GROUP;
+            Quad current[THREAD_COLUMNS];
+            UNROLL for (int c = 0; c < THREAD_COLUMNS; ++c) current[c] = fetched[c], fetched[c] = following[c * GROUP];
+            ISSUE_LOADS;
+            ACCUMULATE(left, q, current, 1)
         }
         STORE_SUMS(results, first)
     }

@@ -1,4 +1,4 @@
-// The solvers of gpu/nests.cl. A block takes whole matrices, and a thread a column of one, so that loads coalesce.
+// The solvers in a time loop. A block takes whole matrices, and a thread a column of one, so that loads coalesce.
 // Step k of an elimination only reads the pivot's column, or for CHOLESKY its row, so it needs one barrier.
 
 // Step k for another `column`, of A or of X, whose elements are `down` apart.
@@ -43,15 +43,14 @@ INLINE void substitute(GLOBAL const real *a, const int down, const int across, c
     }
 }
 
-// This block's share of the matrices of a row, unless the stage does not run. X starts as `b`, which for CHOLESKY is A.
+// The `part`-th `share` of the matrices of a row. X starts as `b`, which for CHOLESKY is A.
 INLINE void run_solver(GLOBAL const int *sizes, GLOBAL const real *a, GLOBAL const real *b, GLOBAL real *results,
-                       const int block, const int blocks, const int runs)
+                       const int part, const int share)
 {
     const int kind = sizes[SOLVER_KIND], n = sizes[SOLVER_SIZE], m = sizes[SOLVER_COLUMNS];
     const int stride = sizes[SOLVER_STRIDE];
     GLOBAL const int *const of_a = sizes + SOLVER_A, *const of_b = sizes + SOLVER_B;
-    const int share = CEIL_DIV(sizes[SOLVER_MATRICES], blocks), first = block * share;
-    const int count = runs ? MAX(0, MIN(share, sizes[SOLVER_MATRICES] - first)) : 0;
+    const int first = part * share, count = MAX(0, MIN(share, sizes[SOLVER_MATRICES] - first));
     const int is_triangle = kind == LOWER || kind == UPPER;
     const int work_columns = kind == LU ? n : 0, columns = work_columns + m;
 

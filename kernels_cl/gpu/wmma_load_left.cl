@@ -3,6 +3,7 @@
     // issues the loads for IN_FLIGHT quads of words before it waits for any. Past the end it repeats the last quad.
     enum { $sizes };
     GLOBAL const real *const from = $left;
+    const int left_stride = $left_stride;
     const unsigned int quads = rows * ROW_QUADS;
     for (unsigned int first = LOCAL_ID; first < quads; first += IN_FLIGHT * GROUP) {
         Quad loaded[IN_FLIGHT][WORD_VALUES];
@@ -10,7 +11,7 @@
             const unsigned int i = MIN(first + b * GROUP, quads - 1);
             UNROLL for (int j = 0; j < WORD_VALUES; ++j) {
                 const int k = 4 * (i % ROW_QUADS * WORD_VALUES + j), inside = LEFT_WIDTH == 4 * WORD_VALUES * ROW_QUADS;
-                READ_QUAD(loaded[b][j], GLOBAL, from + i / ROW_QUADS * LEFT_STRIDE, k, LEFT_WIDTH, LEFT_ALIGNED, inside)
+                READ_QUAD(loaded[b][j], GLOBAL, from + i / ROW_QUADS * left_stride, k, LEFT_WIDTH, LEFT_ALIGNED, inside)
             }
         }
         UNROLL for (int b = 0; b < IN_FLIGHT; ++b) {

@@ -10,14 +10,15 @@ from examples.cells import AttentionDecoder, GatedDeltaNet, Mamba, MinGRU, MuFuR
 from rnnx import nn
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.cpu import loop as cpu_loop
-from rnnx.backends.codegen.gpu import nests as gpu_nests
+from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
 from rnnx.backends.ir.expr import nodes
 from rnnx.backends.thresholds import cpu as thresholds
 from rnnx.backends.thresholds import host as host_thresholds
 from tests import workload
 from tests.backends.codegen.gpu import loops
 from tests.helpers import array, assert_close, flatten, gradients, normal, paths, stepwise
-from tests.targets import CUDA_ALONE, GPU_SCHEDULE, with_limits
+from tests.targets import GPU_SCHEDULE, with_limits
 
 F = nn.functional
 
@@ -297,7 +298,7 @@ def test_a_programs_size_does_not_depend_on_a_tensors_and_a_memory_is_not_copied
     assert max(slot.size for slots in long.values() for slot in slots) == 2 * 700 * 40
 
 
-@pytest.mark.on("cpu", GPU_SCHEDULE)
+@pytest.mark.on("cpu")
 def test_a_memory_of_another_length_builds_no_loop(device):
     other = with_limits(device)
     other.build = mock.Mock(return_value=mock.Mock(library=mock.Mock()))
@@ -350,21 +351,10 @@ def test_one_row_is_spread_over_a_cards_groups_with_no_wait_between_them(device)
     card = with_limits(device, **loops.H100)
     for loop in planned(lambda: MinGRU(5, 1024)):
         choice = loops.top_candidate(card, loop)
-        assert choice.blocks >= 32 and not choice.barriers
+        assert choice.blocks >= 32 and not any(choice.barriers(choice.split_for(1)))
     for loop in planned(lambda: GatedDeltaNet(5, 512, heads=8)):
-        assert gpu_nests.GpuNests(card, loop, FLOAT32).choose(1) == (8, "none")
-
-
-@pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
-@pytest.mark.parametrize("sharing", [(2, "none"), (3, "launch"), (2, "barrier")], ids=lambda sharing: sharing[1])
-def test_groups_that_share_a_row_give_the_loops_results(device, monkeypatch, sharing):
-    if sharing[1] == "barrier" and not device.limits.has_grid_barrier:
-        pytest.skip("its groups cannot wait for each other")
-    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.RowSplit(*sharing))
-    other = with_limits(device)
-    other.schedule.preferred = "global memory"
-    with rnnx.use(other):
-        assert_like_the_loop(nn.Sequencer(GatedDeltaNet(5, 36, heads=2)), inputs(4, 3, 5), lengths=[4, 1, 3])
+        plans = gpu_loop.ranked(LoopSpec(card, loop, FLOAT32))
+        assert plans["per-step, 8 rows"].split_for(1) == (8, False) and plans["block-persistent, 1 row"].parts == 8
 
 
 @pytest.mark.on("numpy", GPU_SCHEDULE)

@@ -13,7 +13,8 @@ from rnnx.backends.codegen.contraction import fills_tiles
 from rnnx.backends.codegen.cpu.contraction import CpuContractions
 from rnnx.backends.codegen.cpu.loop import CpuLoop
 from rnnx.backends.codegen.cpu.matmul import CpuMatmul
-from rnnx.backends.codegen.gpu import nests as gpu_nests
+from rnnx.backends.codegen.gpu.schedule import GpuSchedule
+from rnnx.backends.codegen.gpu.strategies.per_step import PerStep
 from rnnx.backends.ir.loop import At
 from rnnx.backends.thresholds import cpu as thresholds
 from rnnx.backends.thresholds import host as host_thresholds
@@ -93,7 +94,8 @@ def assert_right(name, rows=5, **options):
 @pytest.fixture
 def always_tiled(monkeypatch):
     """A GPU's cost model would leave contractions as small as these in their nests."""
-    monkeypatch.setattr(gpu_nests.GpuNests, "tiled", lambda self, rows, split: list(self.contractions))
+    monkeypatch.setattr(GpuSchedule, "preferred", "per-step")
+    monkeypatch.setattr(PerStep, "tiled", lambda self, rows, split: list(self.contractions))
 
 
 @pytest.mark.on("numpy", "cpu")
@@ -107,15 +109,15 @@ def test_a_contraction_gives_the_loops_results(device, name):
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "graph")) for name in CELLS]
 )
 def test_every_devices_tiles_give_the_loops_results(device, always_tiled, name):
-    assert_right(name, lengths=RAGGED)
+    is_gpu = device.backend != "numpy" and device.schedule.name == "gpu"
+    with rnnx.use(with_limits(device) if is_gpu else device):  # which has chosen no strategy for this loop yet
+        assert_right(name, lengths=RAGGED)
 
 
 @pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
-@pytest.mark.parametrize("sharing", [(1, "none"), (3, "launch"), (2, "barrier")], ids=lambda sharing: sharing[1])
-def test_a_gpus_tiles_take_turns_with_its_nests(device, always_tiled, monkeypatch, sharing):
-    if sharing[1] == "barrier" and not device.limits.has_grid_barrier:
-        pytest.skip("its groups cannot wait for each other")
-    monkeypatch.setattr(gpu_nests.GpuNests, "_choose", lambda *_: gpu_nests.RowSplit(*sharing))
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_gpus_tiles_take_turns_with_its_nests(device, always_tiled, monkeypatch, parts):
+    loops.split_rows(monkeypatch, parts)
     with rnnx.use(with_limits(device)):
         assert_right("convolutional GRU", rows=3, lengths=[4, 1, 3])
 
@@ -229,8 +231,8 @@ def test_a_card_tiles_the_contractions_that_pay_for_a_launch(device, side, chann
         cell = Equation(equation, channels * side**2, w=(channels, channels, 3, 3))
         planned = loops_of(nn.Sequencer(cell), inputs(1, 1, channels))
     for loop in planned:
-        nests = gpu_nests.GpuNests(with_limits(device, **loops.H100), loop, FLOAT32)
-        assert nests.contractions and bool(nests.tiled(16, nests.choose(16))) == is_tiled
+        plan = loops.top_candidate(with_limits(device, **loops.H100), loop)
+        assert (isinstance(plan, PerStep) and bool(plan.tiled(16, plan.split_for(16)))) == is_tiled
 
 
 @pytest.mark.on("cpu")

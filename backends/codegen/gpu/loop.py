@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from rnnx.backends.array import Array
-from rnnx.backends.codegen.gpu.nests import GpuNests
 from rnnx.backends.codegen.gpu.resident.strategy import resident_plans
 from rnnx.backends.codegen.gpu.strategies.block_persistent import BlockPersistent
 from rnnx.backends.codegen.gpu.strategies.grid_persistent import GridPersistent
@@ -53,6 +52,7 @@ CANDIDATES = {
     "grid-persistent, 2 partitions": Candidate(partial(GridPersistent, partitions=2), _GRID_TILES),
     "grid-persistent, 4 partitions": Candidate(partial(GridPersistent, partitions=4), _GRID_TILES),
     "grid-persistent, 1 partition": Candidate(partial(GridPersistent, partitions=1), _GRID_TILES),
+    "grid-persistent, 1 row": Candidate(partial(GridPersistent, partitions=1), [Tile(1, 4)]),
     "tensor cores, 2 partitions": Candidate(partial(TensorCores, partitions=2), _TENSOR_TILES, rounds_operands=True),
     "tensor cores, 4 partitions": Candidate(partial(TensorCores, partitions=4), _TENSOR_TILES, rounds_operands=True),
     "tensor cores, 1 partition": Candidate(partial(TensorCores, partitions=1), _TENSOR_TILES, rounds_operands=True),
@@ -60,22 +60,20 @@ CANDIDATES = {
     "per-step, 8 rows": Candidate(partial(PerStep, partitions=1), _PER_STEP_TILES),
     "per-step, 16 rows": Candidate(partial(PerStep, partitions=4), [Tile(16, 2, 16), Tile(16, 1, 16)]),
 }
-GLOBAL_MEMORY = "global memory"
-# The others are checked against the one of these that a loop has, which keeps nothing on the chip between steps.
-_REFERENCES = ("per-step, 8 rows", GLOBAL_MEMORY)
+# The others are checked against this one, which keeps nothing on the chip between steps.
+REFERENCE = "per-step, 8 rows"
+# A loop of nests alone has no weights for a tile of rows to share, and so takes one of each strategy.
+_FOR_NESTS_ALONE = ("block-persistent, 1 row", "grid-persistent, 1 partition", REFERENCE)
 _TOLERANCES = {precision.HIGHEST: tuner.TOLERANCE, precision.HIGH: 4e-3, precision.MEDIUM: 2e-2}
 
 
-def _plans_with_axes(spec: LoopSpec) -> dict[str, Plan]:
-    nests = GpuNests(spec.device, spec.loop, spec.dtype)
-    return {**resident_plans(spec), **({GLOBAL_MEMORY: nests} if nests.fits else {})}
-
-
-def _plans_for_vectors(spec: LoopSpec) -> dict[str, Plan]:
+def _tiled_plans(spec: LoopSpec) -> dict[str, Plan]:
     plans: dict[str, Plan] = {}
-    may_round = spec.precision != precision.HIGHEST and any(stage.matmuls for stage in spec.loop.stages)
+    has_weights = any(stage.matmuls for stage in spec.loop.stages)
     for name, candidate in CANDIDATES.items():
-        if candidate.rounds_operands and not may_round:
+        if candidate.rounds_operands and (spec.precision == precision.HIGHEST or not has_weights):
+            continue
+        if not spec.loop.is_flat and not has_weights and name not in _FOR_NESTS_ALONE:
             continue
         for tile in candidate.tiles:
             plan = candidate.strategy(spec, tile)
@@ -87,7 +85,7 @@ def _plans_for_vectors(spec: LoopSpec) -> dict[str, Plan]:
 
 def ranked(spec: LoopSpec) -> dict[str, Plan]:
     """The candidates that fit the device, by their estimated cycles, fewest first. Nothing is built."""
-    plans = _plans_for_vectors(spec) if spec.loop.is_flat else _plans_with_axes(spec)
+    plans = {**resident_plans(spec), **_tiled_plans(spec)}
     return dict(sorted(plans.items(), key=lambda item: item[1].cycles(thresholds.TYPICAL_ROWS)))
 
 
@@ -100,13 +98,13 @@ class GpuLoop:
             raise DeviceError("one step of the cell needs more local memory, or longer loops, than this device has")
         self.spec = spec
         self.plans = {name: plan for name, plan in plans.items() if name.startswith(preferred)} or plans
-        self._chosen: dict[SizeClass, Plan] = {}
-        self._build_one()
+        self._chosen: dict[tuple[SizeClass, bool], Plan] = {}
+        self._typical = self._first_that_builds(self.plans)  # so that the loop is sure to run
 
-    def _build_one(self) -> None:
-        """Drops candidates until one builds, so that the loop is sure to run."""
+    def _first_that_builds(self, plans: Mapping[str, Plan]) -> Plan:
+        """Those before it are dropped."""
         failures: dict[str, DeviceError] = {}
-        for name, plan in self.plans.items():
+        for name, plan in plans.items():
             try:
                 plan.build()
                 break
@@ -117,21 +115,31 @@ class GpuLoop:
         for name, failure in failures.items():
             del self.plans[name]
             warnings.warn(f"{self.spec.device} will not use '{name}' for a cell's loop: {failure}", stacklevel=2)
+        return plan
+
+    def _by_cost(self, rows: int) -> dict[str, Plan]:
+        return dict(sorted(self.plans.items(), key=lambda item: item[1].cycles(rows)))
+
+    def _estimate(self, size: SizeClass) -> Plan:
+        """The cost model's choice. It builds no other kernel for a small gain."""
+        likeliest = self._by_cost(size.rows)
+        gain = self._typical.cycles(size.rows) / next(iter(likeliest.values())).cycles(size.rows)
+        return self._first_that_builds(likeliest) if gain > thresholds.UNTUNED_MIN_GAIN else self._typical
 
     def _autotune(self, size: SizeClass) -> Plan:
-        device, loop, dtype, level = self.spec
+        device, loop, dtype, level, sizes_vary = self.spec
         trial = LoopTrial(device, loop, dtype)
-        cycles = {name: plan.cycles(size.rows) for name, plan in self.plans.items()}
-        likeliest = {name: self.plans[name] for name in sorted(cycles, key=cycles.__getitem__)}
+        likeliest = self._by_cost(size.rows)
+        cycles = {name: plan.cycles(size.rows) for name, plan in likeliest.items()}
         max_cycles = thresholds.AUTOTUNE_MAX_SLOWDOWN * min(cycles.values())
-        reference = next((name for name in _REFERENCES if name in self.plans), next(reversed(self.plans)))
+        reference = REFERENCE if REFERENCE in self.plans else next(reversed(self.plans))
         # At small widths several candidates generate the same kernel, and only the first of those is timed.
         by_kernel = {self.plans[reference].key: reference}
         for name, plan in likeliest.items():
             if cycles[name] <= max_cycles:
                 by_kernel.setdefault(plan.key, name)
         problem = tuner.Problem(
-            title=trial.title(size) + ("" if level == precision.HIGHEST else f", at {level} precision"),
+            title=trial.title(size, sizes_vary) + ("" if level == precision.HIGHEST else f", at {level} precision"),
             key="\n".join(by_kernel),
             candidates={name: plan for name, plan in likeliest.items() if name in by_kernel.values()},
             simplest=reference,
@@ -142,12 +150,12 @@ class GpuLoop:
         return tuner.choose(device, problem)
 
     def choose(self, steps: Steps) -> Plan:
-        if not tuner.is_on() or len(self.plans) == 1:
-            return next(iter(self.plans.values()))
-        size = SizeClass.of(steps)
-        if size not in self._chosen:
-            self._chosen[size] = self._autotune(size)
-        return self._chosen[size]
+        if len(self.plans) == 1:
+            return self._typical
+        key = size, is_tuned = SizeClass.of(steps), tuner.is_on()
+        if key not in self._chosen:
+            self._chosen[key] = self._autotune(size) if is_tuned else self._estimate(size)
+        return self._chosen[key]
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
         self.choose(steps)(steps, slots, weights)

@@ -7,6 +7,7 @@ from rnnx.backends.codegen.device import KernelDevice
 from rnnx.backends.codegen.gpu.contraction import GpuContractions
 from rnnx.backends.codegen.gpu.loop import GpuLoop
 from rnnx.backends.codegen.gpu.matmul import GpuMatmul
+from rnnx.backends.codegen.gpu.specialisation import Specialisations
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
 from rnnx.backends.codegen.launch import MAX_BLOCKS, ceil_div
 from rnnx.backends.codegen.schedule import RunLoop
@@ -31,6 +32,7 @@ class GpuSchedule:
         self.group = min(thresholds.MAX_BLOCK_SIZE, 1 << (device.limits.group_size.bit_length() - 1))
         self._matmul = GpuMatmul(device, self.group)
         self._contract = GpuContractions(device)
+        self._specialisations = Specialisations()
 
     def lanes(self, dtype: DType) -> int:
         return 1
@@ -52,4 +54,5 @@ class GpuSchedule:
         return self._contract(a, b, summed)
 
     def build_loop(self, loop: Loop, dtype: DType, level: str) -> RunLoop:
-        return GpuLoop(LoopSpec(self.device, loop, dtype, level), self.preferred)
+        spec = LoopSpec(self.device, loop, dtype, level, self._specialisations.sizes_vary(loop))
+        return GpuLoop(spec, self.preferred)

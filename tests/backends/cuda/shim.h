@@ -25,6 +25,7 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int lanes)
     __syncwarp();
     return value;
 }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 
@@ -34,6 +35,7 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
     using shim::name;
 OVERLOAD(exp) OVERLOAD(expm1) OVERLOAD(log) OVERLOAD(log1p) OVERLOAD(log2) OVERLOAD(tanh) OVERLOAD(sqrt)
 #define __expf(x) __builtin_exp2f((x) * 1.44269504f)
+#define __fdividef(x, y) ((x) * (1.0f / (y)))
 OVERLOAD(floor) OVERLOAD(rint) OVERLOAD(sin) OVERLOAD(cos) OVERLOAD(atan) OVERLOAD(erf) OVERLOAD(lgamma)
 inline float pow(float x, float y) { return __builtin_powf(x, y); }
 inline double pow(double x, double y) { return __builtin_pow(x, y); }

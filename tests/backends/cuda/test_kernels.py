@@ -1,14 +1,13 @@
 """The kernels as CUDA: under the real NVRTC, and under the shim with threads in both orders."""
 
 import functools
+import itertools
 import re
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import rnnx
-from rnnx.backends.codegen.gpu.nests import GpuNests
 from tests import workload
 from tests.backends.codegen.gpu import loops, matrices
 from tests.backends.cuda import shim
@@ -26,11 +25,12 @@ def card(**limits):
 
 @functools.cache
 def nests():
-    with mock.patch.object(GpuNests, "build", lambda self: self._kernel(True)):  # with its barriers
+    sources = []
+    for strategy in ("block-persistent", "grid-persistent", "per-step"):
         device = card()
-        device.schedule.preferred = "global memory"
-        sources = workload.sources(device, workload.remember)
-    return [(name, text) for name, text in sources if name == "gpu_nests" and "#define COOPERATIVE 1" in text]
+        device.schedule.preferred = strategy
+        sources += workload.sources(device, workload.remember)
+    return [(name, text) for name, text in sources if name == "gpu_loop"]
 
 
 @functools.cache
@@ -101,7 +101,26 @@ def test_a_state_in_registers_is_not_spilled(architecture, cell, sizes):
 
 
 def test_loops_with_axes_spill_no_register():
-    assert len(nests()) >= 6 and not any(spills(text, "sm_90") for _, text in nests())
+    assert len(nests()) >= 18 and not any(spills(text, "sm_90") for _, text in nests())
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("cell, sizes", matrices.WITH_NESTS)
+def test_a_loop_with_nests_spills_no_register(architecture, cell, sizes):
+    for loop, sizes_vary in itertools.product(matrices.loops_of(cell, *sizes), [False, True]):
+        _, text = loops.program(loops.top_candidate(card(**CARDS[architecture]), loop, sizes_vary))
+        assert not spills(text, architecture)
+
+
+@pytest.mark.parametrize("sizes_vary", [False, True])
+@pytest.mark.parametrize("strategy", ["block-persistent", "grid-persistent", "per-step"])
+def test_no_step_divides_an_integer(strategy, sizes_vary):
+    """A block divides once, to find its row and its part of it."""
+    device = card()
+    device.schedule.preferred = strategy
+    _, text = loops.program(loops.top_candidate(device, matrices.loops_of("controlled", 3, 18)[0], sizes_vary))
+    before, in_loop = nvrtc(text, "sm_75")[0].split("bar.sync", 1)
+    assert len(re.findall(r"(div|rem)\.[su]\d", before)) <= 3 and not re.search(r"(div|rem)\.[su]\d", in_loop)
 
 
 def test_a_spill_would_be_seen():

@@ -17,7 +17,7 @@ from rnnx.backends.cuda.cudnn import api
 from rnnx.backends.runtime import tuner
 from rnnx.backends.thresholds import gpu as thresholds
 from rnnx.backends.thresholds import host as host_thresholds
-from tests.backends.codegen.gpu import loops
+from tests.backends.codegen.gpu import loops, matrices
 from tests.backends.codegen.gpu.test_strategies import train
 from tests.backends.cuda import shim
 from tests.backends.cuda.test_kernels import card, nvrtc
@@ -228,3 +228,14 @@ def test_cudnn_follows_the_precision_from_call_to_call(device):
             for _ in range(3):
                 layer(x)[0].sum().backward()
                 assert {call.network.math for call in list(calls)[-3:]} == {api.CONSTANTS[math]}
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("cell, level", [case("attention", "medium", core=True), case("controlled", "high")])
+def test_a_cell_with_axes_multiplies_its_weights_on_tensor_cores(ampere, cell, level):
+    device, sizes = with_limits(ampere), (11, 36) if cell == "attention" else (2, 18)
+    device.schedule.preferred = "tensor cores"
+    with at_precision(level):
+        got = matrices.train(device, cell, sizes)
+    assert_close(got, matrices.train("numpy", cell, sizes), {"medium": 3e-2, "high": 4e-3}[level])
+    assert any(key[0] == "gpu_wmma_pack" for key in device._kernels)

@@ -138,3 +138,59 @@ def test_a_state_in_registers_has_no_traffic_and_at_most_one_barrier(card, monke
     for slot, elements in zip(large, loaded, strict=True):
         is_history = backward and trial.kinds[slot] is At.BEFORE  # the forward states, which the gradient needs
         assert elements == (2 * rows * size if is_history else 0)
+
+
+def metered(plan, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(shim, "metered", True)
+        plan.kernel = plan.build()
+    return plan
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    "cell, sizes, size", [("both_axes", (2, 40), 2 * 40 * 46), ("controlled", (2, 32), 2 * 32 * 32)]
+)
+def test_a_state_in_shared_memory_has_no_traffic(card, monkeypatch, cell, sizes, size, backward):
+    loop, device, rows = matrices.loops_of(cell, *sizes)[backward], card(loops.V100), 2
+    device.schedule.preferred = "block-persistent, 1 row"
+    plan, trial, meter = (
+        metered(loops.top_candidate(device, loop), monkeypatch),
+        LoopTrial(device, loop, FLOAT32),
+        shim.meter(),
+    )
+    states = [slot for slot, at in trial.kinds.items() if loop.widths[slot] == size and at is not At.STEP]
+
+    def traffic(length):
+        steps = Steps(np.full(length, rows), rows)
+        slots = [device.full(shape, 0.01, FLOAT32) for shape in trial.slot_shapes(steps)]
+        ctypes.memset(ctypes.byref(meter), 0, ctypes.sizeof(meter))
+        for index, slot in enumerate(states):
+            meter.starts[index], meter.sizes[index] = slots[slot].storage.data.ptr, 4 * slots[slot].size
+        monkeypatch.setattr(host_thresholds, "CHECKPOINT_MIN_INTERVAL", length - 1)
+        plan(steps if backward else Checkpoints(steps, 1, 0).forward, slots, trial.weights)
+        device.synchronize()
+        assert not meter.grid_barriers
+        return np.array([meter.loaded[: len(states)], meter.stored[: len(states)]]) // 4
+
+    short = traffic(6)
+    loaded, stored = traffic(8) - short
+    assert short[1].sum() >= rows * size and not stored.any()
+    for slot, elements in zip(states, loaded, strict=True):
+        is_history = backward and trial.kinds[slot] in (At.BEFORE, At.AFTER)  # which the gradient needs
+        assert bool(elements) == is_history
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_attention_loads_no_weight_and_waits_only_between_its_nests_and_its_matmuls(card, monkeypatch, backward):
+    device, rows = card(loops.V100 | {"cores": 16}), 16
+    plan = metered(loops.top_candidate(device, matrices.loops_of("attention", 40, 256)[backward]), monkeypatch)
+    trial, meter, counts = LoopTrial(device, plan.loop, FLOAT32), shim.meter(), []
+    assert isinstance(plan, GridPersistent) and not any(tiling.global_quads for tiling in plan.tilings)
+    for length in (1, 2):
+        steps = Steps(np.full(length, rows), rows)
+        ctypes.memset(ctypes.byref(meter), 0, ctypes.sizeof(meter))
+        plan(steps, [device.full(shape, 0.01, FLOAT32) for shape in trial.slot_shapes(steps)], trial.weights)
+        device.synchronize()
+        counts.append(meter.grid_barriers)
+    assert 0 < counts[1] - counts[0] <= 4 * 16

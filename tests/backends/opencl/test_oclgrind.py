@@ -59,16 +59,21 @@ def test_a_convolution_and_ctc_have_no_race_and_no_stray_access(schedule):
 
 
 @pytest.mark.parametrize(
-    "schedule, split",
+    "schedule, strategy, parts",
     [
-        ("gpu", (1, "none")),
-        pytest.param("gpu", (3, "launch"), marks=pytest.mark.exhaustive),
-        pytest.param("cpu", None, marks=pytest.mark.exhaustive),
+        ("gpu", "block-persistent", 1),
+        pytest.param("gpu", "per-step", 1, marks=pytest.mark.exhaustive),
+        pytest.param("gpu", "per-step", 3, marks=pytest.mark.exhaustive),
+        pytest.param("cpu", "", 1, marks=pytest.mark.exhaustive),
     ],
 )
-def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, split):
-    forced = "from rnnx.backends.codegen.gpu import nests as g\ng.GpuNests._choose = lambda *_: "
-    forced += f"g.RowSplit{split}\ndevice.schedule.preferred = 'global memory'"
+def test_matrices_and_attention_have_no_race_and_no_stray_access(schedule, strategy, parts):
+    forced = f"""
+import pytest
+from tests.backends.codegen.gpu import loops
+loops.split_rows(pytest.MonkeyPatch(), {parts})
+device.schedule.preferred = {strategy!r}
+"""
     code = forced + TRAIN.format(sizes={"steps": 3, "rows": 2}).replace("train", "remember")
     result = oclgrind(code, schedule, "--max-wgsize", "32")
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from rnnx.backends.array import Shape
+from rnnx.backends.codegen.gpu.instructions import instructions_for
 from rnnx.backends.codegen.gpu.resident.axes import AxisLayout
 from rnnx.backends.codegen.gpu.resident.dataflow import (
     Axes,
@@ -29,7 +30,6 @@ from rnnx.backends.thresholds import gpu as thresholds
 
 WARP = 32  # the most threads that reduce together. Only CUDA takes them for a hardware warp.
 _SECTOR = 8  # elements that memory moves together
-_ARITHMETIC = ("add", "sub", "mul", "neg", "where", "lt", "le", "eq", "ne")  # functions of about one instruction
 
 
 class _Census:
@@ -67,9 +67,7 @@ class _Census:
             ):
                 self.held[value.axes] += 1
             if isinstance(value, Pointwise):
-                self.instructions[value.axes] += (
-                    1 if value.function in _ARITHMETIC else thresholds.FUNCTION_INSTRUCTIONS
-                )
+                self.instructions[value.axes] += instructions_for(value.function)
             elif isinstance(value, Reduction):
                 self.instructions[value.axes | value.reduced] += 1
 

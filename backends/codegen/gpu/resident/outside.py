@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from rnnx.backends.array import Array
-from rnnx.backends.codegen.gpu.nests import GpuNests
 from rnnx.backends.codegen.gpu.resident.core import TABLE_DEFINES, step_tables
 from rnnx.backends.codegen.gpu.resident.parts import Projection, RowSum
-from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
+from rnnx.backends.codegen.gpu.strategies.per_step import PerStep
+from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
 from rnnx.backends.codegen.launch import launches
 from rnnx.backends.ir.loop import At, Ref, Steps
 from rnnx.backends.thresholds import gpu as thresholds
 
 
-def nests_plan(spec: LoopSpec) -> GpuNests:
+def nests_plan(spec: LoopSpec) -> PerStep:
     """One that runs any loop of nests."""
-    return GpuNests(spec.device, spec.loop, spec.dtype)
+    return PerStep(spec, Tile(1, 1), partitions=1)
 
 
 def _as_one_step(steps: Steps) -> Steps:

@@ -9,139 +9,141 @@ from collections.abc import Sequence
 
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
-from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, column_index, epilogue_reads, reduce_rows
+from rnnx.backends.codegen.gpu.strategies.caches import Cache, Kind, allocate_caches, reads
+from rnnx.backends.codegen.gpu.strategies.caching_emitter import CachingEmitter
+from rnnx.backends.codegen.gpu.strategies.emitter import Emitter, epilogue_reads, reduce_rows
+from rnnx.backends.codegen.gpu.strategies.nests import Nests
 from rnnx.backends.codegen.gpu.strategies.phases import reductions
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Strategy, Tile
 from rnnx.backends.codegen.launch import ceil_div, launches
-from rnnx.backends.ir.loop import At, Ref, Stage, Steps
+from rnnx.backends.ir.loop import Ref, Stage, Steps
 from rnnx.backends.thresholds import gpu as thresholds
-
-# A state's cache is double-buffered: its halves alternate as those of an At.PING and At.PONG slot do.
-_HALVES = {At.OLD: At.PING, At.PING: At.PING, At.NEW: At.PONG, At.PONG: At.PONG}
 
 
 class BlockPersistent(Strategy):
-    """Every slot that a step reads is cached in shared memory. The `inputs` are those that the loop never writes."""
+    """What a step reads is cached in shared memory: all of it for a loop of vectors, and otherwise what fits."""
 
     def __init__(self, spec: LoopSpec, tile: Tile) -> None:
         super().__init__(spec, tile)
-        read: list[Ref] = []
-        for stage in self.loop.stages:
-            read += [matmul.left for matmul in stage.matmuls] + epilogue_reads(stage)
-        self.written_slots = {store.target.slot for stage in self.loop.stages for store in stage.stores}
-        self.cached = list(dict.fromkeys(map(self._whole_row, read)))
-        self.inputs = [ref for ref in self.cached if ref.slot not in self.written_slots and ref.at is not At.SHARED]
-        self.prefetch_registers = [ceil_div(self.rows * ref.width, self.block_size) for ref in self.inputs]
-        self.allocate_weights(reserved_registers=sum(self.prefetch_registers))
+        self.parts = self._count_parts()
+        self.nests = Nests(self.loop, self.nests.block._replace(likely_parts=[self.parts]))
+        self.cache_of: dict[Ref, Cache] = {}
+        if not self.sizes_vary:
+            room = self.free_shared_memory
+            self.cache_of = allocate_caches(self.loop, self.parts, self.rows, self.block_size, room)
+        self.allocate_weights(reserved_registers=sum(self._prefetch_registers().values()))
+
+    def _count_parts(self) -> int:
+        """As many independent ones as leave each block enough work."""
+        if self.vector_stages:
+            return 1
+        largest = max(stage.units for stage in self.nests.stages)
+        splits = self.nests.splits(max(1, largest // thresholds.NEST_MIN_PART_ELEMENTS))
+        return max(split.parts for split in splits if not split.waits)
+
+    @property
+    def caches(self) -> list[Cache]:
+        return list(dict.fromkeys(self.cache_of.values()))
+
+    def _prefetch_registers(self) -> dict[Cache, int]:
+        inputs = [cache for cache in self.caches if cache.kind is Kind.INPUT]
+        return {cache: cache.prefetch_registers(self.rows, self.block_size) for cache in inputs}
 
     def block_units(self, stage: Stage) -> int:
         return stage.units
 
-    def _whole_row(self, ref: Ref) -> Ref:
-        return Ref(ref.slot, ref.at, 0, self.loop.widths[ref.slot])
-
-    def _is_state(self, ref: Ref) -> bool:
-        return ref.slot in self.written_slots and ref.at in _HALVES
-
-    def _cache_name(self, ref: Ref) -> str:
-        """A slot that is only read may have two caches, as a state's history has for At.OLD and At.NEW."""
-        return f"cache{ref.slot}" if ref.slot in self.written_slots else f"cache{ref.slot}_{ref.at.name.lower()}"
-
     def shared_buffers(self) -> dict[str, int]:
-        buffers = super().shared_buffers()
-        for ref in self.cached:
-            rows = 1 if ref.at is At.SHARED else self.rows
-            buffers[self._cache_name(ref)] = rows * ref.width * (2 if self._is_state(ref) else 1)
-        return buffers
+        """It adds the caches, and `left_tile` for the matmuls' left operands that may have none."""
+        lefts = [] if self.loop.is_flat else [tiling.matmul.left for tiling in self.tilings]
+        caches = {cache.name: cache.size(self.rows) for cache in self.caches}
+        return {**super().shared_buffers(), "left_tile": self.left_tile_size(lefts), **caches}
+
+    @property
+    def _nest_iterations(self) -> int:
+        return self.rows * self.nests.iterations(self.parts)
 
     @property
     def fits(self) -> bool:
-        return super().fits and sum(self.prefetch_registers) <= thresholds.MAX_PREFETCH_REGISTERS
+        if self.loop.is_flat and any(ref not in self.cache_of for stage in self.loop.stages for ref in reads(stage)):
+            return False
+        return super().fits and self.steps_per_launch(self._nest_iterations) > 0
+
+    def cycles(self, rows: int) -> float:
+        cores, blocks = self.device.limits.cores, ceil_div(rows, self.rows) * self.parts
+        room = self.shared_capacity // (self.shared_capacity - self.free_shared_memory)
+        core_blocks = 1 if self.tilings else min(thresholds.NEST_BLOCKS_PER_CORE, room)
+        total = self.vector_cycles(rows)
+        for stage in self.nests.stages:
+            waiting = ceil_div(blocks, cores * core_blocks) * self.nests.cycles(stage, self.parts, self.cache_of)
+            moving = ceil_div(blocks, cores) * self.nests.transfer_cycles(stage, self.parts, self.cache_of)
+            total += min(rows, self.rows) * max(waiting, moving)
+        return total
 
     def iterations(self) -> int:
-        return super().iterations() + 2 * sum(count + 1 for count in self.prefetch_registers)
+        moved = [cache for cache in self.caches if cache.kind is Kind.INPUT or not self.loop.is_flat]
+        return super().iterations() + 2 * sum(ceil_div(cache.size(self.rows), self.block_size) + 1 for cache in moved)
 
-    def _cache_pointer(self, ref: Ref) -> str:
-        """A pointer to a ref's first column in the block's first row."""
-        if not self._is_state(ref):
-            return f"({self._cache_name(ref)} + {ref.column})"
-        half = f"(step[{_HALVES[ref.at].name}] ? {self.rows * self.loop.widths[ref.slot]} : 0)"
-        return f"({self._cache_name(ref)} + {half} + {ref.column})"
+    def emitter(self, parts: int) -> CachingEmitter:
+        """Its own number of `parts` is the only one."""
+        return CachingEmitter(
+            self.loop, self.dtype, self.rows, self.tilings, self.sizes_vary, self.parts, self.cache_of
+        )
 
-    def _cache_element(self, ref: Ref) -> str:
-        stride = 0 if ref.at is At.SHARED else self.loop.widths[ref.slot]
-        return f"{self._cache_pointer(ref)}[r * {stride} + {column_index(ref)}]"
-
-    def _fill_caches(self, emitter: Emitter) -> list[str]:
-        """Fills the caches with what the slots hold when the launch starts."""
-        lines = []
-        for ref in self.cached:
-            if ref in self.inputs or ref.at in (At.STEP, At.NEW):
-                continue
-            height = "step[LIVE]" if ref.at is At.OLD else "all_rows"
-            rows = "1" if ref.at is At.SHARED else f"MIN(ROWS, {height} - first_row)"
-            # Going backward, a row may become live at a step that reads either half.
-            halves = [ref, ref._replace(at=At.PONG)] if ref.at is At.PING else [ref]
-            for half in halves:
-                cache, slot = self._cache_pointer(half), emitter.address(half, "first_row")
-                lines.append(f"FILL_CACHE({cache}, {slot}, {rows} * {ref.width});")
-        return lines
-
-    def _prefetch(self, emitter: Emitter, step: str) -> list[str]:
-        return [
-            f"PREFETCH(prefetched{number}, {emitter.address(ref, 'first_row', step)}, {ref.width}, {step})"
-            for number, ref in enumerate(self.inputs)
-        ]
-
-    def _commit_prefetch(self) -> list[str]:
-        return [
-            f"COMMIT_PREFETCH(prefetched{number}, {self._cache_name(ref)}, {ref.width})"
-            for number, ref in enumerate(self.inputs)
-        ]
-
-    def _stage(self, emitter: Emitter, stage: Stage) -> str:
-        cached_slots = {ref.slot for ref in self.cached}
-
-        def lvalue(ref: Ref) -> str:
-            in_slot = emitter.element(ref)
-            return f"{in_slot} = {self._cache_element(ref)}" if ref.slot in cached_slots else in_slot
-
+    def _vector_stage(self, emitter: CachingEmitter, stage: Stage) -> str:
         matmuls = []
         for number, tiling, results in emitter.matmuls(stage):
             left = tiling.matmul.left
-            pointer, pitch, aligned = self._cache_pointer(left), self.loop.widths[left.slot], emitter.is_aligned(left)
-            matmuls.append(emitter.persistent_matmul(number, results, pointer, left.width, pitch, aligned))
+            if left in self.cache_of:
+                matmuls.append(emitter.cached_matmul(number, results))
+            else:
+                matmuls += [self.load_left(emitter, left), self.left_tile_matmul(emitter, number, results)]
         reducing = ""
         if stores := reductions(stage):
             value = "scratch[(r * REDUCTIONS + reduction) * MAX_LENGTH + i]"
-            finish = [f"if (reduction == {i}) {lvalue(store.target)} = total;" for i, store in enumerate(stores)]
+            finish = [f"if (reduction == {i}) {emitter.lvalue(each.target)} = total;" for i, each in enumerate(stores)]
             reducing = reduce_rows(stores, stage.units, "MAX_LENGTH", value, finish)
-        inputs = [self._cache_element(ref) for ref in epilogue_reads(stage)]
+        inputs = [emitter.rvalue(ref) for ref in epilogue_reads(stage)]
         return source.fill(
             "gpu/block_persistent_stage",
             units=str(stage.units),
             matmuls=matmuls,
-            epilogue=emitter.thread_epilogue(stage, stage.units, "unit", inputs, lvalue),
+            epilogue=emitter.thread_epilogue(stage, stage.units, "unit", inputs, emitter.lvalue),
             reductions=reducing,
         )
 
+    def _stages(self, emitter: CachingEmitter) -> list[str]:
+        lines = []
+        for stage in self.loop.stages:
+            if stage.axes:
+                lines.append(source.fill("gpu/block_persistent_nest", passes=self.nests.source(stage, emitter)))
+            else:
+                lines.append(self._vector_stage(emitter, stage))
+            if not self.loop.is_flat:  # so that it may have written what has no cache
+                lines.append("SYNC_ALL;")
+        return lines
+
     def body(self, emitter: Emitter) -> str:
+        assert isinstance(emitter, CachingEmitter)
+        prefetched = self._prefetch_registers()
         return source.fill(
             "gpu/block_persistent",
             parameters=emitter.parameters(),
             shared_buffers=emitter.shared_buffers(self.shared_buffers()),
+            parts=emitter.dim(self.parts),
             preload_weights=emitter.preload_weights(),
-            registers=[f"real prefetched{number}[{size}];" for number, size in enumerate(self.prefetch_registers)],
-            fill_caches=self._fill_caches(emitter),
-            prefetch_first=self._prefetch(emitter, "step"),
-            commit_prefetch=self._commit_prefetch(),
-            prefetch_next=self._prefetch(emitter, "next"),
-            stages=[self._stage(emitter, stage) for stage in self.loop.stages],
+            registers=[f"real next_{cache.name}[{size}];" for cache, size in prefetched.items()],
+            fill_caches=[line for cache in self.caches for line in emitter.fill(cache)],
+            prefetch_first=[emitter.prefetch(cache, "step") for cache in prefetched],
+            commit_prefetch=[f"COMMIT_PREFETCH(next_{c.name}, {c.name}, {c.width})" for c in prefetched],
+            prefetch_next=[emitter.prefetch(cache, "next") for cache in prefetched],
+            stages=self._stages(emitter),
+            write_back=[line for cache in self.caches for line in emitter.write_back(cache)],
         )
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        buffers = self.buffers(steps, slots, weights)
-        for low, high in self.step_ranges(len(steps), steps.rows):
+        buffers = self.buffers(steps, slots, weights, self.parts)
+        block_work = self.rows * (self.block_weights + self.nests.row_elements // self.parts)
+        for low, high in self.step_ranges(len(steps), steps.rows, self._nest_iterations):
             tiles = ceil_div(int(steps.counts[low]), self.rows)
-            for first_block, blocks in launches(tiles, (high - low) * self.rows * self.block_weights):
+            for first_block, blocks in launches(tiles * self.parts, (high - low) * block_work):
                 self.kernel(blocks, first_block, steps.rows, low, high, *buffers)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from rnnx.backends.array import DType
 from rnnx.backends.codegen import source
@@ -43,22 +45,62 @@ def reduce_rows(stores: Sequence[Store], max_length: int, length: str, value: st
     return source.fill("gpu/reduce_rows", sizes=sizes, length=length, is_max=is_max, value=value, finish=finish)
 
 
-class Emitter(LoopSource):
-    """Sizes are constants in the C, since the compiler keeps an array in registers only if it knows every index.
+class Location(NamedTuple):
+    """Of a ref's first column in the current row."""
 
-    Matmuls are numbered through all the stages, in the order of `tilings`.
+    array: str
+    start: str
+
+
+class Emitter(LoopSource):
+    """Sizes are constants in the C, since the compiler keeps an array in registers only if it knows every index. Where
+    `sizes_vary`, those of slots and of nests are read from `dims` instead.
+
+    Matmuls are numbered through all the stages, in the order of `tilings`. A row's nests are split into `parts`.
     """
 
-    def __init__(self, loop: Loop, dtype: DType, rows: int, tilings: Sequence[Tiling]) -> None:
+    has_constant_parts = False
+
+    def __init__(
+        self, loop: Loop, dtype: DType, rows: int, tilings: Sequence[Tiling], sizes_vary: bool, parts: int
+    ) -> None:
         super().__init__(loop, dtype)
-        self.rows, self.tilings = rows, tilings
+        self.rows, self.tilings, self.sizes_vary, self.parts = rows, tilings, sizes_vary, parts
+        self._declarations: list[str] | None = None
+
+    def _read_dim(self, value: int) -> str:
+        entry = super().dim(value)
+        if self._declarations is None:
+            return entry
+        self._declarations.append(f"const int dim{len(self.dims)} = {entry};")
+        return f"dim{len(self.dims)}"
+
+    @contextlib.contextmanager
+    def dims_in_registers(self) -> Iterator[list[str]]:
+        """Gives the declarations that must precede the C that is emitted within."""
+        self._declarations = []
+        yield self._declarations
+        self._declarations = None
 
     def dim(self, value: int) -> str:
-        return str(value)
+        return self._read_dim(value) if self.sizes_vary else str(value)
+
+    def split_dim(self, value: int) -> str:
+        """A size that depends on `parts`, which a call may choose for its batch."""
+        return str(value) if self.has_constant_parts else self._read_dim(value)
+
+    def quotient(self, dividend: str, size: int) -> str:
+        """For a dividend that is not negative. It takes a multiplication and a shift, whether or not sizes vary."""
+        if not self.sizes_vary:
+            return f"(unsigned int){dividend} / {size}"
+        shift = (size - 1).bit_length()
+        multiplier = ceil_div(1 << (31 + shift), size)
+        return f"DIVIDE({dividend}, {self.dim(multiplier - (1 << 32))}, {self.dim(shift)})"
 
     def parameters(self, *more: str) -> str:
         weights = [f"GLOBAL const real *weight{number}" for number in range(len(self.tilings))]
-        return ",\n".join([*weights, *self.slot_parameters(), *more])
+        dims = [] if self.loop.is_flat else ["GLOBAL const int *dims"]
+        return ",\n".join([*weights, *self.slot_parameters(), *more, *dims])
 
     @staticmethod
     def shared_buffers(sizes: Mapping[str, int]) -> list[str]:
@@ -69,18 +111,30 @@ class Emitter(LoopSource):
             start += ceil_div(size, QUAD) * QUAD
         return lines
 
+    def location(self, ref: Ref) -> Location:
+        """Where a nest reads a ref."""
+        return Location(f"slot{ref.slot}", self.offset(ref, "row"))
+
+    def destinations(self, ref: Ref) -> list[Location]:
+        """Everywhere that a nest writes one."""
+        return [self.location(ref)]
+
     def element(self, ref: Ref) -> str:
         """The current `row` and `unit` of a ref, in its slot. Refs into the same row then share one address."""
-        return f"({self.address(ref._replace(column=0), 'row')} + {column_index(ref)})[{ref.column}]"
+        return f"({self.address(ref._replace(column=0), 'row')} + {column_index(ref)})[{self.dim(ref.column)}]"
 
-    def is_aligned(self, ref: Ref) -> bool:
-        """Whether each of its rows is made of whole quads."""
-        return all(size % QUAD == 0 for size in (self.loop.widths[ref.slot], ref.column, ref.width))
-
-    def left_sizes(self, ref: Ref) -> dict[str, int]:
-        """The constants with which a left operand is read from its slot."""
+    def left_operand(self, ref: Ref, **more_sizes: int) -> dict[str, str]:
+        """What a template needs to read a left operand from its slot."""
         stride = self.loop.widths[ref.slot]
-        return {"LEFT_WIDTH": ref.width, "LEFT_STRIDE": stride, "LEFT_ALIGNED": self.is_aligned(ref)}
+        is_aligned = not self.sizes_vary and all(size % QUAD == 0 for size in (stride, ref.column, ref.width))
+        sizes = enumerators({"LEFT_WIDTH": ref.width, "LEFT_ALIGNED": is_aligned, **more_sizes})
+        return {"sizes": sizes, "left": self.address(ref, "first_row"), "left_stride": self.row_stride(ref)}
+
+    def load_left(self, file: str, left: Ref, row_quads: int, quad_bytes: int, block_size: int) -> str:
+        """C that copies a left operand to `left_tile`, in rows of `row_quads`. Making a quad loads `quad_bytes`."""
+        thread_quads = ceil_div(self.rows * row_quads, block_size)
+        in_flight = min(thresholds.LEFT_BYTES_IN_FLIGHT // quad_bytes, thread_quads)
+        return source.fill(file, **self.left_operand(left, ROW_QUADS=row_quads, IN_FLIGHT=in_flight))
 
     def matmuls(self, stage: Stage) -> Iterator[tuple[int, Tiling, str]]:
         """For each of a stage's matmuls: its number, its tiling, and a pointer to its results."""

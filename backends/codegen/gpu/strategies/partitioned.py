@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from rnnx.backends.codegen.gpu.strategies.emitter import (
     reduce_rows,
     reduction_threads,
 )
+from rnnx.backends.codegen.gpu.strategies.nests import RowSplit
 from rnnx.backends.codegen.gpu.strategies.phases import Phase, phases_of, reductions
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Strategy, Tile
 from rnnx.backends.codegen.gpu.strategies.tiling import QUAD
@@ -31,12 +34,34 @@ class Partitioned(Strategy):
         self.partition_cores = max(1, spec.device.limits.cores // partitions)
         super().__init__(spec, tile)
         self.phases = phases_of(self.loop)
-        self.barriers = sum(phase.needs_barrier for phase in self.phases)  # in each step
         self.reductions = reductions(*self.loop.stages)
+        self.split_for = functools.lru_cache(maxsize=256)(self._best_split)
+
+    @abc.abstractmethod
+    def splits(self, rows: int) -> list[RowSplit]:
+        """The ways in which blocks may share each row's nests."""
+
+    @abc.abstractmethod
+    def cycles_when_split(self, rows: int, split: RowSplit) -> int:
+        """Of a step's nests and barriers."""
 
     @abc.abstractmethod
     def matmuls(self, emitter: Emitter, stage: Stage) -> list[str]:
         """C that leaves the results of a stage's matmuls in `gates`, for the current tile."""
+
+    def _best_split(self, rows: int) -> RowSplit:
+        return min(self.splits(rows), key=functools.partial(self.cycles_when_split, rows))
+
+    def cycles(self, rows: int) -> float:
+        return self.vector_cycles(rows) + self.cycles_when_split(rows, self.split_for(rows))
+
+    def barriers(self, split: RowSplit) -> list[bool]:
+        """Whether there is one between the blocks before each phase."""
+        return [
+            phase.needs_barrier
+            or (phase.is_nest and self.nests.wait_between(before.stages[0], phase.stages[0], split.parts))
+            for before, phase in itertools.pairwise([self.phases[-1], *self.phases])
+        ]
 
     def block_units(self, stage: Stage) -> int:
         even_split = ceil_div(stage.units, self.unit_multiple * self.partition_cores) * self.unit_multiple
@@ -93,6 +118,9 @@ class Partitioned(Strategy):
 
     def phase(self, emitter: Emitter, number: int) -> str:
         phase = self.phases[number]
+        if phase.is_nest:
+            passes = self.nests.source(phase.stages[0], emitter)
+            return source.fill("gpu/partitioned_nest", number=str(number), passes=passes)
         return source.fill(
             "gpu/partitioned_phase",
             number=str(number),
@@ -100,9 +128,12 @@ class Partitioned(Strategy):
             stages=[self._stage(emitter, phase, stage) for stage in phase.stages],
         )
 
+    def parts(self, emitter: Emitter) -> str:
+        return emitter.split_dim(emitter.parts) if self.nests else "1"
+
     def parameters(self, emitter: Emitter) -> str:
         return emitter.parameters("GLOBAL real *block_partials")
 
-    def buffers(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> list[Any]:
+    def buffers(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array], parts: int) -> list[Any]:
         block_partials = self.device.empty((steps.height(At.PONG), len(self.reductions), self.blocks), self.dtype)
-        return super().buffers(steps, [*slots, block_partials], weights)
+        return super().buffers(steps, [*slots, block_partials], weights, parts)

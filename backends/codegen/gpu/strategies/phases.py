@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rnnx.backends.ir.loop import At, Loop, Ref, Stage, Store
@@ -13,11 +14,18 @@ class Phase(NamedTuple):
 
     A reduction takes two phases. In the first each block reduces its own units, and in the second each combines the
     partial results of all. So it needs only the barrier that its readers would need anyway.
+
+    A nest is a phase of its own, in which blocks split the rows instead of the units. Whether two nests need a barrier
+    between them depends on each call's `RowSplit`.
     """
 
     finishes: tuple[Store, ...]  # the reductions that the phase before began
     stages: tuple[Stage, ...]
-    needs_barrier: bool = True  # before it. Only a step's first phase may not.
+    needs_barrier: bool = True  # before it, whatever the split
+
+    @property
+    def is_nest(self) -> bool:
+        return any(stage.axes for stage in self.stages)
 
 
 class _Access(NamedTuple):
@@ -28,7 +36,7 @@ class _Access(NamedTuple):
 
 def reductions(*stages: Stage) -> tuple[Store, ...]:
     """The stores that reduce over the units."""
-    return tuple(store for stage in stages for store in stage.stores if store.reduce)
+    return tuple(store for stage in stages if not stage.axes for store in stage.stores if store.reduce)
 
 
 def _accesses(stages: Sequence[Stage], finishes: Sequence[Store]) -> Iterator[_Access]:
@@ -64,15 +72,30 @@ def _can_join(phase: Phase, stage: Stage) -> bool:
     return not any(_races(a, b, same_step=True) for b in _accesses([stage], phase.finishes) for a in earlier)
 
 
-def phases_of(loop: Loop) -> list[Phase]:
+def _vector_phases(stages: Iterable[Stage]) -> list[Phase]:
     phases = [Phase((), ())]
-    for stage in loop.stages:
+    for stage in stages:
         while not _can_join(phases[-1], stage):
             phases.append(Phase(reductions(*phases[-1].stages), ()))
         phases[-1] = phases[-1]._replace(stages=(*phases[-1].stages, stage))
     if unfinished := reductions(*phases[-1].stages):
         phases.append(Phase(unfinished, ()))
+    return phases
+
+
+def _needs_barrier_between_steps(last: Phase, first: Phase) -> bool:
+    if last.is_nest or first.is_nest:
+        return last.is_nest != first.is_nest
     # A backward step ends with a matmul and starts with an epilogue on the same units, which needs no barrier.
-    first, last = _all_accesses(phases[0]), _all_accesses(phases[-1])
-    phases[0] = phases[0]._replace(needs_barrier=any(_races(a, b, same_step=False) for a in last for b in first))
+    return any(_races(a, b, same_step=False) for a in _all_accesses(last) for b in _all_accesses(first))
+
+
+def phases_of(loop: Loop) -> list[Phase]:
+    phases: list[Phase] = []
+    for are_nests, stages in itertools.groupby(loop.stages, key=lambda stage: bool(stage.axes)):
+        if are_nests:
+            phases += [Phase((), (stage,), needs_barrier=number == 0) for number, stage in enumerate(stages)]
+        else:
+            phases += _vector_phases(stages)
+    phases[0] = phases[0]._replace(needs_barrier=_needs_barrier_between_steps(phases[-1], phases[0]))
     return phases

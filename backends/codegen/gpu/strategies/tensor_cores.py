@@ -86,8 +86,7 @@ class TensorCores(GridPersistent):
         return WarpTiling(*super().tiling(matmul, stage, thread_columns))._replace(word_values=self.word_values)
 
     def allocate_weights(self, reserved_registers: int = 0) -> None:
-        reserved = thresholds.TENSOR_WORKING_REGISTERS + reserved_registers
-        reserved += max(len(stage.loads) for stage in self.loop.stages)
+        reserved = thresholds.TENSOR_WORKING_REGISTERS + reserved_registers + self.stage_registers
         reserved += thresholds.TENSOR_REGISTERS_PER_COLUMN_TILE * max(tiling.thread_columns for tiling in self.tilings)
         self.tilings = allocate_weights(self.tilings, self.registers - reserved, self.free_shared_memory)
 
@@ -109,9 +108,9 @@ class TensorCores(GridPersistent):
     def load_left(self, emitter: Emitter, left: Ref) -> str:
         row_quads = ceil_div(left.width, _FRAGMENT_WORDS * self.word_values) * _FRAGMENT_WORDS // QUAD
         quad_bytes = QUAD * self.word_values * self.dtype.itemsize
-        return self._fill_load_left("gpu/wmma_load_left", emitter, left, row_quads, quad_bytes)
+        return emitter.load_left("gpu/wmma_load_left", left, row_quads, quad_bytes, self.block_size)
 
-    def matmul(self, emitter: Emitter, number: int, results: str) -> str:
+    def left_tile_matmul(self, emitter: Emitter, number: int, results: str) -> str:
         sizes = enumerators(self.tilings[number].sizes())
         return source.fill("gpu/wmma_matmul", sizes=sizes, results=results, **emitter.weights(number))
 

@@ -10,6 +10,7 @@ from examples import cells
 from rnnx import nn
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu.strategies.partitioned import Partitioned
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec
 from tests.helpers import normal
 
@@ -62,10 +63,19 @@ def of(cell, units):
     return [call.args[0] for call in spy.call_args_list]
 
 
-def top_candidate(device, loop):
+def top_candidate(device, loop, sizes_vary=False):
     """The cost model's choice, planned but not built."""
-    plans = gpu_loop.ranked(LoopSpec(device, loop, FLOAT32))
+    plans = gpu_loop.ranked(LoopSpec(device, loop, FLOAT32, sizes_vary=sizes_vary))
     return next(plan for name, plan in plans.items() if name.startswith(device.schedule.preferred))
+
+
+def split_rows(monkeypatch, parts):
+    """Has so many blocks share each row's nests, whatever the cost model says."""
+
+    def split(plan, rows):
+        return plan.nests.split(min(parts, plan.splits(rows)[-1].parts))
+
+    monkeypatch.setattr(Partitioned, "_best_split", split)
 
 
 def program(plan):

@@ -92,6 +92,46 @@ class Momentum(nn.Cell):
         return new.mean(2), new, now
 
 
+class Controlled(nn.Cell):
+    """A matrix state beside recurrent weights: a GRU says what is written to it, and hears what is read."""
+
+    def __init__(self, heads, size):
+        super().__init__(state_size=(24, (heads, size, size)))
+        self.gru, self.ask = nn.GRUCell(INPUTS + heads * size, 24), nn.Linear(24, 3 * heads * size)
+
+    def forward(self, x, state):
+        h, s = state
+        q, k, v = self.ask(h).tanh().view(*s.shape[:2], 3, -1).unbind(2)
+        s = s / 2 + k[..., None] * v[:, :, None] / k.shape[-1] ** 0.5
+        return self.gru(rnnx.cat([x, (q[:, :, None] @ s).flatten(1)], 1), h), s
+
+
+class Attention(nn.Cell):
+    """Over a memory that all the rows share."""
+
+    def __init__(self, source, hidden):
+        super().__init__(state_size=(hidden,))
+        self.memory, self.score = nn.Parameter(normal(source, hidden)), nn.Linear(hidden, 1, bias=False)
+        self.query, self.gru = nn.Linear(hidden, hidden), nn.GRUCell(INPUTS + hidden, hidden)
+
+    def forward(self, x, state):
+        (h,) = state
+        weights = self.score((self.memory + self.query(h)[:, None]).tanh()).softmax(1)
+        return (self.gru(rnnx.cat([x, (weights * self.memory).sum(1)], 1), h),)
+
+
+class Kalman(nn.Cell):
+    def __init__(self, hidden, observed):
+        super().__init__(state_size=(hidden, (hidden, hidden)))
+        self.see, self.wx = nn.Parameter(normal(observed, hidden) / 2), nn.Linear(INPUTS, observed)
+
+    def forward(self, x, state):
+        mean, spread = state[0], state[1] + rnnx.eye(self.see.shape[1]) / 4
+        seen = self.see @ spread
+        gain = rnnx.linalg.solve(seen @ self.see.T + rnnx.eye(len(self.see)), seen).mT
+        return mean + (gain @ (self.wx(x) - mean @ self.see.T)[..., None])[..., 0], spread - gain @ seen
+
+
 _AWKWARD = flipped_inputs, softmax_readout, shifted, mixed_heads
 AWKWARD = [*(equation.__name__ for equation in _AWKWARD), "Momentum"]
 # Each takes a number of heads or channels, and a size.
@@ -104,6 +144,9 @@ CELLS = {
         for equation in (rwkv6, rwkv7, mamba2, max_plus, both_axes, *_AWKWARD)
     },
     "Momentum": Momentum,
+    "controlled": Controlled,
+    "attention": Attention,
+    "Kalman": Kalman,
     "transposing": lambda heads, size: Heads(transposing, heads, size, size),
 }
 FITTING = ["DeltaNet", "Mamba", "mLSTM", "rwkv6", "rwkv7", "mamba2", "max_plus"]
@@ -111,6 +154,19 @@ REAL = [
     pytest.param(cell, sizes, marks=[pytest.mark.exhaustive] * (sizes != (4, 64) or cell != "DeltaNet"))
     for cell in FITTING
     for sizes in ([(256, 16), (1536, 16)] if cell == "Mamba" else [(4, 64), (2, 128)])
+]
+WITH_NESTS = [
+    ("attention", (40, 256)),
+    *(
+        pytest.param(cell, sizes, marks=pytest.mark.exhaustive)
+        for cell, sizes in [
+            ("attention", (12, 96)),
+            ("attention", (300, 512)),
+            ("controlled", (4, 32)),
+            ("both_axes", (4, 48)),
+            ("Kalman", (12, 6)),
+        ]
+    ),
 ]
 
 

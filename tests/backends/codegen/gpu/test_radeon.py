@@ -1,6 +1,7 @@
 """The GPU schedule's kernels, built for real Radeons by the compiler and the library that Mesa uses."""
 
 import functools
+import itertools
 import re
 import shutil
 import subprocess
@@ -48,7 +49,7 @@ def build(card, text):
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_builds_without_calls_or_spills(device, card):
-    assert {"gpu_loop", "gpu_nests", "gpu_resident", "gpu_matmul", "map", "take", "uniform_noise", "sum_products"} <= {
+    assert {"gpu_loop", "gpu_resident", "gpu_matmul", "map", "take", "uniform_noise", "sum_products"} <= {
         name for name, _ in kernels(device)
     }
     for name, text in kernels(device):
@@ -75,6 +76,14 @@ def test_a_state_in_registers_is_not_spilled_and_waits_at_one_barrier_at_most(de
         for name, text in matrices.programs(loops.top_candidate(radeon, loop)):
             assembly = build("gfx906", text).stdout
             assert re.findall(r"ScratchSize: (\d+)", assembly)[-1] == "0" and assembly.count("s_barrier") <= 1, name
+
+
+@pytest.mark.on(GPU_SCHEDULE)
+@pytest.mark.parametrize("cell, sizes", matrices.WITH_NESTS)
+def test_a_loop_with_nests_spills_no_register(device, cell, sizes):
+    for loop, sizes_vary in itertools.product(matrices.loops_of(cell, *sizes), [False, True]):
+        _, text = loops.program(loops.top_candidate(with_limits(device, **loops.RADEON), loop, sizes_vary))
+        assert re.findall(r"ScratchSize: (\d+)", build("gfx906", text).stdout)[-1] == "0"
 
 
 def test_an_unresolved_call_would_be_noticed():

@@ -28,9 +28,10 @@ def forced(gpu_target, candidate, monkeypatch):
 
     def only(spec):
         plans = list(strategy.resident_plans(spec).items())
-        return dict([plans[candidate % len(plans)]])
+        return ranked(spec) if spec.loop.is_flat else dict([plans[candidate % len(plans)]])
 
-    monkeypatch.setattr(gpu_loop, "_plans_with_axes", only)
+    ranked = gpu_loop.ranked
+    monkeypatch.setattr(gpu_loop, "ranked", only)
     return with_limits(found()[gpu_target].device, cores=4)
 
 
@@ -107,13 +108,13 @@ def test_the_cost_model_keeps_a_state_of_a_real_size_in_registers(device, cell, 
 
 @pytest.mark.on(GPU_SCHEDULE)
 @pytest.mark.parametrize("cell, size", [("transposing", 18), ("both_axes", 64)])
-def test_a_state_whose_warps_would_need_each_other_stays_in_global_memory(device, cell, size):
+def test_a_state_whose_warps_would_need_each_other_does_not_stay_in_registers(device, cell, size):
     assert not any(matrices.resident_plans(device, loop) for loop in matrices.loops_of(cell, 3, size))
 
 
 @pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
 @pytest.mark.parametrize("cell", ["Mamba", pytest.param("mLSTM", marks=pytest.mark.exhaustive)])
-def test_the_autotuner_finds_that_every_layout_agrees_with_global_memory(device, monkeypatch, cell):
+def test_the_autotuner_finds_that_every_layout_agrees_with_the_reference(device, monkeypatch, cell):
     monkeypatch.setenv("RNNX_TUNE", "1")
     monkeypatch.setattr(host_thresholds, "AUTOTUNE_MAX_SECONDS", np.inf)
     monkeypatch.setattr(tuner, "outcomes", [])
@@ -122,7 +123,7 @@ def test_the_autotuner_finds_that_every_layout_agrees_with_global_memory(device,
     assert_close(train(with_limits(device), cell, sizes, lengths), train("numpy", cell, sizes, lengths))
     assert len(tuner.outcomes) >= 2
     for outcome in tuner.outcomes:
-        assert not outcome.dropped and gpu_loop.GLOBAL_MEMORY in outcome.seconds and len(outcome.seconds) > 1
+        assert not outcome.dropped and gpu_loop.REFERENCE in outcome.seconds and len(outcome.seconds) > 1
 
 
 @pytest.mark.on(GPU_SCHEDULE, CUDA_ALONE)
