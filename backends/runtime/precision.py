@@ -8,6 +8,7 @@ from rnnx.backends.array import FLOAT32, Array, DType, Storage
 from rnnx.backends.runtime import recording
 
 HIGHEST, HIGH, MEDIUM = LEVELS = ("highest", "high", "medium")
+WORD_VALUES = {HIGH: 1, MEDIUM: 2}  # how many rounded operands fit in 32 bits
 
 level = HIGHEST  # of the whole process, as in PyTorch
 _exact: weakref.WeakSet[Storage] = weakref.WeakSet()

@@ -32,6 +32,8 @@ MATMUL_AUTOTUNE_SIZE = 768
 MATMUL_AUTOTUNE_MIN_SIDE = 128
 # Elements of the inner dimension in a tile, and the same where shared memory is too small for that. Unmeasured.
 MATMUL_TILE_DEPTHS = (16, 4)
+# The same for a contraction on tensor cores, in words of 32 bits. Unmeasured.
+TENSOR_TILE_WORDS = 16
 # Split-K aims at this many blocks for each core, of at least so many elements of the inner dimension. Unmeasured.
 SPLIT_K_BLOCKS_PER_CORE = 2
 SPLIT_K_MIN_DEPTH = 128

@@ -5,20 +5,8 @@
 // Split-K is as in matmul.cl too. Each split has a result of its own, `result_size` after the one before.
 
 #define TILE (SIDE * THREAD_SIDE)
-#define PITCH (TILE + 1)
 
-// Copies TILE_DEPTH x TILE of an operand into shared memory, with zeros past `depth`. Neighbouring threads follow
-// the dimension along which the operand is dense.
-INLINE void gather_tile(LOCAL real *tile, GLOBAL const real *from, LOCAL const int *down, LOCAL const int *across,
-                        const int depth, const int along_inner)
-{
-    UNROLL_IF_ROOMY for (int first = 0; first < TILE_DEPTH * TILE; first += GROUP) {
-        const int i = MIN(first + LOCAL_ID, TILE_DEPTH * TILE - 1);
-        const int k = along_inner ? i % TILE_DEPTH : i / TILE, j = along_inner ? i / TILE_DEPTH : i % TILE;
-        const real value = from[down[k] + across[j]];
-        if (i == first + LOCAL_ID) tile[k * PITCH + j] = k < depth ? value : 0;
-    }
-}
+$tiles
 
 // The offsets of n indices from `first` on. Those past the dimension's end repeat its last, and so are safe to read.
 INLINE void list_offsets(LOCAL int *list, const int n, GLOBAL const int *table, const int dimension, const int array,
@@ -32,7 +20,7 @@ KERNEL gpu_contract(const int first_block, const int batch, const int first_k, c
                     GLOBAL const real *left, const int left_offset, GLOBAL const real *right, const int right_offset,
                     GLOBAL real *result, const int result_offset, const int result_size)
 {
-    SHARED real a_tile[TILE_DEPTH * PITCH], b_tile[TILE_DEPTH * PITCH];
+    DECLARE_TILES;
     SHARED int a_rows[TILE], b_columns[TILE], a_inner[TILE_DEPTH], b_inner[TILE_DEPTH];
     const int rows = SIZE_OF(ROWS), columns = SIZE_OF(COLUMNS), inner = SIZE_OF(INNER);
     const int column_tiles = CEIL_DIV(columns, TILE), row_tiles = CEIL_DIV(rows, TILE), block = first_block + GROUP_ID;
@@ -50,33 +38,24 @@ KERNEL gpu_contract(const int first_block, const int batch, const int first_k, c
     list_offsets(b_inner, TILE_DEPTH, table, INNER, RIGHT, begin, inner);
     SYNC_LOCAL;
 
-    real sum[THREAD_SIDE][THREAD_SIDE];
-    UNROLL for (int r = 0; r < THREAD_SIDE; ++r) {
-        UNROLL for (int j = 0; j < THREAD_SIDE; ++j) sum[r][j] = 0;
-    }
+    DECLARE_SUMS;
     for (int k = begin; k < end; k += TILE_DEPTH) {
         gather_tile(a_tile, a, a_inner, a_rows, end - k, left_along_inner);
         gather_tile(b_tile, b, b_inner, b_columns, end - k, right_along_inner);
         SYNC_LOCAL;
         list_offsets(a_inner, TILE_DEPTH, table, INNER, LEFT, k + TILE_DEPTH, inner);
         list_offsets(b_inner, TILE_DEPTH, table, INNER, RIGHT, k + TILE_DEPTH, inner);
-        for (int i = 0; i < TILE_DEPTH; ++i) {
-            real b_values[THREAD_SIDE];
-            UNROLL for (int j = 0; j < THREAD_SIDE; ++j) b_values[j] = b_tile[i * PITCH + j * SIDE + x];
-            UNROLL for (int r = 0; r < THREAD_SIDE; ++r) {
-                const real a_value = a_tile[i * PITCH + r * SIDE + y];
-                UNROLL for (int j = 0; j < THREAD_SIDE; ++j) sum[r][j] += a_value * b_values[j];
-            }
-        }
+        MULTIPLY_TILES
         SYNC_LOCAL;
     }
+    FINISH_SUMS;
     UNROLL for (int r = 0; r < THREAD_SIDE; ++r) {
         const int row = first_row + r * SIDE + y;
         GLOBAL real *const line = c + offset_of(table, ROWS, RESULT, MIN(row, rows - 1));
         UNROLL for (int j = 0; j < THREAD_SIDE; ++j) {
             const int column = first_column + j * SIDE + x;
             GLOBAL real *const out = line + offset_of(table, COLUMNS, RESULT, MIN(column, columns - 1));
-            if (row < rows && column < columns) *out = sum[r][j] + (add || first_k ? *out : 0);
+            if (row < rows && column < columns) *out = SUM(r, j) + (add || first_k ? *out : 0);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 import re
 from importlib import metadata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,10 @@ import rnnx
 from rnnx import nn
 from rnnx.backends.array import FLOAT32
 from rnnx.backends.codegen import source
+from rnnx.backends.codegen.contraction import over_first_axis
 from rnnx.backends.codegen.gpu import loop as gpu_loop
+from rnnx.backends.codegen.gpu.contraction import GpuContraction
+from rnnx.backends.codegen.gpu.strategies.per_step import PerStep
 from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
 from rnnx.backends.cuda import cublas
 from rnnx.backends.cuda.cudnn import api
@@ -21,6 +25,8 @@ from tests.backends.codegen.gpu import loops, matrices
 from tests.backends.codegen.gpu.test_strategies import train
 from tests.backends.cuda import shim
 from tests.backends.cuda.test_kernels import card, nvrtc
+from tests.engine.test_axes import Equation
+from tests.engine.test_contractions import conv2d
 from tests.helpers import as_bfloat16, as_tf32, assert_close, at_precision, normal, python, stepwise
 from tests.targets import CUDA_ALONE, DOUBLE, with_limits
 
@@ -239,3 +245,41 @@ def test_a_cell_with_axes_multiplies_its_weights_on_tensor_cores(ampere, cell, l
         got = matrices.train(device, cell, sizes)
     assert_close(got, matrices.train("numpy", cell, sizes), {"medium": 3e-2, "high": 4e-3}[level])
     assert any(key[0] == "gpu_wmma_pack" for key in device._kernels)
+
+
+@pytest.mark.on(CUDA_ALONE)
+@pytest.mark.parametrize("level", ROUNDINGS)
+def test_a_convolution_of_the_state_rounds_only_its_operands(ampere, monkeypatch, level):
+    """One step, in the loop and in the weight's gradient after it, against float64 on rounded operands."""
+    monkeypatch.setattr(PerStep, "tiled", lambda self, rows, split: list(self.contractions))
+    device, rounded = with_limits(ampere), ROUNDINGS[level]
+    device.schedule.preferred = "per-step"
+    h, g = normal(3, 7, 9, 10), normal(3, 7, 9, 10, seed=1)
+
+    def convolved(m, x, h):
+        return conv2d(h.view(-1, 7, 9, 10), m.w, padding=1).flatten(1) + x
+
+    with rnnx.use(device), at_precision(level):
+        cell, state = Equation(convolved, 630, w=(7, 7, 3, 3)), rnnx.tensor(h.reshape(3, -1), requires_grad=True)
+        y, _ = nn.Sequencer(cell)(rnnx.zeros(1, 3, 630), (state,))
+        y.backward(rnnx.tensor(g.reshape(1, 3, -1)))
+    exact = [
+        rnnx.tensor(rounded(x), dtype="float64", device="numpy", requires_grad=True)
+        for x in (h, cell.w.detach().numpy())
+    ]
+    want = conv2d(*exact, padding=1)
+    want.backward(rnnx.tensor(rounded(g), dtype="float64", device="numpy"))
+    got = [each.detach().numpy().reshape(-1) for each in (y, state.grad, cell.w.grad)]
+    assert_close(got, [each.detach().numpy().reshape(-1) for each in (want, *(x.grad for x in exact))], 1e-5)
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("level", ROUNDINGS)
+def test_a_contraction_on_tensor_cores_spills_no_register(architecture, level):
+    batched, _ = over_first_axis((64, 64, 64), (4096, 64, 1, 0), (4096, 64, 0, 1), summed=2)
+    device = card(**CARDS[architecture])
+    with mock.patch.object(device, "build") as build:
+        GpuContraction(device, batched, FLOAT32, level)._build()
+    ptx, log = nvrtc(build.call_args.args[1], architecture)
+    assert "wmma.mma" in ptx and re.search(r"\b0 bytes stack frame", log)

@@ -58,7 +58,7 @@ class CachingEmitter(Emitter):
         if ref not in self.cache_of:
             return self.element(ref)
         array, start = self._in_cache(ref)
-        return f"{array}[{start} + {column_index(ref)}]"
+        return f"({array} + {start})[{column_index(ref)}]"
 
     def lvalue(self, ref: Ref) -> str:
         if ref in self.cache_of and self._writes_through(self.cache_of[ref]):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rnnx.backends.array import Array
 from rnnx.backends.codegen import source
-from rnnx.backends.codegen.contraction import Batched, fills_tiles
+from rnnx.backends.codegen.contraction import Batched, fills_tiles, is_shared
 from rnnx.backends.codegen.gpu.contraction import GpuContraction
 from rnnx.backends.codegen.gpu.strategies.emitter import Emitter
 from rnnx.backends.codegen.gpu.strategies.nests import RowSplit
@@ -22,6 +22,7 @@ from rnnx.backends.codegen.gpu.strategies.strategy import LoopSpec, Tile
 from rnnx.backends.codegen.gpu.strategies.tiling import QUAD, Tiling
 from rnnx.backends.codegen.launch import ceil_div, launches
 from rnnx.backends.ir.loop import Stage, Steps
+from rnnx.backends.runtime.precision import HIGHEST
 from rnnx.backends.thresholds import gpu as thresholds
 
 
@@ -30,10 +31,15 @@ class PerStep(Partitioned):
         super().__init__(spec, tile, partitions)
         self.tilings = [tiling._replace(k_tile_quads=self._k_tile_quads(tiling)) for tiling in self.tilings]
         self.contractions = {  # by the number of their phase
-            number: GpuContraction(self.device, Batched.of_stage(phase.stages[0], self.loop), self.dtype)
+            number: self._contraction(phase.stages[0], spec.precision)
             for number, phase in enumerate(self.phases)
             if phase.is_nest and fills_tiles(phase.stages[0])
         }
+
+    def _contraction(self, stage: Stage, level: str) -> GpuContraction:
+        """Only a matmul with a weight may round its operands."""
+        level = level if any(map(is_shared, stage.loads)) else HIGHEST
+        return GpuContraction(self.device, Batched.of_stage(stage, self.loop), self.dtype, level)
 
     def _k_tile_quads(self, tiling: Tiling) -> int:
         """The size of the fewest equal k-tiles that keep within each budget of registers and of shared memory."""

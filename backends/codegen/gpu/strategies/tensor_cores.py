@@ -76,7 +76,7 @@ class WarpTiling(Tiling):
 
 class TensorCores(GridPersistent):
     def __init__(self, spec: LoopSpec, tile: Tile, partitions: int) -> None:
-        self.word_values = 2 if spec.precision == precision.MEDIUM else 1
+        self.word_values = precision.WORD_VALUES[spec.precision]
         gates = [matmul.gates for stage in spec.loop.stages for matmul in stage.matmuls]
         # Every matmul's columns are then a multiple of 16, so that no padding takes registers or shared memory.
         self.unit_multiple = max(QUAD, _FRAGMENT_LINES // math.gcd(_FRAGMENT_LINES, *gates))
