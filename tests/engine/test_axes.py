@@ -381,3 +381,8 @@ def test_a_cell_that_would_build_for_too_long_runs_step_by_step_at_once():
     with mock.patch.object(rnnx.device(), "declines") as build:
         (record,) = rnnx.explain(nn.Sequencer(Equation(equation)), normal(2, 2, 12))
     assert record.path == "stepwise" and "too long to build" in record.reason and not build.called
+
+
+def test_a_cells_sizes_may_be_numpys_integers(device):
+    model = nn.Sequencer(Equation(lambda m, x, h: (h + x).tanh(), np.int64(2000)))
+    assert_like_the_loop(model, inputs(2, 1, 2000))

@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from rnnx._core import Tensor
@@ -18,6 +19,7 @@ from rnnx._engine.layout import Layout
 from rnnx._ops.creation import zeros
 from rnnx._ops.shapes import reshaped
 from rnnx.backends.array import FLOAT32, DType, Shape
+from rnnx.backends.symbolic.nested import replaced
 from rnnx.nn._module.checks import as_input, check_sizes
 from rnnx.nn._module.member import Member, Writer
 from rnnx.nn._module.module import Module
@@ -70,9 +72,10 @@ class Cell(Module, Member):
         for shape in self._state_shapes or [()]:
             for size in shape or [state_size]:
                 check_sizes(self, state_size=size)
+        self.state_size = replaced(self.state_size, Integral, int)  # such as NumPy's
         if output_size is not None:
             check_sizes(self, output_size=output_size)
-            self.output_size = self._output_width = output_size
+            self.output_size = self._output_width = int(output_size)
 
     @property
     def _single(self) -> bool:
