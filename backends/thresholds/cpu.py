@@ -28,15 +28,22 @@ OPENMP_BACKOFF = 50
 # on one of 200 x 1 x 256. A cell with axes needs as much for each stage, if every core has a row: teams were 1.04x to
 # 1.16x on Zen 3, in training steps of attention decoders and a graph GRU with 10 to 15 stages and up to 1.3 MiB.
 MIN_THREAD_WEIGHT_BYTES = 64 << 10
-# MACs of a step for each thread that splits a row's pointwise work, where the team needs no barrier, and for each
-# barrier where it does. Always splitting: 1.13x on a minGRU of 2000 x 1 x 32, and 1.36x on an LSTM of 1000 x 1 x 32.
-# The split itself is for machines with many more cores than rows, where it is unmeasured. On two cores it gained
-# nothing on a minGRU of 1024 units, and never splitting a selective state-space layer of 512 x 16 was 0.8x to 0.95x.
+# MACs of a step for each thread that splits a row's pointwise work, where the team needs no barrier. Always splitting:
+# 1.13x on a minGRU of 2000 x 1 x 32.
 MIN_THREAD_MACS = 6_400
-MIN_THREAD_MACS_PER_BARRIER = 400_000
-# Steps from which a loop gets a second kernel, partitioned by heads or channels. A bound on build time. That kernel too
-# is for many cores: on two, a gated delta rule of one row and 512 units is 0.96x without it.
+# The same for each barrier, where it does. Two threads are as fast as one on a ConvLSTM with 64,000 each, and on a
+# delta rule of one head with 160,000. They are 1.35x on a ConvLSTM with 190,000, and 0.65x with 16,000.
+MIN_THREAD_MACS_PER_BARRIER = 160_000
+# MACs of a step from which a loop is partitioned even if that takes partial sums, or loops before and after it. On the
+# backward loop of Mamba with one row, two threads are 0.59x at 54,000, 1.23x at 239,000 and 1.73x at 1,437,000.
+MIN_PARTIAL_SUM_MACS = 200_000
+# Steps from which a loop gets a second kernel, partitioned by heads or channels. A bound on build time.
 MIN_PARTITIONED_STEPS = 8
+# Times as many threads as a partitioned loop can use, above which a team with barriers takes its place. Unmeasured.
+BARRIER_TEAM_MIN_FACTOR = 2
+# Factor by which a nest's second form must lighten the busiest thread. A bound on build time, and a margin for less
+# unrolling and for data that move between caches. Unmeasured.
+EVEN_NEST_MIN_GAIN = 1.5
 # MACs that a unit's epilogue is counted as.
 EPILOGUE_MACS = 100  # counted as 1: 1.16x on a minGRU of 1000 x 1 x 1024
 # Rows from which a core no longer waits for weights that come from its L2, from a fast L3, or from memory.

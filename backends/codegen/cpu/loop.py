@@ -13,18 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.backends.array import FLOAT32, Array, DType, start_of
+from rnnx.backends.array import FLOAT32, Array, DType, dense_strides, start_of
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.contraction import fills_tiles, is_shared
 from rnnx.backends.codegen.cpu.chunks import Chunk, chunk_table
 from rnnx.backends.codegen.cpu.contraction import CpuContractions, TiledStage
 from rnnx.backends.codegen.cpu.cores import cores_for
-from rnnx.backends.codegen.cpu.nest import Nests, nest_macs, parallel_axis
+from rnnx.backends.codegen.cpu.nest import Nests, stage_forms
+from rnnx.backends.codegen.cpu.nest_splits import Forms, kept_axes, nest_macs
+from rnnx.backends.codegen.cpu.partition import Partition, fewest_threads, partitioned
 from rnnx.backends.codegen.cpu.stage import stage_source
-from rnnx.backends.codegen.dependences import as_nests, independent_parts
 from rnnx.backends.codegen.launch import Kernel, ceil_div
 from rnnx.backends.codegen.loop_source import STEP_DEFINES, LoopSource, step_lines, step_table, unit_by_unit
 from rnnx.backends.codegen.solver import solver_arguments, solver_functions
+from rnnx.backends.ir.expr import ADD, COPY
 from rnnx.backends.ir.loop import At, Loop, Stage, Steps
 from rnnx.backends.runtime import placement, recording
 from rnnx.backends.symbolic import derive_array, derive_count, derive_object
@@ -50,7 +52,7 @@ def _splits_within_a_row(stage: Stage) -> bool:
         return True
     if stage.solver:
         return False
-    return parallel_axis(stage) is not None if stage.axes else not stage.reduces(0)
+    return bool(kept_axes(stage)) if stage.axes else not stage.reduces(0)
 
 
 def _streamed_weights(tiled: TiledStage) -> int:
@@ -59,10 +61,6 @@ def _streamed_weights(tiled: TiledStage) -> int:
     lines, outputs = (rows, columns) if is_shared(tiled.right) else (columns, rows)
     has_weight = is_shared(tiled.left) or is_shared(tiled.right)
     return groups * inner * outputs if has_weight and lines < thresholds.COMPUTE_BOUND_ROWS_L3 else 0
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return max((divisor for divisor in range(1, limit + 1) if number % divisor == 0), default=1)
 
 
 class _Division(NamedTuple):
@@ -75,7 +73,7 @@ class _Division(NamedTuple):
 
 
 class CpuLoop:
-    private_columns: dict[int, int] | None = None  # see Nests
+    partition: Partition | None = None
 
     def __init__(self, contractions: CpuContractions, loop: Loop, dtype: DType, packing: int) -> None:
         self.contractions, self.matmuls, self.device = contractions, contractions.matmuls, contractions.device
@@ -105,6 +103,14 @@ class CpuLoop:
         self.kernel = self._compile(text)
         self.dims = self.device.ints(text.dims)
 
+    def forms(self, stage: Stage, max_threads: int) -> list[Forms]:
+        """For a stage that runs as nests."""
+        return stage_forms(stage, self.matmuls.lanes(self.dtype), max_threads, self.partition)
+
+    @functools.cached_property
+    def max_team_size(self) -> int:
+        return self.team_size(1, self.device.limits.cores)
+
     def _scratch_layout(self) -> tuple[int, int]:
         """A row of scratch has a stage's gates, then any left operand in bfloat16: where that starts, and its width."""
         lanes = self.matmuls.lanes(self.dtype)
@@ -125,7 +131,7 @@ class CpuLoop:
             parameters.append(f"GLOBAL const int *table{number}")
             parameters += [f"GLOBAL const real *packed{number}"] * is_shared(tiled.right)
         names = ", ".join(parameter.rpartition("*")[2] for parameter in parameters)
-        nests = Nests(text, self.matmuls.lanes(self.dtype), self.matmuls.tile_vectors, self.private_columns)
+        nests = Nests(text, self.matmuls.lanes(self.dtype), self.matmuls.tile_vectors, self.partition)
         cases = []
         for number, stage in enumerate(stages):
             if number in self.tiled:
@@ -133,7 +139,7 @@ class CpuLoop:
             elif stage.solver:
                 cases.append(f"if (stage == {number}) FOR_OWN_ROWS run_solver({solver_arguments(stage, text)});")
             elif stage.axes:
-                cases.append(f"if (stage == {number}) {nests.call(stage)}")
+                cases.append(f"if (stage == {number}) {nests.call(self.forms(stage, self.max_team_size))}")
             else:
                 cases.append(stage_source(number, text, self.pairs_column))
         body = source.fill("cpu/loop", parameters=",\n".join(parameters), arguments=names, stages=cases)
@@ -196,21 +202,23 @@ class CpuLoop:
         limits = self.device.limits
         if self.loop.is_flat or self.stage_matmuls or self.tiled or not limits.coherent:
             return None
-        nests = as_nests(self.loop)
-        max_parts = min(limits.cores, self.position_macs // (thresholds.MIN_THREAD_MACS * len(nests.stages)))
-        parts = _largest_divisor(independent_parts(nests), max_parts)
-        if parts == 1:
+        max_threads = min(limits.cores, self.position_macs // (thresholds.MIN_THREAD_MACS * len(self.loop.stages)))
+        partition = partitioned(self.loop, max_threads)
+        if partition is None:
+            return None
+        if (partition.partial_sums or partition.around) and self.position_macs < thresholds.MIN_PARTIAL_SUM_MACS:
             return None
         with recording.unrecorded():
-            return PartitionedLoop(self.contractions, nests, self.dtype, parts)
+            return PartitionedLoop(self.contractions, partition, self.dtype)
 
     def __call__(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        length = len(steps)
-        has_idle_cores = 2 * steps.total <= length * self.device.limits.cores
+        loop, length, cores = self, len(steps), self.device.limits.cores
+        has_idle_cores = 2 * steps.total <= length * cores
         if has_idle_cores and length >= thresholds.MIN_PARTITIONED_STEPS and self.partitioned:
-            self.partitioned.run(steps, slots, weights)
-        else:
-            self.run(steps, slots, weights)
+            with_barriers, without = (each.team_size(steps.total / length, cores) for each in (self, self.partitioned))
+            if with_barriers <= thresholds.BARRIER_TEAM_MIN_FACTOR * without:
+                loop = self.partitioned
+        loop.run(steps, slots, weights)
 
     @property
     def takes_any_steps(self) -> bool:
@@ -281,24 +289,47 @@ class CpuLoop:
 
 
 class PartitionedLoop(CpuLoop):
-    """For nests with independent `parts`. Each has scratch of its own, so that no two write one cache line."""
+    """Runs a `Partition` on the slots of the loop that it was made from."""
 
-    def __init__(self, contractions: CpuContractions, nests: Loop, dtype: DType, parts: int) -> None:
-        stores = [store for stage in nests.stages for store in stage.stores]
-        scratch = {store.target.slot for store in stores if store.target.at is At.ROW and not store.add}
-        self.parts = parts
-        self.private_columns = {slot: nests.widths[slot] + _FLAG_INTS for slot in sorted(scratch)}
-        widths = list(nests.widths[:-1])  # the last slot is for matmuls' results, and there are none
-        for slot, columns in self.private_columns.items():
-            widths[slot] = parts * columns
-        super().__init__(contractions, Loop(nests.stages, tuple(widths), nests.backward), dtype, packing=1)
+    partition: Partition
+
+    def __init__(self, contractions: CpuContractions, partition: Partition, dtype: DType) -> None:
+        self.partition = partition
+        super().__init__(contractions, partition.loop, dtype, packing=1)
         self.barrier_free = True
+        outer = (partition.around.before, partition.around.after) if partition.around else (None, None)
+        self._before, self._after = (
+            CpuLoop(contractions, loop, dtype, packing=1) if loop and loop.stages else None for loop in outer
+        )
 
     def team_size(self, rows: float, cores: int) -> int:
-        return _largest_divisor(self.parts, int(cores / rows))
+        return fewest_threads(self.partition.parts, min(self.partition.max_threads, int(cores / rows)))
 
     def run(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
-        slots = list(slots)
-        for slot in self.private_columns or ():
-            slots[slot] = self.device.empty((steps.rows, self.loop.widths[slot]), self.dtype)
-        super().run(steps, slots, weights)
+        if around := self.partition.around:
+            slots = [*slots, self.device.empty((steps.height(At.STEP), around.core.widths[-1]), self.dtype)]
+        if self._before:
+            self._before.run(steps, slots, weights)
+        self._run_core(steps, slots, weights)
+        if self._after:
+            self._after.run(steps, slots, weights)
+
+    def _run_core(self, steps: Steps, slots: Sequence[Array], weights: Sequence[Array]) -> None:
+        device, partition, own = self.device, self.partition, dict(enumerate(slots))
+        live = {At.ROW: (0, steps.rows), At.STEP: (int(steps.first_rows(At.STEP)[0]), steps.total)}
+        for slot in partition.private_columns:
+            at = partition.partial_sums[slot][0] if slot in partition.partial_sums else At.ROW
+            own[slot] = device.empty((steps.height(at), self.loop.widths[slot]), self.dtype)
+        partials = {slot: own[slot].narrow(0, *live[at]) for slot, (at, _) in partition.partial_sums.items()}
+        for partial in partials.values():  # a team may have fewer threads than there are partial sums
+            device.map(COPY, [0], [partial], self.dtype)
+
+        super().run(steps, [own[slot] for slot in range(len(self.loop.widths))], weights)
+
+        for slot, (at, sums) in partition.partial_sums.items():
+            shape = (live[at][1], partition.max_threads, partition.private_columns[slot])
+            totals = device.reduce("sum", partials[slot].view(shape, dense_strides(shape)))
+            for target, column in sums:
+                total = totals.narrow(1, column, target.width)
+                result = slots[target.slot].narrow(0, *live[at]).narrow(1, target.column, target.width)
+                device.map(*((ADD, [result, total]) if at is At.ROW else (COPY, [total])), [result], self.dtype)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from rnnx.backends.codegen import source
 from rnnx.backends.codegen.cpu.nest_axes import lane_axis, line_axis, separated, sums_lines
-from rnnx.backends.codegen.launch import ceil_div
+from rnnx.backends.codegen.cpu.nest_splits import Forms, Split, forms_of, split_into
+from rnnx.backends.codegen.cpu.partition import Partition
 from rnnx.backends.codegen.loop_source import START, LoopSource
 from rnnx.backends.ir.expr import nodes
 from rnnx.backends.ir.loop import At, Ref, Stage, Store
@@ -29,18 +29,20 @@ def _padded(stage: Stage) -> Stage:
     return stage._replace(axes=(1, *stage.axes), loads=tuple(map(padded, stage.loads)), stores=stores)
 
 
-def parallel_axis(stage: Stage) -> int | None:
-    """The axis that the threads of a team can split among them, if there is one."""
-    return next((axis for axis, size in enumerate(stage.axes) if size > 1 and not stage.reduces(axis)), None)
+def stage_forms(stage: Stage, lanes: int, max_threads: int, partition: Partition | None) -> list[Forms]:
+    """Of each of the nests that a stage with axes is run as, in teams of up to `max_threads`."""
+    nests = separated(_padded(stage), lanes)
+    if partition is None:
+        return [forms_of(nest, lanes, max_threads) for nest in nests]
+    return [Forms(split_into(nest, int(len(stage.axes) == 1), partition.parts, lanes)) for nest in nests]
 
 
 class _Nest:
     """A nest's axes are one `lane` axis, which is vectorised, one `line` axis around it, and the `outer` ones."""
 
-    def __init__(
-        self, stage: Stage, text: LoopSource, lanes: int, tile_rows: int, partitioned_axis: int | None
-    ) -> None:
-        self.stage, self.text, self.partitioned_axis = stage, text, partitioned_axis
+    def __init__(self, split: Split, text: LoopSource, lanes: int, tile_rows: int, is_partitioned: bool) -> None:
+        self.stage = stage = split.nest
+        self.text, self.split, self.is_partitioned = text, split, is_partitioned
         self.lane = lane_axis(stage, lanes)
         others = [axis for axis in range(len(stage.axes)) if axis != self.lane]
         self.line = line_axis(stage, self.lane)
@@ -49,11 +51,8 @@ class _Nest:
         self.whole_lines = not sums_lines(stage, self.lane, self.line)
         self.tiled = self._tiled_axis()
         self.tile = 1 if self.tiled is None else tile_rows
-        max_copies = max(1, thresholds.MAX_UNROLLED_OPERATIONS // len(nodes(stage.program)))
-        max_block = min(thresholds.MAX_UNROLLED_VECTORS, max_copies)
-        vectors = ceil_div(stage.axes[self.lane], lanes)
-        self.block = ceil_div(vectors, ceil_div(vectors, max_block))
-        self.ragged = stage.axes[self.lane] % (self.block * lanes) != 0 or partitioned_axis == self.lane
+        is_cut_anywhere = is_partitioned and split.axis == self.lane
+        self.ragged = stage.axes[self.lane] % (split.block * lanes) != 0 or is_cut_anywhere
         self.parts: dict[str, list[str]] = collections.defaultdict(list)
 
     def _stride(self, ref: Ref, axis: int) -> int:
@@ -103,7 +102,8 @@ class _Nest:
         parts, totals, combine = self.parts, f"sums_{name}", f"rx_{store.reduce or 'sum'}"
         address, stride = self._locate(name, store.target)
         over = [axis for axis, step in enumerate(store.target.strides) if store.reduce and not step]
-        at_start = " && ".join(f"!{self.index[axis]}" for axis in over if axis != self.line) or "1"
+        starts = {axis: f"{i} == first_{i}" if axis == self.split.axis else f"!{i}" for axis, i in self.index.items()}
+        at_start = " && ".join(starts[axis] for axis in over if axis != self.line) or "1"
         first = "0" if store.add else at_start  # whether the value replaces what the target holds
         if not store.reduce or not {self.lane, self.line} & {*over}:
             parts["body"].append(f"ACCUMULATE_LANES({combine}, {value}, {address}, {stride}, {first});")
@@ -126,14 +126,15 @@ class _Nest:
         parts["body"], results = source.statements(stage.program, loads, self.text.dtype)
         for i, (store, result) in enumerate(zip(stage.stores, results, strict=True)):
             self._store(f"out{i}", store, result)
-        split_axis = parallel_axis(stage) if self.partitioned_axis is None else self.partitioned_axis
-        split = index[_ROW if split_axis is None else split_axis]
-        grain = "BLOCK * LANES" if split_axis == self.lane and self.partitioned_axis is None else "1"
+        split = index[_ROW if self.split.axis is None else self.split.axis]
+        grain = "BLOCK * LANES" if self.split.axis == self.lane else "1"
+        if self.is_partitioned:
+            grain = self._size("grain", self.split.grain)
         steps = {index[axis]: "TILE" if axis == self.tiled else "1" for axis in self.outer}
         return source.fill(
             "cpu/nest",
             parameters=parameters,
-            block=str(self.block),
+            block=str(self.split.block),
             ragged=str(int(self.ragged)),
             whole_lines=str(int(self.whole_lines)),
             tile=str(self.tile),
@@ -145,38 +146,33 @@ class _Nest:
 
 
 class Nests:
-    """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one.
+    """A loop's nests, as functions: compilers are slow on long ones. Those that differ only in sizes share one."""
 
-    With `private`, the threads of a team split every nest's first axis equally. It maps each scratch slot to the
-    number of columns that each thread has to itself.
-    """
-
-    def __init__(self, text: LoopSource, lanes: int, tile_rows: int, private: Mapping[int, int] | None) -> None:
-        self._text, self._lanes, self._tile_rows, self._private = text, lanes, tile_rows, private
+    def __init__(self, text: LoopSource, lanes: int, tile_rows: int, partition: Partition | None) -> None:
+        self._text, self._lanes, self._tile_rows, self._partition = text, lanes, tile_rows, partition
         self._names: dict[str, str] = {}
 
-    def call(self, stage: Stage) -> str:
-        partitioned_axis = None if self._private is None else int(len(stage.axes) == 1)
-        calls = [self._call(nest, partitioned_axis) for nest in separated(_padded(stage), self._lanes)]
-        return calls[0] if len(calls) == 1 else f"{{ {' '.join(calls)} }}"
+    def call(self, nests: Sequence[Forms]) -> str:
+        calls = list(map(self._choice, nests))
+        return calls[0] if len(calls) == 1 and not nests[0].even else f"{{ {' '.join(calls)} }}"
 
-    def _call(self, stage: Stage, partitioned_axis: int | None) -> str:
-        text, private = self._text, self._private
-        own, slots = LoopSource(text.loop, text.dtype), sorted({ref.slot for ref in stage.refs})
+    def _choice(self, forms: Forms) -> str:
+        """As in `Forms.for_team`."""
+        if not forms.even:
+            return self._call(forms.plain)
+        even, plain = self._call(forms.even), self._call(forms.plain)
+        return f"if (parts >= {self._text.dim(forms.from_threads)}) {even} else {plain}"
+
+    def _call(self, split: Split) -> str:
+        text, private = self._text, self._partition.private_columns if self._partition else {}
+        own, slots = LoopSource(text.loop, text.dtype), sorted({ref.slot for ref in split.nest.refs})
         parameters = ", ".join(own.slot_parameters()[slot] for slot in slots)
-        function = _Nest(stage, own, self._lanes, self._tile_rows, partitioned_axis).source(parameters)
+        function = _Nest(split, own, self._lanes, self._tile_rows, self._partition is not None).source(parameters)
         name, first = self._names.setdefault(function, f"nest{len(self._names)}"), len(text.dims)
         text.dims += own.dims
-        buffers = [
-            f"slot{s} + part * {text.dim(private[s])}" if private and s in private else f"slot{s}" for s in slots
-        ]
+        buffers = [f"slot{s} + part * {text.dim(private[s])}" if s in private else f"slot{s}" for s in slots]
         return f"{name}(dims + {first}, step, top, bottom, part, parts, {', '.join(buffers)});"
 
     def functions(self) -> str:
         functions = [function.replace("NEST(", f"{name}(") for function, name in self._names.items()]
         return "".join([source.read("cpu/nests"), *functions]) if functions else ""
-
-
-def nest_macs(stage: Stage) -> int:
-    """The work of one row, in multiply-accumulates."""
-    return math.prod(stage.axes) * 2 * len(nodes(stage.program))
