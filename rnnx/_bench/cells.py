@@ -35,7 +35,7 @@ class Problem:
 
     def tiny(self) -> Problem:
         """With the same kernels, which are built for a row's sizes."""
-        return Problem(self.case, (2, 2, *self._sizes))
+        return type(self)(self.case, (2, 2, *self._sizes))
 
     def _normal(self, *shape: int) -> NDArray[np.float32]:
         return self._rng.standard_normal(shape, np.float32)
@@ -104,24 +104,38 @@ def with_rnnx(problem: Problem) -> tuple[Work, str]:
     return _training(forward, given, seed, optim.SGD(model.parameters()), rnnx.synchronize), path
 
 
-def with_torch(problem: Problem, device: str) -> Work:
+def _looped(step: Callable[[Any, Any], Any], state: Any, projected: Sequence[Any]) -> Any:
+    outputs = []
+    for x in zip(*[part.unbind() for part in projected], strict=True):
+        state, y = step(state, x)
+        outputs.append(y)
+    return importlib.import_module("torch").stack(outputs)
+
+
+def in_torch(problem: Problem, device: str, scan: Callable[..., Any]) -> tuple[Callable[..., Any], list[Any], Work]:
+    """The forward pass, its arguments and the training step. `scan(step, state, projected)` gives the outputs."""
     torch, equations = importlib.import_module("torch"), problem.equations
     m, leaf = _functions(torch, torch.nn.functional), functools.partial(torch.tensor, device=device, requires_grad=True)
     w = SimpleNamespace(**{name: leaf(weight) for name, weight in problem.weights().items()})
 
     def forward(x: Any, memory: Any = None) -> Any:
-        state, memory, outputs = x.new_zeros(problem.batch, *equations.state), equations.remember(w, memory), []
-        for projected in zip(*map(torch.unbind, equations.project(m, w, x)), strict=True):
-            y, state = equations.step(m, w, projected, state, memory)
-            outputs.append(y)
-        return torch.stack(outputs)
+        remembered = equations.remember(w, memory)
+
+        def step(state: Any, projected: Any) -> Any:
+            return equations.step(m, w, projected, state, remembered)[::-1]
+
+        return scan(step, x.new_zeros(problem.batch, *equations.state), equations.project(m, w, x))
 
     def wait() -> None:
         if device != "cpu":
             torch.cuda.synchronize(device)
 
     given, seed = list(map(leaf, problem.given())), leaf(problem.output_gradient(), requires_grad=False)
-    return _training(forward, given, seed, torch.optim.SGD(vars(w).values()), wait)
+    return forward, given, _training(forward, given, seed, torch.optim.SGD(vars(w).values()), wait)
+
+
+def with_torch(problem: Problem, device: str) -> Work:
+    return in_torch(problem, device, _looped)[2]
 
 
 def with_jax(problem: Problem, device: str, remat: bool = False) -> Work:

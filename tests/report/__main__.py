@@ -7,7 +7,6 @@ import argparse
 import collections
 import itertools
 import json
-import math
 import os
 import sys
 import tempfile
@@ -24,6 +23,7 @@ CASES = {  # of `rnnx bench`, with their shapes, the quickest first
     "custom": LAYERS,
     "bf16": LAYERS,
     "mamba": ["64x4x256x16", "512x8x1536x16"],
+    "scan": ["64x4x256x16", "512x8x1536x16"],
     "deltanet": ["64x4x2x32", "512x8x8x64"],
     "attention": ["10x8x12x96", "30x32x40x256"],
     "bridge": LAYERS[:1],
@@ -45,7 +45,7 @@ class Report:
 
 
 def describe(report, deadline):
-    """The device's spec and its other paths, or None if it does not work."""
+    """The device's spec, its other paths and a guess at its speed, or None if it does not work."""
     child, found = Child("machine", [], deadline, PATIENCE), None
     for kind, text in child:
         if kind == "device":
@@ -67,6 +67,8 @@ def run_shard(report, arguments, deadline, patience):
                 counts["not run"] = int(text)
             elif kind == "start":
                 test, started = text, started + 1
+            elif kind == "progress":
+                continue
             elif kind == "broken":
                 report.say(f"FAILED to collect {text}", fault=True)
             else:
@@ -94,43 +96,57 @@ def run_tests(report, spec, deadline, options, selection):
     report.say(", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped", "not run")))
 
 
-def benchmark_jobs(device, options):
-    """(case, shape, variables), every case's quickest shape first."""
+def benchmark_rounds(device, options):
+    """Two lists of (case, shape, variables): every case's quickest shape, and then the others, the quickest first."""
 
     def shapes_of(case):
         own = CASES[case]
         return own if options.shapes is None else [s for s in options.shapes if s.count("x") == own[0].count("x")]
 
     jobs = [(case, shape, {}) for case in options.cases for shape in shapes_of(case)]
-    jobs.sort(key=lambda job: shapes_of(job[0]).index(job[1]))
     for case in options.cases:
         if case in STANDARD:
             jobs += itertools.product([case], shapes_of(case), device["variants"])
-    return jobs
+    jobs.sort(key=lambda job: shapes_of(job[0]).index(job[1]))
+    first = [job for job in jobs if job[1] == shapes_of(job[0])[0] and not job[2]]
+    return first, [job for job in jobs if job not in first]
 
 
-def run_benchmark(report, device, deadline, options):
-    jobs = benchmark_jobs(device, options)
-    speeds, unfinished = {}, set()  # each case's operations a second, and the cases that have run out of time
-    for number, (case, shape, variables) in enumerate(jobs):
-        report.say(" ".join(["\n" + case, shape, *(f"{name}={value}" for name, value in variables.items())]))
-        now = time.monotonic()
-        seconds = 3 / (len(jobs) - number + 2) * (deadline - now)  # more than an even share: most jobs leave some over
-        within_patience = min(seconds, 0.9 * options.patience)
-        if case in unfinished:  # so its silence would say that it is slow, and not that it hangs
-            seconds = within_patience
-        most_operations = speeds.get(case, math.inf) * within_patience
-        child = Child("benchmark", [case, shape, most_operations], now + seconds, options.patience, variables)
+class Benchmark:
+    """Runs jobs, each in a process of its own, and learns from them how much the device can do in the time."""
+
+    def __init__(self, report, deadline, patience, first_speed):
+        self._report, self._deadline, self._patience, self._first_speed = report, deadline, patience, first_speed
+        self._speeds = {}  # each case's operations a second
+        self._seconds = {}  # that its first job took, most of which go to building
+
+    def run(self, jobs):
+        for number, (case, shape, variables) in enumerate(jobs):
+            self._report.say(" ".join(["\n" + case, shape, *(f"{name}={value}" for name, value in variables.items())]))
+            left, needed = self._deadline - time.monotonic(), self._seconds.get(case, 0)
+            if left <= needed:
+                self._report.say("  Left out: there is no time for it.")
+                continue
+            share = 1.5 / (len(jobs) - number + 0.5) * left  # more than an even one: most jobs leave some over
+            self._run_job(case, shape, variables, min(left, max(share, 2 * needed)))
+
+    def _run_job(self, case, shape, variables, seconds):
+        start, last = time.monotonic(), "nothing"
+        speed = self._speeds.get(case, min(self._speeds.values(), default=self._first_speed))
+        arguments = [case, shape, speed, min(seconds, self._patience)]
+        child = Child("benchmark", arguments, start + seconds, self._patience, variables)
         for kind, text in child:
             if kind == "speed":
-                speeds[case] = max(speeds.get(case, 0), float(text))
+                self._speeds[case] = max(self._speeds.get(case, 0), float(text))
+            elif kind == "progress":
+                last = text
             else:
-                report.say(f"  {text}", fault=kind == "failed")
+                self._report.say(f"  {text}", fault=kind == "failed")
+        self._seconds.setdefault(case, time.monotonic() - start)
         if child.out_of_time:
-            unfinished.add(case)
-            report.say("  Its time ran out.")
+            self._report.say(f"  Its time ran out after {seconds:.0f} s. It had last finished {last}.")
         elif child.ending:
-            report.say(f"  FAILED: {child.ending}\n{child.log}", fault=True)
+            self._report.say(f"  FAILED: {child.ending}. It had last finished {last}.\n{child.log}", fault=True)
 
 
 def main():
@@ -152,7 +168,9 @@ def main():
             report.say("\n# Tests\n")
             run_tests(report, device["spec"], start + TESTS_SHARE * options.seconds, options, selection)
             report.say("\n# Benchmark: training steps, as in `rnnx bench`")
-            run_benchmark(report, device, start + options.seconds, options)
+            benchmark = Benchmark(report, start + options.seconds, options.patience, device["speed"])
+            for jobs in benchmark_rounds(device, options):
+                benchmark.run(jobs)
         report.say(f"\n# The end: {report.faults} failures in {time.monotonic() - start:.0f} s. See {options.out}.")
     return int(report.faults > 0)
 

@@ -1,6 +1,5 @@
 """Times one case at one shape beside PyTorch, and tells every candidate's time."""
 
-import math
 import os
 import statistics
 import sys
@@ -14,16 +13,30 @@ from rnnx._bench import cases, race
 from rnnx._core.convert import host_array
 from rnnx.backends.runtime import tuner
 from rnnx.backends.thresholds import host as host_thresholds
-from tests.report.child import open_device, tell
+from rnnx.interop._torch import crossing
+from tests.report.child import open_device, tell, tell_progress
 
 TARGETS = {"lstm": 0.9, "custom": 0.7}
 ROUNDS, SECONDS_PER_TIMING = 3, 0.2
 REPETITIONS = 20  # of its training step that a case is worth, with its autotuning
+SPARE_SECONDS = 8  # of a job's time, which its process takes to start and to end
+MIN_STEPS, MIN_BATCH = 8, 2  # down to which a shape is cut for a slow device
+TUNING_SHARE = 0.1  # of a job's time, for each of the autotuner's choices
 
 
 def beside(device):
     """The same hardware as PyTorch names it, or else the CPU."""
     return device._torch_name if device._torch_name and torch.cuda.is_available() else "cpu"
+
+
+def shares_pytorchs_tensors(device):
+    """Whether the device computes in their memory. Under the test double, those on the host pass for a card's."""
+    if os.environ.get("RNNX_TEST_DOUBLE"):
+        crossing.dlpack_device = lambda place: device._dlpack_device
+    return (
+        device._dlpack_device is not None
+        and crossing.dlpack_device(torch.device(beside(device))) == device._dlpack_device
+    )
 
 
 def on_host(result):
@@ -48,16 +61,41 @@ def tell_candidates():
             tell("line", f"    {'dropped':>12}  {name}: {why}")
 
 
-def main(case, shape, most_operations):
-    problem, peers_problem = cases.problem(case, shape), cases.problem(case, shape)
-    if REPETITIONS * problem.operations() > most_operations:
-        tell("line", "Left out: at this device's speed on a smaller shape, it would not end in time.")
+def fitted(case, shape, most_operations):
+    """The shape, with fewer steps and then fewer rows if it needs more operations. None if it still does."""
+    steps, batch, *widths = shape
+    while REPETITIONS * cases.problem(case, (steps, batch, *widths)).operations() > most_operations:
+        if steps > MIN_STEPS:
+            steps = max(MIN_STEPS, steps // 2)
+        elif batch > MIN_BATCH:
+            batch = max(MIN_BATCH, batch // 2)
+        else:
+            return None
+    return steps, batch, *widths
+
+
+def main(case, asked, speed, seconds):
+    """`speed` is the operations a second that the device is expected to do."""
+    end = time.monotonic() + seconds
+    shape = fitted(case, asked, speed * seconds / 2)  # the other half is for building
+    if shape is None:
+        tell("line", "Left out: at this device's speed, even a few steps of these widths would not end in time.")
         return
-    os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", math.inf
+    if shape != asked:
+        tell("line", f"Cut to {'x'.join(map(str, shape))}, to end in time at this device's speed.")
+    problem, peers_problem = cases.problem(case, shape), cases.problem(case, shape)
+    os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", TUNING_SHARE * seconds
     warnings.showwarning = lambda message, *_, **__: tell("line", f"warning: {message}")
-    torch_device = beside(open_device())
+    tell_progress(device := open_device())
+    torch_device = beside(device)
+    if cases.CASES[case].needs == "torch" and not shares_pytorchs_tensors(device):
+        if case == "scan":
+            tell("line", "Left out: scan computes where PyTorch's tensors are, and they cannot be on this device.")
+            return
+        tell("line", "PyTorch's tensors are copied to this device and back.")
     work, path = cases.prepare("rnnx", problem, "")
     got = list(map(on_host, problem.checked(work)))
+    tell("progress", "its first training steps")
     tell_candidates()
 
     peer, _ = cases.prepare("torch", peers_problem, torch_device)
@@ -66,13 +104,16 @@ def main(case, shape, most_operations):
     if case == "custom":
         peer, _ = cases.prepare("torch", cases.problem("lstm", shape), torch_device)
     peer(cases.TIMED_RATE)
-    own, theirs = np.median([(median_seconds(work), median_seconds(peer)) for _ in range(ROUNDS)], axis=0)
+    rounds = [(median_seconds(work), median_seconds(peer))]
+    while len(rounds) < ROUNDS and time.monotonic() + 2 * sum(rounds[0]) + SPARE_SECONDS < end:
+        rounds.append((median_seconds(work), median_seconds(peer)))
+    own, theirs = np.median(rounds, axis=0)
     tell("speed", problem.operations() / own)
     target = "" if torch_device == "cpu" or case not in TARGETS else f" (target {TARGETS[case]})"
-    kind = "loop" if cases.CASES[case].family in ("cells", "bridge") else "LSTM"
+    kind = "loop" if cases.CASES[case].family in ("cells", "bridge", "scanned") else "LSTM"
     times = f"{path} {1e3 * own:.2f} ms, PyTorch's {kind} on {torch_device} {1e3 * theirs:.2f} ms"
     tell("line", f"{times}: ratio {theirs / own:.2f}{target}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], tuple(map(int, sys.argv[2].split("x"))), float(sys.argv[3]))
+    main(sys.argv[1], tuple(map(int, sys.argv[2].split("x"))), *map(float, sys.argv[3:]))

@@ -19,6 +19,22 @@ def tell(kind, text=""):
     print(f"\n{_MARK}{json.dumps([kind, str(text)])}", flush=True)
 
 
+def tell_progress(device):
+    """In the child: tells of each kernel that is built and each candidate that is timed, so that slow is not hung."""
+    from rnnx.backends.runtime import tuner
+
+    def telling(function, what):
+        def told(*args, **kwargs):
+            result = function(*args, **kwargs)
+            tell("progress", what)
+            return result
+
+        return told
+
+    type(device).build = telling(type(device).build, "the build of a kernel")
+    tuner._time = telling(tuner._time, "a timing of the autotuner")
+
+
 def open_device():
     """In the child: the device that RNNX_BACKEND chooses."""
     import rnnx
@@ -69,7 +85,7 @@ class Child:
         threading.Thread(target=self._read, args=(process, messages), daemon=True).start()
         try:
             while message := messages.get(timeout=min(patience, self._time_left())):
-                patience = self._patience
+                patience = patience if message[0] == "progress" else self._patience
                 yield message
             self.ending = f"its process ended with status {process.returncode}" if process.returncode else ""
         except queue.Empty:

@@ -1,10 +1,11 @@
 """Runs one share of a device's tests, and tells what becomes of each."""
 
+import collections
 import sys
 
 import pytest
 
-from tests.report.child import tell
+from tests.report.child import tell, tell_progress
 
 
 class Reporter:
@@ -14,6 +15,7 @@ class Reporter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
+        import rnnx
         from tests.targets import found  # only now, since conftest.py may put a double in place
 
         def on_the_device(item):
@@ -21,10 +23,16 @@ class Reporter:
             name = params.get("device_target") or params.get("gpu_target")
             return name in found() and found()[name].device._spec == self.spec and not item.get_closest_marker("double")
 
-        def can_wait(item):  # in case the time runs out
-            return [not item.get_closest_marker(marker) for marker in ("core", "on")]
+        met = collections.Counter()
 
-        items[:] = sorted(filter(on_the_device, items), key=can_wait)[self.shard :: self.shards][self.done :]
+        def urgency(item):
+            """In case the time runs out: the core and the device's own tests come first, and the files take turns."""
+            group = not any(map(item.get_closest_marker, ("core", "on"))), item.path
+            met[group] += 1
+            return group[0], met[group]
+
+        items[:] = sorted(filter(on_the_device, items), key=urgency)[self.shard :: self.shards][self.done :]
+        tell_progress(rnnx.device(self.spec))
 
     def pytest_collection_finish(self, session):
         tell("left", len(session.items))
@@ -32,6 +40,7 @@ class Reporter:
             tell("broken", text)
 
     def pytest_collectreport(self, report):
+        tell("progress", "collecting a file")
         if report.failed and not self.shard and not self.done:
             self.broken.append(f"{report.nodeid}\n{report.longreprtext}")
 

@@ -41,10 +41,18 @@ def test_it_gives_every_candidates_time_and_the_ratio(device, tmp_path, case, ca
 
 
 def test_it_times_a_matrix_state_and_leaves_out_what_the_device_is_too_slow_for(device, tmp_path):
-    cases = ["--cases", "mamba", "--shapes", "2x2x9x5", "100000x1000x9000x5"]
+    cases = ["--cases", "mamba", "--shapes", "2x2x9x5", "8x2x90000000x5"]
     result = report(tmp_path, "tests/report/mishaps.py", "-k", "success", *cases, RNNX_BACKEND=None)
     assert result.returncode == 0, result.stdout
     assert re.search(r"ms  register-resident.*PyTorch's loop on cpu.*Left out", result.stdout, re.DOTALL)
+
+
+@pytest.mark.parametrize("share, steps, batch", [(1, 200, 8), (0.3, 50, 8), (0.025, 8, 4)])
+def test_a_slow_device_gets_fewer_steps_and_then_fewer_rows(device, share, steps, batch):
+    from tests.report.benchmark import REPETITIONS, cases, fitted
+
+    whole = REPETITIONS * cases.problem("lstm", (200, 8, 64, 64, 1)).operations()
+    assert fitted("lstm", (200, 8, 64, 64, 1), share * whole) == (steps, batch, 64, 64, 1)
 
 
 def test_without_a_gpu_it_says_so(device, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import rnnx
 from rnnx.backends.runtime.foreign import CUDA_MEMORY
-from rnnx.interop import convert, fuse
+from rnnx.interop import convert, fuse, scan
 from rnnx.interop._torch import crossing, layer_choice
 from tests.backends.cuda import cupy_double
 from tests.backends.cuda.card_double import Stream, counts, machine
@@ -71,6 +71,41 @@ def test_a_cell_on_the_card_agrees_with_its_loop(place, side_stream, kind, on_si
     with side_stream() if on_side_stream else contextlib.nullcontext():
         got = results_and_gradients(moved, there, **options)
     assert_close(got, on_the_host(layer, x, **options))
+
+
+@pytest.mark.parametrize("on_side_stream", [False, True])
+def test_a_scan_of_a_matrix_state_on_the_card_agrees_with_its_loop(place, side_stream, on_side_stream):
+    def leaves_on(where):
+        shapes = [(STEPS, 3, 6), (STEPS, 3, 5), (3, 6, 5), (6, 5)]
+        return [torch.tensor(normal(*s, seed=n), device=where, requires_grad=True) for n, s in enumerate(shapes)]
+
+    def step_with(rate):
+        def step(h, x):
+            h = rate.sigmoid() * h + x[0][:, :, None] * x[1][:, None]
+            return h, (h * x[1][:, None]).sum(2)
+
+        return step
+
+    def scanned(u, b, h, rate):
+        return scan(step_with(rate), h, (2 * u, b))
+
+    def looped(u, b, h, rate):
+        outputs = []
+        for x in zip(2 * u, b, strict=True):
+            h, y = step_with(rate)(h, x)
+            outputs.append(y)
+        return h, torch.stack(outputs)
+
+    def results(run, leaves):
+        found = [part.cpu() for part in run(*leaves)]
+        return found, [g.cpu() for g in gradients(found, leaves)]
+
+    leaves, launches = leaves_on(place), counts["launches"]
+    assert paths(scanned, *leaves) == ["fused"]
+    with side_stream() if on_side_stream else contextlib.nullcontext():
+        got = results(scanned, leaves)
+    assert_close(got, results(looped, leaves_on("cpu")))
+    assert not DOUBLE or counts["launches"] > launches
 
 
 @pytest.mark.double
