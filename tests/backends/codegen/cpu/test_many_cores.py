@@ -62,7 +62,7 @@ def test_threads_have_even_shares_and_only_a_small_step_leaves_cores_idle(device
         ("lstm", (300,), 9, 1),
         ("mamba", (1000, 16), 40, 1),
         ("mamba", (1000, 16), 40, 3),
-        ("deltanet", (2, 136), 9, 1),
+        pytest.param("deltanet", (2, 136), 9, 1, marks=pytest.mark.exhaustive),
         ("attention", (40, 256), 9, 1),
         pytest.param("lstm", (300,), 9, 64, marks=pytest.mark.exhaustive),
         pytest.param("gru", (300,), 9, 1, marks=pytest.mark.exhaustive),
@@ -159,7 +159,8 @@ class RandomChannels(nn.Cell):
         return (h * values[2]).sum(2), (h,)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 24))])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(24))
 def test_random_cells_are_right_however_threads_split_them(device, monkeypatch, launched, seed):
     def results():
         rnnx.manual_seed(0)
