@@ -11,10 +11,10 @@ demo: driver  ## Train for a minute on the best device, and print a sample.
 	$(BIN)/rnnx train --seconds 50 --out build/demo.safetensors --overwrite
 	$(BIN)/rnnx sample build/demo.safetensors --prime "The " --temperature 0.6
 
-test: $(VENV)/.dev driver  ## Test on every backend that is found. ARGS go to pytest.
-	$(PYTEST) $(ARGS)
+test: $(VENV)/.dev driver  ## The quick suite. QUICK=no adds the slow tests and a core on every driver. ARGS go to pytest.
+	$(PYTEST) $(if $(filter no,$(QUICK)),,--quick) $(ARGS)
 
-test-all: $(VENV)/.cuda $(VENV)/.docs driver  ## The whole matrix of drivers and strategies, of which `test` and `test-cuda` run a core.
+test-all: $(VENV)/.cuda $(VENV)/.docs driver  ## The whole matrix of drivers and strategies, of which CI runs a core.
 	RNNX_TEST_ALL=1 $(MAKE) test test-cuda
 
 test-cuda: $(VENV)/.cuda  ## Without a card: test the CUDA backend on NVIDIA's real libraries and a test double.

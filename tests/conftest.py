@@ -2,6 +2,7 @@
 
 `@pytest.mark.core` adds those that are slow to build for, such as Mesa's.
 `@pytest.mark.on(...)` names the only devices for a test.
+`@pytest.mark.slow` keeps a test out of the quick suite, which is `make test` or `pytest --quick`. See quick.py.
 RNNX_TEST_ALL=1 adds the tests marked `exhaustive`, and gives PoCL the whole suite even where `cpu` runs it.
 RNNX_TEST_REQUIRE lists devices and tools, separated by commas, whose absence is a failure rather than a skip.
 RNNX_TEST_DOUBLE=1 puts a test double of CuPy and cuDNN under the CUDA backend, and adds the tests marked `double`.
@@ -21,8 +22,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch keeps its threads
 
 import rnnx
 from rnnx._compiler.passes import pipeline
+from tests import quick
 from tests.helpers import REQUIRED
 from tests.targets import DOUBLE, EXHAUSTIVE, KNOWN, found
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the quick suite, unless a path, -k or -m chooses tests")
+
+
+def is_quick(config):
+    option = config.option
+    return option.quick and not (EXHAUSTIVE or option.file_or_dir or option.keyword or option.markexpr)
 
 
 def pytest_configure(config):
@@ -37,23 +48,36 @@ def pytest_configure(config):
         raise pytest.UsageError(f"RNNX_TEST_REQUIRE names {', '.join(missing)}. `rnnx devices` says what is amiss.")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    arguments = (argument.partition("::") for argument in config.args)
+    named = {(Path(os.path.abspath(path)), name) for path, _, name in arguments}
+
     def applies(item):
         if item.get_closest_marker("double") and not DOUBLE:
             return False
-        if item.get_closest_marker("exhaustive") and not EXHAUSTIVE:
+        if (item.path, item.name) in named:
+            return True
+        if item.get_closest_marker("exhaustive") and not (EXHAUSTIVE or (item.path, item.originalname) in named):
             return False
         name = item.callspec.params.get("device_target") if hasattr(item, "callspec") else None
         if name not in found():
             return name is None
         return not found()[name].core_only or any(map(item.get_closest_marker, ("core", "on")))
 
-    items[:] = filter(applies, items)
+    selected = list(filter(applies, items))
+    if is_quick(config):
+        selected = quick.select(selected)
+    config.hook.pytest_deselected(items=list(set(items) - set(selected)))
+    items[:] = selected
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(config, terminalreporter):
     terminalreporter.write_line(f"found: {', '.join(found())}")
     terminalreporter.write_line(f"not found: {', '.join(name for name in KNOWN if name not in found()) or 'nothing'}")
+    if is_quick(config):
+        terminalreporter.write_line("left out: slow tests and the other drivers, which `make test QUICK=no` adds")
+    elif not EXHAUSTIVE:
+        terminalreporter.write_line("left out: any exhaustive tests not named by id, which `make test-all` adds")
 
 
 def pytest_generate_tests(metafunc):

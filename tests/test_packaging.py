@@ -4,6 +4,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.helpers import ROOT, python
 
 
@@ -16,6 +18,7 @@ def test_every_package_is_listed():
     assert set(config["options"]["packages"].split()) == found
 
 
+@pytest.mark.slow
 def test_a_wheel_from_a_clone_without_links_trains(tmp_path, opencl):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("rnnx", "backends", "kernels_cl"):

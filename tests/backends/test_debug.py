@@ -48,6 +48,7 @@ def test_a_launch_is_not_wrapped_while_time_is_off(monkeypatch):
     assert debug.timed("a kernel", print, print) is print
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu", "opencl:pocl")
 def test_source_is_printed_whether_a_kernel_is_built_or_loaded(device, tmp_path):
     def reports():
@@ -74,6 +75,7 @@ def test_cuda_reports_its_source_and_whose_cache_it_is(device):
     assert "rx_tanh(v0)" in text and re.search(r"\[rnnx cache\] got map for cuda:.* from CuPy", text)
 
 
+@pytest.mark.slow
 @pytest.mark.on("numpy", "cpu", "opencl:pocl", "cuda")
 def test_every_call_is_timed_and_gives_the_same_bits(device):
     plain, timed = run(device, CALLS, None), run(device, CALLS, "time")

@@ -47,6 +47,7 @@ def test_a_device_that_does_not_exist_is_never_replaced(spec):
         rnnx.device(spec)
 
 
+@pytest.mark.slow(keep=1)
 @without_a_gpu
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("first", ["", "import pyopencl; "], ids=["drivers unloaded", "drivers asked"])
@@ -56,12 +57,14 @@ def test_auto_takes_cpu_before_a_driver_on_the_same_processor(device, opencl, fi
     assert (result.stdout, result.stderr) == ("cpu 4.0\n3.0\n", "")
 
 
+@pytest.mark.slow
 @without_a_gpu
 def test_auto_takes_an_opencl_gpu_before_cpu(opencl):
     result = python("-c", CPUS_AS_GPUS + PRINT_DEFAULT, RNNX_BACKEND=None)
     assert result.stdout == "opencl 4.0\n", result.stderr
 
 
+@pytest.mark.slow(keep=1)
 @without_a_gpu
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'unclosed"])
 def test_auto_takes_a_driver_on_the_processor_where_no_compiler_works(opencl, compiler):
@@ -101,6 +104,7 @@ def test_without_a_driver_or_a_compiler_auto_takes_numpy_and_says_how_to_do_bett
     assert "DeviceError: No OpenCL device" in result.stderr and "pocl-opencl-icd" in result.stderr
 
 
+@pytest.mark.slow
 def test_auto_passes_over_a_device_that_fails_its_builds(opencl):
     code = CPUS_AS_GPUS + BREAK_FIRST + "import rnnx; print(rnnx.device()); rnnx.device('opencl:0')"
     result = python("-c", code, RNNX_BACKEND="auto")

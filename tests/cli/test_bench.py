@@ -30,6 +30,7 @@ def results(contender, case):
     return list(map(host_array, problem.checked(cases.prepare(contender, problem, "cpu")[0])))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "peer, case",
     [
@@ -43,6 +44,7 @@ def test_a_peer_computes_what_rnnx_does(peer, case):
     assert race.agree(results("rnnx", case), results(peer, case), CASES[case].tolerance)
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("case", [case for case in CASES if getattr(small(case), "trains", True)])
 def test_a_contender_that_skips_its_update_disagrees(case, monkeypatch):
     honest = results("rnnx", case)
@@ -59,6 +61,7 @@ def test_a_shape_goes_only_to_the_cases_that_have_its_sizes(capsys, monkeypatch)
     assert "mamba takes --shapes of steps x batch x channels x state" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_table_the_json_and_the_plot(capsys, tmp_path, monkeypatch):
     library("matplotlib")
     monkeypatch.setattr(race, "installed_peers", lambda device: [])

@@ -46,6 +46,7 @@ def weights(path):
     return [array for _, array in sorted(_files.read(path).weights.items())]
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
 def test_it_learns_a_text_and_writes_it_on_another_backend(device, cli, cell):
     output = cli(f"train text {SMALL} --epochs 4 --cell {cell}")
@@ -71,6 +72,7 @@ def test_a_seed_repeats_a_sample(cli):
     assert first == again != other and len(first) == 41
 
 
+@pytest.mark.slow
 def test_the_default_text_and_standard_input(tmp_path):
     for arguments, text in [([], None), (["-"], SENTENCE * 60)]:
         result = python(
@@ -89,6 +91,7 @@ def test_a_resumed_run_equals_an_unbroken_one(device, cli):
     assert_close(weights("parts"), weights("whole"), 0)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_20_random_moments_ends_like_an_unbroken_one(cli):
     options = f"train text {SMALL} --dropout 0.2 --resume --out parts"
     command = [sys.executable, "-m", "rnnx", *options.split(), "--epochs", "9999", "--save-every", "0"]
@@ -115,6 +118,7 @@ def test_old_drafts_of_a_killed_run_are_removed(cli):
     assert young.exists() and not old.exists()
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_backend(cli, opencl):
     whole = cli(f"train text {SMALL} --dropout 0.2 --out whole --batches 20")
     cli(f"train text {SMALL} --dropout 0.2 --out parts --batches 9")
@@ -285,6 +289,7 @@ def test_devices_gives_the_cure_for_a_driver_without_devices():
     assert "RUSTICL_ENABLE is unset. Set it" in python("-m", "rnnx", "devices", RUSTICL_ENABLE=None).stdout
 
 
+@pytest.mark.slow
 def test_the_check_passes_a_good_device_and_fails_a_wrong_one(cli, opencl, monkeypatch, capsys):
     monkeypatch.setattr(registry, "listings", lambda: [Listing("opencl:0", "a card", opencl, [])])
     assert "check: passed" in cli("devices --check")

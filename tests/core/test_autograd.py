@@ -9,6 +9,7 @@ import rnnx
 from tests.helpers import assert_close, normal
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_operations():
     x = y = rnnx.ones(1, requires_grad=True)
     for _ in range(100_000):

@@ -43,6 +43,7 @@ def alone(*options):
     return final_loss(result.stdout), weights("alone")
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("backends", [["numpy"] * 2, ["numpy"] * 3, ["numpy", "opencl"]], ids="+".join)
 def test_ranks_give_the_single_processs_weights(mpiexec, backends, request):
     if "opencl" in backends:
@@ -59,12 +60,14 @@ def test_ranks_give_the_single_processs_weights(mpiexec, backends, request):
     assert len(cores) == max(len(backends), len(set(cores)))
 
 
+@pytest.mark.slow
 def test_train_gives_the_single_processs_loss_and_only_rank_0_speaks(mpiexec):
     result = mpiexec(*[("numpy", ["-m", "rnnx", *TRAIN, "--batches", 40])] * 2)
     assert final_loss(result.stdout) == pytest.approx(alone("--batches", 40)[0], abs=1e-3), result.stderr
     assert result.stdout.count("text:") == 1 and [p.name for p in Path().glob("*.safetensors")] == ["model.safetensors"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault, message", [("raises", r"rank 1: .*ZeroDivisionError"), ("dies", "(?i)kill"), ("stopped", "Stopped after")]
 )
@@ -78,6 +81,7 @@ def test_a_fault_ends_the_job_and_other_ranks_resume_it(mpiexec, fault, message)
     assert_close(weights("model.safetensors"), alone("--batches", 20)[1], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first, second, message",
     [

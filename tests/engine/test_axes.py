@@ -151,6 +151,7 @@ def inputs(*shape):
     return rnnx.tensor(normal(*shape), requires_grad=True)
 
 
+@pytest.mark.slow(keep=20)
 @pytest.mark.parametrize("name", EQUATIONS)
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_spelling_fuses(name, batch):
@@ -178,6 +179,7 @@ def test_an_empty_batch_may_be_merged_with_an_axis(equation):
     assert_like_the_loop(nn.Sequencer(Equation(equation, w=(4, 4))), inputs(4, 0, 12))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "name",
     [
@@ -231,6 +233,7 @@ def test_a_function_gives_a_context_its_gradient():
     assert_like_the_loop(nn.Sequencer(Reads(12)), inputs(4, 3, 12), context, context=context, lengths=[4, 0, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_matrices_attention_and_computed_ids_give_numpys_results(device):
     got = workload.remember()
@@ -238,6 +241,7 @@ def test_matrices_attention_and_computed_ids_give_numpys_results(device):
         assert_close(got, workload.remember())
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("numpy", "cpu", GPU_SCHEDULE)
 @pytest.mark.parametrize(
     "make", [lambda: GatedDeltaNet(5, 36, heads=2), lambda: Mamba(5, 40, 8)], ids=["heads", "short lines"]
@@ -323,6 +327,7 @@ def planned(cell, rows=1):
 WIDE = {"units": lambda: MinGRU(5, 1024), "heads": lambda: GatedDeltaNet(5, 256), "channels": lambda: Mamba(5, 520, 8)}
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("name", WIDE)
 def test_one_row_is_spread_over_cores_that_never_wait(device, name):
@@ -372,6 +377,7 @@ def test_a_cell_of_very_many_small_parts_fuses(device):
     assert_like_the_loop(nn.Sequencer(Many()), inputs(3, 2, 2))
 
 
+@pytest.mark.slow
 def test_a_cell_that_would_build_for_too_long_runs_step_by_step_at_once():
     def equation(m, x, h):
         for _ in range(400):

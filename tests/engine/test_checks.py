@@ -62,6 +62,7 @@ def ids(bad=None):
     return x
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.on("numpy", "cpu")
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", USES)

@@ -98,6 +98,7 @@ def always_tiled(monkeypatch):
     monkeypatch.setattr(PerStep, "tiled", lambda self, rows, split: list(self.contractions))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("numpy", "cpu")
 @pytest.mark.parametrize("name", CELLS)
 def test_a_contraction_gives_the_loops_results(device, name):
@@ -122,6 +123,7 @@ def test_a_gpus_tiles_take_turns_with_its_nests(device, always_tiled, monkeypatc
         assert_right("convolutional GRU", rows=3, lengths=[4, 1, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 def test_float64_has_tiles_too(device):
     model, size = model_of("convolutional GRU")
@@ -175,6 +177,7 @@ def random_convolution(seed):
     return (rng.choice([1, 2]), groups * channels, *sizes), (groups * outputs, channels, *taps), options
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.on("numpy", "cpu")
 @pytest.mark.parametrize("seed", range(200 if EXHAUSTIVE else 40))
 def test_a_convolution_gives_pytorchs_results(device, seed):

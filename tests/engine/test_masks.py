@@ -144,11 +144,13 @@ def check_draw(seed, standard=False):
         )
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(8))
 def test_rows_equal_their_segments_and_fused_equals_stepwise(device, seed):
     check_draw(seed)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("seed", range(8, 150))
 def test_many_more_draws_on_numpy(seed):
     check_draw(seed)

@@ -94,6 +94,7 @@ def assert_like_a_packed_loop(cell):
     assert_close(list(cell.buffers()), list(theirs.buffers()))
 
 
+@pytest.mark.slow(keep=10)
 @pytest.mark.parametrize("name", STATISTICS | OTHERS)
 def test_padding_changes_no_output_gradient_or_statistic(device, name):
     assert_like_a_packed_loop(Mixing((STATISTICS | OTHERS)[name]))
@@ -172,6 +173,7 @@ def test_a_function_makes_no_gradient_of_a_masked_row(device):
         assert_close(found(), fused)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", ["batch norm", "mean", "attention", "a share of the batch"])
 def test_a_captured_call_follows_its_mask(device, name):
     model = nn.Sequencer(Mixing((STATISTICS | OTHERS)[name]))
@@ -204,6 +206,7 @@ def hooked(mix):
     return cell
 
 
+@pytest.mark.slow(keep=15)
 @pytest.mark.parametrize("name", OTHERS)
 @pytest.mark.parametrize("make", [hooked, Counting, Branching])
 def test_mixing_is_found_whatever_stopped_the_trace(device, make, name):

@@ -51,11 +51,13 @@ def seeds(always, exhaustive):
     return [*always, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in exhaustive)]
 
 
+@pytest.mark.slow(keep=6)
 @pytest.mark.parametrize("seed", seeds(range(40), range(40, 400)))
 def test_on_numpy(seed):
     check(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds([400], range(401, 420)))
 def test_on_a_device(float64, seed):
     check(seed)

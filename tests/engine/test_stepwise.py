@@ -91,6 +91,7 @@ def results(equation, masks):
     return [y, h, before, *gradients([y, before], leaves), cell.total, rnnx.rand(1)], len(cell.calls)
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.parametrize("masks", [{}, {"mask": normal(STEPS, 3) > -0.5, "reset": normal(STEPS, 3, seed=1) > 1}])
 @pytest.mark.on("cpu", *["cuda", "opencl:pocl", GPU_SCHEDULE] * EXHAUSTIVE)
 @pytest.mark.parametrize("name", REPLAYED | PLAIN)
@@ -178,6 +179,7 @@ LATER = {
 }
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("masks", [{}, {"mask": normal(STEPS, 3) > -0.5}])
 @pytest.mark.parametrize("name", LATER)

@@ -114,11 +114,13 @@ def check_random_cell(seed):
             assert_close(run(), fused, 1e-10)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_cells_are_fused_and_agree_with_finite_differences(float64, seed):
     check_random_cell(seed)
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("seed", range(6, 200))
 def test_many_more_random_cells_on_numpy(seed):
     check_random_cell(seed)
@@ -137,6 +139,7 @@ class AwkwardCell(RandomCell):
         return *new, state[-1] + (new[0][:, :1] * 0).sqrt()
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.parametrize("seed", range(80))
 def test_awkward_random_cells_equal_their_loops(seed):
     cell, batch = AwkwardCell(seed), 1 + seed % 3 // 2
@@ -171,6 +174,7 @@ def assert_fused_like_a_loop(cell, x, extra_leaves=()):
     assert_close([got, gradients(got, leaves)], [want, gradients(want, leaves)])
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("kind", with_core(cells.CELLS, [cells.SLSTM, cells.MinimalGated]))
 def test_the_example_cells(device, kind):
     assert_fused_like_a_loop(kind(5, 19), normal(6, 7, 5))
@@ -233,6 +237,7 @@ def test_an_initial_state_may_be_learnt(float64):
     check_finite_differences(lambda: model(x, [start.expand(3, 4)], lengths=[2, 0, 5]), [start])
 
 
+@pytest.mark.slow
 def test_new_sizes_and_constants_build_nothing(opencl, monkeypatch):
     def train(steps, batch, hidden, rate):
         with rnnx.use(opencl):

@@ -50,11 +50,13 @@ def check_draw(seed, cut, standard=False):
     assert_close(inferred(draw.run), want[0])
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", [1, 2, 4])
 def test_any_model_mask_and_dropout(device, cut, seed):
     check_draw(seed, cut)
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("seed", range(8, 100))
 def test_many_more_draws_on_numpy(cut, seed):
     check_draw(seed, cut)
@@ -80,6 +82,7 @@ class Noisy(nn.Cell):
         return rnnx.cat([h, context["tag"] * h.sum(-1, keepdim=True)], -1), (h, self.aside(h))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("flags", [{}, {"lengths": [9, 0, 4], "reset": np.arange(27).reshape(9, 3) % 7 == 0}])
 def test_dicts_contexts_and_random_draws(device, cut, flags):
     model = nn.Sequencer(nn.BiSequencer(Noisy()), nn.Dropout(0.2), nn.GRU(12, 3))

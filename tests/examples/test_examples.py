@@ -29,18 +29,21 @@ def scores(monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name, option, count", [("tagger", "--epochs", 4), ("classifier", "--epochs", 15)])
 def test_accuracy_is_above_the_baseline(scores, name, option, count):
     ours, baseline = scores(name, option, count)
     assert ours > max(0.9, baseline)
 
 
+@pytest.mark.slow
 def test_ppo_learns_to_remember_the_cue(scores):
     with on_one_torch_thread():
         trained, untrained = scores("ppo", "--iterations", 4, "--corridor", 3)
     assert trained > 0.8 > untrained
 
 
+@pytest.mark.slow
 def test_the_decoder_learns_to_reverse_and_to_stop(scores):
     with on_one_torch_thread():
         trained, untrained = scores("decoder", "--updates", 150)
@@ -52,6 +55,7 @@ def test_each_stream_of_the_server_gets_what_it_would_get_alone(scores, recwarn)
     assert error < 1e-5 * largest and not recwarn.list
 
 
+@pytest.mark.slow
 def test_a_converted_model_learns_as_it_did_before(scores):
     with on_one_torch_thread():
         converted, plain, untrained = scores("convert", "--updates", 40, "--steps", 12)
@@ -64,6 +68,7 @@ def test_the_kalman_filter_tracks_better_once_it_has_learnt_its_noise(scores):
     assert trained < 0.8 * untrained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", [cells.CELLS, pytest.param(cells.KINDS, marks=pytest.mark.exhaustive)])
 def test_each_of_the_cells_learns_fused(capsys, kinds):
     cells.main(updates=120, steps=4, kinds=kinds)
@@ -92,6 +97,7 @@ def test_the_recogniser_learns_its_whistles(scores):
     assert errors < 10
 
 
+@pytest.mark.slow
 def test_the_word_model_beats_a_bigram(scores):
     ours, bigram = scores("words")
     assert 10 < ours < bigram < 100
@@ -135,6 +141,7 @@ def test_the_tagger_and_the_classifier_read_their_fields_formats(scores, tmp_pat
     assert scores("classifier", "a.ts", "a.ts") == [1, 1]
 
 
+@pytest.mark.slow
 def test_the_exported_amplifier_plays_a_wav_file(scores):
     need("cc", shutil.which("cc"))
     ours, baseline = scores("amplifier", "--updates", 60)

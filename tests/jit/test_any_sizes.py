@@ -54,6 +54,7 @@ def results_and_gradients(model, call):
     return [y.detach() for y in outputs], [p.detach() * 0 if p.grad is None else p.grad for p in model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.on(*REPLAYING)
 def test_a_thousand_calls_of_any_sizes_and_masks(device, recordings):
     model, rng = nn.Sequencer(nn.LSTM(3, 4), nn.Linear(4, 2)), np.random.default_rng(0)
@@ -128,6 +129,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.on("cpu", *REPLAYING[1:] * EXHAUSTIVE)
 @pytest.mark.parametrize("kinds", [(), ("lengths",), ("lengths", "mask", "reset")], ids="+".join)
 @pytest.mark.parametrize("name", MODELS)
@@ -240,6 +242,7 @@ def _equals_plain_calls(function, shapes_of_calls):
             np.testing.assert_allclose(got.numpy(), expected.numpy(), rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.on("cpu")
 @MAY_RUN_PLAINLY
 @pytest.mark.parametrize("name", FUSED | STEPWISE)
@@ -247,6 +250,7 @@ def test_any_function_of_any_batch(device, name):
     _equals_plain_calls((FUSED | STEPWISE)[name], [[(batch, 8)] for batch in (3, 5, 4, 8, 1, 2, 3, 7)])
 
 
+@pytest.mark.slow(keep=10)
 @pytest.mark.on("cpu")
 @MAY_RUN_PLAINLY
 @pytest.mark.parametrize("name", test_operations.CASES)
@@ -317,6 +321,7 @@ def test_a_function_that_keeps_missing_says_why_once_and_is_seldom_recorded(devi
     assert len(caught) == 1 and len(recordings) <= thresholds.FREE_RECORDINGS + 3
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 def test_memory_is_flat_over_ever_new_shapes(device, monkeypatch):
     calls = 100_000 if EXHAUSTIVE else 2400
@@ -361,6 +366,7 @@ def test_threads_step_one_model_at_once(device, wrap):
         assert_close(results[number], model(normal(30, number + 1, 3))[0], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "tagger"])
 def test_recordings_keep_no_model_alive(device, name):

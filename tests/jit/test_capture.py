@@ -375,6 +375,7 @@ def _growth(call, *marks):
     return np.diff(held)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5_000, pytest.param(100_000, marks=pytest.mark.exhaustive)])
 def test_memory_is_flat_over_many_replays(cpu, count):
     step = rnnx.capture(small_model().requires_grad_(False).remember().step)
@@ -382,6 +383,7 @@ def test_memory_is_flat_over_many_replays(cpu, count):
     assert np.median(_growth(lambda _: step(X[0]), *range(0, count + 1, count // 5))) < 2_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [200, pytest.param(2_000, marks=pytest.mark.exhaustive)])
 def test_memory_is_flat_over_many_shapes(cpu, monkeypatch, count):
     monkeypatch.setattr(thresholds, "MAX_KEPT_LAUNCHES", 1024)  # a bound that so few shapes reach

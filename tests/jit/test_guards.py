@@ -169,6 +169,7 @@ class Route:
             self._setters[-1](number)
 
 
+@pytest.mark.slow(keep=35)
 @pytest.mark.parametrize("seed", range(200))
 def test_state_that_is_read_by_any_route_may_change_between_calls(device, seed):
     rng, runs = random.Random(seed), Runs()

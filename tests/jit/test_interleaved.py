@@ -95,6 +95,7 @@ def test_captured_calls_equal_plain_ones_through_any_change(device, seed):
     assert_close(history(rnnx.capture, seed), want, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("seed", range(3, 12))
 def test_many_more_histories(device, seed):

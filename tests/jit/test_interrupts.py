@@ -83,6 +83,7 @@ with ThreadPoolExecutor(1) as other:  # which would wait for a lock that was lef
 """
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize(
     "kind, count",

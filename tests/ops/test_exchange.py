@@ -27,6 +27,7 @@ def test_floats_are_shared_both_ways(device, view):
     assert np.shares_memory(back.numpy(), theirs) == (theirs.size and min(theirs.strides, default=0) >= 0)
 
 
+@pytest.mark.slow
 def test_shared_memory_outlives_its_first_owner(device):
     theirs, ours = torch.from_dlpack(rnnx.full((500,), 2.0)), rnnx.from_dlpack(torch.full((500,), 3.0))
     gc.collect()
@@ -60,6 +61,7 @@ assert torch.equal(layer(x)[0], alone)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="it counts threads as Linux lists them")
 def test_a_fused_layer_keeps_to_pytorchs_number_of_threads(device):
@@ -116,6 +118,7 @@ def test_rows_that_were_not_used_may_be_refilled_and_a_clone_frees_the_rest(devi
     assert weight.grad[0].item() == 1 + 2
 
 
+@pytest.mark.slow
 def test_a_graph_keeps_one_copy_of_a_shared_weight_and_no_memory_outlives_its_tensors(device):
     from rnnx._core import sharing
 

@@ -162,6 +162,7 @@ def check_cell(call, shape, batch=3):
     assert_close([got, *gradients(got, [ours])], [want, *gradients(want, [theirs])])
 
 
+@pytest.mark.slow(keep=7)
 @pytest.mark.on("numpy")
 @pytest.mark.parametrize("shape, batch", [((1, 1), 3), ((3, 3), 3), ((4, 4), 1), ((2, 5, 5), 3)])
 @pytest.mark.parametrize("name", CALLS)

@@ -4,6 +4,8 @@ import inspect
 import subprocess
 import sys
 
+import pytest
+
 import rnnx
 from rnnx._core import declarations
 from rnnx._ops import methods, pointwise
@@ -78,6 +80,7 @@ np.testing.assert_allclose(y.grad.numpy(), np.log(3) / np.sqrt(3), rtol=1e-5)
 '''
 
 
+@pytest.mark.slow
 def test_a_new_row_is_a_function_a_method_and_a_fused_operation_with_its_gradient():
     library("torch")
     subprocess.run([sys.executable, "-c", WITH_NEW_ROWS], check=True, cwd=ROOT)

@@ -91,6 +91,7 @@ def calling(function):
     return nn.Sequencer(Applying(lambda x, h: step(rnnx, function, x, h)))
 
 
+@pytest.mark.slow(keep=25)
 @pytest.mark.filterwarnings("ignore:.*runs step by step")
 @pytest.mark.parametrize("name", CASES)
 def test_a_cell_that_makes_the_call_is_pytorchs_loop(name):
@@ -145,6 +146,7 @@ def test_a_cell_takes_one_hot_and_remainders_of_its_tokens():
         model(ids + 1)
 
 
+@pytest.mark.slow(keep=25)
 @pytest.mark.parametrize("name", [name for name in FUSED if name not in (*NORMS, "dropout")])
 def test_onnx_computes_the_same_or_refuses_by_name(name, tmp_path):
     runtime, model, x = library("onnxruntime"), calling(FUSED[name]), normal(2, 5, 8)

@@ -118,6 +118,7 @@ ONE_OF_EACH = [CASES[number] for number in (0, 2, 3, 5, 6, 9)]
 PAIRS = [*itertools.permutations(ONE_OF_EACH, 2), (CASES[0], CASES[1])]
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("source", [rnnx, torch])
 @pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: pair[0][0] + pair[1][0])
 def test_one_scheduler_after_another_resumes_in_any_order(source, pair):

@@ -95,11 +95,13 @@ def check(name, masks, full=False, fused=True):
     assert_close(gradients(got, ours.leaves), gradients(want, theirs.leaves))
 
 
+@pytest.mark.slow(keep=13)
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_cell_fuses_and_agrees_with_pytorch(name):
     check(name, "gaps and resets")
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("name", ["GatedDeltaNet", "AttentionDecoder", "ScheduledSampling"])
 def test_so_it_does_in_compiled_kernels(device, name):

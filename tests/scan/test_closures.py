@@ -57,6 +57,7 @@ def test_a_closure_that_gains_an_effect_has_it_at_every_step(framework):
     assert paths(run, None) == ["fused"]
 
 
+@pytest.mark.slow
 def test_nothing_that_a_step_held_stays_alive(framework):
     def run():
         linear, memory = framework.linear(normal(4, 4), normal(4)), framework.tensor(normal(3, 4), True)

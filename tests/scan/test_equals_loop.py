@@ -141,6 +141,7 @@ def seeds(first, count, more):
     return range(first, first + (more if EXHAUSTIVE else count))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("numpy")
 @pytest.mark.parametrize("seed", seeds(0, 12, 200))
 def test_the_interpreted_loops_equal_the_python_loop(device, seed):
@@ -153,6 +154,7 @@ def test_a_devices_loops_equal_the_python_loop(device, seed):
     check(seed, Ours())
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("cpu", "cuda")
 @pytest.mark.parametrize("seed", seeds(1000, 2, 20))
 def test_so_do_they_on_pytorchs_tensors(device, seed, monkeypatch):
@@ -164,6 +166,7 @@ def test_so_do_they_on_pytorchs_tensors(device, seed, monkeypatch):
     check(seed, Torch(device._torch_name if is_on_card else "cpu"))
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize("seed", seeds(2000, 12, 100))
 def test_so_do_the_plain_loops(framework, seed):
     with stepwise():

@@ -53,6 +53,7 @@ def trainer(framework, draws=False):
     return run, train
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("options", [{}, {"lengths": [40, 9, 0], "reverse": True}])
 def test_the_slower_form_gives_way_and_explain_says_why(framework, clock, options):
     timings, (run, train) = clock(2, 1), trainer(framework)
@@ -73,6 +74,7 @@ def test_the_faster_form_stays(framework, clock):
     assert timings and paths(run) == ["fused"]
 
 
+@pytest.mark.slow(keep=1)
 def test_a_close_race_keeps_the_verdict_of_the_last_one(framework, clock):
     for fused, path in [(1.06, "stepwise"), (0.96, "stepwise"), (0.8, "fused"), (1.06, "fused")]:
         clock(fused, 1)

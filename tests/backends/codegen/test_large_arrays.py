@@ -66,6 +66,7 @@ def results_and_gradient(operation, x):
     return [*results, *gradients([y for y in results if y.requires_grad], [x])]
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.on(*SHARING)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_slice_of_a_huge_array_gives_the_results_of_its_copy(device, name):
@@ -100,6 +101,7 @@ def test_a_captured_function_takes_slices_from_anywhere_in_a_huge_array(device):
             assert_close([captured(x[first : first + 2]), layer(x[first : first + 2])[0]], [want, want])
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 def test_a_slice_of_pytorchs_replay_buffer_goes_into_a_fused_layer_or_from_dlpack(device):
     torch = library("torch")
@@ -157,6 +159,7 @@ def test_the_largest_values_are_the_same_with_indices_of_64_bits(device, monkeyp
         assert rnnx.tensor(values).topk(k)[1].tolist() == np.argsort(-values)[:, :k].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("size", [2**30 + 1, pytest.param(2**32 + 9, marks=pytest.mark.exhaustive)])
 def test_argmax_of_more_than_a_billion_elements(device, size):

@@ -163,6 +163,7 @@ def test_a_function_that_builds_but_is_wrong_counts_as_lacking(device, monkeypat
     assert reopened(device).emulated == ("tanh",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables, output",
     [

@@ -83,6 +83,7 @@ def arm(guest, monkeypatch):
     return CpuDevice(compiler.Compiler([GCC, "-march=armv8-a"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"hidden": 37, "rows": 23}, {"hidden": 150, "rows": 1, "steps": 9}])
 def test_training_with_neon_on_several_threads_agrees_with_numpy(arm, sizes):
     assert "__ARM_NEON" in arm.compiler.macros

@@ -31,6 +31,7 @@ def libraries(folder):
     return sorted(folder.rglob("*.so"))
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     "body, cause",
     [
@@ -66,6 +67,7 @@ def test_a_broken_compiler_on_the_path_is_passed_over(device, tmp_path):
     assert result.stdout == "[1. 1.]\n", result.stderr
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_fill_one_cache_and_a_damaged_library_is_rebuilt(device, tmp_path):
     variables = {"RNNX_BACKEND": "cpu", "RNNX_CACHE_DIR": tmp_path}
     command = [sys.executable, "-c", ONES]
@@ -146,6 +148,7 @@ print(bytes(layer.weight_hh_l0._array.storage.data.memory[:4]) != b"mine")
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_computes_on_threads_and_memory_of_its_own(device):
     result = python("-W", "ignore", "-c", FORK, RNNX_BACKEND="cpu")
     assert result.stdout == "7 7 7 7 7 True\n", result.stderr

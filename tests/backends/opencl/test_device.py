@@ -17,6 +17,7 @@ SUM = "import rnnx; print((rnnx.ones(3) * 2).sum().item())"
 FROM_CACHE_ONLY = "from rnnx.backends.runtime import cache; cache.write = None; " + SUM
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_a_cache_and_mend_a_damaged_one(opencl, tmp_path):
     def run(code):
         result = python("-c", code, RNNX_BACKEND=opencl._spec, RNNX_CACHE_DIR=tmp_path)
@@ -31,6 +32,7 @@ def test_processes_that_start_together_share_a_cache_and_mend_a_damaged_one(open
     run(FROM_CACHE_ONLY)
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_only_costs_time(opencl, tmp_path):
     (tmp_path / "file").touch()
     result = python("-c", SUM, RNNX_BACKEND=opencl._spec, RNNX_CACHE_DIR=tmp_path / "file" / "cache")
@@ -89,6 +91,7 @@ def test_float64_is_refused_by_name_where_it_is_missing(opencl, monkeypatch):
         rnnx.ones(2, device=opencl).to(dtype="float64")
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_updates_of_changing_shapes_and_inference_keeps_nothing(opencl):
     device, rng, held = reopened(opencl), np.random.default_rng(0), []
     with rnnx.use(device):

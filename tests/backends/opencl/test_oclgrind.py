@@ -9,6 +9,8 @@ import pytest
 
 from tests.helpers import environment, need
 
+pytestmark = pytest.mark.slow
+
 # The pool rounds sizes up, which would hide an access just past an array's end.
 START = """
 import numpy as np, rnnx

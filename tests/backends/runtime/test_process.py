@@ -93,6 +93,7 @@ with rnnx.no_grad():
 MATMULS = "[(a @ a).shape for _ in range(100)]; "
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu", "opencl:pocl")
 @pytest.mark.parametrize(
     "work",
@@ -168,6 +169,7 @@ def test_builds_that_add_up_are_announced_once_with_progress_and_only_on_a_termi
         assert not screen.getvalue()
 
 
+@pytest.mark.slow
 def test_only_a_kernel_that_no_cache_holds_is_announced(opencl, tmp_path):
     eager = "import sys, rnnx.backends.runtime.waiting as w; w._NOTICE_SECONDS = 0; sys.stderr.isatty = lambda: True; "
     code = eager + "import rnnx; rnnx.device()"

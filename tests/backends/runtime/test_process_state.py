@@ -32,6 +32,7 @@ print(np.unique((tiny * 2).numpy().view(np.int32)))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 def test_pytorchs_threads_keep_subnormals_where_a_fused_layer_started_them(device):
     library("torch")
@@ -50,6 +51,7 @@ in_a_child(compare)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu")
 def test_a_fused_layer_in_a_forked_child_does_not_wait_for_its_parents_openmp_threads(device):
     library("torch")
@@ -76,6 +78,7 @@ print(regions.value - before[0], len(os.listdir("/proc/self/task")) - before[1],
 """
 
 
+@pytest.mark.slow
 @on_several_cores
 @pytest.mark.on("cpu")
 def test_a_preloaded_openmp_runtime_is_the_only_one_used(device, tmp_path):
@@ -99,6 +102,7 @@ print(rnnx.device().limits.cores, len(pinned), os.sched_getaffinity(0) == pinned
 """
 
 
+@pytest.mark.slow
 @on_several_cores
 @pytest.mark.on("cpu", "opencl:pocl")
 @pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "close"}, {"OMP_PLACES": "threads"}], ids=str)
@@ -108,6 +112,7 @@ def test_a_thread_that_openmp_has_pinned_still_has_every_core_to_help_it(device,
     assert result.stdout == f"{device.limits.cores} 1 True {CORES}\n", result.stderr
 
 
+@pytest.mark.slow
 @on_several_cores
 @pytest.mark.on("cpu")
 def test_workers_are_not_pinned_where_pytorch_comes_after_the_device(device):
@@ -116,6 +121,7 @@ def test_workers_are_not_pinned_where_pytorch_comes_after_the_device(device):
     assert result.stdout == f"{device.limits.cores} 1 True {CORES}\n", result.stderr
 
 
+@pytest.mark.slow
 @on_several_cores
 @pytest.mark.on("cpu")
 def test_openmps_binding_gives_no_core_that_taskset_took(device):
@@ -156,6 +162,7 @@ def test_using_a_device_changes_no_signal_handler_variable_affinity_or_float_mod
     assert result.stdout == "[ 1. nan] set()\n", result.stderr
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast"])
 def test_fast_math_in_cc_reaches_neither_the_process_nor_the_kernels(device, flag):

@@ -70,6 +70,7 @@ class Rearranging(nn.Cell):
         return y.repeat(1, 48)[:, :48]
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.parametrize("seed", range(40))
 def test_any_chain_of_rearrangements_fuses_with_the_loops_gradients(seed):
     model, x = nn.Sequencer(Rearranging(seed)), rnnx.tensor(normal(3, 2, 48), dtype="float64", requires_grad=True)

@@ -56,6 +56,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("name", MODELS)
 def test_built_in_layers(name, tmp_path):
     check(MODELS[name](), FEATURES, tmp_path, SANITISED)
@@ -144,6 +145,7 @@ DRAW = {"VRNN", "RSSM", "RTRBM", "ScheduledSampling"}
 CORE = {"Mamba", "GatedDeltaNet", "LocationAware", "NTM", "Kalman", "Greedy", "CfC", "RWKV7"}
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in CORE)) for name in PUBLISHED]
 )
@@ -189,6 +191,7 @@ def test_random_cells(seed, tmp_path):
     check_random(cell, seed, tmp_path)
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("seed", seeds(8, 200))
 def test_random_cells_with_axes(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(random_cells, "OPERATIONS", [name for name in random_cells.OPERATIONS if name != "draw"])

@@ -48,6 +48,7 @@ def want(request, tmp_path):
     return stepped(model, TOKENS) if request.param == "float32" else run(tmp_path, TOKENS)
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("name", [*CORE, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)])
 def test_a_toolchain(name, want, tmp_path):
     compiler, runner = (CORE | OTHERS)[name]

@@ -67,6 +67,7 @@ def conformance_cases():
     return [case for case in cases if case.model.graph.node and case.model.graph.node[0].op_type in GATES]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fixed sequence_lens")
 def test_the_conformance_cases():
     assert len(conformance_cases()) >= 18
@@ -121,6 +122,7 @@ def check_random_node(seed, tmp_path):
         assert len(interop.from_onnx(tmp_path / "model.onnx")) == 1
 
 
+@pytest.mark.slow(keep=19)
 @pytest.mark.parametrize("seed", range(120))
 def test_random_attributes_agree_with_onnxruntime_both_ways(seed, tmp_path):
     check_random_node(seed, tmp_path)
@@ -336,6 +338,7 @@ def test_a_file_that_is_not_onnx_is_named(tmp_path):
         interop.from_onnx(tmp_path / "cut")
 
 
+@pytest.mark.slow(keep=14)
 @pytest.mark.parametrize("seed", range(60))
 def test_random_models_are_served_with_states_and_lengths(seed, tmp_path):
     draw = Draw(seed, standard=False)
@@ -367,6 +370,7 @@ def test_a_users_cell_is_a_scan_with_free_steps_and_batch(kind, tmp_path):
         assert_close(serve(tmp_path / "m.onnx", {"x": tokens}), model.eval()(tokens), 1e-5)
 
 
+@pytest.mark.slow(keep=19)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_cells_are_served(seed, tmp_path):
     cell, x = RandomCell(seed), normal(4, 3, 5)

@@ -20,6 +20,7 @@ CELLS = {
 }
 
 
+@pytest.mark.slow(keep=15)
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_with_axes_is_served_at_another_batch_size(name, tmp_path):
     model, x, lengths = nn.Sequencer(CELLS[name]()).eval(), normal(4, 5, 12), [4, 1, 0, 3, 4]

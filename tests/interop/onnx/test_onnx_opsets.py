@@ -106,6 +106,7 @@ def at_opset(model, opset):
     return model
 
 
+@pytest.mark.slow(keep=15)
 @pytest.mark.parametrize("op, first, data, arguments", CASES, ids=[case[0] for case in CASES])
 def test_an_operator_that_computes_a_weight_is_read_at_every_opset(op, first, data, arguments):
     for opset in range(first, OPSETS.stop):
@@ -127,6 +128,7 @@ STARTS = {
 }
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fold", [False, True])
 @pytest.mark.parametrize("opset", range(9, 21))

@@ -56,6 +56,7 @@ def test_a_bad_id_raises_unless_its_step_is_masked(name, in_loop):
         assert_close(layer(ids, mask=mask), want, 0)
 
 
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize(
     "function, kind",
     [

@@ -66,6 +66,7 @@ def from_reals(a):
     return torch.view_as_complex(a.unflatten(1, (-1, 2)))
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_pytorchs_spellings_fuse(expression):
     def function(self, a, h):

@@ -93,6 +93,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow(keep=9)
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("form", ["padded", "unbatched", "sorted", "unsorted"])
 @pytest.mark.parametrize("name", LAYERS)

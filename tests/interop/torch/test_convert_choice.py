@@ -58,6 +58,7 @@ def test_small_calls_give_pytorchs_own_numbers(kind, shape):
     assert torch.equal(*found)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 def test_a_small_call_goes_into_a_graph_as_before(mode):
     def targets(layer):

@@ -45,6 +45,7 @@ def assert_right(convolution, image, device, **options):
     check(fuse(Convolving(convolution, image), size, device=device), leaf(STEPS, BATCH, size), **options)
 
 
+@pytest.mark.slow(keep=10)
 @pytest.mark.parametrize("seed", range(300 if EXHAUSTIVE else 24))
 def test_any_options(seed):
     assert_right(*random_convolution(seed), "numpy")

@@ -61,6 +61,7 @@ def masks(*names):
     return [given[name] for name in names]
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("names", [(), ("reset",), ("lengths", "mask", "reset")])
 @pytest.mark.parametrize("kind", ["cell", "both directions"])

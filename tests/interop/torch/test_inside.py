@@ -93,6 +93,7 @@ def written(function, **members):
     return fuse(Written(function, **members), HIDDEN, device="numpy")
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_pytorchs_spellings_fuse(expression):
     def function(self, a, h):
@@ -353,6 +354,7 @@ def swallows_errors(self, a, h):
         return h
 
 
+@pytest.mark.slow(keep=8)
 @pytest.mark.parametrize(
     "function, line",
     [

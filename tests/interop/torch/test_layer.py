@@ -586,6 +586,7 @@ def test_a_pytorch_that_is_too_old_is_named(monkeypatch):
         peephole()
 
 
+@pytest.mark.slow
 def test_what_older_versions_of_pytorch_lack_is_not_needed():
     program = """
 import torch, rnnx, torch._dynamo

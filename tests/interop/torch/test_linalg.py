@@ -32,6 +32,7 @@ def written(function):
     return fuse(Written(function), HIDDEN, device="numpy")
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.filterwarnings("ignore:torch.(cholesky|triangular_solve) is deprecated")
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_pytorchs_spellings_fuse(expression):
@@ -57,6 +58,7 @@ class Kalman(nn.Module):
         return mean + (gain @ (y - mean @ self.see.T)[..., None])[..., 0], spread - gain @ self.see @ spread
 
 
+@pytest.mark.slow
 def test_a_kalman_filter_fuses_under_masks():
     check(fuse(Kalman(), (12, (12, 12))), **flags())
 

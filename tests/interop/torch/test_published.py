@@ -72,6 +72,7 @@ def test_the_liquid_cells_of_ncps():
     check(fuse(Timed(WiredCfCCell(INPUTS, wirings.AutoNCP(8, 2))), 8, output_size=2, device="numpy"), **flags())
 
 
+@pytest.mark.slow
 def test_every_cell_of_torchrecurrent():
     kinds = [kind for name, kind in vars(library("torchrecurrent")).items() if name.endswith("Cell")]
     assert len(kinds) > 40

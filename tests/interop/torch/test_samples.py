@@ -38,6 +38,7 @@ DISTRIBUTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISTRIBUTIONS if EXHAUSTIVE else ["Gamma", "Beta", "Geometric"])
 def test_samples_have_their_distributions_moments_and_the_means_gradient(name):
     torch.manual_seed(0)
@@ -103,6 +104,7 @@ def test_geometric_noise_counts_tries():
     assert tries.min() == 1 and abs(tries.mean() - 4) < 0.12
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), *[(torch.float64, 1e-10)] * EXHAUSTIVE])
 @pytest.mark.parametrize(
     "function, values",

@@ -27,6 +27,7 @@ PLAIN = [
 ]
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.filterwarnings("ignore:.*runs step by step")
 @pytest.mark.parametrize("line", [*FUSED, *PLAIN])
 def test_it_equals_the_loop(line):

@@ -20,6 +20,7 @@ def assert_trains_like_numpy(device, **sizes):
         assert_close(got, workload.train(**sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.on("cpu", "opencl:pocl", "opencl:intel")
 @pytest.mark.parametrize("cores, team_size", [(2, 2), (6, 3), (5, 5)])
 @pytest.mark.parametrize("sizes", [{"hidden": 150, "rows": 1, "steps": 40}, {"hidden": 37, "rows": 203}])

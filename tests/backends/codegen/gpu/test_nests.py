@@ -75,6 +75,7 @@ def sweep():
             yield case(target, candidate, cell, core=cell == "attention" and candidate == gpu_loop.REFERENCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu_target, candidate, cell", list(sweep()))
 def test_a_candidate_gives_numpys_results(forced, monkeypatch, cell):
     """On ragged rows, in launches of three steps, and from checkpoints at every fifth."""

@@ -66,6 +66,7 @@ def sweep():
             yield case(target, 0, cell, sizes, core=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu_target, candidate, cell, sizes", list(sweep()), ids=str)
 def test_a_layout_gives_numpys_results(forced, monkeypatch, cell, sizes):
     """On ragged rows, in launches of three steps, and from checkpoints at every fifth."""

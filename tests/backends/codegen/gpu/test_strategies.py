@@ -74,6 +74,7 @@ def sweep():
             yield case(target, candidate, cell, units, core=cell == "GRU")
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize("gpu_target, candidate, cell, units", list(sweep()))
 def test_a_candidate_gives_numpys_results(forced, monkeypatch, cell, units):
     assert_like_numpy(forced(), monkeypatch, cell, units)
@@ -87,6 +88,7 @@ def test_float64_keeps_its_precision(forced, monkeypatch):
     assert_like_numpy(forced(), monkeypatch, "GRU", 20, "float64")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "gpu_target, candidate",
     [case(*pair, core=True) for pair in runs_on(PERSISTENT, *CARDS, GPU_SCHEDULE)],
