@@ -41,6 +41,7 @@ def launched(monkeypatch):
     return found
 
 
+@pytest.mark.slow(keep=4)
 @pytest.mark.parametrize("vector_bytes", [32, pytest.param(64, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name, sizes, steps", work_shares.CELLS, ids=str)
 def test_threads_have_even_shares_and_only_a_small_step_leaves_cores_idle(device, name, sizes, steps, vector_bytes):
@@ -56,6 +57,7 @@ def test_threads_have_even_shares_and_only_a_small_step_leaves_cores_idle(device
                     assert threads >= FEWER_THREADS.get((name, sizes), CORES), kind
 
 
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "name, sizes, steps, batch",
     [
@@ -121,6 +123,7 @@ class NormalisedMamba(nn.Cell):
         return (h * c[:, None]).sum(2), (h,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[35], [35, 17, 0]])
 def test_stages_that_the_channels_share_run_before_and_after_the_loop(device, monkeypatch, launched, lengths):
     monkeypatch.setattr(thresholds, "WINDOW_BYTES", 1 << 20)
