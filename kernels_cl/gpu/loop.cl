@@ -1,5 +1,6 @@
 // Shared by the three strategies for a time loop: block_persistent.cl, grid_persistent.cl and per_step.cl. A kernel is
-// specialised to its cell's widths, but not to a batch size or a length. The host defines:
+// specialised to its cell's widths, but not to a batch size or a length. A loop with nests also takes `dims`, a table of
+// the sizes that come at run time. The host defines:
 //   ROWS                 the rows of the batch that a block works on at once, which make a tile
 //   BACKWARD             whether time runs from the last step to the first
 //   SHARED_MEMORY_QUADS  the size of the block's shared memory
