@@ -120,7 +120,7 @@ class Tensor(Methods):
         self.requires_grad_(value)
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host. It waits for the device."""
+        """A copy on the host. It waits for the device. No gradient passes through it, and it needs no `detach`."""
         if self._rows_of is not None:
             self._rows_of.note_read()
         return self.device.read(self._array)

@@ -49,6 +49,7 @@ class _Options(threading.local):
 
 
 options = _Options()
+ADVICE = 'For the usual cures, see "Why did it not fuse?" in the manual.'
 _warned: weakref.WeakSet[object] = weakref.WeakSet()
 
 
@@ -138,7 +139,7 @@ class _CellCall:
         if options.fuse and options.outcomes is None and self._owner not in _warned:
             _warned.add(self._owner)
             message = f"{type(self._owner).__name__} runs step by step, which is slow, because {reason}"
-            warnings.warn(message, stacklevel=users_level())
+            warnings.warn(f"{message}\n{ADVICE}", stacklevel=users_level())
         return outputs
 
 

@@ -129,7 +129,7 @@ class Call(abc.ABC):
         if dispatch.options.fuse and dispatch.options.outcomes is None and self.owner not in _warned:
             _warned.add(self.owner)
             message = f"{self.recurrence.name} runs step by step{self.where}, which is slow, because {reason}"
-            warnings.warn(message, stacklevel=users_level(*self.folders))
+            warnings.warn(f"{message}\n{dispatch.ADVICE}", stacklevel=users_level(*self.folders))
         return results
 
     def _outrun(self, reason: str) -> Results:

@@ -126,6 +126,9 @@ def exportable(caller: str, model: Any) -> Iterator[SequenceModule]:
             model = stack.enter_context(as_ours(caller, model))
         model = nn.Sequencer(model) if isinstance(model, nn.Cell) else model
         if not isinstance(model, SequenceModule):
-            raise ValueError(f"{caller} takes a recurrent layer, a cell or a Sequencer; got {type(model).__name__}.")
+            raise ValueError(
+                f"{caller} takes a recurrent layer, a cell or a Sequencer; got {type(model).__name__}. Stack the "
+                "model's parts in the order in which they run, as in nn.Sequencer(model.rnn, model.head)."
+            )
         stack.enter_context(_evaluating(model))
         yield model

@@ -68,7 +68,10 @@ def _kind(module: Any) -> str:
             if found := [option for option in _UNSUPPORTED if getattr(module, option, None)]:
                 raise ValueError(f"rnnx cannot represent the {found[0].strip('_')} of this {name}. Remove that first.")
             return str(base.__name__)
-    raise ValueError(f"from_torch takes PyTorch's {', '.join(_ARGUMENTS)}; got {name}. Convert its parts one by one.")
+    raise ValueError(
+        f"from_torch takes PyTorch's {', '.join(_ARGUMENTS)}; got {name}. Convert its parts one by one. A cell of "
+        "your own cannot be copied, but to_c and to_onnx take the layer that fuse makes of it."
+    )
 
 
 def values_of(name: str, tensor: Any) -> Any:

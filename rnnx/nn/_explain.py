@@ -37,7 +37,10 @@ class Explanation(list[Record]):
 
     def __repr__(self) -> str:
         if not self:
-            return "No recurrent module ran."
+            return (
+                "No recurrent module ran. PyTorch's own layers and loops do not count, until you give them to "
+                "rnnx.interop.convert, fuse or scan."
+            )
         rows = [("module", "path", "reason"), *self]
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         return "\n".join(f"{name:{first}}  {path:{second}}  {reason}" for name, path, reason in rows)
@@ -113,9 +116,9 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
         **kwargs: Its keyword arguments.
 
     Returns:
-        A record for each, which together print as a table. A record has `.name`, `.path`
-            ("cudnn", "fused" or "stepwise") and `.reason`, which says why no faster path was taken. The path of a
-            converted PyTorch layer is "pytorch" where the call is PyTorch's own.
+        A record for each, which together print as a table. Its `.name` is the module's name in the model, which in a
+            `Sequencer` is its position. Its `.path` is "cudnn", "fused" or "stepwise"; or "pytorch", for a call that a
+            converted layer leaves to PyTorch. Its `.reason` says why no faster path was taken.
 
     Example:
         ```python

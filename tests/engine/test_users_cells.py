@@ -267,7 +267,8 @@ def counting(m, x, h):
         (branching, r"test_users_cells.py:\d+: if h.sum\(\).item\(\) > 0:"),
         (counting, "sets the attribute count"),
         (lambda m, x, h: m.wx(x) + h.mean(0), "batch axis"),
-        (lambda m, x, h: m.wx(x) + h * (h.numpy() > 0), "reads a tensor's values"),
+        (lambda m, x, h: m.wx(x) + h * (h.numpy() > 0), "reads a tensor's values, and no gradient passes"),
+        (lambda m, x, h: m.wx(x) + h * (h > 0).numpy(), r"reads a tensor's values, at .*\n.*Why did it not fuse"),
     ],
 )
 def test_a_cell_that_cannot_be_traced_runs_stepwise_and_warns_once(device, equation, reason):
@@ -281,6 +282,11 @@ def test_a_cell_that_cannot_be_traced_runs_stepwise_and_warns_once(device, equat
     cell.count, state = 0, None
     assert_close(list(y), [state := cell(x_t, state) for x_t in x])
     assert state is not None
+
+
+def test_a_numpy_function_in_a_cell_is_named():
+    with pytest.raises(TypeError, match=r"such as rnnx\.tanh"):
+        nn.Sequencer(Equation(lambda m, x, h: np.tanh(m.wx(x) + h)))(normal(5, 2, 3))
 
 
 def test_a_dead_row_cannot_poison_the_stepwise_gradient():

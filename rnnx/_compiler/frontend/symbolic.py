@@ -53,6 +53,13 @@ class Symbolic(Tensor):
         self._trace.check_open()
         raise Untraceable("it reads a tensor's values, or uses an operation that has no fused form")
 
+    def numpy(self) -> NoReturn:
+        self._trace.check_open()
+        cut = ", and no gradient passes through those numbers" if self.dtype.kind == "f" else ""
+        raise Untraceable(f"it reads a tensor's values{cut}")
+
+    item = numpy
+
     @property
     def shape(self) -> Shape:
         return for_caller(self._shape) if open_scopes else self._shape

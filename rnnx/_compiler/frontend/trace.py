@@ -241,7 +241,7 @@ class Trace(Captures):
     def _refuse_statistic(self, x: Symbolic, axes: Sequence[int]) -> None:
         """Over a batch on the first axis. Step by step it leaves masked rows out by itself, unlike other mixing."""
         if 0 in axes and x._axis == 0 and self.batch != 1:
-            raise Untraceable("it takes a statistic over the batch axis")
+            raise Untraceable("it takes a statistic over the batch axis, as a sum, max or norm without `dim` does")
 
     def count_along(self, x: Symbolic, axes: Sequence[int]) -> int:
         if not self.in_backward:

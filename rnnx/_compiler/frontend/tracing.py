@@ -65,6 +65,13 @@ class Tracer:
             try:
                 results = step(trace)
                 attributes = local_attributes.collected(trace, locations())
+            except TypeError as error:
+                if "__array_ufunc__" not in str(error):
+                    raise
+                raise TypeError(
+                    "A step must compute with rnnx's functions, such as rnnx.tanh, but it gave a tensor to one of "
+                    "NumPy's. Do not convert the tensor with .numpy(), since no gradient would pass through that."
+                ) from error
             finally:
                 trace.foreign = None  # which leads back to the trace, and would keep the call's tensors alive
                 if trace.failure is not None:

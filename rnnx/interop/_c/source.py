@@ -58,7 +58,8 @@ def _numbered(ports: Sequence[Port], stem: str) -> list[Port]:
 
 def _described(port: Port) -> str:
     what = {"f": "floats", "i": "integers", "b": "booleans, as 0 or 1"}[port.value.kind]
-    return f" *   {port.parameter}: {what}, of shape {port.value.shape}"
+    one = {"f": "one float", "i": "one integer, such as a token id", "b": "one boolean, as 0 or 1"}[port.value.kind]
+    return f" *   {port.parameter}: " + (f"{what}, of shape {port.value.shape}" if port.value.shape else one)
 
 
 def _step_lines(program: Program, memory: Memory) -> Iterable[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rnnx._core import Tensor
 from rnnx._core.frames import is_ours
+from rnnx._observe.patterns import is_module
 from rnnx.nn._module.chain import Chain, HookedChain
 from rnnx.nn._module.member import Member
 from rnnx.nn._module.module import Module
@@ -14,11 +15,17 @@ from rnnx.nn._module.parameter import Parameter
 
 
 def _check_module(holder: Module, module: object) -> None:
-    if not isinstance(module, Module):
+    if isinstance(module, Module):
+        return
+    if is_module(module):
         raise TypeError(
-            f"{type(holder).__name__} holds modules; got {type(module).__name__}. Pass an instance, as in nn.Tanh(), "
-            "and unpack a list with *."
+            f"{type(holder).__name__} holds rnnx's modules; got {type(module).__name__}, which is PyTorch's. "
+            "rnnx.interop.from_torch copies a built-in layer. A fused cell can only be a part of a PyTorch model."
         )
+    raise TypeError(
+        f"{type(holder).__name__} holds modules; got {type(module).__name__}. Pass an instance, as in nn.Tanh(), "
+        "and unpack a list with *."
+    )
 
 
 class Numbered(Module):

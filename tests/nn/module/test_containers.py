@@ -105,6 +105,7 @@ def test_orthogonal_weights_are_orthogonal(shape):
         (lambda: nn.ModuleDict({"items": nn.Tanh()}), "not one of its attributes"),
         (lambda: nn.ModuleDict({"a.b": nn.Tanh()}), "no dot"),
         (lambda: nn.ModuleDict({"a": nn.Tanh}), "holds modules"),
+        (lambda: nn.Sequencer(torch.nn.Tanh()), "which is PyTorch's"),
         (lambda: nn.ParameterList([nn.Tanh()]), "ModuleList"),
         (lambda: nn.Embedding.from_pretrained(np.ones(3)), "a row for each id"),
     ],
