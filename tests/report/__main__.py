@@ -31,6 +31,8 @@ CASES = {  # of `rnnx bench`, with their shapes, the quickest first
 }
 STANDARD = ("lstm", "bf16")  # which a library may take
 TESTS_SHARE = 0.45  # of the time
+SLOW_SPEED = 1e9  # operations a second, which any card exceeds
+TUNING_SHARE, SLOW_TUNING_SHARE = 0.3, 0.03  # of a job's time, for each of the autotuner's choices
 
 
 class Report:
@@ -133,7 +135,9 @@ class Benchmark:
     def _run_job(self, case, shape, variables, seconds):
         start, last = time.monotonic(), "nothing"
         speed = self._speeds.get(case, min(self._speeds.values(), default=self._first_speed))
-        arguments = [case, shape, speed, min(seconds, self._patience)]
+        most_operations = speed * min(seconds, self._patience) / 2  # the other half is for building
+        tuning_seconds = seconds * (TUNING_SHARE if speed > SLOW_SPEED else SLOW_TUNING_SHARE)
+        arguments = [case, shape, most_operations, seconds, tuning_seconds]
         child = Child("benchmark", arguments, start + seconds, self._patience, variables)
         for kind, text in child:
             if kind == "speed":
@@ -162,6 +166,7 @@ def main():
     options.out.parent.mkdir(parents=True, exist_ok=True)
     with options.out.open("w", encoding="utf-8") as file, tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("RNNX_CACHE_DIR", cache)  # so that every trial and every timing is made afresh
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or PyTorch on the CPU spins beside a device's threads
         report = Report(file)
         report.say("# Machine\n")
         if device := describe(report, start + options.seconds):

@@ -21,7 +21,6 @@ ROUNDS, SECONDS_PER_TIMING = 3, 0.2
 REPETITIONS = 20  # of its training step that a case is worth, with its autotuning
 SPARE_SECONDS = 8  # of a job's time, which its process takes to start and to end
 MIN_STEPS, MIN_BATCH = 8, 2  # down to which a shape is cut for a slow device
-TUNING_SHARE = 0.1  # of a job's time, for each of the autotuner's choices
 
 
 def beside(device):
@@ -74,17 +73,16 @@ def fitted(case, shape, most_operations):
     return steps, batch, *widths
 
 
-def main(case, asked, speed, seconds):
-    """`speed` is the operations a second that the device is expected to do."""
+def main(case, asked, most_operations, seconds, tuning_seconds):
     end = time.monotonic() + seconds
-    shape = fitted(case, asked, speed * seconds / 2)  # the other half is for building
+    shape = fitted(case, asked, most_operations)
     if shape is None:
         tell("line", "Left out: at this device's speed, even a few steps of these widths would not end in time.")
         return
     if shape != asked:
         tell("line", f"Cut to {'x'.join(map(str, shape))}, to end in time at this device's speed.")
     problem, peers_problem = cases.problem(case, shape), cases.problem(case, shape)
-    os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", TUNING_SHARE * seconds
+    os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", tuning_seconds
     warnings.showwarning = lambda message, *_, **__: tell("line", f"warning: {message}")
     tell_progress(device := open_device())
     torch_device = beside(device)
