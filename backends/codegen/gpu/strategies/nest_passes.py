@@ -160,16 +160,17 @@ class NestPass:
         for number, (store, result) in enumerate(zip(self.stores, results, strict=True)):
             target = store.target
             assign = "".join(f"{array}[{index(target, start)}] = " for array, start in emitter.destinations(target))
-            if self.reduced and not self._moves(target):
+            if store.reduce and self.reduced and not self._moves(target):
                 total, combine = f"total{number}", f"rx_{store.reduce}"
                 array, start = emitter.location(target)
                 old = f"{array}[{index(target, start)}] + " if store.add else ""
-                begin.append(f"real {total} = {START[store.reduce or 'sum']};")
+                begin.append(f"real {total} = {START[store.reduce]};")
                 body.append(f"{total} = is_inside ? {combine}({total}, {result}) : {total};")
                 finish.append(f"COMBINE_LANES({combine}, &{total}, 1, lane_mask, partials)")
                 finish.append(f"if (active && !lane) {assign}{old}{total};")
             else:
-                body.append(f"if (is_inside) {assign}{f'{read(target)} + ' if store.add else ''}{result};")
+                old = f"{read(target)} + " if store.add else ""
+                body.append(f"if (is_inside) {assign}{old}{result};")
         return _Statements(begin, loads, body, finish)
 
     def _has_whole_batches(self, emitter: Emitter, parts: int) -> bool:

@@ -95,6 +95,14 @@ def test_sizes_that_are_read_at_run_time_and_rows_that_blocks_share(forced, monk
 @pytest.mark.parametrize(
     "gpu_target, candidate", [case(*pair, core=False) for pair in runs_on(STRATEGIES, *CARDS, GPU_SCHEDULE)]
 )
+def test_axes_of_one_element(forced):
+    for cell, sizes in [("attention", (1, 36)), ("attention", (11, 1)), ("controlled", (1, 1))]:
+        assert_close(*(train(each, cell, sizes) for each in (forced(), "numpy")))
+
+
+@pytest.mark.parametrize(
+    "gpu_target, candidate", [case(*pair, core=False) for pair in runs_on(STRATEGIES, *CARDS, GPU_SCHEDULE)]
+)
 def test_resets_and_float64(forced, monkeypatch):
     assert_like_numpy(forced(), monkeypatch, "controlled", "float64", reset=normal(8, 6) > 1)
 
