@@ -207,8 +207,25 @@ def gla_with_projection(lib, parameter, heads, keys, values):
     return [(heads, keys, values)], [(heads, keys)] * 3 + [(heads, values)], step
 
 
+def rwkv_block(lib, parameter, heads, keys, values):
+    """With its token shift, its projections and its norm."""
+    mixes, leave = parameter(4, 8), parameter(heads * values, 8)
+    weights = [parameter(8, heads * size) for size in (keys, keys, keys, values)]
+
+    def step(state, inputs):
+        (s, before), (x,) = state, inputs
+        mixed = [x + (before - x) * mix for mix in mixes.unbind(0)]
+        r, k, w, v = ((each @ weight).unflatten(1, (heads, -1)) for each, weight in zip(mixed, weights, strict=True))
+        s = w.sigmoid()[..., None] * s + k[..., None] * v[:, :, None]
+        y = (r[..., None] * s).sum(2)
+        y = (y - y.mean(-1, keepdim=True)) * (y.var(-1, keepdim=True) + 1e-2).rsqrt()
+        return (s, x), y.flatten(1) @ leave
+
+    return [(heads, keys, values), (8,)], [(8,)], step
+
+
 CHANNELS = [mamba, discretised_mamba, mamba_with_convolution, mamba_block]
 HEADS = [
     *(mamba2, grouped_mamba2, rwkv6, rwkv7, rwkv7_with_transition, gla, gla_with_norm, gla_with_projection),
-    *(retention, linear_attention, gated_deltanet, delta_product, mlstm),
+    *(rwkv_block, retention, linear_attention, gated_deltanet, delta_product, mlstm),
 ]
