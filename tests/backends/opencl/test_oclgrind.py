@@ -100,6 +100,20 @@ print("agreed")
     assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
 
 
+@pytest.mark.exhaustive
+def test_warps_that_merge_their_sums_have_no_race():
+    code = """
+from tests.backends.codegen.gpu import matrices
+device.schedule.preferred = "register-resident"
+plans = matrices.resident_plans(device, matrices.loops_of("DeltaNet", 1, 30)[1])
+assert min(plans, key=lambda plan: plan.cycles(1)).core.layout.exports.merged
+helpers.assert_close(*(matrices.train(each, "DeltaNet", (1, 30), [2, 4]) for each in (device, "numpy")))
+print("agreed")
+"""
+    result = oclgrind(code, "gpu", "--max-wgsize", "128")
+    assert (result.stdout, re.sub(r"\d+ warnings? generated.\n", "", result.stderr)) == ("agreed\n", "")
+
+
 def test_teams_of_cores_make_no_stray_access():
     """On one thread, since the race detector does not know that atomic flags order what groups do."""
     teams = "cpu_loop.CpuLoop.team_size = lambda *args: 2"

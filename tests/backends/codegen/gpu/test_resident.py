@@ -83,6 +83,17 @@ def test_resets_and_float64(forced, monkeypatch):
     assert_like_numpy(forced, monkeypatch, "DeltaNet", (2, 19), "float64", reset=normal(8, 6) > 1)
 
 
+@pytest.mark.parametrize(
+    "gpu_target, candidate",
+    [case(target, 0, core=False) for target in targets(GPU_SCHEDULE, *SOFTWARE_GPUS)],
+)
+def test_a_block_merges_its_partial_sums_and_loads_forward_states_in_place(forced, monkeypatch):
+    _, backward = matrices.loops_of("DeltaNet", 2, 30)
+    layout = matrices.resident_plans(forced, backward)[0].core.layout
+    assert layout.reloaded and 0 < len(layout.exports.unshuffled) < len(layout.exports.merged)
+    assert_like_numpy(forced, monkeypatch, "DeltaNet", (2, 30))
+
+
 @pytest.mark.on("opencl:intel")
 @pytest.mark.parametrize("cell", ["DeltaNet", pytest.param("max_plus", marks=pytest.mark.exhaustive)])
 def test_sub_groups_give_numpys_results(device, monkeypatch, cell):
