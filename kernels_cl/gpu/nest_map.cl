@@ -2,7 +2,9 @@
     // A nest that reduces nothing.
     enum { $sizes };
     $dims
-    const int share = $share, end = MIN($outputs, (part + 1) * share);
-    $begin
-    $batches
+    const int share = $share, first = part * share + LOCAL_ID, end = MIN($outputs, (part + 1) * share);
+    if (first < end) {
+        $begin
+        $batches
+    }
 }

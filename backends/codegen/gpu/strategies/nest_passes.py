@@ -189,7 +189,7 @@ class NestPass:
         batches = functools.partial(source.fill, "gpu/nest_batches", indices=indices, loads=loads, body=body)
         fill = functools.partial(source.fill, dims=dims, outputs=outputs, share=share, begin=begin)
         if not self.reduced:
-            elements = batches(first="part * share + LOCAL_ID", end="end", stride="GROUP")
+            elements = batches(first="first", end="end", stride="GROUP")
             return fill("gpu/nest_map", sizes=enumerators(sizes), batches=elements)
         sizes |= {"REDUCES_INNERMOST": self.reduces_innermost, "GROUP_BITS": self.block.size.bit_length() - 1}
         return fill(
