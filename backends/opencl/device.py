@@ -211,16 +211,17 @@ class OpenCLDevice(KernelDevice):
         self._complete(self._cl.CommandQueue.finish)
 
     def _program(self, name: str, text: str) -> Any:
-        cl, key = self._cl, "\n".join([self.identity, _BUILD_OPTIONS, text])
+        options = _BUILD_OPTIONS + (" -DOCLGRIND" if self.name.startswith("Oclgrind") else "")
+        cl, key = self._cl, "\n".join([self.identity, options, text])
         binary = cache.read("programs", key)
         if binary:
             with contextlib.suppress(cl.Error):  # a driver that refuses its own binary still takes the source
-                program = cl.Program(self._context, [self._handle], [binary]).build(_BUILD_OPTIONS)
+                program = cl.Program(self._context, [self._handle], [binary]).build(options)
                 if "cache" in debug.topics:
                     debug.report("cache", f"loaded {name} for {self._spec} from {cache.folder()}")
                 return program
         with building(self, name, cache.why_missed("programs", key)):
-            program = cl.Program(self._context, text).build(_BUILD_OPTIONS)
+            program = cl.Program(self._context, text).build(options)
             cache.write("programs", key, program.binaries[0])
         return program
 

@@ -1,6 +1,11 @@
 // What a loop's nests share, in any strategy. A row's nests are split between `parts` blocks, and this block has the
 // `part`-th share of each one's outputs.
 
+// LLVM may find a nest's index by adding integers of two or three bits, which Oclgrind 21.10 then fails to wrap.
+#ifdef OCLGRIND
+#pragma clang optimize off
+#endif
+
 // p[offset + index * stride], or zero if the index is out of bounds.
 #define IN_BOUNDS(index, size) ((index) >= 0 && (index) < (size))
 #define GATHER(p, offset, index, size, stride) \
