@@ -1,5 +1,6 @@
 """Times one case at one shape beside PyTorch, and tells every candidate's time."""
 
+import math
 import os
 import statistics
 import sys
@@ -83,6 +84,7 @@ def main(case, asked, most_operations, seconds, tuning_seconds):
         tell("line", f"Cut to {'x'.join(map(str, shape))}, to end in time at this device's speed.")
     problem, peers_problem = cases.problem(case, shape), cases.problem(case, shape)
     os.environ["RNNX_TUNE"], host_thresholds.AUTOTUNE_MAX_SECONDS = "1", tuning_seconds
+    host_thresholds.RACE_AFTER_LARGE_CALLS = host_thresholds.RACE_AFTER_SMALL_CALLS = math.inf  # so a scan stays fused
     warnings.showwarning = lambda message, *_, **__: tell("line", f"warning: {message}")
     tell_progress(device := open_device())
     torch_device = beside(device)
