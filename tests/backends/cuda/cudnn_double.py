@@ -192,10 +192,10 @@ class Double:
         for address, output in zip((y, hy, cy), outputs, strict=False):
             _memory(address, output.shape, dtype)[...] = output.detach()
         if mode:
-            cupy_double.allocations[spaces[-1]].record = Record("forward", algorithm, layer, dtype, leaves, outputs)
+            cupy_double.allocations[spaces[-1]]._record = Record("forward", algorithm, layer, dtype, leaves, outputs)
 
     def _record(self, spaces, last_use):
-        record = cupy_double.allocations[spaces[-1]].record
+        record = cupy_double.allocations[spaces[-1]]._record
         assert record.last_use == last_use, f"the reserve was last used by {record.last_use}"
         assert record.algorithm == calls[-1].algorithm, "another algorithm filled the reserve"
         return record
@@ -213,7 +213,7 @@ class Double:
         for address, gradient in zip((dx, dhx, dcx), found[: len(leaves)], strict=False):
             _memory(address, gradient.shape, dtype)[...] = gradient
         gradients = dict(zip(parameters, found[len(leaves) :], strict=True))
-        cupy_double.allocations[spaces[-1]].record = record._replace(last_use="data", gradients=gradients)
+        cupy_double.allocations[spaces[-1]]._record = record._replace(last_use="data", gradients=gradients)
 
     def _rnnbackwardweights(self, _, network, adds, __, data, x, ___, hx, ____, y, size, space, *spaces):
         self._check_spaces(network, 1, data, *spaces)
@@ -222,7 +222,7 @@ class Double:
         assert adds == 0
         for parameter, rows, memory in self._parts(network, record.layer, record.dtype, size, space):
             memory += record.gradients[parameter][rows]
-        cupy_double.allocations[spaces[-1]].record = record._replace(last_use="weights")
+        cupy_double.allocations[spaces[-1]]._record = record._replace(last_use="weights")
 
     def _check_same(self, dtype, pairs):
         """A backward call must get what the forward one got or gave."""

@@ -18,7 +18,7 @@ allocations = weakref.WeakValueDictionary()  # by address
 
 
 class MemoryPointer:
-    record = None  # stands for the contents of a reserve of cuDNN's
+    _record = None  # stands for the contents of a reserve of cuDNN's
 
     def __init__(self, mem, offset):
         self.mem, self.ptr, self._left = mem, mem.ctypes.data + offset, mem.size - offset
@@ -34,7 +34,7 @@ class MemoryPointer:
     def copy_from_device_async(self, src, size, stream=None):
         assert size <= src._left
         self._copy(self.ptr, src.ptr, size)
-        self.record = src.record
+        self._record = src._record
 
     def copy_from_host_async(self, mem, size, stream=None):
         self._copy(self.ptr, mem, size)

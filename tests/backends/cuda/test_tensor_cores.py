@@ -119,7 +119,8 @@ def test_tensor_cores_are_candidates_only_where_the_card_and_the_precision_allow
 def test_an_h100_holds_twice_the_weights_in_bfloat16():
     def stays(units, level):
         def keeps_all_on_chip(loop):
-            found = plans(card(**loops.H100), loop, level).items()
+            """For a batch. A tile of one row needs fewer registers for itself."""
+            found = [(name, plan) for name, plan in plans(card(**loops.H100), loop, level).items() if plan.rows > 1]
             return any("per-step" not in name and not any(t.global_quads for t in plan.tilings) for name, plan in found)
 
         return all(map(keeps_all_on_chip, loops.of("peepholes", units)))
