@@ -41,8 +41,8 @@ class Cache(NamedTuple):
     def name(self) -> str:
         return f"cache{self.slot}_{self.at.name.lower()}{self.column}"
 
-    def ref(self, at: At | None = None) -> Ref:
-        return Ref(self.slot, at or self.at, self.column, self.width)
+    def ref(self, at: At) -> Ref:
+        return Ref(self.slot, at, self.column, self.width)
 
     def size(self, rows: int) -> int:
         return self.width * (1 if self.at is At.SHARED else rows) * (2 if self.kind is Kind.STATE else 1)
@@ -91,15 +91,15 @@ def reads(stage: Stage) -> list[Ref]:
 def _cache_for(group: Sequence[_Access], loop: Loop, parts: int) -> Cache | None:
     """For accesses that must all see the same memory."""
     slot, low, high = group[0].ref.slot, group[0].low, max(access.high for access in group)
-    written = {each.ref.at for each in group if any(store.target == each.ref for store in each.stage.stores)}
-    ats = {_READ_AT.get(each.ref.at, each.ref.at) if written else each.ref.at for each in group}
+    is_written = any(store.target == each.ref for each in group for store in each.stage.stores)
+    ats = {_READ_AT.get(each.ref.at, each.ref.at) if is_written else each.ref.at for each in group}
     is_read = any(each.ref in reads(each.stage) for each in group)
     is_split = parts == 1 or all(each.in_runs and (each.low, each.high) == (low, high) for each in group)
     is_inside = low >= 0 and high <= loop.widths[slot]
     if len(ats) > 1 or not (is_read and is_split and is_inside) or any(each.stage.solver for each in group):
         return None
     (at,) = ats
-    if not written:
+    if not is_written:
         kind = Kind.CONSTANT if at in (At.SHARED, At.ROW) else Kind.INPUT
     elif at is At.STEP and not loop.is_flat:  # a nest may leave some columns as the host filled them
         return None
